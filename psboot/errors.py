@@ -1,0 +1,15 @@
+"""The error that users see without a traceback."""
+
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """What was asked cannot be done. The message names the cause and the fix."""
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """Return " Did you mean ...?" for the nearest known word, or nothing."""
+    import difflib
+
+    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{near[0]}?" if near else ""

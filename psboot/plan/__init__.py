@@ -1,0 +1,1 @@
+"""Pure planning: settings and node reports in, tasks and commands out."""

@@ -1,0 +1,69 @@
+"""Which CPUs, memory node and thread count each slot of a node gets."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from psboot.plan.layout import Slot
+
+_BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A node as the job may use it."""
+
+    allowed: frozenset[int]
+    memory_nodes: Mapping[int, frozenset[int]]
+    gpu_cpus: Mapping[str, frozenset[int]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One slot's place. No CPUs means unbound."""
+
+    threads: int
+    cpus: tuple[int, ...] = ()
+    memory_node: int | None = None
+
+
+def plan_bindings(topology: Topology, slots: Sequence[Slot], sharers: int = 1) -> list[Binding]:
+    """Plan one node. `sharers` agents use the same CPUs, as under the local backend."""
+    share = max(1, len(topology.allowed) // (len(slots) * sharers))
+    near = [_near(topology, slot) for slot in slots]
+    groups = Counter(cpus for cpus in near if cpus)
+    if not groups or _would_idle_half(topology, frozenset().union(*groups)):
+        return [Binding(share)] * len(slots)
+    # Unbound slots, such as a ps, get their share from the end of every group's CPUs.
+    room = -(-share * near.count(frozenset()) // len(groups))
+    bindings = []
+    for cpus in near:
+        if not cpus:
+            bindings.append(Binding(share))
+            continue
+        kept = sorted(cpus)[: max(len(cpus) - room, groups[cpus])]
+        homes = _memory_nodes(topology, cpus)
+        home = homes[0] if len(homes) == 1 else None
+        bindings.append(Binding(max(1, len(kept) // (groups[cpus] * sharers)), tuple(kept), home))
+    return bindings
+
+
+def _near(topology: Topology, slot: Slot) -> frozenset[int]:
+    own = (topology.gpu_cpus.get(gpu, frozenset()) for gpu in slot.gpus)
+    return frozenset().union(*own) & topology.allowed
+
+
+def _memory_nodes(topology: Topology, cpus: frozenset[int]) -> list[int]:
+    return [node for node, own in topology.memory_nodes.items() if own & cpus]
+
+
+def _would_idle_half(topology: Topology, used: frozenset[int]) -> bool:
+    available = len(_memory_nodes(topology, topology.allowed))
+    return available > 1 and len(_memory_nodes(topology, used)) * 2 <= available
+
+
+def thread_variables(threads: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the thread counts that the user left open."""
+    # MKL and OpenBLAS follow OMP_NUM_THREADS unless their own variable overrules it.
+    names = () if "OMP_NUM_THREADS" in inherited else _BLAS_THREADS
+    return {n: str(threads) for n in (*names, "TF_NUM_INTRAOP_THREADS") if n not in inherited}

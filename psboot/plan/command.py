@@ -1,0 +1,149 @@
+"""The exact command and environment of one task."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from psboot.errors import UsageError
+from psboot.plan import placeholders
+from psboot.plan.frameworks import framework_of
+from psboot.plan.settings import Settings
+from psboot.plan.tasks import Context
+from psboot.runs.folder import RunFolder
+from psboot.text import counted
+
+# Linux refuses one argument or variable of this many bytes (MAX_ARG_STRLEN).
+ARGUMENT_LIMIT = 128 * 1024
+CLUSTER_FLAGS = ("job_name", "task", "ps_tasks", "ps_hosts", "worker_hosts", "train_dir")
+
+
+@dataclass(frozen=True)
+class Command:
+    """What to execute. `variables` go on top of the inherited environment."""
+
+    argv: tuple[str, ...]
+    variables: dict[str, str]
+    # Files to write first, by path.
+    files: dict[str, str]
+
+
+def task_command(settings: Settings, context: Context, inherited: Mapping[str, str]) -> Command:
+    """Build a task's command. Raises UsageError if Linux could not start it."""
+    framework, task = framework_of(settings), context.task
+    told = _told(settings, context)
+    values = {
+        **told,
+        "ps_hosts": ",".join(context.cluster.of("ps")),
+        "worker_hosts": ",".join(context.cluster.of("worker")),
+        **{f"sweep.{name}": value for name, value in task.parameters.items()},
+    }
+    placed = placeholders.names_in(settings.command)
+    argv = [placeholders.fill(word, values) for word in settings.command]
+    argv += settings.trainer_flags
+    argv += [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
+    argv = [_staged(word, settings, context.stage_dir) for word in argv]
+
+    variables = {
+        **default_variables(settings, inherited),
+        **{f"PSBOOT_{name.upper()}": value for name, value in told.items()},
+        "CUDA_VISIBLE_DEVICES": told["gpu"],
+        # NVML and Slurm number cards in this order, so the card sampled is the card pinned.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        **_proxy_exceptions(context, inherited),
+        **framework.environment(settings, context),
+    }
+    files = {}
+    if task.role == "trial":
+        files[os.path.join(told["train_dir"], "params.json")] = json.dumps(task.parameters) + "\n"
+    if framework.takes_cluster_flags and settings.append_flags:
+        flags = _cluster_flags(values)
+        if any(map(_too_long, flags)):
+            path = os.path.join(context.scratch_dir, f"{task.name}.flags")
+            files[path] = "\n".join(flags) + "\n"
+            flags = [f"--flagfile={path}"]
+        argv += flags
+        if _too_long("TF_CONFIG=" + variables["TF_CONFIG"]):
+            del variables["TF_CONFIG"]
+    _check_sizes(argv, variables, context)
+    return Command(tuple(argv), variables, files)
+
+
+def _told(settings: Settings, context: Context) -> dict[str, str]:
+    task, folder = context.task, RunFolder(settings.run_dir)
+    is_trial = task.role == "trial"
+    values = {
+        "role": task.role,
+        "task": task.index,
+        "rank": task.rank,
+        "local_rank": task.local_rank,
+        "num_workers": 1 if is_trial else len(context.cluster.of("worker")),
+        "num_ps": len(context.cluster.of("ps")),
+        "node": task.node,
+        "address": task.address,
+        "gpu": ",".join(task.gpus),
+        "run_dir": folder.path,
+        "train_dir": folder.trial(task.index) if is_trial else folder.train,
+        "attempt": context.attempt,
+        "seed": (settings.base_seed + max(task.rank, 0)) * settings.seed_stride,
+        "stage_dir": context.stage_dir,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _cluster_flags(values: Mapping[str, str]) -> list[str]:
+    named = {**values, "job_name": values["role"], "ps_tasks": values["num_ps"]}
+    return [f"--{flag}={named[flag]}" for flag in CLUSTER_FLAGS]
+
+
+def default_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
+    # The fault handler prints Python stacks on a crash, and when psboot aborts a hung task.
+    defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    defaults.update(framework_of(settings).defaults)
+    if settings.network_interface:
+        names = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+        defaults.update(dict.fromkeys(names, settings.network_interface))
+    return {name: value for name, value in defaults.items() if name not in inherited}
+
+
+def _proxy_exceptions(context: Context, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Keep gRPC between tasks off the user's proxy, where it would hang."""
+    if not any(inherited.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return {}
+    addresses = (address for role in context.cluster.hosts.values() for address in role)
+    hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
+    # gRPC reads no_proxy only while no_grpc_proxy is unset.
+    earlier = inherited.get("no_grpc_proxy") or inherited.get("no_proxy", "")
+    entries = dict.fromkeys([*earlier.split(","), "localhost", "127.0.0.1", *hosts])
+    return {"no_grpc_proxy": ",".join(filter(None, entries))}
+
+
+def staged_name(source: str) -> str:
+    return os.path.basename(os.path.normpath(source))
+
+
+def _staged(word: str, settings: Settings, stage_dir: str) -> str:
+    """Point a word at the local copy, if it is a staged path or ends in `=` and one."""
+    if not settings.stage:
+        return word
+    for start in (0, *(at + 1 for at, letter in enumerate(word) if letter == "=")):
+        path = os.path.normpath(os.path.join(settings.work_dir, word[start:]))
+        if word[start:] and path in settings.stage:
+            slash = "/" if word.endswith("/") else ""
+            return word[:start] + os.path.join(stage_dir, staged_name(path)) + slash
+    return word
+
+
+def _too_long(word: str) -> bool:
+    return len(os.fsencode(word)) >= ARGUMENT_LIMIT
+
+
+def _check_sizes(argv: list[str], variables: Mapping[str, str], context: Context) -> None:
+    long = [name for name, value in variables.items() if _too_long(f"{name}={value}")]
+    long += [f"the argument {word[:30]}..." for word in argv if _too_long(word)]
+    if long:
+        raise UsageError(
+            f"with {counted(len(context.cluster.of('worker')), 'worker')}, {long[0]} passes "
+            "Linux's limit of 128 KiB for one argument or variable. Use fewer workers "
+            "(--gpus_per_worker), or tf_ps with --append_flags, which switches to a flag file."
+        )

@@ -1,0 +1,30 @@
+"""`{psboot.…}` in the trainer's command."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from psboot.errors import UsageError, suggestion
+
+_PLACEHOLDER = re.compile(r"\{psboot\.([^{}]*)\}")
+_SHARE = re.compile(r"share:([0-9]{1,18})")
+
+
+def names_in(words: Sequence[str]) -> set[str]:
+    return {name for word in words for name in _PLACEHOLDER.findall(word)}
+
+
+def fill(word: str, values: Mapping[str, str]) -> str:
+    """Replace the placeholders in one pass, so that a value is never read as a placeholder."""
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1]
+        if share := _SHARE.fullmatch(name):
+            return str(int(share[1]) // int(values["num_workers"]))
+        if name not in values:
+            raise UsageError(
+                f"unknown placeholder {match[0]}.{suggestion(name, values, 'psboot.')} "
+                f"The names are: {', '.join(values)}, share:N."
+            )
+        return values[name]
+
+    return _PLACEHOLDER.sub(value_of, word)

@@ -1,0 +1,38 @@
+"""Taking a `python ...` command apart, to run it in a process that is already warm."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_INTERPRETER = re.compile(r"python[0-9.]*")
+_PLAIN_OPTIONS = re.compile(r"-[bBdEIOPqsSuv]+|-[XW].+")
+
+
+@dataclass(frozen=True)
+class PythonCommand:
+    """`interpreter` includes its options. `kind` is "-m", "-c" or "script"."""
+
+    interpreter: tuple[str, ...]
+    kind: str
+    target: str
+    arguments: tuple[str, ...]
+
+
+def parse_python(argv: Sequence[str]) -> PythonCommand | None:
+    """Return None for a command that is not a plain call of Python."""
+    if not _INTERPRETER.fullmatch(os.path.basename(argv[0])):
+        return None
+    at = 1
+    while at < len(argv):
+        word, interpreter = argv[at], tuple(argv[:at])
+        if word in ("-m", "-c") and at + 1 < len(argv):
+            return PythonCommand(interpreter, word, argv[at + 1], tuple(argv[at + 2 :]))
+        if not word.startswith("-"):
+            return PythonCommand(interpreter, "script", word, tuple(argv[at + 1 :]))
+        if word in ("-X", "-W"):
+            at += 1
+        elif not _PLAIN_OPTIONS.fullmatch(word):
+            return None
+        at += 1
+    return None

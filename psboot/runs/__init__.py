@@ -1,0 +1,1 @@
+"""The run folder, its event log and what can be read from them."""

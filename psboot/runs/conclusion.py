@@ -1,0 +1,63 @@
+"""How a run ended, from the coordinator's word and from what Slurm did."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from psboot.control.hints import hint_for
+from psboot.runs.events import Ended, Failure
+from psboot.runs.view import RunView
+from psboot.slurm.jobs import FINAL_STATES, JobInfo
+
+EXIT_CODES = {"succeeded": 0, "cancelled": 130}
+
+
+def needs_slurm(view: RunView) -> bool:
+    """Tell whether only Slurm can say why the run stopped."""
+    outcome = view.launch.outcome if view.launch else None
+    return not view.cancel_requested and (outcome is None or outcome.state == "interrupted")
+
+
+def conclude(
+    view: RunView, job: JobInfo | None, lost: Failure | None = None, output: Sequence[str] = ()
+) -> Ended:
+    """Decide the last event.
+
+    `lost` is what a watcher saw happen to the coordinator, and `output` what Slurm printed.
+    """
+    outcome = view.launch.outcome if view.launch and not lost else None
+    failure = outcome.failure if outcome else lost
+    if outcome and outcome.state == "succeeded":
+        return Ended("succeeded")
+    stopped_as = _stopped_as(view, job)
+    # A task's failure that the coordinator stands by came before the time-limit warning.
+    by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
+    if stopped_as and stopped_as != "failed" and not (by_warning and failure and failure.role):
+        return Ended(stopped_as)
+    if failure is None and outcome and not stopped_as:
+        return Ended("cancelled")  # Someone signalled an agent.
+    failure = failure or _unexplained(job, node_failed=stopped_as is not None)
+    if failure.role is None and output:
+        failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
+    return Ended("failed", failure)
+
+
+def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
+    seen = view.interrupted
+    if seen and (seen.by != "slurm" or seen.state != "cancelled"):
+        return seen.state
+    if job and job.preempted:
+        return "preempted"
+    if job and job.reason == "TimeLimit":
+        return "timed_out"
+    if job and (FINAL_STATES.get(job.state, "failed") != "failed" or job.state == "NODE_FAIL"):
+        return FINAL_STATES[job.state]
+    return seen.state if seen else None
+
+
+def _unexplained(job: JobInfo | None, *, node_failed: bool) -> Failure:
+    if node_failed:
+        return Failure("node", "Slurm ended the job because a node failed")
+    reason = "the run's processes ended without a last event"
+    if job:
+        reason += f"; Slurm says {job.state}" + (f" ({job.reason})" if job.reason else "")
+    return Failure("setup", reason)

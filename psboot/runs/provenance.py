@@ -1,0 +1,48 @@
+"""What a run was made from: its command, git commit and package versions."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from psboot import __version__
+from psboot.runs.events import Process, Submitted
+
+
+def describe_submission(submission: str, arguments: Sequence[str]) -> Submitted:
+    commit = _git("rev-parse", "HEAD")
+    changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
+    return Submitted(
+        submission,
+        Process.current(),
+        ("psboot", *arguments),
+        os.getcwd(),
+        commit,
+        None if changes is None else bool(changes),
+        installed_packages(),
+    )
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        command = ["git", "--no-optional-locks", *arguments]
+        done = subprocess.run(command, capture_output=True, timeout=2, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return os.fsdecode(done.stdout).strip()
+
+
+def installed_packages() -> dict[str, str]:
+    """Read versions off folder names; importlib.metadata would open a file for each package."""
+    packages = {}
+    for folder in filter(os.path.isdir, reversed(sys.path)):
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            stem, _, kind = entry.rpartition(".")
+            if kind in ("dist-info", "egg-info") and "-" in stem:
+                name, version = stem.split("-")[:2]
+                packages[name.lower().replace("_", "-")] = version
+    return {
+        **dict(sorted(packages.items())),
+        "python": sys.version.split()[0],
+        "psboot": __version__,
+    }

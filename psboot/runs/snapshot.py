@@ -1,0 +1,118 @@
+"""`--snapshot`: a copy of the working tree, in the run folder."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from psboot.errors import UsageError
+from psboot.plan.settings import Settings
+from psboot.runs.folder import RunFolder
+
+
+class Snapshot:
+    """The files of the git work tree around the current folder, or of that folder alone."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        if not shutil.which("git"):
+            raise UsageError(
+                "--snapshot needs git, to follow .gitignore. Install it, or go without."
+            )
+        self._folder = folder
+        self._root = _git(".", "rev-parse", "--show-toplevel").rstrip("\n") or os.getcwd()
+        self._files = list(self._list(self._root))
+        self._copied = set(self._files)
+        for path in self._files:
+            while (path := os.path.dirname(path)) not in self._copied and path != "/":
+                self._copied.add(path)
+        self._copied.add(os.getcwd())
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """Return settings that run from the copy."""
+        program, *arguments = settings.command
+        program = self._moved(program) if "/" in program else program
+        return replace(
+            settings,
+            work_dir=self._inside(os.getcwd()),
+            command=(program, *map(self._moved, arguments)),
+            trainer_flags=tuple(map(self._moved, settings.trainer_flags)),
+        )
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        if not environ.get("PYTHONPATH"):
+            return dict(environ)
+        return {
+            **environ,
+            "PYTHONPATH": ":".join(map(self._moved, environ["PYTHONPATH"].split(":"))),
+        }
+
+    def copy(self) -> None:
+        shutil.rmtree(self._folder.code, ignore_errors=True)
+        os.makedirs(self._inside(os.getcwd()))
+        for source in self._files:
+            target = self._inside(source)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if not os.path.islink(source):
+                shutil.copy2(source, target)
+            elif (real := os.path.realpath(source)) in self._copied and self._is_within(real):
+                os.symlink(self._inside(real), target)
+            else:
+                os.symlink(real, target)
+
+    def _is_within(self, path: str) -> bool:
+        return os.path.commonpath([path, self._root]) == self._root
+
+    def _inside(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._folder.code, os.path.relpath(path, self._root)))
+
+    def _moved(self, word: str) -> str:
+        """Keep a path true: into the copy if it was copied, else to the original, as for data."""
+        flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+        path = os.path.abspath(value)
+        if not value or not os.path.exists(path):
+            return word
+        is_copied = path in self._copied and self._is_within(path)
+        if os.path.isabs(value):
+            return flag + equals + self._inside(path) if is_copied else word
+        return word if is_copied else flag + equals + path
+
+    def _list(self, root: str) -> Iterator[str]:
+        listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        if os.path.exists(os.path.join(root, ".git")):
+            names = _git(root, *listing)
+        else:
+            with tempfile.TemporaryDirectory() as empty:
+                _git(empty, "init", "--bare")
+                names = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
+        skipped: dict[str, bool] = {root: False}
+        for name in filter(None, dict.fromkeys(names.split("\0"))):
+            path = os.path.normpath(os.path.join(root, name))
+            if self._is_skipped(os.path.dirname(path), skipped):
+                continue
+            if os.path.islink(path) or os.path.isfile(path):
+                yield path
+            elif os.path.isdir(path):  # A submodule.
+                yield from self._list(path)
+
+    def _is_skipped(self, folder: str, known: dict[str, bool]) -> bool:
+        """Runs and virtualenvs are no code, whether or not git is told so."""
+        if folder not in known:
+            known[folder] = (
+                self._is_skipped(os.path.dirname(folder), known)
+                or folder == os.path.realpath(os.path.dirname(self._folder.path))
+                or RunFolder(folder).exists()
+                or os.path.exists(os.path.join(folder, "pyvenv.cfg"))
+                or os.path.basename(folder) == "__pycache__"
+            )
+        return known[folder]
+
+
+def _git(folder: str, *arguments: str) -> str:
+    done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    if done.returncode and "ls-files" in arguments:
+        raise UsageError(
+            f"--snapshot: git cannot list {folder}: {os.fsdecode(done.stderr).strip()}"
+        )
+    return os.fsdecode(done.stdout)

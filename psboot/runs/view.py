@@ -1,0 +1,202 @@
+"""The state of a run, as a fold over its events."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from psboot.plan.settings import Settings
+from psboot.plan.sweep import trials_of
+from psboot.plan.tasks import Task
+from psboot.runs import events
+from psboot.runs.events import Failure, Record
+
+LIVE_STATES = ("pending", "starting", "running")
+_ACTIVE = ("running", "ready")
+
+
+@dataclass
+class TaskView:
+    """One task in one attempt."""
+
+    task: Task
+    attempt: int = 0
+    state: str = "waiting"
+    pid: int | None = None
+    exit_code: int | None = None
+    started: float | None = None
+    ended: float | None = None
+    failure: Failure | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.state in _ACTIVE
+
+
+@dataclass
+class Launch:
+    """One stay on the nodes."""
+
+    name: str
+    event: events.Launched
+    started: float
+    last_seen: float
+    over: bool = False
+    skipped: int = 0
+    gpu_counts: dict[str, int] = field(default_factory=dict)
+    staging: dict[str, events.Staging] = field(default_factory=dict)
+    gpus: dict[tuple[str, str], events.GpuUse] = field(default_factory=dict)
+    outcome: events.Outcome | None = None
+
+
+class RunView:
+    """What is known about a run. Attempts, trials and launches span submissions."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.attempt = -1
+        self.history: list[TaskView] = []
+        self.launches: list[Launch] = []
+        self.trial_numbers: dict[str, int] = {}
+        self.trials: dict[int, TaskView] = {}
+        self._begin(None, 0)
+        self.update(records)
+
+    def _begin(self, submitted: events.Submitted | None, time: float) -> None:
+        self.submitted = submitted
+        self.submitted_at = self.updated_at = time
+        self.state = "pending"
+        self.job: events.Queued | None = None
+        self.launch: Launch | None = None
+        self.tasks: dict[str, TaskView] = {}
+        self.held = ""
+        self._unstarted = 0
+        self.progress: events.Progress | None = None
+        self.failure: Failure | None = None
+        self.earlier_failures: list[Failure] = []
+        self.interrupted: events.Interrupted | None = None
+        self.notes: list[str] = []
+        self.requeues = 0
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def cancel_requested(self) -> bool:
+        return self.interrupted is not None and self.interrupted.by == "user"
+
+    def all_tasks(self, settings: Settings) -> list[TaskView]:
+        """Return the current attempt's tasks, or every trial of the grid."""
+        if not settings.sweep:
+            return list(self.tasks.values())
+        return [
+            self.trials.get(trial.number)
+            or TaskView(Task("trial", trial.number, "", parameters=trial.parameters))
+            for trial in trials_of(settings, self.trial_numbers)
+        ]
+
+    def update(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        time, name, event = record
+        if not name:
+            self._from_outside(event, time)
+        elif isinstance(event, events.Launched):
+            self._launched(name, event, time)
+        # A coordinator that was cut off may write on after its run has ended or moved.
+        elif self.launch and self.launch.name == name and not self.launch.over:
+            self.updated_at = self.launch.last_seen = time
+            self._about_launch(self.launch, event)
+            self._about_tasks(event, time)
+
+    def _from_outside(self, event: events.Event, time: float) -> None:
+        match event:
+            case events.Submitted():
+                self._leave_nodes(self.updated_at)
+                self._begin(event, time)
+            case events.Queued():
+                self.job = event
+            case events.Note():
+                self.notes.append(event.text)
+            case events.Interrupted() if not self.cancel_requested:
+                self.interrupted = event
+            case events.Requeued() if self.live or not self.cancel_requested:
+                self._leave_nodes(time)
+                self.state, self.failure = "pending", None
+                self.requeues += event.counted
+                self.earlier_failures += [event.failure] if event.failure else []
+                self.interrupted = self.interrupted if self.cancel_requested else None
+            case events.Ended():
+                self._leave_nodes(time)
+                self.state, self.failure = event.state, event.failure
+        self.updated_at = time
+
+    def _launched(self, name: str, event: events.Launched, time: float) -> None:
+        is_ours = self.submitted and name.startswith(self.submitted.submission)
+        is_stale = self.launch and event.restarts <= self.launch.event.restarts
+        if not is_ours or is_stale or (not self.live and not event.restarts):
+            return
+        self._leave_nodes(self.updated_at)
+        self.launch = Launch(name, event, time, time)
+        self.launches.append(self.launch)
+        if event.job_id:
+            self.job = events.Queued(event.job_id, self.job.cluster if self.job else "")
+        self.state, self.failure, self.tasks, self.updated_at = "starting", None, {}, time
+        if event.restarts and not self.cancel_requested:
+            self.interrupted = None
+
+    def _leave_nodes(self, time: float) -> None:
+        if self.launch and not self.launch.over:
+            self.launch.over, self.launch.last_seen = True, time
+            self._stop_tasks(time)
+
+    def _stop_tasks(self, time: float) -> None:
+        for task in self.tasks.values():
+            if task.active or task.state == "waiting":
+                task.state, task.ended = "stopped", time
+
+    def _about_launch(self, launch: Launch, event: events.Event) -> None:
+        match event:
+            case events.NodeJoined():
+                launch.gpu_counts[event.node] = event.gpus
+            case events.Staging():
+                launch.staging[event.node] = event
+            case events.GpuReport():
+                launch.gpus.update({(use.node, use.gpu): use for use in event.uses})
+            case events.AttemptStarted():
+                launch.skipped = event.skipped_trials
+            case events.Progress():
+                self.progress = event
+            case events.Note():
+                self.notes.append(event.text)
+            case events.Restarting():
+                self.earlier_failures.append(event.failure)
+            case events.Outcome():
+                launch.outcome = event
+
+    def _about_tasks(self, event: events.Event, time: float) -> None:
+        match event:
+            case events.AttemptStarted():
+                self._stop_tasks(time)
+                self.attempt, self.held = event.attempt, event.held
+                self.tasks = {task.name: TaskView(task, event.attempt) for task in event.tasks}
+                self.history += self.tasks.values()
+                self._unstarted = len(event.tasks)
+                self.state = "starting" if event.tasks else "running"
+            case events.TrialAssigned():
+                trial = TaskView(event.task, event.attempt)
+                self.trial_numbers[event.key] = event.task.index
+                self.tasks[event.task.name] = self.trials[event.task.index] = trial
+                self.history.append(trial)
+            case events.TaskStarted() if task := self.tasks.get(event.task):
+                task.pid, task.started = event.pid, time
+                # A quick task can be ready before its start is reported.
+                task.state = "ready" if task.state == "ready" else "running"
+                self._unstarted -= 1
+                if self._unstarted == 0:
+                    self.state = "running"
+            case events.TaskReady() if (task := self.tasks.get(event.task)) and not task.ended:
+                task.state = "ready"
+            case events.TaskEnded() if task := self.tasks.get(event.task):
+                task.state, task.exit_code, task.ended = event.state, event.exit_code, time
+                task.failure = event.failure

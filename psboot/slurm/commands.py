@@ -1,0 +1,50 @@
+"""Running Slurm's short client commands."""
+
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+
+TIMEOUT = 20
+
+
+class SlurmError(Exception):
+    """A Slurm command failed; the message is Slurm's own."""
+
+    @property
+    def unanswered(self) -> bool:
+        return bool(_NO_ANSWER.search(str(self)))
+
+
+_NO_ANSWER = re.compile(r"timed out|Unable to contact|no answer|Connection refused", re.IGNORECASE)
+
+
+def call(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, stdin: str = "", timeout: float = 0
+) -> str:
+    """Return the command's output, or raise SlurmError."""
+    try:
+        done = subprocess.run(
+            argv,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            env=env,
+            timeout=timeout or TIMEOUT,
+            check=False,
+            start_new_session=True,  # Ctrl-C must not cut a submission or a cancel in half.
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"no answer from {argv[0]} in {timeout or TIMEOUT:g} s") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from None
+    # squeue can report a time-out and still exit 0.
+    if done.returncode or (not done.stdout.strip() and _NO_ANSWER.search(done.stderr)):
+        said = " ".join((done.stderr or done.stdout).split())
+        raise SlurmError(said or f"{argv[0]} exited with code {done.returncode}")
+    return done.stdout
+
+
+def fields(line: str) -> dict[str, str]:
+    """Read a `scontrol --oneliner show` record. The first use of a key wins over free text."""
+    return dict(reversed(re.findall(r"(?:^| )([A-Za-z/:]+)=(\S*)", line)))

@@ -1,0 +1,49 @@
+"""What srun and slurmstepd say on stderr."""
+
+import re
+from typing import Literal
+
+from psboot.slurm import hostlist
+
+StopState = Literal["cancelled", "preempted", "timed_out", "failed"]
+
+_QUEUED = re.compile(r"srun: job ([0-9]+) queued and waiting")
+_TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? ([0-9,\-]+): (.+)")
+_STOPPED = re.compile(
+    r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT \S+(?: DUE (?i:to) (.+?))? ?\*\*\*"
+)
+_ROUTINE = re.compile(r"srun: (job [0-9]+ has been allocated|Job step aborted|got SIGCONT)")
+_STOP_CAUSES: dict[str, StopState] = {
+    "PREEMPTION": "preempted",
+    "TIME LIMIT": "timed_out",
+    "JOB REQUEUE": "preempted",
+    "NODE FAILURE": "failed",
+}
+
+
+def queued_job(line: str) -> str | None:
+    match = _QUEUED.match(line)
+    return match[1] if match else None
+
+
+def is_routine(line: str) -> bool:
+    return bool(_ROUTINE.match(line))
+
+
+def ended_agents(line: str) -> list[tuple[int, str, str]]:
+    """Return the rank, node and fate of each agent that this line reports as ended badly."""
+    match = _TASK_ENDED.match(line)
+    if not match:
+        return []
+    return [(int(rank), match[1], match[3]) for rank in hostlist.expand(f"[{match[2]}]")]
+
+
+def stop_cause(line: str) -> StopState | None:
+    """Return the run state that Slurm's notice of stopping the job stands for."""
+    if "has been revoked" in line:
+        return "cancelled"
+    match = _STOPPED.search(line)
+    if not match:
+        return None
+    causes = (state for words, state in _STOP_CAUSES.items() if words in (match[1] or ""))
+    return next(causes, "cancelled")
