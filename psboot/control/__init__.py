@@ -1,0 +1,1 @@
+"""The coordinator and the gRPC control plane."""

@@ -1,0 +1,50 @@
+"""The key that a run's agents show each other."""
+
+from psboot.runs.folder import RunFolder, write_atomically
+
+# The name in the certificate. It is the key that is checked, not where a node stands.
+SUBJECT = "psboot"
+_CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
+
+
+def generate() -> bytes:
+    """Return a fresh key and its self-signed certificate, as PEM."""
+    # Imported here because agents only read credentials, and this would cost each 10 MB.
+    import datetime
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, SUBJECT)])
+    now = datetime.datetime.now(datetime.timezone.utc)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=30))
+        .not_valid_after(now + datetime.timedelta(days=3650))
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SUBJECT)]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return private + certificate.public_bytes(pem)
+
+
+def store(folder: RunFolder, submission: str, pem: bytes) -> None:
+    write_atomically(folder.credentials, submission.encode() + b"\n" + pem, mode=0o600)
+
+
+def load(folder: RunFolder, submission: str) -> bytes | None:
+    """Return None while a network file system still shows an earlier submission's key."""
+    with open(folder.credentials, "rb") as file:
+        return file.read() if file.readline().strip() == submission.encode() else None
+
+
+def split(pem: bytes) -> tuple[bytes, bytes]:
+    """Return the key and the certificate."""
+    key, _, certificate = pem.partition(_CERTIFICATE)
+    return key, _CERTIFICATE + certificate

@@ -1,0 +1,138 @@
+"""What agents, the coordinator and the launcher say to each other, beside plain events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from psboot import codec
+from psboot.plan.tasks import Cluster, NodeReport, Task
+from psboot.runs.events import GpuReport, Note, Progress, Staging, TaskReady, TaskStarted
+
+
+@dataclass
+class Hello:
+    """Opens every stream."""
+
+    launch: str
+    node: str
+
+
+@dataclass
+class Heartbeat:
+    """A sign of life, naming the tasks that had output or progress since the last one."""
+
+    time: float
+    active: tuple[str, ...] = ()
+
+
+@dataclass
+class Joined:
+    """An agent's first message."""
+
+    report: NodeReport
+    time: float
+
+
+@dataclass
+class TaskExited:
+    """A task is gone. `asked` means that it had been told to stop by then."""
+
+    task: str
+    attempt: int
+    exit_code: int | None
+    time: float
+    asked: bool = False
+    last_lines: tuple[str, ...] = ()
+    # After a Dump: where its main threads stood, and whether it was stopped by a signal.
+    stood_at: tuple[str, ...] = ()
+    was_frozen: bool = False
+
+
+@dataclass
+class NodeFailed:
+    """The agent cannot do its part."""
+
+    reason: str
+
+
+@dataclass
+class Interrupt:
+    """Stop the run: in good order, or for "kill" at once."""
+
+    cause: Literal["cancel", "signal", "kill"]
+
+
+@dataclass
+class Cleared:
+    """No process of the attempt is left on the node. The next attempt uses `ports`."""
+
+    attempt: int
+    ports: tuple[int, ...]
+
+
+@dataclass
+class Start:
+    """Start these tasks; the one that is `held` only on Release."""
+
+    attempt: int
+    tasks: tuple[Task, ...]
+    held: str = ""
+
+
+@dataclass
+class Release:
+    """Start the held chief."""
+
+
+@dataclass
+class Stop:
+    """Ask the driving tasks to stop, and kill them after the grace."""
+
+
+@dataclass
+class Dump:
+    """Save the stacks of one hung task, or of all, and end them."""
+
+    task: str = ""
+
+
+@dataclass
+class Clear:
+    """Kill whatever is left, and answer with Cleared."""
+
+    attempt: int
+
+
+@dataclass
+class Finish:
+    """Clean up and exit."""
+
+
+@dataclass
+class AgentGone:
+    """From the launcher: an agent's process has ended."""
+
+    rank: int
+    fate: str
+
+
+Message = (
+    Hello
+    | Heartbeat
+    | Joined
+    | Staging
+    | TaskStarted
+    | TaskReady
+    | Progress
+    | TaskExited
+    | GpuReport
+    | Note
+    | NodeFailed
+    | Interrupt
+    | Cleared
+)
+Order = Cluster | Start | Release | Stop | Dump | Clear | Finish
+Instruction = Interrupt | AgentGone
+
+MESSAGES: dict[str, type[Message]] = codec.by_name(Message)
+ORDERS: dict[str, type[Order]] = codec.by_name(Order)
+INSTRUCTIONS: dict[str, type[Instruction]] = codec.by_name(Instruction)

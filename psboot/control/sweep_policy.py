@@ -1,0 +1,145 @@
+"""Runs a grid of trials: each free slot takes the next one at once."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, replace
+
+from psboot.control import blame, messages
+from psboot.control.blame import Suspect
+from psboot.control.crew import Crew
+from psboot.control.shutdown import Shutdown
+from psboot.plan.layout import place_tasks
+from psboot.plan.sweep import Trial, grid_size, trials_of
+from psboot.plan.tasks import Cluster, Task
+from psboot.runs import events
+from psboot.runs.view import RunView
+
+
+@dataclass
+class _Running:
+    trial: Trial
+    task: Task
+    attempt: int
+    last_active: float
+    hung: bool = False
+
+
+class SweepPolicy:
+    """The policy of `--sweep`. It skips the trials that `past` shows to have succeeded."""
+
+    def __init__(self, crew: Crew, past: RunView) -> None:
+        self.outcome: events.Outcome | None = None
+        self._crew = crew
+        self._settings = crew.settings
+        self._attempt = past.attempt + 1
+        done = {number for number, trial in past.trials.items() if trial.state == "succeeded"}
+        grid = trials_of(crew.settings, past.trial_numbers)
+        self._waiting = deque(trial for trial in grid if trial.number not in done)
+        self._starts = Counter({number: trial.attempt + 1 for number, trial in past.trials.items()})
+        self._restarts: Counter[int] = Counter()
+        self._unfinished = len(self._waiting)
+        # Slot 0 of every node comes first, so that a short grid spreads out.
+        slots = place_tasks(crew.settings, crew.ordered_reports())
+        self._free = deque(sorted(slots, key=lambda slot: (slot.slot, slot.node_rank)))
+        self._running: dict[str, _Running] = {}
+        self._failures: list[events.Failure] = []
+        self._fatal: list[Suspect] = []
+        self._interrupted = False
+        self._shutdown = Shutdown(crew, self._attempt)
+
+    def start(self) -> None:
+        skipped = grid_size(self._settings.sweep) - self._unfinished
+        self._crew.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
+        self._crew.broadcast(Cluster({}, self._settings.num_nodes))
+        self._advance()
+
+    def receive(self, node: str, message: messages.Message) -> None:
+        match message:
+            case messages.Heartbeat():
+                for name in message.active:
+                    if name in self._running:
+                        self._running[name].last_active = self._crew.now
+            case events.TaskStarted():
+                self._crew.record(message)
+            case messages.TaskExited() if running := self._running.get(message.task):
+                if running.attempt == message.attempt:
+                    self._exited(running, message)
+            case messages.Cleared():
+                self._shutdown.cleared(node, message)
+        self._advance()
+
+    def tick(self) -> None:
+        crew = self._crew
+        if stuck := self._shutdown.tick():
+            self.fail(stuck)
+        for name, running in self._running.items():
+            node = running.task.node
+            if not running.hung and crew.is_hung(running.last_active) and not crew.is_overdue(node):
+                running.hung = True
+                crew.send(node, messages.Dump(name))
+        self._advance()
+
+    def excuse(self, seconds: float) -> None:
+        self._shutdown.deadline += seconds
+        for running in self._running.values():
+            running.last_active += seconds
+
+    def interrupt(self, cause: str) -> None:
+        self._interrupted = True
+        if cause == "kill":
+            self._shutdown.clear()
+        self._shutdown.begin(messages.Stop())
+        self._advance()
+
+    def fail(self, suspect: Suspect) -> None:
+        if not self._interrupted:
+            self._fatal.append(suspect)
+        heard = self._crew.heard
+        self._running = {n: r for n, r in self._running.items() if r.task.node in heard}
+        self._shutdown.begin(messages.Stop())
+        self._shutdown.forget_lost_nodes()
+        self._advance()
+
+    def _exited(self, running: _Running, exited: messages.TaskExited) -> None:
+        trial, task, code = running.trial, running.task, exited.exit_code
+        del self._running[task.name]
+        self._free.append(task)
+        if exited.asked and not running.hung:
+            self._crew.record(events.TaskEnded(task.name, "stopped", code))
+        elif code == 0 and not exited.asked:
+            self._crew.record(events.TaskEnded(task.name, "succeeded", code))
+            self._unfinished -= 1
+        else:
+            explain = blame.hang_failure if running.hung else blame.task_failure
+            failure = explain(self._settings, task, exited)
+            self._crew.record(events.TaskEnded(task.name, "failed", code, failure))
+            if self._restarts[trial.number] < self._settings.max_restarts:
+                self._restarts[trial.number] += 1
+                self._waiting.appendleft(trial)
+            else:
+                self._failures.append(failure)
+                self._unfinished -= 1
+
+    def _advance(self) -> None:
+        while self._free and self._waiting and not self._shutdown.begun:
+            self._assign(self._waiting.popleft(), self._free.popleft())
+        if not self._running:
+            self._shutdown.clear()
+        if self._shutdown.complete and not self.outcome:
+            self.outcome = self._conclude()
+
+    def _assign(self, trial: Trial, slot: Task) -> None:
+        task = replace(slot, index=trial.number, rank=0, local_rank=0, parameters=trial.parameters)
+        attempt = self._starts[trial.number]
+        self._starts[trial.number] += 1
+        self._running[task.name] = _Running(trial, task, attempt, self._crew.now)
+        self._crew.record(events.TrialAssigned(trial.key, task, attempt))
+        self._crew.send(task.node, messages.Start(attempt, (task,)))
+
+    def _conclude(self) -> events.Outcome:
+        if self._unfinished and self._fatal:
+            return events.Outcome("failed", blame.root_cause(self._fatal))
+        if self._unfinished:
+            return events.Outcome("interrupted")
+        if self._failures:
+            return events.Outcome("failed", self._failures[0])
+        return events.Outcome("succeeded")

@@ -1,0 +1,78 @@
+"""What both ends of an agent's stream share: its address, its frames and their redelivery."""
+
+import asyncio
+import itertools
+import zlib
+from collections import deque
+from collections.abc import AsyncIterator
+
+SERVICE, METHOD = "psboot.Control", "Attach"
+MAX_MESSAGE_BYTES = 1024 * 1024
+MAX_ORDER_BYTES = 64 * 1024 * 1024
+# Below Linux's ephemeral range, which starts at 32768.
+_PORTS = range(20011, 32000)
+
+
+def candidate_ports(launch: str) -> list[int]:
+    """Return the ports that the coordinator tries, in order."""
+    return [_PORTS[zlib.crc32(f"{turn} {launch}".encode()) % len(_PORTS)] for turn in range(6)]
+
+
+class Mailbox:
+    """Delivers payloads once and in order, over any number of connections.
+
+    A frame is "NUMBER ACK payload". Number 0 marks one that need not survive a reconnect.
+    """
+
+    def __init__(self) -> None:
+        self._unacknowledged: deque[bytes] = deque()
+        self._acknowledged = 0
+        self._received = 0
+        self._beat: bytes | None = None
+        self._wake = asyncio.Event()
+
+    def post(self, payload: bytes) -> None:
+        self._unacknowledged.append(payload)
+        self._wake.set()
+
+    def beat(self, payload: bytes = b"") -> None:
+        """Send an unnumbered frame, replacing one that is still waiting."""
+        self._beat = payload
+        self._wake.set()
+
+    def frame(self, number: int, payload: bytes) -> bytes:
+        return b"%d %d %b" % (number, self._received, payload)
+
+    def accept(self, frame: bytes) -> bytes:
+        """Return the frame's payload, or nothing for a repeat. Raises ValueError."""
+        number, acknowledged, payload = split_frame(frame)
+        while self._acknowledged < acknowledged and self._unacknowledged:
+            self._unacknowledged.popleft()
+            self._acknowledged += 1
+        if number == self._received + 1:
+            self._received = number
+            return payload
+        return b"" if number else payload
+
+    async def frames(self) -> AsyncIterator[bytes]:
+        """Yield the frames of a new connection. Those of the one before end."""
+        self._wake.set()
+        wake = self._wake = asyncio.Event()
+        sent = 0
+        while wake is self._wake:
+            sent = max(sent, self._acknowledged)
+            unsent = itertools.islice(self._unacknowledged, sent - self._acknowledged, None)
+            if (payload := next(unsent, None)) is not None:
+                sent += 1
+                yield self.frame(sent, payload)
+            elif self._beat is not None:
+                payload, self._beat = self._beat, None
+                yield self.frame(0, payload)
+            else:
+                wake.clear()
+                await wake.wait()
+
+
+def split_frame(frame: bytes) -> tuple[int, int, bytes]:
+    number, acknowledged, payload = frame.split(b" ", 2)
+    return int(number), int(acknowledged), payload

@@ -1,0 +1,150 @@
+"""One node's agent: joins the coordinator, keeps in touch, and ends when it should."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from psboot.control import messages, wire
+from psboot.control.link import Link
+from psboot.errors import UsageError
+from psboot.node.children import Children
+from psboot.node.runner import Runner
+from psboot.node.setup import Workspace, set_up
+from psboot.node.startup import CANCEL_SIGNAL, Startup
+from psboot.node.task import Outlets
+from psboot.node.threads import in_thread
+from psboot.runs import events
+from psboot.text import signal_name
+
+
+class Agent:
+    """`show` takes the chief's output, which only the first node has."""
+
+    def __init__(
+        self,
+        startup: Startup,
+        workspace: Workspace,
+        children: Children,
+        show: Callable[[str], object],
+    ) -> None:
+        self._startup = startup
+        self._settings = startup.settings
+        self._workspace = workspace
+        self._children = children
+        self._loop = loop = asyncio.get_running_loop()
+        hello = messages.Hello(startup.launch, startup.identity.name)
+        self._link = Link(hello, startup.credentials, self._obey)
+        self._outlets = Outlets(
+            send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
+            show=lambda text: loop.call_soon_threadsafe(show, text),
+        )
+        self._runner: Runner | None = None
+        # None if the coordinator dismissed us, else why we leave by ourselves.
+        self._leaving: asyncio.Future[str | None] = loop.create_future()
+        self._signalled = False
+
+    async def run(self, coordinator_port: int | None) -> str | None:
+        """Serve until the run ends. Returns the problem if it did not end by order."""
+        ports = (
+            [coordinator_port] if coordinator_port else wire.candidate_ports(self._startup.launch)
+        )
+        coordinator, host = await asyncio.wrap_future(self._startup.hosts)
+        chores = [
+            asyncio.create_task(work)
+            for work in (
+                self._link.run(coordinator, ports),
+                self._join(host),
+                self._keep_in_touch(),
+            )
+        ]
+        for chore in chores:
+            chore.add_done_callback(lambda done: done.cancelled() or done.result())
+        problem = await self._leaving
+        if self._runner:
+            if problem:
+                await self._runner.stop_alone()
+            await self._runner.close()
+        return problem
+
+    def on_signal(self, number: int) -> None:
+        if self._runner:
+            self._runner.expect_exits()
+        if number != CANCEL_SIGNAL and not self._signalled:
+            self._link.send(events.Note(f"stopping: an agent got {signal_name(number)}"))
+        self._signalled = True
+        self._link.send(messages.Interrupt("cancel" if number == CANCEL_SIGNAL else "signal"))
+        if self._link.last_heard and not self._link.connected:
+            self._leave_unled()
+
+    def leave(self, problem: str | None) -> None:
+        if not self._leaving.done():
+            self._leaving.set_result(problem)
+
+    def _obey(self, order: messages.Order) -> None:
+        if isinstance(order, messages.Finish):
+            self.leave(None)
+        elif self._runner:
+            self._runner.obey(order)
+
+    async def _join(self, host: str) -> None:
+        startup, workspace = self._startup, self._workspace
+        try:
+            os.mkdir(workspace.scratch, 0o700)
+            await in_thread(workspace.remove_earlier)
+            setup = await in_thread(set_up, self._settings, startup.identity, host, startup.environ)
+            self._runner = Runner(self._settings, setup, workspace, self._children, self._outlets)
+        except (OSError, UsageError) as error:
+            self._link.send(messages.NodeFailed(str(error)))
+            return
+        if self._signalled:
+            return
+        self._link.send(messages.Joined(setup.report, time.time()))
+        for note in setup.notes:
+            self._outlets.note(note)
+        self._runner.begin(startup.log("out"))
+
+    async def _keep_in_touch(self) -> None:
+        settings, link = self._settings, self._link
+        interval = settings.heartbeat_interval
+        awake_since = last_dialled = time.monotonic()
+        while True:
+            active = self._runner.take_active() if self._runner else ()
+            link.beat(messages.Heartbeat(time.time(), active))
+            due = time.monotonic() + interval
+            await asyncio.sleep(interval)
+            now = time.monotonic()
+            if now - due > interval + 0.5:
+                awake_since = now  # We stood still ourselves, so the silence proves nothing.
+            silence = now - max(awake_since, link.last_heard or 0)
+            limit = settings.node_timeout if link.last_heard else settings.ready_timeout
+            if silence > limit:
+                self.leave(f"no word from the coordinator on {self._first_node} for {limit:g} s")
+            elif self._signalled and not link.connected:
+                self._leave_unled()
+            elif link.last_heard and min(silence, now - last_dialled) > settings.node_timeout / 4:
+                last_dialled = now
+                link.redial()
+
+    def _leave_unled(self) -> None:
+        self.leave(f"told to stop while the coordinator on {self._first_node} is away")
+
+    @property
+    def _first_node(self) -> str:
+        return self._startup.identity.names[0]
+
+
+def forward_signals(agent: Agent, children: Children, signals: set[signal.Signals]) -> None:
+    """Turn the signals that every thread blocks into calls on the event loop."""
+    loop = asyncio.get_running_loop()
+
+    def wait() -> None:
+        while True:
+            number = signal.sigwait(signals)
+            if number == signal.SIGCHLD:
+                loop.call_soon_threadsafe(children.reap)
+            else:
+                loop.call_soon_threadsafe(agent.on_signal, number)
+
+    in_thread(wait)

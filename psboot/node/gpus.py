@@ -1,0 +1,103 @@
+"""The GPUs that are ours, and NVML's readings of them."""
+
+import functools
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+_NO_GPU = ("", "-1", "NoDevFiles")
+_MASK_WORDS = 64
+
+
+def entries_of(visible: str) -> tuple[str, ...]:
+    """Split CUDA_VISIBLE_DEVICES. Like CUDA, stop at the first entry that names no GPU."""
+    entries = (entry.strip() for entry in visible.split(","))
+    return tuple(itertools.takewhile(lambda entry: entry not in _NO_GPU, entries))
+
+
+def machine_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the GPUs that the local backend may use."""
+    if "CUDA_VISIBLE_DEVICES" in environ:
+        return entries_of(environ["CUDA_VISIBLE_DEVICES"])
+    return tuple(map(str, range(_ask("nvmlDeviceGetCount") or 0)))
+
+
+@functools.cache
+def _nvml() -> Any:
+    import pynvml  # Not imported on nodes without GPUs.
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _ask(function: str, *arguments: object) -> Any:
+    """Call NVML. No driver, no support, no permission and a lost card all give None."""
+    nvml = _nvml()
+    if nvml is None or any(argument is None for argument in arguments):
+        return None
+    try:
+        return getattr(nvml, function)(*arguments)
+    except nvml.NVMLError:
+        return None
+
+
+class Card:
+    """One entry of CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, entry: str) -> None:
+        self.entry = entry
+        self.uuid = _uuid_of(entry)
+        self._handle = _ask("nvmlDeviceGetHandleByUUID", self.uuid)
+
+    def cpus(self) -> frozenset[int]:
+        words = _ask("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()
+        bits = ((at, word, bit) for at, word in enumerate(words) if word for bit in range(64))
+        return (
+            frozenset(at * 64 + bit for at, word, bit in bits if word >> bit & 1) or self._sysfs()
+        )
+
+    def _sysfs(self) -> frozenset[int]:
+        bus = getattr(_ask("nvmlDeviceGetPciInfo", self._handle), "busId", None)
+        # NVML pads the PCI domain to 8 digits, sysfs to 4.
+        device = os.fsdecode(bus or "").lower()[-12:]
+        return read_cpu_list(f"/sys/bus/pci/devices/{device}/local_cpulist")
+
+    def read(self) -> dict[str, Any]:
+        """Return percent, bytes, watts and degrees Celsius, each None where unsupported."""
+        memory = _ask("nvmlDeviceGetMemoryInfo", self._handle)
+        milliwatts = _ask("nvmlDeviceGetPowerUsage", self._handle)
+        return {
+            "utilization": getattr(
+                _ask("nvmlDeviceGetUtilizationRates", self._handle), "gpu", None
+            ),
+            "memory_used": getattr(memory, "used", None),
+            "memory_total": getattr(memory, "total", None),
+            "power": None if milliwatts is None else milliwatts / 1000,
+            "temperature": _ask("nvmlDeviceGetTemperature", self._handle, 0),
+        }
+
+
+def _uuid_of(entry: str) -> str | None:
+    def at(index: int) -> str | None:
+        uuid = _ask("nvmlDeviceGetUUID", _ask("nvmlDeviceGetHandleByIndex", index))
+        return os.fsdecode(uuid) if uuid else None
+
+    if entry.isdecimal():
+        return at(int(entry))
+    # CUDA accepts the beginning of a UUID.
+    known = filter(None, map(at, range(_ask("nvmlDeviceGetCount") or 0)))
+    return next((uuid for uuid in known if uuid.startswith(entry)), entry)
+
+
+def read_cpu_list(path: str) -> frozenset[int]:
+    """Read a sysfs list such as `0-3,8`; a missing file is an empty one."""
+    try:
+        with open(path, encoding="ascii") as file:
+            spans = [span.split("-") for span in file.read().strip().split(",") if span]
+    except OSError:
+        return frozenset()
+    return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))

@@ -1,0 +1,58 @@
+"""`--role node`: the agent's process, from its signal mask to its exit."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from psboot.control.agent_lines import agent_line
+from psboot.errors import UsageError
+from psboot.node.identity import identify
+from psboot.node.startup import STOP_SIGNALS, Startup, read_startup
+
+
+def run_node(run_dir: str, submission: str) -> NoReturn:
+    # Blocked before any thread exists, these are taken by one thread that waits for them.
+    # TERM is ignored as well, only for shielded tasks to inherit; a blocked signal is still kept.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.disable()  # Until the imports are done.
+    try:
+        identity = identify(os.environ)
+    except UsageError as error:
+        print(f"psboot: {error}", file=sys.stderr)
+        sys.exit(2)
+    os.write(2, agent_line("hello", identity.rank, identity.name, identity.job_id, identity.step))
+    try:
+        startup = read_startup(run_dir, submission, identity)
+        os.chdir(startup.settings.work_dir)
+    except (OSError, UsageError) as error:
+        sys.exit(f"psboot: {identity.name}: {error}")
+
+    # gRPC reads these at import. Tasks get the environment as it was.
+    os.environ.update(
+        GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
+    )
+    from psboot.node.serve import serve
+
+    gc.freeze()
+    gc.enable()
+    live, errors = _take_over_streams(startup)
+    serve(startup, live, errors)
+
+
+def _take_over_streams(startup: Startup) -> tuple[int, int]:
+    """Send our own output to the node's logs, and return the streams that lead to the launcher."""
+    live, errors = os.dup(1), os.dup(2)
+    for descriptor, stream in ((1, "out"), (2, "err")):
+        try:
+            log = os.open(startup.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError:
+            log = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(log, descriptor)
+        os.close(log)
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
+    return live, errors

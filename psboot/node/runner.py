@@ -1,0 +1,169 @@
+"""Carries out the coordinator's orders on one node."""
+
+import asyncio
+from collections.abc import Coroutine
+
+from psboot.control import messages
+from psboot.errors import UsageError
+from psboot.node.children import Children
+from psboot.node.notices import Notices
+from psboot.node.sampler import Sampler
+from psboot.node.setup import NodeSetup, Workspace
+from psboot.node.stage import Stager
+from psboot.node.starter import Starter
+from psboot.node.task import Outlets, TaskRun
+from psboot.node.threads import in_thread
+from psboot.plan.frameworks import framework_of
+from psboot.plan.settings import Settings
+from psboot.plan.tasks import Cluster, Context, Task
+from psboot.runs import events
+from psboot.runs.folder import RunFolder
+
+
+class Runner:
+    """The tasks of one node."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        setup: NodeSetup,
+        workspace: Workspace,
+        children: Children,
+        outlets: Outlets,
+    ) -> None:
+        self._settings = settings
+        self._setup = setup
+        self._workspace = workspace
+        self._outlets = outlets
+        notices = Notices(workspace.scratch, self._noticed)
+        self._starter = Starter(settings, setup, workspace, children, notices)
+        samples = RunFolder(settings.run_dir).samples(setup.report.name)
+        self._sampler = Sampler(setup.report.name, setup.cards, samples, outlets.send)
+        self._stager = Stager(settings.stage, workspace.stage)
+        self._cluster = Cluster({}, 0)
+        self._runs: set[TaskRun] = set()
+        self._held: Context | None = None
+        self._progressed: set[str] = set()
+        self._signalled = False
+        self._chores: set[asyncio.Task[None]] = set()
+
+    def begin(self, log: str) -> None:
+        self._starter.begin(log, self._outlets.note)
+        if self._settings.stage:
+            self._sampler.start(self._settings.gpu_log_interval)
+            self._in_background(self._stage())
+
+    def obey(self, order: messages.Order) -> None:
+        match order:
+            case Cluster():
+                self._cluster = order
+            case messages.Start():
+                self._start(order)
+            case messages.Release() if self._held:
+                self._run(self._held)
+            case messages.Stop():
+                for run in self._drivers():
+                    run.stop()
+            case messages.Dump():
+                for run in self._runs:
+                    if order.task in ("", run.task.name):
+                        run.dump()
+            case messages.Clear():
+                self._in_background(self._clear(order.attempt))
+
+    def expect_exits(self) -> None:
+        """Take no more exits at face value: the signal that we got may have reached the tasks."""
+        self._signalled = True
+        for run in self._runs:
+            run.asked = True
+
+    def take_active(self) -> tuple[str, ...]:
+        """Return the tasks that showed life since the last call."""
+        active, self._progressed = self._progressed, set()
+        for run in self._runs:
+            # A task that waits for the preloading has had no chance to print.
+            if run.output.is_active or not self._starter.warm.done():
+                run.output.is_active = False
+                active.add(run.task.name)
+        return tuple(active)
+
+    async def stop_alone(self) -> None:
+        """Stop the drivers in good order, with no coordinator to say so."""
+        self.obey(messages.Stop())
+        if drivers := [run.done for run in self._drivers()]:
+            await asyncio.wait(drivers, timeout=self._settings.grace + 5)
+
+    async def close(self) -> None:
+        self._stager.cancelled.set()
+        await self._kill_tasks(timeout=5)
+
+    def _drivers(self) -> list[TaskRun]:
+        return [run for run in self._runs if not run.is_server]
+
+    def _start(self, order: messages.Start) -> None:
+        for task in order.tasks:
+            self._sampler.assign(task.name, task.gpus)
+            context = self._context(task, order.attempt)
+            if task.name == order.held:
+                self._held = context
+            else:
+                self._run(context)
+        self._sampler.start(self._settings.gpu_log_interval)
+
+    def _context(self, task: Task, attempt: int) -> Context:
+        workers = tuple(slot.gpus for slot in self._setup.slots if slot.role == "worker")
+        stage_dir = self._stager.destination if self._settings.stage else ""
+        return Context(task, self._cluster, attempt, workers, stage_dir, self._workspace.scratch)
+
+    def _run(self, context: Context) -> None:
+        run = TaskRun(self._starter, context, self._outlets)
+        self._runs.add(run)
+        run.done.add_done_callback(lambda _: self._forget(run))
+        if self._signalled:
+            run.kill()
+
+    def _forget(self, run: TaskRun) -> None:
+        self._runs.discard(run)
+        if all(other.task.name != run.task.name for other in self._runs):
+            self._sampler.unassign(run.task.name)
+        run.done.result()
+
+    def _noticed(self, notice: events.TaskReady | events.Progress) -> None:
+        if isinstance(notice, events.Progress):
+            self._progressed.add(notice.task)
+        if isinstance(notice, events.Progress) or self._settings.ready == "notify":
+            self._outlets.send(notice)
+
+    async def _kill_tasks(self, timeout: float | None) -> None:
+        for run in self._runs:
+            run.kill()
+        if self._runs:
+            await asyncio.wait([run.done for run in self._runs], timeout=timeout)
+
+    async def _clear(self, attempt: int) -> None:
+        self._held = None
+        await self._kill_tasks(timeout=None)
+        if await self._starter.children.kill_all(spare=self._starter.helpers):
+            return  # The coordinator will name this node.
+        if framework_of(self._settings).fresh_ports_on_restart:
+            self._setup.ports.renew_first()
+        self._sampler.start(self._settings.gpu_log_interval)
+        await in_thread(self._sampler.sampled_once.wait, 2)
+        self._outlets.send(messages.Cleared(attempt, self._setup.ports.numbers))
+
+    async def _stage(self) -> None:
+        node, send = self._setup.report.name, self._outlets.send
+        try:
+            total = await in_thread(
+                self._stager.copy, lambda done, total: send(events.Staging(node, done, total))
+            )
+        except UsageError as error:
+            send(messages.NodeFailed(str(error)))
+        else:
+            send(events.Staging(node, total, total, finished=True))
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+        chore.add_done_callback(asyncio.Task.result)

@@ -1,0 +1,46 @@
+"""Getting the Python stacks of a hung task, through Python's fault handler."""
+
+import contextlib
+import re
+import resource
+import signal
+import time
+
+from psboot import procfs
+
+_MAX_PROCESSES = 32
+_DUMP_SECONDS = 2
+
+
+def abort_pythons(session: int) -> bool:
+    """Make each Python process of a task print its stacks and die.
+
+    Returns whether one of them had been stopped by a signal. Blocks.
+    """
+    members = procfs.family(lambda found: found.session == session)
+    for member in members:
+        procfs.send(member.pid, signal.SIGSTOP)
+    pythons = [member.pid for member in members if b"python" in procfs.read(member.pid, "maps")]
+    # One at a time, so that stacks do not interleave; children first, while their parent lives.
+    for pid in reversed(pythons[:_MAX_PROCESSES]):
+        with contextlib.suppress(OSError):
+            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+        procfs.send(pid, signal.SIGABRT)
+        procfs.send(pid, signal.SIGCONT)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while procfs.stat(pid) and time.monotonic() < deadline:
+            time.sleep(0.01)  # Not our child, so there is no exit to wait on.
+    procfs.send(-session, signal.SIGKILL)
+    return any(member.state == "T" for member in members)
+
+
+def main_thread_frames(dump: str) -> tuple[str, ...]:
+    """Return the innermost frame of each process's main thread, which is printed last."""
+    processes = dump.split("Fatal Python error: Aborted")[1:]
+    frames = (re.findall(r"most recent call first\):\n  (File .*)", text) for text in processes)
+    return tuple(sorted({threads[-1] for threads in frames if threads}))
+
+
+def save(path: str, dump: str) -> None:
+    with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
+        file.write(dump or "No stacks: this task is not Python, or has no fault handler.\n")
