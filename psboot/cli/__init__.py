@@ -1,0 +1,1 @@
+"""The command line: flags, checks, the launcher and the verbs."""

@@ -1,0 +1,48 @@
+"""Chooses between the launcher and a verb, and turns refusals into exit status 2."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from psboot import __version__
+from psboot.errors import UsageError
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except UsageError as error:
+        print(f"psboot: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    from psboot.cli.invocation import HELP_FLAGS, VERBS, split_command
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    own, _ = split_command(arguments)
+    if own and own[0] in VERBS:
+        from psboot.cli.verbs.verb import run_verb
+
+        return run_verb(importlib.import_module(f"psboot.cli.verbs.{own[0]}").VERB, arguments[1:])
+    if "--version" in own:
+        print(f"psboot {__version__}")
+        return 0
+    if any(word in HELP_FLAGS for word in own):
+        from psboot.cli.help import launcher_help
+
+        print(launcher_help(arguments))
+        return 0
+    from psboot.cli.launch import launch
+
+    return launch(arguments)

@@ -1,0 +1,120 @@
+"""`psboot logs`."""
+
+import codecs
+import contextlib
+import os
+import re
+import sys
+import time
+
+from psboot.cli.arguments import Given
+from psboot.cli.definitions import FlagSet
+from psboot.cli.verbs.verb import Verb, open_run
+from psboot.errors import UsageError, suggestion
+from psboot.plan.frameworks import framework_of
+from psboot.runs.run import Run
+from psboot.runs.tail import start_of_last_lines
+from psboot.text import listed
+
+_CHUNK = 1024 * 1024
+_FOLLOW_SECONDS = 0.2
+
+
+class _Log:
+    """Prints what is new in one log, as valid UTF-8."""
+
+    def __init__(self, path: str, prefix: str, tail: int | None) -> None:
+        self._path = path
+        self._prefix = prefix
+        self._offset = 0
+        self._unfinished = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        if tail is not None:
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                self._offset = start_of_last_lines(file, tail)
+
+    def print_news(self, *, is_last: bool) -> None:
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+            end = file.seek(0, os.SEEK_END)  # A task that writes on must not keep us here.
+            file.seek(self._offset)
+            while self._offset < end and (chunk := file.read(_CHUNK)):
+                self._offset += len(chunk)
+                self._print(self._decoder.decode(chunk))
+        if is_last:
+            rest = self._decoder.decode(b"", final=True)
+            self._print(rest + "\n" if self._prefix and rest + self._unfinished else rest)
+        sys.stdout.buffer.flush()
+
+    def _print(self, text: str) -> None:
+        if self._prefix:
+            lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+            if len(self._unfinished) > _CHUNK:
+                lines, newline = lines + newline + self._unfinished, "\n"
+                self._unfinished = ""
+            text = self._prefix + lines.replace("\n", "\n" + self._prefix) + "\n" if newline else ""
+        sys.stdout.buffer.write(text.encode())
+
+
+def _add_flags(own: FlagSet) -> None:
+    own.text("task", None, "The task to show, as worker-3. Unset: the chief.")
+    own.switch("all", "Show every task, each line prefixed with its name.")
+    own.switch("failed", "Show the task to blame, or each failed trial.")
+    own.number("tail", None, "Show only the last N lines of each log.", least=0)
+    own.switch("follow", "Keep printing until the run ends.")
+
+
+def _logs(given: Given) -> int:
+    if sum(bool(given[name]) for name in ("task", "all", "failed")) > 1:
+        raise UsageError("--task, --all and --failed each choose the logs. Give one of them.")
+    run, tail = open_run(given), given["tail"]
+    logs: dict[str, _Log] = {}
+    while True:
+        is_last = not (given["follow"] and run.view.live)
+        names = _chosen(run, given)
+        has_prefix = given["all"] or (given["failed"] and bool(run.settings.sweep))
+        for name in names:
+            if name not in logs:
+                logs[name] = _Log(
+                    run.folder.task_log(name), f"[{name}] " if has_prefix else "", tail
+                )
+            logs[name].print_news(is_last=is_last)
+        if is_last:
+            break
+        tail = None  # A log that appears later is new as a whole.
+        time.sleep(_FOLLOW_SECONDS)
+        run.refresh()
+    if not any(os.path.exists(run.folder.task_log(name)) for name in logs):
+        nothing = "no task has failed" if given["failed"] else "there is no log yet"
+        print(f"psboot: {nothing}; see `psboot status` ({run.view.state})", file=sys.stderr)
+    return 0
+
+
+def _chosen(run: Run, given: Given) -> list[str]:
+    if given["failed"]:
+        view = run.view
+        failures = [view.failure or next(reversed(view.earlier_failures), None)]
+        if run.settings.sweep:
+            failures = [trial.failure for trial in view.all_tasks(run.settings)]
+        return [f"{each.role}-{each.task}" for each in failures if each and each.role]
+    if not given["all"] and not given["task"]:
+        return [framework_of(run.settings).chief]
+    files = os.listdir(run.folder.logs) if os.path.isdir(run.folder.logs) else []
+    written = (
+        name.removesuffix(".log") for name in files if re.fullmatch(r"[a-z]+-\d+\.log", name)
+    )
+    names = sorted({*written, *run.view.tasks}, key=lambda name: (name[0], len(name), name))
+    if given["all"]:
+        return names
+    task = given["task"]
+    if task.isdecimal():
+        task = f"{'trial' if run.settings.sweep else 'worker'}-{task}"
+    may_come = run.view.live and (run.settings.sweep or not run.view.tasks)
+    if task not in names and not (may_come and re.fullmatch(r"[a-z]+-\d+", task)):
+        near = suggestion(task, names)
+        raise UsageError(
+            f"there is no task {task!r}.{near} The tasks are: {listed(names) or 'none'}."
+        )
+    return [task]
+
+
+VERB = Verb("logs", "Print a run's logs.", _logs, _add_flags)

@@ -1,0 +1,1 @@
+"""Turning a run into text, a live view or a page."""

@@ -1,0 +1,178 @@
+"""The live view."""
+
+import contextlib
+import time
+from collections import Counter
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from psboot.display.console import PlainConsole, write
+from psboot.display.phase import phase, staging_progress, trial_states
+from psboot.plan.settings import Settings
+from psboot.plan.sweep import grid_size
+from psboot.runs import events
+from psboot.runs.view import RunView, TaskView
+from psboot.text import counted, duration, printable, size
+
+_STYLES = {
+    "failed": "bold red",
+    "waiting": "yellow",
+    "stopped": "magenta",
+    "running": "cyan",
+    "ready": "green",
+    "succeeded": "dim green",
+}
+_URGENCY = {state: place for place, state in enumerate(_STYLES)}
+_MOST_ROWS = 16
+_REDRAW_SECONDS = 0.25
+
+
+class LiveConsole(PlainConsole):
+    """Keeps the view below the chief's output."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._live = Live(
+            console=Console(highlight=False, file=_Stdout(), force_terminal=True),  # type: ignore[arg-type]
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._unshown = ""
+        self._next_redraw = 0.0
+        self._live.start()
+
+    def refresh(self, view: RunView) -> None:
+        if time.monotonic() < self._next_redraw:
+            return
+        lines, newline, unfinished = self._unshown.rpartition("\n")
+        self._unshown = unfinished[-4096:]
+        rows = min(_MOST_ROWS, max(2, self._live.console.height - 8))
+        parts = render(self._settings, view, rows)
+        if shown := printable(self._unshown.rstrip("\r").rpartition("\r")[2]):
+            parts.insert(0, _line(shown))  # A progress bar of the trainer's own.
+        self._live.update(Group(*parts), refresh=not newline)
+        if newline:
+            self._live.console.print(Text.from_ansi(lines.replace("\r\n", "\n")), soft_wrap=True)
+        self._next_redraw = time.monotonic() + _REDRAW_SECONDS
+
+    def write(self, text: str) -> None:
+        if not self._live.is_started:
+            super().write(text)
+            return
+        self._unshown += "\n" + text if self._unshown[-1:] not in ("", "\n") else text
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+        super()._show_output(self._unshown or "\n")
+
+    def _narrate(self, view: RunView, event: events.Event) -> None:
+        """The view shows all of it."""
+
+    def _show_output(self, text: str) -> None:
+        self._unshown += text
+
+
+class _Stdout:
+    """A file for rich that survives a hang-up."""
+
+    encoding = "utf-8"
+
+    def write(self, text: str) -> None:
+        write(text)
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+
+def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]:
+    job = f", job {view.job.job_id}" if view.job else ""
+    attempt = f", attempt {view.attempt}" if view.attempt > 0 else ""
+    age = duration(time.time() - view.submitted_at)
+    parts: list[RenderableType] = [
+        _line(f"{settings.run_name} ({view.state}{job}{attempt}, {age})", "bold"),
+        _line(phase(settings, view)),
+    ]
+    if progress := _progress(settings, view):
+        label, done, total = progress
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
+        parts.append(bar)
+    tasks = [task for task in view.tasks.values() if not settings.sweep or task.ended is None]
+    if tasks and view.launch:
+        uses = list(view.launch.gpus.values())
+        parts += _by_task(tasks, uses) if len(tasks) <= rows else _by_node(tasks, uses, rows)
+    return parts
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
+
+
+def _progress(settings: Settings, view: RunView) -> tuple[str, int, int] | None:
+    if view.launch and (staging := staging_progress(settings, view.launch)):
+        return "staging", *staging
+    if settings.sweep:
+        states, total = trial_states(view), grid_size(settings.sweep)
+        done = states["succeeded"] + states["failed"]
+        return f"{done:,} of {counted(total, 'trial')}", done, total
+    if progress := view.progress:
+        of = f" of {progress.total:,}" if progress.total else ""
+        return f"step {progress.step:,}{of}", progress.step, progress.total
+    return None
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        table.add_column(heading, no_wrap=True, max_width=36 if heading == "tasks" else 20)
+    return table
+
+
+def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
+    busy = [use.utilization for use in uses if use.utilization is not None]
+    used = sum(use.memory_used or 0 for use in uses)
+    total = sum(use.memory_total or 0 for use in uses)
+    memory = f"{used / 2**30:.1f} / {size(total)}" if total else ""
+    return f"{sum(busy) / len(busy):.0f}%" if busy else "", memory
+
+
+def _by_task(tasks: list[TaskView], uses: list[events.GpuUse]) -> list[RenderableType]:
+    table = _table("node", "task", "state", "GPU use", "GPU memory")
+    for view in sorted(tasks, key=lambda view: (view.task.node_rank, view.task.slot)):
+        task = view.task
+        own = [use for use in uses if use.node == task.node and use.gpu in task.gpus]
+        state = Text(view.state, _STYLES[view.state])
+        table.add_row(_line(task.node), task.name, state, *_gpu_cells(own))
+    return [table]
+
+
+def _by_node(tasks: list[TaskView], uses: list[events.GpuUse], rows: int) -> list[RenderableType]:
+    """One row a node. Where not all fit, the nodes that need a look come first."""
+    states: dict[str, Counter[str]] = {}
+    for view in sorted(tasks, key=lambda view: view.task.node_rank):
+        states.setdefault(view.task.node, Counter())[view.state] += 1
+    nodes = list(states)
+    if len(nodes) > rows:
+        nodes.sort(key=lambda node: min(map(_URGENCY.__getitem__, states[node])))
+    table = _table("node", "tasks", "GPU use", "GPU memory")
+    for node in nodes[:rows]:
+        own = [use for use in uses if use.node == node]
+        table.add_row(_line(node), _counts(states[node]), *_gpu_cells(own))
+    if len(nodes) > rows:
+        everything = Counter(view.state for view in tasks)
+        table.add_row(
+            f"all {len(nodes):,} nodes", _counts(everything), *_gpu_cells(uses), style="bold"
+        )
+    return [table]
+
+
+def _counts(states: Counter[str]) -> Text:
+    present = (state for state in _STYLES if states[state])
+    return Text(", ").join(Text(f"{states[state]:,} {state}", _STYLES[state]) for state in present)

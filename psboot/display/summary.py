@@ -1,0 +1,97 @@
+"""The closing summary. Its last lines are the root cause."""
+
+import shlex
+from collections.abc import Sequence
+
+from psboot.display.table import table
+from psboot.display.trials import error_line, parameter_words, trial_rows
+from psboot.plan.settings import Settings
+from psboot.runs.events import Failure, GpuUse
+from psboot.runs.view import RunView
+from psboot.text import counted, duration, listed, printable, size
+
+IDLE_BELOW_PERCENT = 5
+_MOST_GPU_ROWS = 16
+
+
+def summary(settings: Settings, view: RunView) -> list[str]:
+    lines = _gpus(list(view.launch.gpus.values()) if view.launch else [])
+    trial_failures = []
+    if settings.sweep:
+        trials = view.all_tasks(settings)
+        lines += table(trial_rows(settings, [trial for trial in trials if trial.task.node]))
+        trial_failures = [
+            f"failed with {parameter_words(trial)}: {error_line(trial.failure)}"
+            for trial in trials
+            if trial.failure
+        ]
+    lines += [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
+    took = duration(view.updated_at - view.submitted_at)
+    verb = {"cancelled": "was cancelled", "preempted": "was preempted", "timed_out": "timed out"}
+    lines.append(
+        f"psboot: {settings.run_name} {verb.get(view.state, view.state)} after {took}; "
+        f"its folder is {settings.run_dir}"
+    )
+    if advice := how_to_go_on(settings, view):
+        lines.append(advice)
+    lines += trial_failures
+    if view.failure and (view.failure.role != "trial" or len(trial_failures) == 1):
+        lines += explain(view.failure)
+    return [printable(line) for line in lines]
+
+
+def explain(failure: Failure) -> list[str]:
+    lines = [f"psboot: root cause: {failure.reason}"]
+    lines += [f"  | {line}" for line in failure.last_lines]
+    if failure.followers:
+        lines.append(f"  {counted(failure.followers, 'other task')} failed as a result")
+    if failure.log:
+        lines.append(f"  log: {failure.log}")
+    if failure.hint:
+        lines.append(f"  hint: {failure.hint}")
+    return lines
+
+
+def how_to_go_on(settings: Settings, view: RunView) -> str | None:
+    lost_node = view.failure is not None and view.failure.kind == "node"
+    if not view.submitted or (view.state not in ("timed_out", "preempted") and not lost_node):
+        return None
+    advice = f"To go on, run the same command again: {shlex.join(view.submitted.argv)}"
+    if settings.detach and view.requeues >= settings.max_requeues and view.state != "preempted":
+        return f"No requeue is left (--max_requeues={settings.max_requeues}). {advice}"
+    return advice
+
+
+def _gpus(uses: Sequence[GpuUse]) -> list[str]:
+    if not uses:
+        return []
+    rows = [["GPU", "task", "mean use", "peak memory"]]
+    if len(uses) <= _MOST_GPU_ROWS:
+        ordered = sorted(uses, key=lambda use: (use.node, use.gpu))
+        rows += [[_name(use), use.task or "none", *_figures([use])] for use in ordered]
+    else:
+        rows.append([f"all {len(uses):,}", "", *_figures(uses)])
+    lines = table(rows)
+    if idle := [_name(use) for use in uses if _sat_idle(use)]:
+        lines.append(
+            f"psboot: {counted(len(idle), 'GPU')} sat idle (no task, or under "
+            f"{IDLE_BELOW_PERCENT}% busy): {listed(idle)}"
+        )
+    return lines
+
+
+def _name(use: GpuUse) -> str:
+    return f"{use.node}:{use.gpu}"
+
+
+def _figures(uses: Sequence[GpuUse]) -> tuple[str, str]:
+    means = [use.mean_utilization for use in uses if use.mean_utilization is not None]
+    peaks = [use.peak_memory for use in uses if use.peak_memory is not None]
+    mean = f"{sum(means) / len(means):.0f}%" if means else "unknown"
+    return mean, size(max(peaks)) if peaks else "unknown"
+
+
+def _sat_idle(use: GpuUse) -> bool:
+    # The first sample comes before the task has had time to do anything.
+    is_measured = use.samples > 1 and use.mean_utilization is not None
+    return use.task is None or (is_measured and (use.mean_utilization or 0) < IDLE_BELOW_PERCENT)

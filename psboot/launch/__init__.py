@@ -1,0 +1,1 @@
+"""Starting the agents and watching them from outside."""

@@ -1,0 +1,48 @@
+"""A run that the user stays with."""
+
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+from psboot.display.console import open_console
+from psboot.display.summary import summary
+from psboot.launch.agents import Agents
+from psboot.launch.streams import Signals
+from psboot.launch.supervisor import Supervisor
+from psboot.plan.settings import Settings
+from psboot.runs import events
+from psboot.runs.conclusion import EXIT_CODES
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MAX_QUEUE_CHECK_SECONDS = 30
+
+
+def run_foreground(
+    settings: Settings, argv: Sequence[str], env: Mapping[str, str], signals: Signals
+) -> int:
+    """Start the agents, show the run, and return the exit status."""
+    agents = Agents(settings, argv, env)
+    with open_console(settings) as console:
+        supervisor = Supervisor(settings, agents, signals, console.observe)
+        view = supervisor.view
+        next_check, pause, interrupts = 0.0, 1, 0
+        while supervisor.running:
+            for number in signals.take():
+                interrupts += number == signal.SIGINT
+                if not view.cancel_requested:
+                    supervisor.stop(events.Interrupted("cancelled", by="user"))
+                elif number == signal.SIGINT and interrupts > 1:
+                    console.say("killing all tasks")
+                    supervisor.kill()
+            supervisor.step()
+            if agents.job and not supervisor.has_agents and time.monotonic() > next_check:
+                info = agents.job.info_if_known()
+                if info and info.waiting and view.job and info.reason != view.job.reason:
+                    supervisor.record(events.Queued(agents.job.id, reason=info.reason))
+                next_check = time.monotonic() + pause
+                pause = min(2 * pause, _MAX_QUEUE_CHECK_SECONDS)
+            console.refresh(view)
+        ended, _ = supervisor.conclusion()
+        supervisor.record(ended)
+    console.write("".join(f"{line}\n" for line in summary(settings, view)))
+    return EXIT_CODES.get(ended.state, 1)
