@@ -1,0 +1,92 @@
+/* A stand-in for the driver's libnvidia-ml.so.1, so that the real pynvml binding
+ * runs on machines without a GPU. It reports made-up devices and readings.
+ *
+ * Device count: $FAKE_NVML_COUNT, else what $FAKE_NVML_COUNT_FILE holds, else 0.
+ * $FAKE_NVML_IDLE=1 makes device 1 sit idle.
+ * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power and temperature answer
+ * NOT_SUPPORTED, as MIG devices and some consumer cards do.
+ * A call not defined here raises NVMLError_FunctionNotFound, as on an old driver. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+typedef void *Device;
+
+static unsigned count(void) {
+  const char *env = getenv("FAKE_NVML_COUNT");
+  if (env) return atoi(env);
+  unsigned n = 0;
+  const char *path = getenv("FAKE_NVML_COUNT_FILE");
+  FILE *f = path ? fopen(path, "r") : NULL;
+  if (f) { if (fscanf(f, "%u", &n) != 1) n = 0; fclose(f); }
+  return n;
+}
+static unsigned index_of(Device d) { return (uintptr_t)d - 1; }
+static int reading(unsigned *out, unsigned value) {
+  if (getenv("FAKE_NVML_UNSUPPORTED")) return NOT_SUPPORTED;
+  *out = value;
+  return OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return OK; }
+int nvmlInit_v2(void) { return OK; }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int code) { return "fake NVML error"; }
+int nvmlSystemGetDriverVersion(char *s, unsigned n) { snprintf(s, n, "580.00"); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *n) { *n = count(); return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, Device *d) {
+  if (i >= count()) return INVALID_ARGUMENT;
+  *d = (Device)(uintptr_t)(i + 1);
+  return OK;
+}
+/* GPU-<hash of host and index>-0000-4000-8000-<index> */
+int nvmlDeviceGetUUID(Device d, char *s, unsigned n) {
+  char host[256] = "";
+  gethostname(host, sizeof host - 1);
+  uint32_t h = 2166136261u + index_of(d) * 2654435761u;
+  for (char *c = host; *c; c++) h = (h ^ *c) * 16777619u;
+  snprintf(s, n, "GPU-%08x-0000-4000-8000-%012x", h, index_of(d));
+  return OK;
+}
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device *d) {
+  char own[96];
+  for (unsigned i = 0; i < count(); i++) {
+    nvmlDeviceGetHandleByIndex_v2(i, d);
+    nvmlDeviceGetUUID(*d, own, sizeof own);
+    if (!strcmp(own, uuid)) return OK;
+  }
+  return NOT_FOUND;
+}
+int nvmlDeviceGetIndex(Device d, unsigned *i) { *i = index_of(d); return OK; }
+int nvmlDeviceGetMinorNumber(Device d, unsigned *i) { *i = index_of(d); return OK; }
+int nvmlDeviceGetName(Device d, char *s, unsigned n) { snprintf(s, n, "Fake V100-32GB"); return OK; }
+int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { return NOT_SUPPORTED; }
+int nvmlDeviceGetMemoryInfo(Device d, unsigned long long *m) {
+  m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull) << 30; m[1] = m[0] - m[2];
+  return OK;
+}
+int nvmlDeviceGetUtilizationRates(Device d, unsigned *u) {
+  u[1] = 10;
+  return reading(u, getenv("FAKE_NVML_IDLE") && index_of(d) == 1 ? 0 : 70 + index_of(d));
+}
+int nvmlDeviceGetPowerUsage(Device d, unsigned *mw) { return reading(mw, 200000); }
+int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *c) { return reading(c, 60); }
+int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *n, void *infos) { *n = 0; return OK; }
+/* Even devices sit next to CPU 0, odd ones next to CPU 1; all on memory node 0. */
+int nvmlDeviceGetCpuAffinity(Device d, unsigned words, unsigned long *mask) {
+  memset(mask, 0, words * sizeof *mask);
+  mask[0] = 1ul << (index_of(d) % 2);
+  return OK;
+}
+int nvmlDeviceGetCpuAffinityWithinScope(Device d, unsigned words, unsigned long *mask, unsigned scope) {
+  return nvmlDeviceGetCpuAffinity(d, words, mask);
+}
+int nvmlDeviceGetMemoryAffinity(Device d, unsigned words, unsigned long *mask, unsigned scope) {
+  memset(mask, 0, words * sizeof *mask);
+  mask[0] = 1;
+  return OK;
+}
+int nvmlDeviceGetNumaNodeId(Device d, unsigned *node) { return NOT_SUPPORTED; }

@@ -1,0 +1,77 @@
+"""TensorFlow checkpoints, written by the chief alone."""
+
+import glob
+import itertools
+import os
+import sys
+
+import tensorflow as tf
+
+from train.model import Tensor
+from train.replica import Replica
+
+v1 = tf.compat.v1
+_KEPT = 3
+
+
+class Checkpoints:
+    """The `checkpoint` file moves to a new one only once that is whole, so a kill loses none."""
+
+    def __init__(self, session: Tensor, replica: Replica, folder: str) -> None:
+        self._session, self._replica, self._folder = session, replica, folder
+        self._variables = {
+            variable.op.name: variable
+            for variable in v1.global_variables()
+            if not variable.op.name.startswith("session/")
+        }
+        self._first_step = self._saved_step = 0
+        self._earlier_gradients: list[int] = []
+        state = tf.train.get_checkpoint_state(folder)
+        self._kept: list[str] = list(state.all_model_checkpoint_paths) if state else []
+        # Built now, because a graph must not grow while another thread runs it.
+        with tf.device(f"{replica.device}/device:CPU:0"):
+            self._inputs = [v1.placeholder(kind) for kind in (tf.string, tf.int64, tf.int64)]
+            names = ["global_step", "gradients_per_worker", *self._variables]
+            self._save = tf.raw_ops.SaveV2(
+                prefix=self._inputs[0],
+                tensor_names=names,
+                shape_and_slices=[""] * len(names),
+                tensors=[*self._inputs[1:], *(v.value() for v in self._variables.values())],
+            )
+
+    def restore(self) -> int:
+        """Initialise all variables, from the last checkpoint where it has them. Returns its step."""
+        values = {}
+        if self._kept:
+            reader = tf.train.load_checkpoint(self._kept[-1])
+            self._first_step = self._saved_step = int(reader.get_tensor("global_step"))
+            self._earlier_gradients = reader.get_tensor("gradients_per_worker").tolist()
+            for name, variable in self._variables.items():
+                if reader.has_tensor(name):
+                    value = values[variable.initializer.inputs[1]] = reader.get_tensor(name)
+                    if variable.shape != value.shape:
+                        sys.exit(f"{self._kept[-1]} is of another model. Use another --run_name.")
+        self._session.run([variable.initializer for variable in v1.global_variables()], values)
+        return self._first_step
+
+    def totals(self) -> tuple[int, list[int]]:
+        """Return the global step and each worker's gradients, over all attempts."""
+        updates, *gradients = self._session.run(self._replica.tally).tolist()
+        pairs = itertools.zip_longest(self._earlier_gradients, gradients, fillvalue=0)
+        return self._first_step + updates, [earlier + new for earlier, new in pairs]
+
+    def save(self) -> int:
+        step, gradients = self.totals()
+        if step == self._saved_step:
+            return step
+        prefix = os.path.join(self._folder, f"model.ckpt-{step}")
+        feed = (os.fsencode(prefix), step, gradients)
+        self._session.run(self._save, dict(zip(self._inputs, feed, strict=True)))
+        self._saved_step, self._kept = step, [*self._kept, prefix][-_KEPT:]
+        names = [os.path.basename(path) for path in self._kept]
+        v1.train.update_checkpoint_state(self._folder, names[-1], names)
+        # This also removes what a killed attempt left half written.
+        for path in glob.glob(os.path.join(glob.escape(self._folder), "model.ckpt-*.*")):
+            if os.path.basename(path).rsplit(".")[1] not in (name.rsplit(".")[1] for name in names):
+                os.remove(path)
+        return step

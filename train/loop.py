@@ -1,0 +1,154 @@
+"""The training loops of the chief and of the other workers."""
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from flags import cluster, optimizer, training
+from psboot import client
+from train import model
+from train.checkpoints import Checkpoints
+from train.data import Rows
+from train.model import Tensor
+from train.replica import STOP_TOKEN, Replica
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def _feeds(replica: Replica, rows: Rows) -> Iterator[dict[Tensor, Any]]:
+    seed = [int(os.environ.get("PSBOOT_SEED", "0")), int(os.environ.get("PSBOOT_ATTEMPT", "0"))]
+    for x, y in rows.batches([*seed, replica.task]):
+        yield {replica.x: x, replica.y: y}
+
+
+def _asynchronous_steps(
+    session: Tensor, replica: Replica, rows: Rows
+) -> Iterator[tuple[int, float]]:
+    session.run(replica.token)
+    for feed in _feeds(replica, rows):
+        try:
+            ticket, loss, _ = session.run([replica.ticket, replica.loss, replica.step], feed)
+        except tf.errors.OutOfRangeError:
+            return
+        yield int(ticket) + 1, float(loss)
+
+
+def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
+    """Work for the chief until it has no more steps."""
+    client.ready()
+    if training.SYNCHRONOUS.value:
+        for feed in _feeds(replica, rows):
+            if session.run([replica.token, replica.step], feed)[0] == STOP_TOKEN:
+                return
+    session.run(replica.answer_roll)
+    for step, _ in _asynchronous_steps(session, replica, rows):
+        client.progress(step, training.MAX_STEPS.value)
+    session.run(replica.answer_roll)
+
+
+class Chief:
+    """Worker 0, which also restores, saves and reports."""
+
+    def __init__(self, session: Tensor, replica: Replica, rows: Rows) -> None:
+        self._session, self._replica, self._rows = session, replica, rows
+        self._folder = os.path.abspath(str(cluster.TRAIN_DIR.value))
+        os.makedirs(self._folder, exist_ok=True)
+        self._checkpoints = Checkpoints(session, replica, self._folder)
+        with tf.device(replica.device):
+            self._logits = model.logits(replica.weights, replica.x)
+        self._summaries = tf.compat.v1.summary.FileWriter(self._folder)
+        # Held while the variables change or are saved, so that a checkpoint is of one step.
+        self._lock = threading.Lock()
+
+    def train(self) -> None:
+        first = logged = saved = self._checkpoints.restore()
+        print(f"resuming from step {first}" if first else "starting from step 0")
+        self._save_on_stop_signal()
+        client.ready()
+        is_synchronous = training.SYNCHRONOUS.value
+        steps = self._synchronous(first) if is_synchronous else self._asynchronous(first)
+        for turn, (step, loss) in enumerate(steps):
+            client.progress(step, training.MAX_STEPS.value)
+            if turn == 0 or step // training.LOG_STEPS.value > logged // training.LOG_STEPS.value:
+                logged = step
+                print(f"step {step}: loss {loss:.4f}")
+                self._summarise("loss", loss, step)
+            if step // training.SAVE_STEPS.value > saved // training.SAVE_STEPS.value:
+                saved = step
+                with self._lock:
+                    self._checkpoints.save()
+        with self._lock:
+            self._checkpoints.save()
+            self._write_result()
+
+    def _synchronous(self, first: int) -> Iterator[tuple[int, float]]:
+        session, replica, last = self._session, self._replica, training.MAX_STEPS.value
+        session.run(replica.hand_out, {replica.value: 0 if first < last else STOP_TOKEN})
+        for step, feed in zip(
+            range(first + 1, last + 1), _feeds(replica, self._rows), strict=False
+        ):
+            # Waiting for the others happens outside the lock: one of them may be dead.
+            loss, voters = session.run([replica.loss, replica.voters], feed)
+            token = step - first if step < last else STOP_TOKEN
+            with self._lock:
+                session.run(replica.update, {replica.voters: voters, replica.value: token})
+            yield step, float(loss)
+
+    def _asynchronous(self, first: int) -> Iterator[tuple[int, float]]:
+        session, replica = self._session, self._replica
+        tickets = replica.tickets.initializer
+        session.run(tickets, {tickets.inputs[1]: first})
+        session.run(replica.call_roll)  # Or a short run could end before some workers begin.
+        session.run(replica.hand_out, {replica.value: 0})
+        yield from _asynchronous_steps(session, replica, self._rows)
+        session.run(replica.call_roll)
+
+    def _save_on_stop_signal(self) -> None:
+        """Save from a thread: this one may be blocked on a worker that has already stopped."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda _number, _frame: None)
+
+        def save_and_exit() -> None:
+            number = os.read(reader, 1)[0]
+            with self._lock:
+                try:
+                    print(f"stopped; saved step {self._checkpoints.save()}")
+                    self._summaries.flush()
+                except tf.errors.OpError as error:
+                    print(f"stopped, but could not save: {type(error).__name__}")
+                finally:
+                    os._exit(128 + number)
+
+        threading.Thread(target=save_and_exit, daemon=True).start()
+
+    def _summarise(self, tag: str, value: float, step: int) -> None:
+        summary = tf.compat.v1.Summary()
+        summary.value.add(tag=tag, simple_value=value)
+        self._summaries.add_summary(summary, step)
+
+    def _write_result(self) -> None:
+        step, gradients = self._checkpoints.totals()
+        logits = self._session.run(self._logits, {self._replica.x: self._rows.x_test})
+        accuracy = float(np.mean(logits.argmax(axis=1) == self._rows.y_test))
+        self._summarise("test_accuracy", accuracy, step)
+        self._summaries.close()
+        result = {
+            "global_step": step,
+            "test_accuracy": accuracy,
+            "gradients_per_worker": gradients,
+            "scaled_learning_rate": optimizer.learning_rate(self._replica.workers),
+        }
+        path = os.path.join(self._folder, "result.json")
+        with open(f"{path}.partial", "w", encoding="utf-8") as file:
+            json.dump(result, file)
+        os.replace(f"{path}.partial", path)
+        print(f"done at step {step}: test accuracy {accuracy:.4f}, gradients {gradients}")

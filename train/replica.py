@@ -1,0 +1,108 @@
+"""One worker's graph. Workers meet only in the variables and queues on the ps.
+
+Synchronous: a worker needs a token from its own queue for each gradient, and the chief hands out
+one token each per step. So every worker contributes exactly once, and all waiting is blocking.
+Asynchronous: one token starts a worker, which then applies its own gradients.
+"""
+
+import tensorflow as tf
+
+from flags import training
+from train import model
+from train.data import Rows
+from train.model import Tensor
+
+v1 = tf.compat.v1
+STOP_TOKEN = -1  # Older than any step, so the gradient that goes with it is dropped.
+
+
+class Replica:
+    """The ops of worker `task`. `step` computes one gradient; `update` is the chief's."""
+
+    def __init__(self, task: int, workers: int, ps_tasks: int, rows: Rows) -> None:
+        self.task, self.workers = task, workers
+        self.device = f"/job:worker/task:{task}" if ps_tasks else ""
+        self._home = "/job:ps/task:0" if ps_tasks else ""
+        with tf.device(self.device):
+            self.x = v1.placeholder(tf.float32, [None, rows.x_train.shape[1]])
+            self.y = v1.placeholder(tf.int64, [None])
+            self.value = v1.placeholder(tf.int64, [])
+        with v1.get_default_graph().device(
+            v1.train.replica_device_setter(ps_tasks, worker_device=self.device)
+        ):
+            self.weights = model.create_weights(rows.x_train.shape[1], rows.classes)
+            self._build_meeting_points()
+            if training.SYNCHRONOUS.value:
+                self._build_synchronous()
+            else:
+                self._build_asynchronous()
+
+    def _build_meeting_points(self) -> None:
+        with tf.device(self._home):
+            # Updates applied since this start, then the gradients of each worker among them.
+            self.tally = tf.Variable(tf.zeros([1 + self.workers], tf.int64), name="session/tally")
+            self.token = _queue(f"tokens{self.task}", 1).dequeue()
+            roll = _queue("roll", self.workers)
+            self.answer_roll = roll.enqueue(0)
+            if self.task == 0:
+                self.call_roll = roll.dequeue_many(self.workers - 1)
+                self._all_tokens = [_queue(f"tokens{n}", 1) for n in range(self.workers)]
+                self.hand_out = self._tokens_for_all()
+
+    def _tokens_for_all(self) -> Tensor:
+        return tf.group([queue.enqueue(self.value) for queue in self._all_tokens])
+
+    def _gradients(self, after: Tensor) -> list[Tensor]:
+        with tf.control_dependencies([after]):
+            current = [weight.read_value() for weight in self.weights]
+        self.loss = model.loss(current, self.x, self.y)
+        return list(tf.gradients(self.loss, current))
+
+    def _build_synchronous(self) -> None:
+        accumulators, sent = [], []
+        for weight, gradient in zip(self.weights, self._gradients(self.token), strict=True):
+            with tf.device(weight.device):
+                accumulators.append(_accumulator(weight.op.name, weight.shape, "MEAN"))
+                sent.append(accumulators[-1].apply_grad(gradient, self.token))
+        with tf.device(self._home):
+            # A ballot travels behind each gradient, so the tally counts what was really applied.
+            ballots = _accumulator("ballots", [self.workers], "SUM")
+            with tf.control_dependencies(sent):
+                self.step = ballots.apply_grad(tf.one_hot(self.task, self.workers), self.token)
+            if self.task != 0:
+                return
+            with tf.control_dependencies([self.step]):
+                self.voters = tf.cast(ballots.take_grad(self.workers), tf.int64)
+        means = []
+        for weight, accumulator in zip(self.weights, accumulators, strict=True):
+            with tf.device(weight.device):
+                means.append(accumulator.take_grad(self.workers))
+        applied = self._apply(means, self.voters)
+        with tf.device(self._home), tf.control_dependencies([applied]):
+            self.update = self._tokens_for_all()
+
+    def _build_asynchronous(self) -> None:
+        with tf.device(self._home):
+            self.tickets = tf.Variable(0, dtype=tf.int64, name="session/tickets")
+            # Raises OutOfRangeError once all steps are taken, so that none is taken twice.
+            self.ticket = tf.raw_ops.ResourceCountUpTo(
+                resource=self.tickets.handle, limit=training.MAX_STEPS.value, T=tf.int64
+            )
+        own = tf.constant([int(n == self.task) for n in range(self.workers)], tf.int64)
+        self.step = self._apply(self._gradients(self.ticket), own)
+
+    def _apply(self, gradients: list[Tensor], voters: Tensor) -> Tensor:
+        optimizer = model.create_optimizer(self.workers)
+        applied = optimizer.apply_gradients(list(zip(gradients, self.weights, strict=True)))
+        with tf.device(self._home), tf.control_dependencies([applied]):
+            return self.tally.assign_add(tf.concat([[1], voters], 0), read_value=False)
+
+
+def _queue(name: str, capacity: int) -> Tensor:
+    return tf.queue.FIFOQueue(capacity, tf.int64, shapes=(), shared_name=name)
+
+
+def _accumulator(name: str, shape: Tensor, reduction: str) -> Tensor:
+    return v1.ConditionalAccumulator(
+        tf.float32, shape, shared_name=f"{name}/accumulator", reduction_type=reduction
+    )
