@@ -5,7 +5,7 @@ import os
 from absl import flags
 
 SYNCHRONOUS = flags.DEFINE_boolean(
-    "synchronous", False, "Average one gradient from every worker in each step."
+    "synchronous", default=False, help="Average one gradient from every worker in each step."
 )
 MAX_STEPS = flags.DEFINE_integer("max_steps", 300, "Stop at this global step.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows for each gradient.", lower_bound=1)

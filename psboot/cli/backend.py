@@ -73,11 +73,11 @@ def _resources(own: Given) -> Resources:
     given = {name: own[name] for name in _RESOURCE_FLAGS if own[name] != ""}
     resources = Resources(**{**given, "slurm_arg": tuple(own["slurm_arg"])})
     for options, instead in _RESERVED.items():
-        if resources.extra(*options) is not None:
+        if resources.passed_on(*options) is not None:
             raise own.error("slurm_arg", f"--slurm_arg cannot set {options[0]}. {instead}")
     if resources.slurm_arg and not resources.slurm_arg[0].startswith("-"):
         raise own.error("slurm_arg", "--slurm_arg takes an option, as in --slurm_arg=--exclude=n7.")
-    if resources.gpus_by_extra and not own.on_command_line("gres"):
+    if resources.gpus_passed_on and not own.on_command_line("gres"):
         resources = replace(resources, gres=None)
     try:
         limit = parse_duration(resources.time) if resources.time else None
@@ -98,7 +98,7 @@ def _ask_site(resources: Resources) -> list[site.NodeKind] | None:
                 "site's Slurm module, or use --backend=local to really run on this machine."
             )
         return None
-    cluster = resources.extra("--clusters", "--cluster", "-M")
+    cluster = resources.passed_on("--clusters", "--cluster", "-M")
     try:
         return site.node_kinds(("-M", cluster) if cluster else ())
     except SlurmError as error:
@@ -153,7 +153,7 @@ def _new_job(settings: Settings, asked: Resources, kinds: list[site.NodeKind]) -
     gpus = _expected_gpus(settings, resources.gpus_per_node)
     whole_nodes: list[site.NodeKind] = []
     cpu_options = ("--cpus-per-task", "-c", "--cpus-per-gpu")
-    if resources.cpus_per_node is None and resources.extra(*cpu_options) is None:
+    if resources.cpus_per_node is None and resources.passed_on(*cpu_options) is None:
         if not resources.exclusive:
             most = max((kind.gpus for kind in eligible), default=0)
             on_first = ["?"] * most if resources.gpus_per_node is None else gpus[0]

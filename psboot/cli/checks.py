@@ -34,7 +34,8 @@ def run_name(name: str | None) -> str:
     return name
 
 
-def writable_folder(path: str) -> None:
+def writable_folder(path: str) -> str:
+    """Check that `path` could be made, and return the part of it that exists."""
     existing = path
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)
@@ -42,6 +43,7 @@ def writable_folder(path: str) -> None:
         raise UsageError(f"{existing} is not a folder. Choose another --base_folder.")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"{existing} is not writable. Choose another --base_folder.")
+    return existing
 
 
 def command(words: Sequence[str]) -> None:

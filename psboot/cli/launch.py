@@ -23,7 +23,6 @@ from psboot.runs import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
-from psboot.runs.run import take_lock
 from psboot.runs.snapshot import Snapshot
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.jobs import Job
@@ -106,10 +105,7 @@ def _claimed(settings: Settings, *, resume: bool) -> Iterator[None]:
     is_new, is_ours = not os.path.lexists(folder.path), False
     try:
         folder.create()
-        if not take_lock(folder):
-            raise preflight.still_live(settings)
-        # Another launcher may have come and gone since the first look.
-        preflight.check_can_continue(settings, resume=resume)
+        preflight.lock_run(settings, resume=resume)
         is_ours = True
         yield
     except BaseException as error:

@@ -13,7 +13,7 @@ from psboot.plan.settings import Settings
 from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Cluster, Context
 from psboot.runs.folder import RunFolder
-from psboot.runs.run import Run
+from psboot.runs.run import Run, take_lock
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.request import Request, client_environment
@@ -46,7 +46,7 @@ def check_can_continue(settings: Settings, *, resume: bool) -> None:
         return
     run = Run(folder)
     if run.view.live:
-        raise still_live(settings, f" ({run.doubt or run.view.state})")
+        raise _still_live(settings, f" ({run.doubt or run.view.state})")
     has_work = os.path.isdir(folder.train) and os.listdir(folder.train)
     if has_work and run.settings.given != settings.given and not resume:
         lines = difflib.ndiff(_shown(run.settings), _shown(settings))
@@ -57,11 +57,18 @@ def check_can_continue(settings: Settings, *, resume: bool) -> None:
         )
 
 
+def lock_run(settings: Settings, *, resume: bool) -> None:
+    if not take_lock(RunFolder(settings.run_dir)):
+        raise _still_live(settings)
+    # Another launcher may have come and gone since the first look.
+    check_can_continue(settings, resume=resume)
+
+
 def _shown(settings: Settings) -> list[str]:
     return [shlex.quote(word) for word in settings.given]
 
 
-def still_live(settings: Settings, detail: str = "") -> UsageError:
+def _still_live(settings: Settings, detail: str = "") -> UsageError:
     return UsageError(
         f"the run {settings.run_name} is still live{detail}. Choose another --run_name, or stop "
         f"it with `psboot cancel {shlex.quote(settings.run_name)}`."

@@ -7,10 +7,10 @@ from psboot.display.table import table
 from psboot.display.trials import error_line, parameter_words, trial_rows
 from psboot.plan.settings import Settings
 from psboot.runs.events import Failure, GpuUse
+from psboot.runs.usage import IDLE_BELOW_PERCENT
 from psboot.runs.view import RunView
 from psboot.text import counted, duration, listed, printable, size
 
-IDLE_BELOW_PERCENT = 5
 _MOST_GPU_ROWS = 16
 
 

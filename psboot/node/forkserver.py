@@ -23,7 +23,7 @@ def main() -> None:
     # Slurm may signal every process; this one lasts as long as its agent.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     agent = socket.socket(fileno=_AGENT_DESCRIPTOR)
-    agent.set_inheritable(False)  # noqa: FBT003
+    agent.set_inheritable(False)
     first_env = dict(os.environ)
     fresh_start.set_import_path(kind, target)
     sys.argv[:] = [target]

@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Identity:
-    """This agent's place in the job."""
+    """An agent's place in the job."""
 
     rank: int
     names: tuple[str, ...]

@@ -22,7 +22,7 @@ from psboot.plan.tasks import NodeReport
 
 @dataclass(frozen=True)
 class Workspace:
-    """This agent's folders on the node, and the mark of its processes."""
+    """An agent's folders on the node, and the mark of its processes."""
 
     marker: str
     scratch: str
@@ -83,7 +83,7 @@ def _inherited(environ: Mapping[str, str]) -> dict[str, str]:
     # With TF_GRPC_REUSE_PORT, two jobs could share a port without noticing.
     dropped = (LOCAL_RANK_VARIABLE, procfs.MARKER, "TF_GRPC_REUSE_PORT")
     environment = {name: value for name, value in environ.items() if name not in dropped}
-    if PACKAGE_ROOT == os.getcwd():
+    if os.getcwd() == PACKAGE_ROOT:
         # Run from a checkout: scripts in its subfolders should find psboot.client too.
         environment["PYTHONPATH"] = _joined(environ.get("PYTHONPATH"), PACKAGE_ROOT)
     return environment

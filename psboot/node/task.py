@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from psboot import procfs
 from psboot.control import messages
@@ -90,7 +91,8 @@ class TaskRun:
         name, pid = self.task.name, None
         exited = messages.TaskExited(name, self.attempt, None, 0)
         try:
-            await asyncio.wait([self._starter.warm, self._signal], return_when="FIRST_COMPLETED")
+            either: list[asyncio.Future[Any]] = [self._starter.warm, self._signal]
+            await asyncio.wait(either, return_when="FIRST_COMPLETED")
             if not self._signal.done():
                 pid, exit_code = await self._starter.start(
                     self._context, self.output.writer, shielded=self.is_server

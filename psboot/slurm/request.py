@@ -93,7 +93,10 @@ def _job_options(settings: Settings, resources: Resources) -> list[str]:
         options.append(f"--cpus-per-task={resources.cpus_per_node}")
     if resources.exclusive:
         options.append("--exclusive")
-        if not resources.mem and resources.extra("--mem", "--mem-per-cpu", "--mem-per-gpu") is None:
+        if (
+            not resources.mem
+            and resources.passed_on("--mem", "--mem-per-cpu", "--mem-per-gpu") is None
+        ):
             options.append("--mem=0")
     return [*options, *resources.slurm_arg]
 

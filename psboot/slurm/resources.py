@@ -26,7 +26,7 @@ class Resources:
     exclusive: bool = True
     slurm_arg: tuple[str, ...] = ()
 
-    def extra(self, *options: str) -> str | None:
+    def passed_on(self, *options: str) -> str | None:
         """Return the value of the last `--slurm_arg` that is one of `options`."""
         found = None
         for word, following in zip(self.slurm_arg, (*self.slurm_arg[1:], ""), strict=False):
@@ -36,27 +36,27 @@ class Resources:
         return found
 
     @property
-    def gpus_by_extra(self) -> bool:
-        asks = (self.extra(option) for option in _GPU_OPTIONS[1:])
-        return any(ask is not None for ask in asks) or "gpu" in (self.extra("--gres") or "")
+    def gpus_passed_on(self) -> bool:
+        asks = (self.passed_on(option) for option in _GPU_OPTIONS[1:])
+        return any(ask is not None for ask in asks) or "gpu" in (self.passed_on("--gres") or "")
 
     @property
     def gpus_per_node(self) -> int | None:
         """Return the GPU count, or None where only the nodes will know."""
-        return None if self.gres is None or self.gpus_by_extra else gpu_count(self.gres)
+        return None if self.gres is None or self.gpus_passed_on else gpu_count(self.gres)
 
 
 def complete(asked: Resources, site: Sequence[NodeKind]) -> tuple[Resources, list[str]]:
     """Fill in the partition and the GPUs for a new job. Also returns what to tell the user."""
     notes: list[str] = []
-    partition = asked.extra("--partition", "-p") or asked.partition
+    partition = asked.passed_on("--partition", "-p") or asked.partition
     if partition is None and asked.gres != "none":
         partition = _gpu_partition(site)
         if partition:
             notes.append(f"the default partition has no GPUs; using partition {partition}")
     resources = replace(asked, partition=partition)
     kinds = candidates(resources, site)
-    if asked.gres is not None or asked.gpus_by_extra:
+    if asked.gres is not None or asked.gpus_passed_on:
         return resources, notes
     counts = sorted({kind.gpus for kind in kinds}) or [0]
     if counts[-1] and not asked.exclusive:
@@ -83,7 +83,7 @@ def candidates(resources: Resources, site: Sequence[NodeKind]) -> list[NodeKind]
                     f"--partition can be: {', '.join(known)}."
                 )
         kinds = [kind for kind in site if kind.partition in wanted]
-    needed = 1 if resources.gpus_by_extra else resources.gpus_per_node or 0
+    needed = 1 if resources.gpus_passed_on else resources.gpus_per_node or 0
     return [kind for kind in kinds if kind.gpus >= needed] or kinds
 
 

@@ -1,0 +1,69 @@
+"""`psboot doctor`."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from psboot.cli.arguments import Given
+from psboot.cli.backend import choose_target
+from psboot.cli.checks import absolute
+from psboot.cli.definitions import add_resources
+from psboot.cli.verbs.verb import Verb
+from psboot.doctor.cluster import check_cluster
+from psboot.doctor.findings import Finding
+from psboot.doctor.machine import check_machine
+from psboot.errors import UsageError
+from psboot.plan.settings import Settings
+from psboot.text import counted, printable
+
+_JOB_MINUTES = "5"
+
+
+def _doctor(given: Given) -> int:
+    failures = 0
+    for finding in _findings(given):
+        print(printable(finding.line()), flush=True)
+        failures += finding.level == "FAIL"
+    if failures:
+        print(f"{counted(failures, 'check')} failed.")
+    else:
+        more = (
+            "" if given.on_command_line("num_nodes") else " Add --num_nodes N to check nodes too."
+        )
+        print(f"All checks passed.{more}")
+    return 1 if failures else 0
+
+
+def _findings(given: Given) -> Iterator[Finding]:
+    base_folder = absolute(given["base_folder"])
+    here = list(check_machine(base_folder))
+    yield from here
+    settings = Settings(
+        "psboot-doctor",
+        base_folder,
+        python=sys.executable,
+        framework="plain",
+        num_ps=0,
+        num_nodes=given["num_nodes"],
+        host_suffix=given["host_suffix"] or "",
+    )
+    try:
+        target = choose_target(settings, given)
+        yield Finding("ok", "backend", target.notes[0])
+        if given.on_command_line("num_nodes") and all(finding.level != "FAIL" for finding in here):
+            if not given.on_command_line("time") and not target.settings.in_allocation:
+                target = replace(target, resources=replace(target.resources, time=_JOB_MINUTES))
+            yield from check_cluster(target, base_folder)
+    except UsageError as error:
+        yield Finding("FAIL", "backend", str(error))
+    except OSError as error:
+        yield Finding("FAIL", "base folder", str(error), "Choose another --base_folder.")
+
+
+VERB = Verb(
+    "doctor",
+    "Check this machine, and with --num_nodes each node of a short job.",
+    _doctor,
+    add_resources,
+    takes_run=False,
+)

@@ -1,0 +1,26 @@
+"""`psboot report`."""
+
+import sys
+
+from psboot.cli.arguments import Given
+from psboot.cli.checks import has_module
+from psboot.cli.verbs.verb import Verb, open_run
+from psboot.display.report import NO_PLOTS, report_page
+from psboot.errors import UsageError
+from psboot.runs.folder import write_atomically
+
+
+def _report(given: Given) -> int:
+    run, can_plot = open_run(given), has_module("matplotlib")
+    if not can_plot:
+        print(f"psboot: {NO_PLOTS}", file=sys.stderr)
+    page = report_page(run, can_plot=can_plot)
+    try:
+        write_atomically(run.folder.report, page.encode(errors="replace"))
+    except OSError as error:
+        raise UsageError(f"cannot write {run.folder.report}: {error.strerror}.") from None
+    print(run.folder.report)
+    return 0
+
+
+VERB = Verb("report", "Write report.html in the run folder.", _report)

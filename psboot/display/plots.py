@@ -1,0 +1,131 @@
+"""The report's pictures, as PNG: their size then depends on neither tasks nor samples."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from psboot.runs.usage import Usage
+from psboot.runs.view import TaskView
+
+_COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}
+_MOST_LINES = 10
+_MOST_LABELS = 32
+# A node or task name is text, also with a $ in it.
+mpl.rcParams.update({"text.parse_math": False, "font.size": 9})
+
+
+def timeline(history: Sequence[TaskView], start: float, end: float) -> bytes:
+    unit, seconds = _unit(end - start)
+    ordered = sorted(history, key=_place)
+    rows = {label: row for row, label in enumerate(dict.fromkeys(map(_row_label, ordered)))}
+    figure, axes = _figure(min(7, 1.2 + 0.2 * len(rows)), unit, (end - start) / seconds)
+    bars, colours = [], []
+    for view in ordered:
+        left = ((view.started or start) - start) / seconds
+        right = max(((view.ended or end) - start) / seconds, left + (end - start) / seconds / 500)
+        top, bottom = (rows[_row_label(view)] + edge for edge in (-0.4, 0.4))
+        bars.append([(left, top), (right, top), (right, bottom), (left, bottom)])
+        colours.append(_COLOURS.get(view.state, _COLOURS["running"]))
+    outline = 0.5 if len(bars) < 500 else 0
+    axes.add_collection(
+        PolyCollection(bars, facecolors=colours, edgecolors="white", linewidths=outline)
+    )
+    _label_rows(axes, list(rows))
+    keys = [
+        Patch(color=colour, label=state) for state, colour in _COLOURS.items() if colour in colours
+    ]
+    axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return _png(figure)
+
+
+def utilization(usage: Usage) -> bytes:
+    means = {
+        card.name: {
+            at: total / card.utilization_counts[at] for at, total in card.utilization_sums.items()
+        }
+        for card in usage.cards
+    }
+    return _over_time(usage, means, "GPU use (%)", 100)
+
+
+def memory(usage: Usage) -> bytes:
+    peaks = {
+        card.name: {at: peak / 2**30 for at, peak in card.peak_memory.items()}
+        for card in usage.cards
+    }
+    top = max((peak for card in peaks.values() for peak in card.values()), default=0)
+    return _over_time(usage, peaks, "GPU memory (GiB)", top or 1)
+
+
+def _over_time(
+    usage: Usage, series: Mapping[str, Mapping[int, float]], label: str, top: float
+) -> bytes:
+    unit, seconds = _unit(usage.end - usage.start)
+    bins, width = (
+        round((usage.end - usage.start) / usage.bin_seconds) + 1,
+        usage.bin_seconds / seconds,
+    )
+    grid = np.array(
+        [[values.get(at, math.nan) for at in range(bins)] for values in series.values()]
+    )
+    has_lines = len(series) <= _MOST_LINES
+    height = 2.4 if has_lines else min(6, 1.5 + 0.12 * len(series))
+    figure, axes = _figure(height, unit, (usage.end - usage.start) / seconds)
+    if has_lines:
+        for name, values in zip(series, grid, strict=True):
+            axes.plot(np.arange(bins) * width, values, ".-", label=name, linewidth=1, markersize=3)
+        axes.set(ylabel=label, ylim=(0, top * 1.05))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    else:
+        extent = (-width / 2, (bins - 0.5) * width, len(series) - 0.5, -0.5)
+        image = axes.imshow(
+            grid, aspect="auto", interpolation="nearest", extent=extent, vmin=0, vmax=top
+        )
+        _label_rows(axes, list(series))
+        figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.02, 1)), label=label)
+    return _png(figure)
+
+
+def _place(view: TaskView) -> tuple[object, ...]:
+    task = view.task
+    return (
+        (task.role, task.node, task.slot) if task.role == "trial" else (task.role, "", task.index)
+    )
+
+
+def _row_label(view: TaskView) -> str:
+    return (
+        f"{view.task.node} slot {view.task.slot}" if view.task.role == "trial" else view.task.name
+    )
+
+
+def _unit(span: float) -> tuple[str, int]:
+    return ("hours", 3600) if span > 10800 else ("minutes", 60) if span > 300 else ("seconds", 1)
+
+
+def _figure(height: float, unit: str, span: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(10, height), dpi=130)
+    # The same margins in every picture, so that their time axes line up.
+    axes = figure.add_axes((0.12, 0.5 / height, 0.76, 1 - 0.6 / height))
+    axes.set(xlabel=f"{unit} since the first start", xlim=(0, span or 1))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
+    every = math.ceil(len(labels) / _MOST_LABELS)
+    axes.set_yticks(range(0, len(labels), every), labels[::every])
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def _png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", metadata={"Software": None})
+    return picture.getvalue()

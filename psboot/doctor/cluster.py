@@ -1,0 +1,136 @@
+"""Runs the probe on every node and gathers what it finds."""
+
+import contextlib
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+
+from psboot import codec
+from psboot.cli.backend import Target
+from psboot.cli.preflight import granted_request
+from psboot.display.console import say
+from psboot.doctor.findings import Finding
+from psboot.doctor.probe import Done, Listening
+from psboot.launch.agents import start_process
+from psboot.launch.streams import Line, Streams
+from psboot.node.identity import LOCAL_RANK_VARIABLE
+from psboot.slurm import output
+from psboot.slurm.request import client_environment, srun_request
+from psboot.text import counted
+
+_SAID: dict[str, type[Finding | Listening | Done]] = codec.by_name(Finding | Listening | Done)
+_ROUND_SECONDS = 60
+
+
+def check_cluster(target: Target, base_folder: str) -> list[Finding]:
+    with _token_in(base_folder) as token:
+        probes = _Probes(target, token)
+        try:
+            probes.wait_for(probes.listening)
+            probes.tell(json.dumps(list(probes.listening.values()), default=vars))
+            probes.wait_for(probes.done)
+        finally:
+            probes.close()
+    findings = sorted(probes.findings, key=lambda finding: finding.subject)
+    if missing := target.settings.num_nodes - len(probes.done):
+        text = "\n      | ".join(
+            [f"{counted(missing, 'node')} did not run the check", *probes.output[-10:]]
+        )
+        fix = f"Every node must see {target.settings.python}, with psboot installed for it."
+        findings.append(Finding("FAIL", "nodes", text, fix))
+    return findings
+
+
+@contextlib.contextmanager
+def _token_in(folder: str) -> Iterator[str]:
+    """Put a file in the base folder for the nodes to look for, and leave no trace."""
+    missing, path = [], folder
+    while not os.path.exists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-") as token:
+            yield token.name
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+
+
+class _Probes:
+    def __init__(self, target: Target, token: str) -> None:
+        self.findings: list[Finding] = []
+        self.output: list[str] = []
+        self.listening: dict[int, Listening] = {}
+        self.done: dict[int, Done] = {}
+        settings = target.settings
+        self._is_local = settings.backend == "local"
+        self._expected = set(range(settings.num_nodes))
+        probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
+        if self._is_local:
+            places = (
+                {
+                    LOCAL_RANK_VARIABLE: f"{rank}/{settings.num_nodes}",
+                    "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+                }
+                for rank, gpus in enumerate(settings.local_gpus)
+            )
+            self._processes = [start_process(probe, {**os.environ, **place}) for place in places]
+        else:
+            srun = granted_request(
+                target, lambda wanted: srun_request(settings, wanted, probe, stdin="all")
+            )
+            env = client_environment(os.environ, new_job=not settings.in_allocation)
+            self._processes = [start_process(srun.argv, env)]
+        self._streams = Streams(self._processes)
+
+    def wait_for(self, answers: dict[int, Listening] | dict[int, Done]) -> None:
+        deadline = math.inf
+        while (
+            self._streams.open and self._expected - answers.keys() and time.monotonic() < deadline
+        ):
+            for line in self._streams.read(1):
+                self._read(line)
+            if self.findings:  # The queue may take as long as it likes; the nodes may not.
+                deadline = min(deadline, time.monotonic() + _ROUND_SECONDS)
+        self._expected &= answers.keys()
+
+    def tell(self, line: str) -> None:
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                if process.stdin:
+                    process.stdin.write(line.encode() + b"\n")
+
+    def close(self) -> None:
+        self.tell("")
+        deadline = time.monotonic() + (2 if self.findings or self.output else 0)
+        while self._streams.open and time.monotonic() < deadline:
+            for line in self._streams.read(0.2):
+                self._read(line)
+        for process in self._processes:
+            process.terminate()
+
+    def _read(self, line: Line) -> None:
+        if line.text is None:
+            self._expected -= {line.source} if self._is_local else set()
+            return
+        text = line.text.decode(errors="replace")
+        try:
+            said = codec.decode(json.loads(text), _SAID)
+        except ValueError:
+            if job := output.queued_job(text):
+                say(f"job {job} is waiting in the queue; Ctrl-C gives up")
+            elif not output.is_routine(text):
+                self.output.append(text)
+                self._expected -= {rank for rank, _, _ in output.ended_agents(text)}
+            return
+        if isinstance(said, Finding):
+            self.findings.append(said)
+        elif isinstance(said, Listening):
+            self.listening[said.rank] = said
+        else:
+            self.done[said.rank] = said

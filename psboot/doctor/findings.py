@@ -1,0 +1,19 @@
+"""The result of one check."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`fix` says what to do about a warning or a failure."""
+
+    level: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+    fix: str = ""
+
+    def line(self) -> str:
+        return f"{self.level:<5} {self.subject}: {self.text}" + (
+            f"\n      {self.fix}" if self.fix else ""
+        )

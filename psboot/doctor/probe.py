@@ -1,0 +1,162 @@
+"""Runs on each node for `psboot doctor --num_nodes`: python -m psboot.doctor.probe TOKEN SUFFIX.
+
+It needs no run folder, since that may be the very thing that is broken. It prints its findings and
+its address, reads everyone's addresses from stdin, and then tries to reach them.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from psboot import codec
+from psboot.doctor.findings import Finding
+from psboot.errors import UsageError
+from psboot.node.gpus import Card, entries_of
+from psboot.node.identity import check_host, find_hosts, identify
+from psboot.node.ports import Ports
+from psboot.plan.layout import FIRST_WORKER_PORT, PortWish
+from psboot.plan.settings import Settings
+from psboot.text import counted, listed
+
+_MOST_PEERS = 32
+_PATIENCE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Where a node can be reached."""
+
+    rank: int
+    node: str
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Done:
+    """A node has tried its peers."""
+
+    rank: int
+
+
+def main(token: str, host_suffix: str) -> None:
+    identity = identify(os.environ)
+    node, backend = identity.name, "slurm" if identity.job_id else "local"
+    settings = Settings(
+        "", "", backend=backend, num_nodes=len(identity.names), host_suffix=host_suffix
+    )
+    host = find_hosts(settings, identity, os.environ)[1]
+    for finding in (
+        _interpreter(node),
+        _folder(node, token),
+        *_gpus(node),
+        _name(node, settings, host),
+    ):
+        _tell(finding)
+    ports = Ports([PortWish(FIRST_WORKER_PORT, None)])
+    with _listen(ports.numbers[0]):
+        _tell(Listening(identity.rank, node, host, ports.numbers[0]))
+        peers = [codec.build(Listening, peer) for peer in json.loads(sys.stdin.readline() or "[]")]
+        # In a large job each node tries the first one, and those that follow itself.
+        peers.sort(
+            key=lambda peer: (peer.rank != 0, (peer.rank - identity.rank) % len(identity.names))
+        )
+        _tell(_reach(node, [peer for peer in peers if peer.node != node][:_MOST_PEERS]))
+        _tell(Done(identity.rank))
+        sys.stdin.readline()  # The others may still be trying to reach us.
+
+
+def _tell(value: object) -> None:
+    os.write(1, codec.encode(value) + b"\n")
+
+
+def _listen(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096
+        )
+    return socket.create_server(("", port), backlog=4096)
+
+
+def _interpreter(node: str) -> Finding:
+    try:
+        importlib.import_module("psboot.node.serve")
+    except ImportError as error:
+        return Finding(
+            "FAIL",
+            node,
+            f"the agent cannot load: {error}",
+            "Install psboot where all nodes see it.",
+        )
+    return Finding("ok", node, f"the interpreter runs psboot (Python {sys.version.split()[0]})")
+
+
+def _folder(node: str, token: str) -> Finding:
+    folder, deadline = os.path.dirname(token), time.monotonic() + _PATIENCE_SECONDS
+    while not os.path.exists(token):
+        if time.monotonic() > deadline:
+            fix = "Choose a --base_folder on a file system that all nodes share."
+            return Finding(
+                "FAIL", node, f"the base folder {folder} is not shared with this node", fix
+            )
+        with contextlib.suppress(OSError):
+            os.listdir(folder)  # Makes NFS look again.
+        time.sleep(0.2)
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-", buffering=0) as file:
+            file.write(b"x")
+    except OSError as error:
+        fix = "Choose a --base_folder that the nodes may write to."
+        return Finding("FAIL", node, f"the base folder is not writable: {error.strerror}", fix)
+    return Finding("ok", node, "the base folder is shared and writable")
+
+
+def _gpus(node: str) -> Iterator[Finding]:
+    entries = entries_of(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    if unknown := [entry for entry in entries if Card(entry).read()["memory_total"] is None]:
+        fix = "Run nvidia-smi on this node, and tell your admins if it fails."
+        yield Finding("FAIL", node, f"the driver does not answer for GPU {listed(unknown)}", fix)
+    elif entries:
+        yield Finding("ok", node, f"{counted(len(entries), 'GPU')} granted, and the driver answers")
+    else:
+        yield Finding(
+            "warn", node, "no GPU is granted", "If you need one, see --gres and --partition."
+        )
+
+
+def _name(node: str, settings: Settings, host: str) -> Finding:
+    try:
+        check_host(settings, host)
+    except UsageError as error:
+        return Finding("FAIL", node, str(error))
+    return Finding("ok", node, f"its address {host} resolves")
+
+
+def _reach(node: str, peers: list[Listening]) -> Finding:
+    def problem(peer: Listening) -> str | None:
+        try:
+            socket.create_connection((peer.host, peer.port), _PATIENCE_SECONDS).close()
+        except OSError as error:
+            return f"{peer.node} at {peer.host}:{peer.port} ({error.strerror or error})"
+        return None
+
+    with ThreadPoolExecutor(_MOST_PEERS) as pool:
+        problems = list(filter(None, pool.map(problem, peers)))
+    if problems:
+        fix = (
+            "Tasks need TCP between nodes: try another network (--host_suffix), or ask your admins."
+        )
+        return Finding("FAIL", node, f"cannot reach {listed(problems, 3)}", fix)
+    return Finding("ok", node, f"reaches {counted(len(peers), 'other node')}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

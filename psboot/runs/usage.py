@@ -1,0 +1,76 @@
+"""A run's GPU samples, boiled down to a size that does not depend on its length."""
+
+import bisect
+from dataclasses import dataclass, field
+from typing import Any
+
+from psboot.runs.folder import RunFolder
+from psboot.runs.samples import parse_samples, sampled_nodes
+from psboot.runs.view import RunView
+
+IDLE_BELOW_PERCENT = 5
+BINS = 400
+
+
+@dataclass
+class CardUsage:
+    """One card's samples, by time bin."""
+
+    name: str
+    utilization_sums: dict[int, float] = field(default_factory=dict)
+    utilization_counts: dict[int, int] = field(default_factory=dict)
+    peak_memory: dict[int, float] = field(default_factory=dict)
+    # When the last sample was taken, if the card was busy then.
+    busy_since: float | None = None
+
+
+class Usage:
+    """GPU-hours, and each card's mean use and peak memory in each bin from `start` to `end`."""
+
+    def __init__(self, folder: RunFolder, view: RunView, interval: float) -> None:
+        launches = view.launches
+        self.start = launches[0].started if launches else 0.0
+        self.end = launches[-1].last_seen if launches else 0.0
+        self.cards: list[CardUsage] = []
+        self._ends = [launch.last_seen for launch in launches]
+        self._busy_seconds = 0.0
+        self.bin_seconds = max((self.end - self.start) / BINS, interval)
+        held = (
+            sum(each.gpu_counts.values()) * (each.last_seen - each.started) for each in launches
+        )
+        self.held_hours = sum(held) / 3600
+        for node in sampled_nodes(folder) if launches else ():
+            self._read(folder, node)
+        self.idle_hours = max(0, self.held_hours - self._busy_seconds / 3600)
+
+    def _read(self, folder: RunFolder, node: str) -> None:
+        cards: dict[object, CardUsage] = {}
+        with open(folder.samples(node), encoding="utf-8", errors="replace") as lines:
+            for sample in parse_samples(lines):
+                key = sample.get("uuid") or sample.get("gpu")
+                if key not in cards:
+                    cards[key] = CardUsage(f"{node}:{sample.get('gpu', len(cards))}")
+                self._add(cards[key], sample)
+        for card in cards.values():
+            self._close_busy_span(card, self.end)
+        self.cards += cards.values()
+
+    def _add(self, card: CardUsage, sample: dict[str, Any]) -> None:
+        time, use, memory = sample["time"], sample.get("utilization"), sample.get("memory_used")
+        self._close_busy_span(card, time)
+        # Where the driver cannot say, a card with a task counts as busy.
+        is_busy = sample.get("task") if use is None else use >= IDLE_BELOW_PERCENT
+        card.busy_since = time if is_busy else None
+        # Rounded, so that samples taken once a bin do not straddle the edges.
+        place = round((time - self.start) / self.bin_seconds)
+        if use is not None:
+            card.utilization_sums[place] = card.utilization_sums.get(place, 0) + use
+            card.utilization_counts[place] = card.utilization_counts.get(place, 0) + 1
+        if memory is not None and memory > card.peak_memory.get(place, -1):
+            card.peak_memory[place] = memory
+
+    def _close_busy_span(self, card: CardUsage, time: float) -> None:
+        if card.busy_since is not None:
+            launch = bisect.bisect_left(self._ends, card.busy_since)
+            if launch < len(self._ends):
+                self._busy_seconds += max(0, min(time, self._ends[launch]) - card.busy_since)
