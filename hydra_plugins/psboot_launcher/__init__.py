@@ -1,0 +1,1 @@
+"""Hydra's `hydra/launcher=psboot`."""

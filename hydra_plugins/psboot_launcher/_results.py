@@ -1,0 +1,88 @@
+"""A job's return value or error, as JSON. Nothing is pickled."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import traceback
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobStatus
+from omegaconf import OmegaConf
+
+_FILE = "hydra_job.json"
+
+
+class JobError(Exception):
+    """A job's traceback, or why it left none."""
+
+
+def write(folder: str, job: JobReturn) -> BaseException | None:
+    """Save what the job gave, and return its error if it raised one."""
+    record: dict[str, Any] = {"working_dir": job.working_dir, "task_name": job.task_name}
+    failure = None
+    try:
+        record["value"] = value = job.return_value
+        record["is_tuple"] = isinstance(value, tuple)
+    except Exception as error:  # noqa: BLE001 - Hydra hands over the job's error by raising it
+        failure, kind = error, type(error)
+        record["error"] = [
+            kind.__module__,
+            kind.__name__,
+            error.args,
+            str(error),
+            traceback.format_exc(),
+        ]
+    with open(os.path.join(folder, _FILE), "w", encoding="utf-8") as file:
+        json.dump(record, file, default=_plain)
+    if isinstance(record.get("value"), int | float | dict):
+        numbers = value if isinstance(value, dict) else {"return_value": value}
+        with (
+            contextlib.suppress(FileExistsError),
+            open(os.path.join(folder, "result.json"), "x", encoding="utf-8") as file,
+        ):
+            json.dump(numbers, file, default=_plain)
+    return failure
+
+
+def _plain(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if hasattr(value, "tolist"):  # NumPy and PyTorch.
+        return value.tolist()
+    print(f"psboot: a {type(value).__name__} is not JSON, so Hydra gets its repr", file=sys.stderr)
+    return repr(value)
+
+
+def forget(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(os.path.join(folder, _FILE))
+
+
+def read_into(job: JobReturn, folder: str, why_missing: str) -> None:
+    try:
+        with open(os.path.join(folder, _FILE), encoding="utf-8") as file:
+            record = json.load(file)
+    except (OSError, ValueError):
+        job.status, job.return_value = JobStatus.FAILED, JobError(why_missing)
+        return
+    job.working_dir, job.task_name = record["working_dir"], record["task_name"]
+    if "error" in record:
+        job.status, job.return_value = JobStatus.FAILED, _rebuild(*record["error"])
+    else:
+        value = tuple(record["value"]) if record["is_tuple"] else record["value"]
+        job.status, job.return_value = JobStatus.COMPLETED, value
+
+
+def _rebuild(module: str, name: str, args: list[Any], message: str, trace: str) -> Exception:
+    """Return an error of the same class where this process has it, without importing anything."""
+    kind = getattr(sys.modules.get(module), name, None)
+    error: Exception = JobError(f"{name}: {message}")
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with contextlib.suppress(Exception):
+            error = kind(*args)
+    error.__cause__ = JobError(trace)
+    return error

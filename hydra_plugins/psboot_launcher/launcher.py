@@ -1,0 +1,128 @@
+"""Runs a batch of Hydra jobs as one psboot sweep.
+
+Each trial is the app's own command line again. There Hydra builds this launcher too, which finds
+the batch file in its environment, runs that one job and exits before any sweeping begins.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from hydra.core.utils import JobReturn, configure_log, run_job, setup_globals
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from hydra_plugins.psboot_launcher import _results
+
+_BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
+
+
+class PsbootLauncher(Launcher):
+    """See `config.PsbootLauncherConf` for the settings."""
+
+    def __init__(self, flags: Sequence[str] = (), **named: object) -> None:
+        self._flags = [*(f"--{k}={v}" for k, v in named.items() if v is not None), *flags]
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._context, self._function, self._config = hydra_context, task_function, config
+        if batch_file := os.environ.pop(_BATCH_VARIABLE, None):
+            self._run_own_job(batch_file)
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        from psboot.display.trials import error_line
+        from psboot.runs.folder import RunFolder
+        from psboot.runs.run import Run
+
+        setup_globals()
+        configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
+        if not job_overrides:
+            return []
+        sweep_dir = os.path.abspath(self._config.hydra.sweep.dir)
+        # A new name each time: Hydra expects every job to run, also in a folder used before.
+        name = f"{self._config.hydra.job.name}-{initial_job_idx}-{os.urandom(3).hex()}"
+        folder = RunFolder(os.path.join(sweep_dir, ".psboot", name))
+        batch = {
+            "sweep_dir": sweep_dir,
+            "first": initial_job_idx,
+            "jobs": list(map(list, job_overrides)),
+        }
+        self._run_sweep(folder.path, batch)
+
+        run, jobs = Run(folder), []
+        for trial, overrides in zip(run.view.all_tasks(run.settings), job_overrides, strict=True):
+            config = self._job_config(overrides, initial_job_idx + trial.task.index, sweep_dir)
+            hydra_config = OmegaConf.masked_copy(config, "hydra")
+            own_config = OmegaConf.masked_copy(
+                config, [str(key) for key in config if key != "hydra"]
+            )
+            job = JobReturn(overrides=list(overrides), cfg=own_config, hydra_cfg=hydra_config)
+            failure = trial.failure or run.view.failure
+            why = (
+                error_line(failure)
+                if failure
+                else f"the job did not finish: the run {run.view.state}"
+            )
+            _results.read_into(job, folder.trial(trial.task.index), why)
+            jobs.append(job)
+        return jobs
+
+    def _run_sweep(self, run_dir: str, batch: dict[str, Any]) -> None:
+        base_folder, name = os.path.split(run_dir)
+        os.makedirs(base_folder, exist_ok=True)
+        with open(f"{run_dir}.json", "w", encoding="utf-8") as file:
+            json.dump(batch, file)
+        # In a file, because a long list of jobs would not fit in one argument.
+        with open(f"{run_dir}.flags", "w", encoding="utf-8") as file:
+            numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
+            file.write(f"--sweep=job={','.join(map(str, numbers))}\n")
+        own = [f"--run_name={name}", f"--base_folder={base_folder}", f"--flagfile={run_dir}.flags"]
+        # Naming the placeholder keeps psboot from appending --job, which Hydra would refuse.
+        app = [
+            "env",
+            f"{_BATCH_VARIABLE}={{psboot.sweep.job}}:{run_dir}.json",
+            sys.executable,
+            *sys.orig_argv[1:],
+        ]
+        argv = [sys.executable, "-m", "psboot", *self._flags, *own, "--nodetach", "--", *app]
+        with subprocess.Popen(argv) as psboot:
+            # Ctrl-C reaches psboot too, and it stops the jobs in good order.
+            earlier = signal.signal(signal.SIGINT, lambda _number, _frame: None)
+            status = psboot.wait()
+            signal.signal(signal.SIGINT, earlier)
+        if status not in (0, 1):
+            sys.exit(status)
+
+    def _job_config(self, overrides: Sequence[str], number: int, sweep_dir: str) -> DictConfig:
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(config):
+            config.hydra.job.id, config.hydra.job.num = str(number), number
+            config.hydra.sweep.dir = sweep_dir  # Its ${now:...} was resolved when the sweep began.
+        return config
+
+    def _run_own_job(self, place: str) -> NoReturn:
+        number, _, batch_file = place.partition(":")
+        with open(batch_file, encoding="utf-8") as file:
+            batch = json.load(file)
+        setup_globals()
+        folder = os.environ["PSBOOT_TRAIN_DIR"]
+        _results.forget(folder)
+        overrides = batch["jobs"][int(number) - batch["first"]]
+        job = run_job(
+            task_function=self._function,
+            config=self._job_config(overrides, int(number), batch["sweep_dir"]),
+            job_dir_key="hydra.sweep.dir",
+            job_subdir_key="hydra.sweep.subdir",
+            hydra_context=self._context,
+        )
+        if error := _results.write(folder, job):
+            sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1 if error else 0)
