@@ -1,0 +1,53 @@
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from tests.lab import hosts
+
+
+def _require_cluster():
+    if reason := hosts.why_no_cluster():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    _require_cluster()
+    with hosts.cluster("2,2,2,2") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def local(tmp_path):
+    with contextlib.closing(hosts.Host(tmp_path)) as host:
+        yield host
+
+
+@pytest.fixture
+def slurm(tmp_path, shared_cluster):
+    """Four nodes of two GPUs. A test that changes the cluster takes `own_slurm`."""
+    with contextlib.closing(hosts.Host(tmp_path, shared_cluster)) as host:
+        yield host
+
+
+@pytest.fixture
+def own_slurm(tmp_path):
+    _require_cluster()
+    with contextlib.ExitStack() as stack:
+        yield lambda *options: hosts.Host(tmp_path, stack.enter_context(hosts.cluster(*options)))
+
+
+@pytest.fixture(params=["local", "slurm"])
+def host(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """The variables under which pynvml finds the stand-in driver on this machine."""
+    folder = tmp_path_factory.mktemp("driver")
+    library, source = folder / "libnvidia-ml.so.1", hosts.HERE / "fake_nvml.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML_COUNT": "8"}

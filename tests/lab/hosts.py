@@ -1,0 +1,222 @@
+"""Places to run psboot: this machine, or the login host of a throw-away Slurm cluster."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import RunFolder
+from psboot.runs.view import RunView
+
+T = TypeVar("T")
+HERE = Path(__file__).parent
+REPOSITORY = HERE.parent.parent
+PREEMPTION = ("--conf", "PreemptType=preempt/partition_prio", "--conf", "PreemptMode=REQUEUE")
+_OWNER = "LAB_OWNER"
+_TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter")
+
+
+def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: float = 0.02) -> T:
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still not so after {seconds} s")
+        time.sleep(every)
+    return value
+
+
+class Result(NamedTuple):
+    code: int
+    text: str
+
+
+class Background:
+    """A command that is still running. Its stdout and stderr go to one file."""
+
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
+        self._is_wrapped = argv[0] == "nsenter"
+        self.popen = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=env,
+        )
+
+    @property
+    def text(self) -> str:
+        return os.pread(self._output.fileno(), 2**26, 0).decode(errors="replace")
+
+    @property
+    def process(self) -> psutil.Process:
+        outer = psutil.Process(self.popen.pid)
+        return wait_for(outer.children)[0] if self._is_wrapped else outer
+
+    def wait(self, seconds: float = 240) -> Result:
+        # Popen's own timed wait sleeps up to 50 ms at a time, which a benchmark would see.
+        try:
+            wait_for(lambda: self.popen.poll() is not None, seconds, every=0.005)
+        except TimeoutError:
+            raise TimeoutError(f"{self.popen.args!r} did not end:\n{self.text}") from None
+        return Result(self.popen.returncode, self.text)
+
+
+class Host:
+    """Runs commands in one folder, and knows every process that stems from them."""
+
+    def __init__(self, folder: Path, cluster: "Cluster | None" = None) -> None:
+        self.folder, self.cluster = folder, cluster
+        self._owner = uuid.uuid4().hex
+        (folder / "tmp").mkdir(exist_ok=True)
+        inherited = ("SLURM", "PSBOOT", "CUDA", "PYTHONUNBUFFERED", "OMP_", "TF_")
+        self.env = {
+            **{name: value for name, value in os.environ.items() if not name.startswith(inherited)},
+            **(cluster.env if cluster else {"CUDA_VISIBLE_DEVICES": ""}),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "TMPDIR": str(folder / "tmp"),
+            _OWNER: self._owner,
+        }
+
+    def start(self, *argv: object, **env: str) -> Background:
+        enter = self.cluster.enter(self.folder) if self.cluster else []
+        return Background([*enter, *map(str, argv)], {**self.env, **env}, self.folder)
+
+    def run(self, *argv: object, **env: str) -> Result:
+        return self.start(*argv, **env).wait()
+
+    def psboot(self, *arguments: object, **env: str) -> Result:
+        return self.run(sys.executable, "-m", "psboot", *arguments, **env)
+
+    def launch(self, *arguments: object, name: str = "x", **env: str) -> Background:
+        backend = () if self.cluster else ("--backend=local",)
+        own = (*backend, f"--run_name={name}")
+        return self.start(sys.executable, "-m", "psboot", *own, *arguments, **env)
+
+    def probe(self, body: str, file: str = "task.py") -> list[str]:
+        """Write a tiny trainer, with the helpers of prelude.py, and return `-- python FILE`."""
+        prelude = (HERE / "prelude.py").read_text()
+        (self.folder / file).write_text(f"{prelude}\n{textwrap.dedent(body)}")
+        return ["--", "python", file]
+
+    def path(self, *parts: str, name: str = "x") -> Path:
+        return self.folder.joinpath("runs", name, *parts)
+
+    def marks(self, label: str, name: str = "x") -> dict[str, Any]:
+        """Return what each task passed to `mark(label, ...)`."""
+        files = sorted(self.path("marks", label, name=name).glob("*.json"))
+        return {file.stem: json.loads(file.read_text()) for file in files}
+
+    def wait_for_marks(self, label: str, count: int, name: str = "x") -> dict[str, Any]:
+        wait_for(lambda: len(self.marks(label, name)) >= count)
+        return self.marks(label, name)
+
+    def view(self, name: str = "x") -> RunView:
+        return RunView(EventLog(RunFolder(str(self.path(name=name)))).read())
+
+    def wait_for_state(self, *states: str, name: str = "x", attempt: int = -1) -> RunView:
+        def reached() -> RunView | None:
+            view = self.view(name)
+            return view if view.state in states and view.attempt >= attempt else None
+
+        return wait_for(reached, 200)
+
+    def status(self, name: str = "x") -> Any:
+        return json.loads(self.psboot("status", name, "--json").text)
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_OWNER) == self._owner:
+                    found.append(process)
+        return found
+
+    def process(self, pid: int | None) -> psutil.Process:
+        """Find a process by the id that it has on this host."""
+        for process in self.processes():
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if status.split("NSpid:")[1].splitlines()[0].split()[-1] == str(pid):
+                    return process
+        raise psutil.NoSuchProcess(pid or 0)
+
+    def agents(self) -> dict[str, psutil.Process]:
+        found = {}
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[1:5] == ["-m", "psboot", "--role", "node"]:
+                    env = process.environ()
+                    rank = env.get("PSBOOT_LOCAL_NODE", "").partition("/")[0]
+                    found.setdefault(f"local{rank}" if rank else env["SLURMD_NODENAME"], process)
+        return found
+
+    def leftovers(self, seconds: float = 0) -> list[str]:
+        """Return the processes and temporary files that are still there after `seconds`."""
+
+        def remains() -> list[str]:
+            found = [path.name for path in (self.folder / "tmp").glob("psboot-*")]
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    found.append(" ".join(process.cmdline()))
+            return found
+
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: not remains(), seconds)
+        return remains()
+
+    def queue(self) -> list[str]:
+        return self.run("squeue", "--noheader", "--format=%T").text.split()
+
+    def close(self) -> None:
+        if self.cluster and (jobs := self.run("squeue", "-h", "--format=%i").text.split()):
+            self.run("scancel", *jobs)
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+
+
+class Cluster(NamedTuple):
+    """A running lab."""
+
+    pid: int
+    env: dict[str, str]
+
+    def enter(self, folder: Path) -> list[str]:
+        return ["nsenter", f"--target={self.pid}", "-m", "-u", "-n", "-p", "env", "-C", str(folder)]
+
+
+def why_no_cluster() -> str | None:
+    if os.geteuid() != 0:
+        return "the Slurm lab needs root, for its namespaces"
+    if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
+        return f"the Slurm lab needs {', '.join(missing)}; `make test` installs them as root"
+    return None
+
+
+@contextlib.contextmanager
+def cluster(gpus: str, *options: str) -> Iterator[Cluster]:
+    names = ("SLURM_CONF", "LD_LIBRARY_PATH", "CLUSTER_DIR", "FAKE_NVML_COUNT_FILE")
+    hold = f"printenv {' '.join(names)}; read -r _"
+    argv = ["bash", str(HERE / "slurm-cluster"), "--gpus", gpus, *options, "--", "sh", "-c", hold]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as lab:
+        values = [lab.stdout.readline().strip() if lab.stdout else "" for _ in names]
+        if not all(values):
+            raise RuntimeError("the Slurm lab did not start")
+        init = psutil.Process(lab.pid).children()[0].children()[0]
+        yield Cluster(init.pid, dict(zip(names, values, strict=True)))
