@@ -24,9 +24,10 @@ def start_process(
     """Start srun or a local agent, out of the terminal's reach: Ctrl-C is ours to interpret."""
     before_exec: Callable[[], object] | None = None
     if argv[0] == "srun":
-        # If we are killed, srun gives up the allocation, granted or not.
+        # If we are killed, a single INT makes a waiting srun leave the queue. A running one
+        # goes on, and the coordinator, whose stdin has closed, stops the run in good order.
         prctl = ctypes.CDLL(None).prctl
-        before_exec = lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))  # noqa: E731
+        before_exec = lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGINT))  # noqa: E731
     return subprocess.Popen(
         argv,
         stdin=subprocess.PIPE,

@@ -142,10 +142,12 @@ def test_a_second_ctrl_c_kills_at_once(host):
     assert_ended(host, "cancelled")
 
 
-def test_a_killed_launcher_leaves_nothing(host):
-    start(host, STUBBORN, *TWO_BY_TWO, "--grace=1").process.kill()
+@pytest.mark.parametrize(("body", "saves"), [(STUBBORN, 0), (SAVES, 4)], ids=["stubborn", "saves"])
+def test_a_killed_launcher_leaves_nothing(host, body, saves):
+    start(host, body, *TWO_BY_TWO, "--grace=3").process.kill()
 
     assert host.leftovers(30) == []
+    assert len(host.marks("saved")) == saves
     assert not host.cluster or wait_for(lambda: not host.queue(), 30)
     assert host.status()["state"] == "cancelled"
 
