@@ -1,7 +1,5 @@
 """A task's place in the cluster. psboot sets these."""
 
-import os
-
 from absl import flags
 
 JOB_NAME = flags.DEFINE_enum("job_name", "worker", ["worker", "ps"], "This task's role.")
@@ -9,6 +7,4 @@ TASK = flags.DEFINE_integer("task", 0, "This task's index within its role.", low
 PS_TASKS = flags.DEFINE_integer("ps_tasks", 0, "The number of parameter servers.", lower_bound=0)
 PS_HOSTS = flags.DEFINE_list("ps_hosts", [], "host:port of each ps. None: train in one process.")
 WORKER_HOSTS = flags.DEFINE_list("worker_hosts", [], "host:port of each worker.")
-TRAIN_DIR = flags.DEFINE_string(
-    "train_dir", os.environ.get("PSBOOT_TRAIN_DIR"), "Where checkpoints and results go."
-)
+TRAIN_DIR = flags.DEFINE_string("train_dir", None, "Where checkpoints and results go.")

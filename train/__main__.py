@@ -1,5 +1,6 @@
 """One task of the cluster, or without --ps_hosts a trainer of its own."""
 
+import os
 import signal
 
 import tensorflow as tf
@@ -14,7 +15,9 @@ def main(_: list[str]) -> None:
     # Python would hold a Ctrl-C back for as long as TensorFlow blocks.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tf.get_logger().setLevel("ERROR")  # Graph mode is full of deprecation notices.
-    if not cluster.TRAIN_DIR.value:
+    # Read here and not as the flag's default: with --preload, imports come before the task.
+    train_dir = cluster.TRAIN_DIR.value or os.environ.get("PSBOOT_TRAIN_DIR")
+    if not train_dir:
         raise app.UsageError("--train_dir is required outside psboot.")
     job, task, ps_hosts = cluster.JOB_NAME.value, cluster.TASK.value, cluster.PS_HOSTS.value
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
@@ -36,7 +39,7 @@ def main(_: list[str]) -> None:
         replica = Replica(task, len(cluster.WORKER_HOSTS.value) or 1, len(ps_hosts), rows)
         session = tf.compat.v1.Session(target, config=config)
         if task == 0:
-            loop.Chief(session, replica, rows).train()
+            loop.Chief(session, replica, rows, train_dir).train()
         else:
             loop.follow(session, replica, rows)
 

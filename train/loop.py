@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from flags import cluster, optimizer, training
+from flags import optimizer, training
 from psboot import client
 from train import model
 from train.checkpoints import Checkpoints
@@ -55,9 +55,9 @@ def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
 class Chief:
     """Worker 0, which also restores, saves and reports."""
 
-    def __init__(self, session: Tensor, replica: Replica, rows: Rows) -> None:
+    def __init__(self, session: Tensor, replica: Replica, rows: Rows, folder: str) -> None:
         self._session, self._replica, self._rows = session, replica, rows
-        self._folder = os.path.abspath(str(cluster.TRAIN_DIR.value))
+        self._folder = os.path.abspath(folder)
         os.makedirs(self._folder, exist_ok=True)
         self._checkpoints = Checkpoints(session, replica, self._folder)
         with tf.device(replica.device):

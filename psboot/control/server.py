@@ -72,14 +72,16 @@ class Server:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, "not an agent of this launch")
         mailbox = self._mailboxes[node]
         mailbox.beat()
-        self._streams[node] = writer = asyncio.create_task(_write(mailbox, context))
+        writing = asyncio.Lock()
+        self._streams[node] = writer = asyncio.create_task(_write(mailbox, context, writing))
         try:
             async for frame in frames:
                 try:
                     payload = mailbox.accept(frame)
                     message = _parse(payload) if payload else None
                 except ValueError:
-                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "malformed message")
+                    async with writing:  # gRPC cannot abort a call in the middle of a write.
+                        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "malformed message")
                 if isinstance(message, messages.Heartbeat):
                     mailbox.beat()
                 if message:
@@ -99,10 +101,16 @@ class Server:
 
 
 def _parse(payload: bytes) -> messages.Message:
-    return codec.decode(json.loads(payload), messages.MESSAGES)
+    try:
+        return codec.decode(json.loads(payload), messages.MESSAGES)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
 
 
-async def _write(mailbox: wire.Mailbox, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
+async def _write(
+    mailbox: wire.Mailbox, context: "grpc.aio.ServicerContext[bytes, bytes]", writing: asyncio.Lock
+) -> None:
     with contextlib.suppress(grpc.aio.BaseError, grpc.aio.InternalError):
         async for frame in mailbox.frames():
-            await context.write(frame)
+            async with writing:
+                await context.write(frame)

@@ -8,7 +8,7 @@ from psboot.plan.settings import Settings
 from psboot.plan.sweep import grid_size
 from psboot.runs import events
 from psboot.runs.view import RunView
-from psboot.text import counted, listed
+from psboot.text import counted, listed, size
 
 
 def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:
@@ -41,7 +41,7 @@ def narrate(settings: Settings, view: RunView, event: events.Event) -> str | Non
             gpus = counted(sum(view.launch.gpu_counts.values()), "GPU")
             return f"{counted(settings.num_nodes, 'node')} joined, with {gpus}"
         case events.Staging() if view.launch and event.node == view.launch.event.nodes[0]:
-            return f"staged on {event.node}" if event.finished else phase(settings, view)
+            return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"
         case events.AttemptStarted():
             return _attempt(settings, event)
         case events.TaskStarted() if not settings.sweep and view.state == "running":
@@ -61,4 +61,4 @@ def _attempt(settings: Settings, event: events.AttemptStarted) -> str:
     tasks = [f"{n} ps" if role == "ps" else counted(n, role) for role, n in reversed(roles.items())]
     held = f"; {event.held} is held until the others are ready" if event.held else ""
     attempt = f" (attempt {event.attempt})" if event.attempt else ""
-    return f"starting {' and '.join(tasks)}{attempt}{held}"
+    return f"starting {listed(tasks)}{attempt}{held}"

@@ -48,7 +48,9 @@ class Output:
         lines = self._tail.decode(errors="replace").split("\n")
         # A progress bar redraws its line with carriage returns; keep what a terminal would show.
         shown = (line.rstrip().rpartition("\r")[2][:1000] for line in lines)
-        return _from_last_traceback([line for line in shown if line])
+        # Python's fault handler ends with a long list of modules, which explains nothing.
+        kept = [line for line in shown if line and not line.startswith("Extension modules: ")]
+        return _from_last_traceback(kept)
 
     def _copy(self) -> None:
         self._open_log()

@@ -51,15 +51,15 @@ class Starter:
             return
         inherited = self._setup.environment
         # Libraries size their thread pools at import, so give them a worker's share.
-        threads = next(
-            binding.threads
+        share = next(
+            binding
             for slot, binding in zip(self._setup.slots, self._setup.bindings, strict=True)
             if slot.role != "ps"
         )
         env = {
             **inherited,
             **default_variables(self.settings, inherited),
-            **thread_variables(threads, inherited),
+            **thread_variables(share, inherited),
             "CUDA_VISIBLE_DEVICES": ",".join(self._setup.report.gpus),
             procfs.MARKER: self._workspace.marker,
         }
@@ -91,7 +91,7 @@ class Starter:
                 file.write(os.fsencode(content))
         env = {
             **{name: value for name, value in inherited.items() if name != "TF_CONFIG"},
-            **thread_variables(binding.threads, inherited),
+            **thread_variables(binding, inherited),
             **command.variables,
             **self.notices.variable(context.task.name, context.attempt),
             procfs.MARKER: self.marker(context),

@@ -62,8 +62,12 @@ def _would_idle_half(topology: Topology, used: frozenset[int]) -> bool:
     return available > 1 and len(_memory_nodes(topology, used)) * 2 <= available
 
 
-def thread_variables(threads: int, inherited: Mapping[str, str]) -> dict[str, str]:
+def thread_variables(binding: Binding, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the thread counts that the user left open."""
     # MKL and OpenBLAS follow OMP_NUM_THREADS unless their own variable overrules it.
     names = () if "OMP_NUM_THREADS" in inherited else _BLAS_THREADS
-    return {n: str(threads) for n in (*names, "TF_NUM_INTRAOP_THREADS") if n not in inherited}
+    counts = dict.fromkeys((*names, "TF_NUM_INTRAOP_THREADS"), binding.threads)
+    if len(binding.cpus) == 1:
+        # TensorFlow would run one op at a time, and ParameterServerStrategy then deadlocks.
+        counts["TF_NUM_INTEROP_THREADS"] = 2
+    return {name: str(count) for name, count in counts.items() if name not in inherited}

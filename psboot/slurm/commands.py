@@ -47,4 +47,5 @@ def call(
 
 def fields(line: str) -> dict[str, str]:
     """Read a `scontrol --oneliner show` record. The first use of a key wins over free text."""
-    return dict(reversed(re.findall(r"(?:^| )([A-Za-z/:]+)=(\S*)", line)))
+    nameless = re.sub(r" JobName=.*? (?=UserId=)", " ", line, count=1)
+    return dict(reversed(re.findall(r"(?:^| )([A-Za-z/:]+)=(\S*)", nameless)))
