@@ -1,0 +1,113 @@
+"""A forked task must look like a fresh one."""
+
+import signal
+import subprocess
+
+import pytest
+
+PLAIN = ("--framework=plain", "--workers_per_node=2")
+SELF_PORTRAIT = """
+import atexit, random, threading, __main__
+import numpy.random
+import heavy
+mark("random", [random.random(), numpy.random.random()])
+varying = ("PSBOOT_NOTIFY", "PSBOOT_OWNER", "PSBOOT_ADDRESS", "PSBOOT_RUN_DIR", "PSBOOT_TRAIN_DIR", "LAB_")
+mark("portrait", {
+    "argv": sys.argv,
+    "main": [__name__, globals().get("__file__"), __package__, __main__.NAME, sorted(vars(__main__))],
+    "path": sys.path,
+    "cwd": os.getcwd(),
+    "env": {k: v for k, v in os.environ.items() if not k.startswith(varying)},
+    "cpus": sorted(os.sched_getaffinity(0)),
+    "signals": [str(signal.getsignal(n)) for n in sorted(signal.valid_signals())],
+    "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+    "descriptors": sorted(os.listdir("/proc/self/fd")),
+    "leader": os.getsid(0) == os.getpid(),
+    "stdin": sys.stdin.read(),
+})
+mark("imported by", heavy.PID)
+atexit.register(print, "exit handler")
+threading.Timer(0.1, print, ["last thread"]).start()
+print("to stderr", file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize("form", ["script", "module", "code"])
+def test_a_forked_task_is_like_a_fresh_one(local, driver, form):
+    (local.folder / "heavy.py").write_text("import os\nPID = os.getpid()\nos.environ['SET'] = '1'")
+    local.probe(SELF_PORTRAIT)
+    code = (local.folder / "task.py").read_text()
+    target = {"script": ["task.py"], "module": ["-m", "task"], "code": ["-c", code]}[form]
+    for name, modules in (("fresh", ""), ("forked", "heavy,numpy.random")):
+        arguments = (*PLAIN, f"--preload={modules}", "--", "python", *target, "a b", "")
+        result = local.launch(*arguments, name=name, **driver, CUDA_VISIBLE_DEVICES="4,5").wait()
+        assert result.code == 0, result.text
+        log = local.path("logs", "worker-1.log", name=name).read_text()
+        assert log == "to stderr\nlast thread\nexit handler\n"
+
+    assert local.marks("portrait", "forked") == local.marks("portrait", "fresh")
+    assert len(set(local.marks("imported by", "forked").values())) == 1
+    assert len({x for pair in local.marks("random", "forked").values() for x in pair}) == 4
+
+
+def test_exit_codes_and_tracebacks_are_a_fresh_tasks(local):
+    probe = local.probe("""
+        [lambda: sys.exit(7), lambda: 1 / 0, lambda: os.kill(os.getpid(), 15),
+         lambda: sys.exit("words"), lambda: os.kill(os.getpid(), 2) or forever()][TASK]()
+    """)
+    for name, modules in (("fresh", ""), ("forked", "json")):
+        local.launch("--sweep=a=0,1,2,3,4", f"--preload={modules}", *probe, name=name).wait()
+        codes = [task["exit_code"] for task in local.status(name)["tasks"]]
+        assert codes == [7, 1, -signal.SIGTERM, 1, -signal.SIGINT]
+
+    for log in ("trial-1.log", "trial-3.log"):
+        fresh, forked = (local.path("logs", log, name=n).read_text() for n in ("fresh", "forked"))
+        assert fresh == forked != ""
+
+
+def test_restarts_start_warm(local):
+    (local.folder / "heavy.py").write_text("open('imports', 'a').write('x')")
+    probe = local.probe("import heavy; sys.exit(ATTEMPT < 2)")
+
+    assert local.launch(*PLAIN, "--preload=heavy", "--max_restarts=2", *probe).wait().code == 0
+    assert (local.folder / "imports").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    ("module", "why"),
+    [
+        ("import ctypes; ctypes.CDLL('./libcuda.so.1').cuInit(0)", "initialised CUDA"),
+        ("import ctypes; ctypes.CDLL('./libcuda.so.1')", None),
+        ("import threading, time; threading.Timer(99, id).start()", "started a Python thread"),
+        ("import no_such_module", "raised ModuleNotFoundError"),
+        ("import os; os._exit(1)", "the preloading process ended"),
+    ],
+)
+def test_what_cannot_be_forked_starts_the_plain_way(local, module, why):
+    driver = "int up; int cuInit(int f) { up = 1; return 0; } int cuDeviceGetCount(int *n) { return up ? 0 : 3; }"
+    build = [
+        "gcc",
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+        "libcuda.so.1",
+        "-xc",
+        "-",
+    ]
+    subprocess.run(build, input=driver, text=True, cwd=local.folder, check=True)
+    (local.folder / "heavy.py").write_text(module)
+    probe = local.probe("mark('warm', 'heavy' in sys.modules)")
+    result = local.launch(*PLAIN, "--preload=heavy", *probe).wait()
+
+    assert result.code == 0, result.text
+    assert list(local.marks("warm").values()) == [why is None] * 2
+    assert why in result.text if why else "--preload is off" not in result.text
+
+
+def test_a_command_that_is_not_python_starts_the_plain_way(local):
+    result = local.launch(*PLAIN, "--preload=json", "--", "echo", "hello").wait()
+
+    assert result.code == 0
+    assert "tasks start the plain way: the command is not `python" in result.text
+    assert "hello\n" in result.text

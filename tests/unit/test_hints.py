@@ -1,0 +1,36 @@
+"""Telling causes from effects, and what to do about them."""
+
+import pytest
+
+from psboot.control.hints import hint_for, lost_a_peer
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "words"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", 1, "The GPU ran"),
+        ("OOM when allocating tensor with shape[9,9] on device:GPU:0 by allocator", 1, "The GPU ran"),
+        ("OOM when allocating tensor with shape[9,9] on device:CPU:0 by allocator", 1, "The host ran"),
+        ("MemoryError", 1, "The host ran"),
+        ("step 7", -9, "out of memory"),
+        ("OSError: [Errno 98] Address already in use", 1, "port is in use"),
+        ("ModuleNotFoundError: No module named 'x'", 1, "module is missing"),
+        ("ResourceExhaustedError: model.ckpt; No space left on device", 1, "disk is full"),
+        ("OSError: [Errno 122] Disk quota exceeded", 1, "disk is full"),
+        ("t.py: error: unrecognized arguments: --job_name=ps --task=0", 2, "--noappend_flags"),
+    ],
+)  # fmt: skip
+def test_common_causes(line, code, words):
+    assert words in hint_for(["Traceback (most recent call last):", line], code)
+
+
+def test_an_unknown_cause_gets_no_guess():
+    assert hint_for(["ZeroDivisionError: division by zero"], 1) is None
+
+
+def test_only_the_final_exception_makes_a_follower():
+    lost = "tensorflow.python.framework.errors_impl.UnavailableError: Socket closed"
+
+    assert lost_a_peer([lost], 1)
+    assert not lost_a_peer([lost, "ValueError: my bug"], 1)
+    assert not lost_a_peer([lost], -9)
