@@ -11,7 +11,7 @@ from psboot.plan.settings import Settings
 from psboot.runs import events
 from psboot.text import listed
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5
 
 
 class Coordinator:

@@ -19,7 +19,7 @@ CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
-    ("grpc.enable_channelz", 0),
+    *wire.QUIET_OPTIONS,
 )
 _NEXT_PORT_SECONDS = 0.3
 

@@ -34,7 +34,7 @@ class Server:
                 # All agents of a large job arrive at once; gRPC would turn away those past 1,000.
                 ("grpc.server.max_pending_requests", 1000 + 2 * len(names)),
                 ("grpc.server.max_pending_requests_hard_limit", 3000 + 2 * len(names)),
-                ("grpc.enable_channelz", 0),
+                *wire.QUIET_OPTIONS,
             ],
         )
 

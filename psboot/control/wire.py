@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator
 SERVICE, METHOD = "psboot.Control", "Attach"
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_ORDER_BYTES = 64 * 1024 * 1024
+# Measuring the bandwidth would add pings to every heartbeat, and a third to an idle agent's work.
+QUIET_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0))
 # Below Linux's ephemeral range, which starts at 32768.
 _PORTS = range(20011, 32000)
 

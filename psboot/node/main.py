@@ -35,6 +35,8 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     os.environ.update(
         GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
     )
+    # Or asyncio would load OpenSSL on every node, although gRPC brings its own TLS.
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
     from psboot.node.serve import serve
 
     gc.freeze()

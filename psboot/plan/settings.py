@@ -71,4 +71,4 @@ class Settings:
 
     @property
     def heartbeat_interval(self) -> float:
-        return min(self.node_timeout / 10, (self.hang_timeout or 8) / 4)
+        return min(self.node_timeout / 7, (self.hang_timeout or 8) / 4)
