@@ -1,0 +1,146 @@
+"""Injects seeded faults into real runs, each on a lab of its own, and judges how they end."""
+
+import argparse
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import psutil
+
+from benchmarks.common import fresh_host, lab, show
+from benchmarks.fault_kinds import KINDS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
+from psboot.runs.view import LIVE_STATES
+from tests.lab.hosts import PREEMPTION, Host, wait_for
+
+# Workers step together through the ps, so one that is gone blocks or breaks all the others.
+_TRAINER = """
+import socket, subprocess
+from psboot import client
+
+def stuck(*_):
+    time.sleep(1000)
+
+signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+signal.signal(signal.SIGUSR2, stuck)
+mark("up", os.getpid())
+subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 1000"], start_new_session=True)
+host, port = json.loads(os.environ["TF_CONFIG"])["cluster"]["ps"][0].split(":")
+if ROLE == "ps":
+    server = socket.create_server(("", int(port)))
+    peers = [server.accept()[0] for _ in range(int(os.environ["PSBOOT_NUM_WORKERS"]))]
+    while all([peer.recv(1) for peer in peers]):
+        answer = b"e" if os.path.exists("finish") else b"g"
+        for peer in peers:
+            peer.sendall(answer)
+    forever()
+time.sleep(0.2 * TASK)
+while (ps := socket.socket()).connect_ex((host, int(port))):
+    time.sleep(0.05)
+client.ready()
+while ps.send(b"?") and (answer := ps.recv(1)) != b"e":
+    if not answer:
+        raise ConnectionResetError("the ps is gone")
+    print("step")
+    time.sleep(0.1)
+mark("finishing")
+time.sleep(0.3 + 0.2 * TASK)
+mark("finished")
+"""
+_FLAGS = (
+    *(f"--num_nodes={len(NODES)}", "--synchronous", "--ready=notify", "--grace=2"),
+    *(f"--node_timeout={NODE_TIMEOUT}", "--hang_timeout=8", "--ready_timeout=15"),
+)
+_HANG_SECONDS = 90
+VERDICTS = ("right", "too late", "wrong", "hang", "orphans")
+
+
+class Verdict(NamedTuple):
+    """One of VERDICTS for one fault."""
+
+    kind: str
+    moment: str
+    word: str
+
+
+def _await_moment(scene: Scene, moment: str) -> None:
+    host = scene.host
+    if moment == "start-up":
+        wait_for(lambda: host.view().submitted, every=0.005)
+    else:
+        host.wait_for_state("running")
+    if moment == "shutdown":
+        (host.folder / "finish").touch()
+        host.wait_for_marks("finishing", 1)
+    time.sleep(scene.random.uniform(0, 0.8) * scene.random.random())
+
+
+def _final_status(scene: Scene) -> Any:
+    scene.launcher.wait(_HANG_SECONDS)
+
+    def ended() -> Any:
+        status = scene.host.status()
+        return status["state"] not in LIVE_STATES and status
+
+    return wait_for(ended, _HANG_SECONDS, every=0.5)
+
+
+def _judge(host: Host, expected: Expected | None, status: Any) -> str:
+    failures = [status["failure"], *map(vars, host.view().earlier_failures)]
+    blamed = [f"{f['role']}-{f['task']}" if f["role"] else f["node"] for f in failures if f]
+    culprits = [expected.culprit] if expected and expected.culprit else []
+    if expected and (status["state"], blamed) == (expected.state, culprits):
+        return "right"
+    # A fault can come too late to matter, but only a run whose workers all finished may succeed.
+    is_complete = len(host.marks("finished")) == WORKERS
+    return "too late" if status["state"] == "succeeded" and is_complete and not blamed else "wrong"
+
+
+def run_one(seed: int) -> Verdict:
+    chance, name = random.Random(seed), list(KINDS)[seed % len(KINDS)]
+    kind = KINDS[name]
+    moment = chance.choice(kind.moments)
+    with lab("1,1,1,1", *PREEMPTION) as cluster, fresh_host(cluster) as host:
+        kind.prepare(host)
+        scene = Scene(host, host.launch(*_FLAGS, *kind.flags, *host.probe(_TRAINER)), chance)
+        expected = status = None
+        try:
+            _await_moment(scene, moment)
+            try:
+                expected = kind.inject(scene)
+            except (psutil.NoSuchProcess, TimeoutError):
+                if moment != "shutdown":  # Only then may the victim be gone already.
+                    raise
+            if expected and expected.state == "succeeded":
+                (host.folder / "finish").touch()
+            status = _final_status(scene)
+            word = "orphans" if host.leftovers(30) else _judge(host, expected, status)
+            wait_for(lambda: "RUNNING" not in host.queue(), 30, every=0.2)
+        except TimeoutError:
+            word = "hang"
+        if word == "too late" and moment != "shutdown":
+            word = "wrong"
+        if word not in VERDICTS[:2]:
+            print(f"seed {seed}: {word}: {name} at {moment}, expected {expected}\n{status}")
+            print(host.leftovers(), scene.launcher.text[-2000:], sep="\n", flush=True)
+    return Verdict(name, moment, word)
+
+
+def main(first: int, count: int, at_once: int) -> int:
+    with ThreadPoolExecutor(at_once) as pool:
+        verdicts = list(pool.map(run_one, range(first, first + count)))
+    tally = Counter((key, v.word) for v in verdicts for key in (v.kind, v.moment, "all"))
+    rows = [*KINDS, "start-up", "running", "shutdown", "all"]
+    show(["fault", *VERDICTS], *([row, *(tally[row, word] for word in VERDICTS)] for row in rows))
+    return any(tally["all", word] for word in VERDICTS[2:])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the first fault")
+    parser.add_argument("--count", type=int, default=8 * len(KINDS))
+    parser.add_argument("--at_once", type=int, default=3)
+    arguments = parser.parse_args()
+    sys.exit(main(arguments.seed, arguments.count, arguments.at_once))

@@ -1,0 +1,52 @@
+"""128 real Slurm nodes, and the coordinator against 1,024 simulated ones."""
+
+import asyncio
+import time
+
+from benchmarks import simulated_agents
+from benchmarks.common import fresh_host, lab, show
+from tests.lab.hosts import Host, wait_for
+
+_TRIVIAL = ("sh", "-c", ": > $$.up; exec sleep 600")
+_SIMULATED = (102, 1024)
+
+
+def _on_real_nodes(host: Host, nodes: int, *launcher: str) -> list[str]:
+    began = time.time()
+    run = host.start(*launcher, *_TRIVIAL)
+    wait_for(lambda: len(list(host.folder.glob("*.up"))) == nodes, 300, every=0.05)
+    start = time.time() - began
+    victim = host.process(max(int(path.stem) for path in host.folder.glob("*.up")))
+    killed = time.time()
+    victim.kill()
+    result, end = run.wait(), time.time() - killed
+    if "was killed by SIGKILL" not in result.text and "Killed" not in result.text:
+        raise RuntimeError(f"the kill was not reported:\n{result.text}")
+    return [f"{start:.2f}", f"{end:.2f}", str(len(host.leftovers(5)))]
+
+
+def real_nodes() -> None:
+    rows = [["nodes", "launcher", "all running (s)", "kill to exit (s)", "left behind"]]
+    for nodes in (13, 128):
+        launchers = {
+            "srun": (f"--nodes={nodes}", "--gres=gpu:1", "--kill-on-bad-exit"),
+            "psboot": ("--run_name=x", f"--num_nodes={nodes}", "--framework=plain", "--"),
+        }
+        with lab(",".join("1" * nodes)) as cluster:
+            for tool, options in launchers.items():
+                with fresh_host(cluster) as host:
+                    rows.append([str(nodes), tool, *_on_real_nodes(host, nodes, tool, *options)])
+    show(*rows)
+
+
+async def simulated_nodes() -> None:
+    small, full = [await simulated_agents.measure(size) for size in _SIMULATED]
+    show(
+        ["coordinator", *(f"{size:,} agents" for size in _SIMULATED), "ratio"],
+        *([n, f"{small[n]:.2f}", f"{full[n]:.2f}", f"{full[n] / small[n]:.1f}"] for n in full),
+    )
+
+
+if __name__ == "__main__":
+    real_nodes()
+    asyncio.run(simulated_nodes())
