@@ -1,0 +1,40 @@
+py_library(
+    name = "library",
+    srcs = glob([
+        "psboot/**/*.py",
+        "train/*.py",
+        "flags/*.py",
+    ]),
+    data = glob(["train/digits/*"]),
+)
+
+# A binary named psboot would collide with the folder.
+py_binary(
+    name = "run_psboot",
+    srcs = ["bazel/run_psboot.py"],
+    legacy_create_init = False,
+    deps = [":library"],
+)
+
+alias(
+    name = "psboot",
+    actual = ":run_psboot",
+)
+
+py_test(
+    name = "unit_tests",
+    size = "medium",
+    srcs = ["bazel/run_pytest.py"] + glob(["tests/**/*.py"]),
+    args = ["tests/unit"],
+    data = [
+        "README.md",
+        "pyproject.toml",
+        "requirements.txt",
+    ] + glob([
+        "docs/*.md",
+        "tests/unit/format1/**",
+    ]),
+    legacy_create_init = False,
+    main = "bazel/run_pytest.py",
+    deps = [":library"],
+)

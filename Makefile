@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git
+
+.PHONY: demo test lint bench bench-faults bench-scale lab
+
+demo: .venv/runtime
+	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
+
+# Most tests wait on other processes, so three at a time suit even two cores.
+test: .venv/development lab
+	"$(BIN)/python" -m pytest -n 3 --dist worksteal -rs $(ARGS)
+
+lint: .venv/development
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+bench: .venv/development lab
+	"$(BIN)/python" -m benchmarks.peers
+	"$(BIN)/python" -m benchmarks.training
+	"$(BIN)/python" -m benchmarks.scheduling
+
+bench-faults: .venv/development lab
+	"$(BIN)/python" -m benchmarks.faults $(ARGS)
+
+bench-scale: .venv/development lab
+	"$(BIN)/python" -m benchmarks.scale
+
+# The Slurm lab needs root. Without it, its tests skip and say so.
+lab:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && \
+	    ! dpkg -s $(LAB_PACKAGES) >/dev/null 2>&1; then \
+	  apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+	  apt-get install -qq --yes --no-install-recommends $(LAB_PACKAGES); \
+	fi
+
+.venv/runtime: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet -r requirements.txt --editable .
+	@touch $@
+
+.venv/development: requirements-dev.txt .venv/runtime
+	"$(BIN)/python" -m pip install --quiet -r requirements-dev.txt
+	@touch $@
