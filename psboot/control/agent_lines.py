@@ -3,7 +3,9 @@
 import re
 from typing import Literal, NamedTuple
 
-_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S*) (\S*)")
+from psboot.node.identity import Identity
+
+_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) (\S*) (\S*)")
 
 
 class AgentLine(NamedTuple):
@@ -12,16 +14,16 @@ class AgentLine(NamedTuple):
     word: str
     rank: int
     node: str
+    first_node: str
     job_id: str
     step: str
 
 
-def agent_line(
-    word: Literal["hello", "bye"], rank: int, node: str, job_id: str, step: str
-) -> bytes:
-    return f"psboot-agent {word} {rank} {node} {job_id} {step}\n".encode()
+def agent_line(word: Literal["hello", "bye"], who: Identity) -> bytes:
+    place = f"{who.rank} {who.name} {who.names[0]}"
+    return f"psboot-agent {word} {place} {who.job_id} {who.step}\n".encode()
 
 
 def parse_agent_line(line: str) -> AgentLine | None:
     match = _LINE.match(line)
-    return AgentLine(match[1], int(match[2]), match[3], match[4], match[5]) if match else None
+    return AgentLine(match[1], int(match[2]), *match.groups()[2:]) if match else None

@@ -67,8 +67,9 @@ class Agents:
         if self.is_local:
             self.send_signal(CANCEL_SIGNAL)
         elif self.job and self.step:
+            # scancel would wait long for a node that is cut off, having reached the others.
             with contextlib.suppress(SlurmError):
-                self.job.signal(str(int(CANCEL_SIGNAL)), self.step)
+                self.job.signal(str(int(CANCEL_SIGNAL)), self.step, timeout=2)
 
     def end(self) -> None:
         """Kill the agents. On TERM, srun has Slurm do so."""

@@ -51,6 +51,7 @@ class Supervisor:
         self._streams.wake_on(signals.descriptor)
         self._output: deque[str] = deque(maxlen=20)
         self._greeted: dict[int, str] = {}
+        self._first_node = ""
         self._departed: set[int] = set()
         self._launched = False
         self._lost: events.Failure | None = None
@@ -163,6 +164,7 @@ class Supervisor:
         if not self._greeted and not self._launched:
             self._expect_word_by = time.monotonic() + self._settings.ready_timeout + _SRUN_SECONDS
         self._greeted[said.rank], self.agents.step = said.node, said.step
+        self._first_node = said.first_node
         self._learn_job(said.job_id)
 
     def _agent_ended(self, rank: int, node: str, fate: str) -> None:
@@ -182,7 +184,7 @@ class Supervisor:
         what = f"was lost: it was silent for {settings.node_timeout:g} s"
         if not self._launched:
             what = f"did not join within {settings.ready_timeout:g} s"
-        self._lose_coordinator(self._greeted.get(0, "0"), what)
+        self._lose_coordinator(self._first_node, what)
 
     def _lose_coordinator(self, node: str, what: str) -> None:
         self._expect_word_by = math.inf

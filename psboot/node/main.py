@@ -24,7 +24,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     except UsageError as error:
         print(f"psboot: {error}", file=sys.stderr)
         sys.exit(2)
-    os.write(2, agent_line("hello", identity.rank, identity.name, identity.job_id, identity.step))
+    os.write(2, agent_line("hello", identity))
     try:
         startup = read_startup(run_dir, submission, identity)
         os.chdir(startup.settings.work_dir)

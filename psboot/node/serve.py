@@ -42,11 +42,10 @@ def serve(startup: Startup, live: int, errors: int) -> NoReturn:
         problem = loop.run_until_complete(_serve(startup, live, errors))
     except Exception as error:  # noqa: BLE001
         crash(error)
-    who = startup.identity
     with contextlib.suppress(OSError):
         if problem:
-            os.write(errors, f"psboot: {who.name}: {problem}\n".encode())
-        os.write(errors, agent_line("bye", who.rank, who.name, who.job_id, who.step))
+            os.write(errors, f"psboot: {startup.identity.name}: {problem}\n".encode())
+        os.write(errors, agent_line("bye", startup.identity))
     _log(problem or "done")
     os._exit(3 if problem else 0)  # Threads may be stuck on a disk, and gRPC is slow to leave.
 

@@ -60,8 +60,9 @@ class Job:
             raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
         return cls(*found[-1])
 
-    def _call(self, program: str, *arguments: str) -> str:
-        return call([program, *(("-M", self.cluster) if self.cluster else ()), *arguments])
+    def _call(self, program: str, *arguments: str, timeout: float = 0) -> str:
+        cluster = ("-M", self.cluster) if self.cluster else ()
+        return call([program, *cluster, *arguments], timeout=timeout)
 
     def info(self) -> JobInfo | None:
         """Return None if Slurm has forgotten the job. Raises SlurmError if it gave no answer."""
@@ -97,8 +98,8 @@ class Job:
     def cancel(self, step: str = "") -> None:
         self._call("scancel", self._target(step))
 
-    def signal(self, name: str, step: str = "") -> None:
-        self._call("scancel", f"--signal={name}", self._target(step))
+    def signal(self, name: str, step: str = "", timeout: float = 0) -> None:
+        self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
     def _target(self, step: str) -> str:
         return f"{self.id}.{step}" if step else self.id
