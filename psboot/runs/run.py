@@ -89,6 +89,8 @@ class Run:
         if self.view.live:
             output = last_lines(self.folder.batch_log, 10) if self.settings.detach else []
             ended = conclude(self.view, info, output=output)
+            if not (info or self.view.launch or self.settings.detach):
+                ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
             records.append(events.Record(self.view.updated_at, "", ended))
             self.view.apply(records[-1])
         return records

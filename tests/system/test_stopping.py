@@ -1,6 +1,7 @@
 """Orderly stops, lost nodes and orphans."""
 
 import contextlib
+import shutil
 import signal
 
 import psutil
@@ -106,6 +107,23 @@ def test_cancel_inside_an_allocation_keeps_the_allocation(slurm):
     assert slurm.psboot("cancel", "x").text == "psboot: x is cancelled\n"
     wait_for(lambda: (file := slurm.folder / "code").exists() and file.read_text() == "130\n")
     assert slurm.queue() == ["RUNNING"]
+
+
+def test_a_launcher_killed_before_slurm_named_the_job(slurm):
+    stalls = slurm.folder / "bin" / "srun"
+    stalls.parent.mkdir()
+    stalls.write_text(
+        f'#!/bin/sh\ncase "$*" in *--test-only*) exec {shutil.which("srun")} "$@";; esac\n'
+        "touch submitting; exec sleep 300\n"
+    )
+    stalls.chmod(0o755)
+    run = slurm.launch("--", "true", PATH=f"{stalls.parent}:{slurm.env['PATH']}")
+    wait_for((slurm.folder / "submitting").exists)
+    run.process.kill()
+    run.wait()
+
+    assert slurm.leftovers(5) == []
+    assert (slurm.status()["state"], slurm.status()["job_id"]) == ("cancelled", None)
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "cancel", "detached", "kill"])
