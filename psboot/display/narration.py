@@ -41,7 +41,8 @@ def narrate(settings: Settings, view: RunView, event: events.Event) -> str | Non
             gpus = counted(sum(view.launch.gpu_counts.values()), "GPU")
             return f"{counted(settings.num_nodes, 'node')} joined, with {gpus}"
         case events.Staging() if view.launch and event.node == view.launch.event.nodes[0]:
-            return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"
+            if event.finished or event.done < event.total:
+                return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"
         case events.AttemptStarted():
             return _attempt(settings, event)
         case events.TaskStarted() if not settings.sweep and view.state == "running":

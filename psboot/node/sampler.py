@@ -32,8 +32,11 @@ class Sampler:
 
     def assign(self, task: str, gpus: tuple[str, ...]) -> None:
         self._tasks[task] = gpus
+        was_sampled_free = any(self._uses[gpu].task is None for gpu in gpus) and self._started
         for gpu in gpus:
             self._uses[gpu].task = task
+        if was_sampled_free:  # Or a run that ends before the next sample would call it idle.
+            self._send_report()
 
     def unassign(self, task: str) -> None:
         self._tasks.pop(task, None)
@@ -49,7 +52,7 @@ class Sampler:
         due = next_line = time.monotonic()
         while True:
             samples = [self._sample(card) for card in self._cards]
-            self._report(GpuReport(tuple(replace(use) for use in self._uses.values())))
+            self._send_report()
             with contextlib.suppress(OSError):  # Telemetry never ends a run.
                 with open(self._path, "a", encoding="utf-8") as file:
                     file.write("".join(json.dumps(sample) + "\n" for sample in samples))
@@ -59,6 +62,9 @@ class Sampler:
             self.sampled_once.set()
             due = max(due + interval, time.monotonic())
             time.sleep(max(0, due - time.monotonic()))
+
+    def _send_report(self) -> None:
+        self._report(GpuReport(tuple(replace(use) for use in self._uses.values())))
 
     def _sample(self, card: Card) -> dict[str, Any]:
         reading, use = card.read(), self._uses[card.entry]

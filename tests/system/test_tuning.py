@@ -60,6 +60,7 @@ def test_staging_copies_once_per_node_and_cleans_up(slurm):
 
     assert result.code == 0, result.text
     assert "staging: " in result.text
+    assert "sat idle" not in result.text
     copies = slurm.marks("copy0")
     assert copies == slurm.marks("copy1")
     assert copies["worker-0"] == copies["worker-1"] != copies["worker-2"] == copies["worker-3"]
