@@ -16,7 +16,7 @@ from psboot.plan.settings import Settings
 from psboot.plan.sweep import grid_size
 from psboot.runs import events
 from psboot.runs.view import RunView, TaskView
-from psboot.text import counted, duration, printable, size
+from psboot.text import counted, duration, printable
 
 _STYLES = {
     "failed": "bold red",
@@ -139,7 +139,7 @@ def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
     busy = [use.utilization for use in uses if use.utilization is not None]
     used = sum(use.memory_used or 0 for use in uses)
     total = sum(use.memory_total or 0 for use in uses)
-    memory = f"{used / 2**30:.1f} / {size(total)}" if total else ""
+    memory = f"{used / 2**30:,.1f} / {total / 2**30:,.1f} GiB" if total else ""
     return f"{sum(busy) / len(busy):.0f}%" if busy else "", memory
 
 
@@ -165,12 +165,13 @@ def _by_node(tasks: list[TaskView], uses: list[events.GpuUse], rows: int) -> lis
     for node in nodes[:rows]:
         own = [use for use in uses if use.node == node]
         table.add_row(_line(node), _counts(states[node]), *_gpu_cells(own))
-    if len(nodes) > rows:
-        everything = Counter(view.state for view in tasks)
-        table.add_row(
-            f"all {len(nodes):,} nodes", _counts(everything), *_gpu_cells(uses), style="bold"
-        )
-    return [table]
+    if len(nodes) <= rows:
+        return [table]
+    total = _line(f"all {len(nodes):,} nodes: ", "bold")
+    total.append(_counts(Counter(view.state for view in tasks)))
+    if busy := _gpu_cells(uses)[0]:
+        total.append(f"; GPU use {busy}")
+    return [table, total]
 
 
 def _counts(states: Counter[str]) -> Text:
