@@ -1,6 +1,7 @@
 """A sweep's table, for the terminal and for the report."""
 
 import re
+import signal
 from collections.abc import Sequence
 
 from psboot.plan.settings import Settings
@@ -38,4 +39,6 @@ def error_line(failure: Failure) -> str:
     """Return the one line that says most about a failure."""
     raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
     said = raised or failure.last_lines
-    return failure.reason + (f": {said[-1]}" if said and failure.kind == "task" else "")
+    # What a task happened to print before it was killed from outside explains nothing.
+    explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
+    return failure.reason + (f": {said[-1]}" if said and explains else "")

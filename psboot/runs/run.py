@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from dataclasses import replace
 
 from psboot.runs import events
 from psboot.runs.conclusion import conclude
@@ -24,7 +25,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.settings = folder.read_settings()
+        self.settings = replace(folder.read_settings(), run_dir=folder.path)  # It may have moved.
         self.view = RunView()
         # Set while Slurm gives no answer, so that the state is only the last one recorded.
         self.doubt = ""

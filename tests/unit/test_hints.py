@@ -3,6 +3,8 @@
 import pytest
 
 from psboot.control.hints import hint_for, lost_a_peer
+from psboot.display.trials import error_line
+from psboot.runs.events import Failure
 
 
 @pytest.mark.parametrize(
@@ -34,3 +36,10 @@ def test_only_the_final_exception_makes_a_follower():
     assert lost_a_peer([lost], 1)
     assert not lost_a_peer([lost, "ValueError: my bug"], 1)
     assert not lost_a_peer([lost], -9)
+
+
+@pytest.mark.parametrize(("code", "line"), [(1, "it ended: last words"), (-9, "it ended")])
+def test_last_words_are_not_offered_as_the_cause_of_a_sigkill(code, line):
+    failure = Failure("task", "it ended", exit_code=code, last_lines=("last words",))
+
+    assert error_line(failure) == line

@@ -58,6 +58,7 @@ def test_the_other_verbs(psboot):
     ]
     assert "worker 0 in attempt 2" in psboot("logs", "cluster")[1]
     assert "ZeroDivisionError" in psboot("logs", "sweep", "--failed")[1]
+    assert "0 succeeded 0.5 2" in " ".join(psboot("status", "sweep")[1].split())
     assert psboot("report", "cluster")[0] == 0
     page = Path("runs/cluster/report.html").read_text()
     assert all(words in page for words in ("bad batch", "node gpu02 was lost", "GPU memory"))
