@@ -65,7 +65,8 @@ def _words(content: bytes, path: str, layer: int) -> list[Word]:
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), start=1):
         word = Word(raw.replace("\ufeff", "").strip(), f"{path}, line {number}", layer)
         if word.text and not word.text.startswith(("#", "//")):
-            words.append(word._replace(text=_argument(word)))
+            # Decoded as Python decodes argv, so that it also works in an ASCII locale.
+            words.append(word._replace(text=os.fsdecode(_argument(word).encode())))
     return words
 
 

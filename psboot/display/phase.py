@@ -52,7 +52,7 @@ def _with_tasks(settings: Settings, view: RunView) -> str:
         return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
     unready = [name for name, task in tasks.items() if task.state != "ready" and name != view.held]
     if view.held and unready:
-        return f"holding {view.held}; waiting for {listed(unready, 4)} to be ready"
+        return f"holding {view.held}; waiting for {listed(unready, 2)} to be ready"
     return "starting the tasks"
 
 

@@ -140,3 +140,14 @@ def test_doctor_finds_nodes_that_cannot_reach_each_other(own_slurm):
 
     assert result.code == 1
     assert "FAIL  gpu01: cannot reach gpu02" in result.text
+
+
+def test_a_flag_file_with_accents_works_in_an_ascii_locale(local):
+    (local.folder / "psboot.flags").write_bytes("--base_folder=résultats\n".encode())
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    assert local.launch(*PLAIN, "--", "true", **locale).wait().code == 0
+    assert (local.folder / "résultats" / "x" / "logs" / "worker-1.log").exists()
+    assert "x: succeeded" in local.psboot("status", "x", **locale).text
+    assert local.psboot("report", "x", **locale).code == 0
+    assert "x: succeeded" in local.psboot("status", "x").text

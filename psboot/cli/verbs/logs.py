@@ -25,9 +25,9 @@ class _Log:
 
     def __init__(self, path: str, prefix: str, tail: int | None) -> None:
         self._path = path
-        self._prefix = prefix
+        self._prefix = prefix.encode()
         self._offset = 0
-        self._unfinished = ""
+        self._unfinished = b""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         if tail is not None:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
@@ -42,17 +42,21 @@ class _Log:
                 self._print(self._decoder.decode(chunk))
         if is_last:
             rest = self._decoder.decode(b"", final=True)
-            self._print(rest + "\n" if self._prefix and rest + self._unfinished else rest)
+            self._print(rest + "\n" if self._prefix and (rest or self._unfinished) else rest)
         sys.stdout.buffer.flush()
 
     def _print(self, text: str) -> None:
-        if self._prefix:
-            lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
-            if len(self._unfinished) > _CHUNK:
-                lines, newline = lines + newline + self._unfinished, "\n"
-                self._unfinished = ""
-            text = self._prefix + lines.replace("\n", "\n" + self._prefix) + "\n" if newline else ""
-        sys.stdout.buffer.write(text.encode())
+        data = text.encode()
+        if not self._prefix:
+            sys.stdout.buffer.write(data)
+            return
+        lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        if len(self._unfinished) > _CHUNK:
+            lines, newline = lines + newline + self._unfinished, b"\n"
+            self._unfinished = b""
+        if newline:
+            prefixed = lines.replace(newline, newline + self._prefix)
+            sys.stdout.buffer.writelines((self._prefix, prefixed, newline))
 
 
 def _add_flags(own: FlagSet) -> None:
