@@ -26,6 +26,7 @@ bench-faults: .venv/development lab
 
 bench-scale: .venv/development lab
 	"$(BIN)/python" -m benchmarks.scale
+	"$(BIN)/python" -m benchmarks.large_files
 
 # The Slurm lab needs root. Without it, its tests skip and say so.
 lab:
