@@ -1,0 +1,63 @@
+"""The manual and the requirement lists, against the code."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+from psboot.cli.definitions import FlagSet, launcher_flags
+from psboot.cli.invocation import VERBS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def documented(heading):
+    """Return the default column of each flag's row under a heading of flags.md."""
+    page, level = (ROOT / "docs" / "flags.md").read_text(), heading.split()[0]
+    section = re.split(f"\n{heading}(?: RUN)?\n", page)[1].split(f"\n{level} ")[0]
+    return dict(re.findall(r"^\| `--(\w+)` \| (.*?) \|", section, re.MULTILINE))
+
+
+def assert_documented(heading, values):
+    rows = documented(heading)
+    assert sorted(rows) == sorted(values)
+    for name, said in rows.items():
+        default = values[name].default
+        if default == []:
+            assert said == "repeatable", name
+        elif default is None:
+            assert "`" not in said, name
+        else:
+            assert said.lower() == f"`{str(default).removesuffix('.0')}`".lower(), name
+
+
+def test_the_launchers_flags():
+    assert_documented("## psboot", launcher_flags().values)
+
+
+@pytest.mark.parametrize("name", VERBS)
+def test_a_verbs_flags(name):
+    own = FlagSet()
+    importlib.import_module(f"psboot.cli.verbs.{name}").VERB.add_flags(own)
+    if name == "doctor":
+        assert set(own.values) == {*documented("### Slurm"), "backend", "host_suffix"}
+    else:
+        assert_documented(f"## psboot {name}", own.values)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+
+    assert sorted(ROOT / page for page in listed) == PAGES[1:]
+
+
+def test_requirements_are_the_packages_with_tensorflow():
+    project = (ROOT / "pyproject.toml").read_text()
+    lists = re.findall(
+        r"^(?:dependencies|tensorflow) = \[(.*?)\]", project, re.DOTALL | re.MULTILINE
+    )
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+
+    assert [line for line in lines if line[0] != "#"] == re.findall(r'"(.*?)"', "".join(lists))
