@@ -44,14 +44,18 @@ class Rig:
 
     async def refusal(self, pem, *frames):
         """Send frames as a client that trusts the server and shows `pem`."""
+        # grpc.aio would replace the server's status with INTERNAL if a write came after it.
+        return await asyncio.to_thread(self._blocking_refusal, pem, frames)
+
+    def _blocking_refusal(self, pem, frames):
         key, certificate = credentials.split(pem) if pem else (None, None)
         tls = grpc.ssl_channel_credentials(credentials.split(KEY)[1], key, certificate)
         options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", credentials.SUBJECT)]
-        async with grpc.aio.secure_channel(f"127.0.0.1:{self.port}", tls, options) as channel:
+        with grpc.secure_channel(f"127.0.0.1:{self.port}", tls, options) as channel:
             call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")(iter(frames))
             with contextlib.suppress(grpc.RpcError):
-                [frame async for frame in call]
-            return (await call.code()).name
+                list(call)
+            return call.code().name
 
 
 @pytest.fixture(scope="module")
