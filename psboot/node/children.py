@@ -1,49 +1,16 @@
-"""Starting, reaping and killing the agent's descendants."""
+"""Adopting, reaping and killing the agent's descendants."""
 
 import asyncio
 import contextlib
 import ctypes
 import os
-import signal
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 
 from psboot import procfs
-from psboot.node.placement import bind_this_thread
 from psboot.node.threads import in_thread
 from psboot.node.watchdog import Watchdog
-from psboot.plan.binding import Binding
 
 _PR_SET_CHILD_SUBREAPER = 36
-_RESETTABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-
-
-def spawn(
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    descriptors: Mapping[int, int],
-    binding: Binding | None = None,
-    *,
-    shielded: bool = False,
-) -> int:
-    """Start a process in a session of its own. Call it in a thread that may stay bound.
-
-    A shielded process has TERM blocked and ignored (as the agent has), so that it lives on when
-    Slurm signals every process: a handler would undo the one, and a shell the other.
-    """
-    if binding:
-        bind_this_thread(binding.cpus, binding.memory_node)
-    shield = {signal.SIGTERM} if shielded else set()
-    actions: list[tuple[int | str, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-    actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in descriptors.items()]
-    return os.posix_spawnp(
-        argv[0],
-        list(argv),
-        env,
-        file_actions=actions,
-        setsid=True,
-        setsigmask=shield,
-        setsigdef=_RESETTABLE - shield,
-    )
 
 
 class Children:

@@ -5,9 +5,10 @@ import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from psboot.node.children import Children, spawn
+from psboot.node.children import Children
 from psboot.node.helper import helper_arguments
 from psboot.node.output import Output
+from psboot.node.spawn import spawn
 from psboot.node.threads import in_thread
 from psboot.plan.binding import Binding
 from psboot.plan.python_command import PythonCommand, parse_python

@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable
 
 from psboot import procfs
-from psboot.node.children import Children, spawn
+from psboot.node.children import Children
 from psboot.node.notices import Notices
 from psboot.node.output import Output
 from psboot.node.preload import Preloader
 from psboot.node.setup import NodeSetup, Workspace
+from psboot.node.spawn import spawn
 from psboot.node.threads import in_thread
 from psboot.plan.binding import thread_variables
 from psboot.plan.command import default_variables, task_command
