@@ -6,7 +6,7 @@ from absl import flags
 
 DEFAULT_RATES = {"sgd": 0.3, "momentum": 0.03, "adagrad": 0.2, "adam": 0.005, "rmsprop": 0.003}
 
-OPTIMIZER = flags.DEFINE_enum("optimizer", "adam", list(DEFAULT_RATES), " | ".join(DEFAULT_RATES))
+OPTIMIZER = flags.DEFINE_enum("optimizer", "adam", list(DEFAULT_RATES), "The update rule.")
 LEARNING_RATE = flags.DEFINE_float(
     "learning_rate", None, "Unset: one that suits the optimizer.", lower_bound=0
 )
