@@ -8,7 +8,9 @@ demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
 
 # Most tests wait on other processes, so three at a time suit even two cores.
+# They start psboot over and over, so compile it even under PYTHONDONTWRITEBYTECODE.
 test: .venv/development lab
+	"$(BIN)/python" -m compileall -q psboot train flags
 	"$(BIN)/python" -m pytest -n 3 --dist worksteal -rs $(ARGS)
 
 lint: .venv/development
