@@ -61,7 +61,8 @@ def test_a_server_that_answers_as_another_task_is_not_ready(slurm):
 
 
 def test_a_worker_that_leaves_before_it_is_ready_fails_the_run_at_once(local):
-    result = local.launch("--num_nodes=2", "--synchronous", "--ready=notify", "--", "true").wait()
+    probe = local.probe("ROLE == 'ps' and forever()")
+    result = local.launch("--num_nodes=2", "--synchronous", "--ready=notify", *probe).wait()
 
     assert result.code == 1
     assert "worker-1 on local1 exited before it was ready" in result.text
