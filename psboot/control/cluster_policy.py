@@ -85,6 +85,8 @@ class ClusterPolicy:
                 attempt.steps[message.task] = message.step
             case messages.TaskExited() if message.task in attempt.alive:
                 self._exited(attempt.tasks[message.task], message)
+            case messages.Frozen():
+                attempt.shutdown.frozen(node)
             case messages.Cleared():
                 attempt.shutdown.cleared(node, message)
         self._advance()
@@ -107,7 +109,7 @@ class ClusterPolicy:
             self._stop()
         elif self._is_hung():
             attempt.dumps, attempt.hung_at = [], now
-            attempt.shutdown.begin(messages.Dump())
+            attempt.shutdown.begin_with_stacks()
         self._advance()
 
     def excuse(self, seconds: float) -> None:
@@ -186,7 +188,7 @@ class ClusterPolicy:
 
     def _stop(self) -> None:
         self._attempt.drivers.discard(self._attempt.held)
-        self._attempt.shutdown.begin(messages.Stop())
+        self._attempt.shutdown.begin()
 
     def _advance(self) -> None:
         attempt = self._attempt

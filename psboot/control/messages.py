@@ -62,6 +62,13 @@ class Interrupt:
 
 
 @dataclass
+class Frozen:
+    """The node's tasks stand still."""
+
+    attempt: int
+
+
+@dataclass
 class Cleared:
     """No process of the attempt is left on the node. The next attempt uses `ports`."""
 
@@ -86,6 +93,13 @@ class Release:
 @dataclass
 class Stop:
     """Ask the driving tasks to stop, and kill them after the grace."""
+
+
+@dataclass
+class Freeze:
+    """Make all tasks stand still for a Dump, and answer with Frozen."""
+
+    attempt: int
 
 
 @dataclass
@@ -128,9 +142,10 @@ Message = (
     | Note
     | NodeFailed
     | Interrupt
+    | Frozen
     | Cleared
 )
-Order = Cluster | Start | Release | Stop | Dump | Clear | Finish
+Order = Cluster | Start | Release | Stop | Freeze | Dump | Clear | Finish
 Instruction = Interrupt | AgentGone
 
 MESSAGES: dict[str, type[Message]] = codec.by_name(Message)

@@ -8,29 +8,43 @@ from psboot.control.blame import Suspect
 from psboot.control.crew import CLEAR_SECONDS, Crew
 from psboot.runs.events import Failure
 
+# How long a slow node may keep the others from saving their stacks.
+FREEZE_SECONDS = 5
+
 
 class Shutdown:
-    """The two steps of one attempt's end, each with a deadline."""
+    """The steps of one attempt's end, each with a deadline."""
 
     def __init__(self, crew: Crew, attempt: int) -> None:
         self.begun = False
         self.deadline = math.inf
         self._crew = crew
         self._attempt = attempt
+        self._unfrozen: set[str] = set()
         self._uncleared: set[str] | None = None
 
     @property
     def complete(self) -> bool:
         return self._uncleared is not None and not self._uncleared
 
-    def begin(self, order: messages.Stop | messages.Dump) -> None:
+    def begin(self) -> None:
         if not self.begun:
-            self.begun = True
-            self.deadline = self._crew.now + self._crew.settings.grace + CLEAR_SECONDS
-            self._crew.broadcast(order)
+            self._end_tasks(messages.Stop())
+
+    def begin_with_stacks(self) -> None:
+        """Freeze all tasks first: the death of one would wake those that wait for it."""
+        self.begun, self.deadline = True, self._crew.now + FREEZE_SECONDS
+        self._unfrozen = set(self._crew.heard)
+        self._crew.broadcast(messages.Freeze(self._attempt))
+
+    def frozen(self, node: str) -> None:
+        if self._unfrozen == {node}:
+            self._end_tasks(messages.Dump())
+        self._unfrozen.discard(node)
 
     def clear(self) -> None:
         if self._uncleared is None:
+            self._unfrozen.clear()
             self.begun, self.deadline = True, self._crew.now + CLEAR_SECONDS
             self._uncleared = set(self._crew.heard)
             self._crew.broadcast(messages.Clear(self._attempt))
@@ -48,6 +62,9 @@ class Shutdown:
         """Move on after a deadline. Returns a node whose processes would not die."""
         if self._crew.now <= self.deadline:
             return None
+        if self._unfrozen:
+            self._end_tasks(messages.Dump())
+            return None
         if not self._uncleared:
             self.clear()
             return None
@@ -55,3 +72,9 @@ class Shutdown:
         self._uncleared.clear()
         reason = f"node {node} has processes that outlast SIGKILL, perhaps in a driver or on a disk"
         return Suspect(self._crew.now, Failure("node", reason, node))
+
+    def _end_tasks(self, order: messages.Stop | messages.Dump) -> None:
+        self.begun = True
+        self.deadline = self._crew.now + self._crew.settings.grace + CLEAR_SECONDS
+        self._unfrozen.clear()
+        self._crew.broadcast(order)

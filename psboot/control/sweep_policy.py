@@ -87,7 +87,7 @@ class SweepPolicy:
         self._interrupted = True
         if cause == "kill":
             self._shutdown.clear()
-        self._shutdown.begin(messages.Stop())
+        self._shutdown.begin()
         self._advance()
 
     def fail(self, suspect: Suspect) -> None:
@@ -95,7 +95,7 @@ class SweepPolicy:
             self._fatal.append(suspect)
         heard = self._crew.heard
         self._running = {n: r for n, r in self._running.items() if r.task.node in heard}
-        self._shutdown.begin(messages.Stop())
+        self._shutdown.begin()
         self._shutdown.forget_lost_nodes()
         self._advance()
 

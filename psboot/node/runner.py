@@ -64,6 +64,8 @@ class Runner:
             case messages.Stop():
                 for run in self._drivers():
                     run.stop()
+            case messages.Freeze():
+                self._in_background(self._freeze(order.attempt))
             case messages.Dump():
                 for run in self._runs:
                     if order.task in ("", run.task.name):
@@ -133,6 +135,10 @@ class Runner:
             self._progressed.add(notice.task)
         if isinstance(notice, events.Progress) or self._settings.ready == "notify":
             self._outlets.send(notice)
+
+    async def _freeze(self, attempt: int) -> None:
+        await asyncio.gather(*(run.freeze() for run in self._runs))
+        self._outlets.send(messages.Frozen(attempt))
 
     async def _kill_tasks(self, timeout: float | None) -> None:
         for run in self._runs:

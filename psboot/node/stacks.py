@@ -12,14 +12,17 @@ _MAX_PROCESSES = 32
 _DUMP_SECONDS = 2
 
 
-def abort_pythons(session: int) -> bool:
-    """Make each Python process of a task print its stacks and die.
-
-    Returns whether one of them had been stopped by a signal. Blocks.
-    """
+def freeze(session: int) -> list[procfs.Stat]:
+    """Stop each process of a task. Returns them as they were before. Blocks."""
     members = procfs.family(lambda found: found.session == session)
     for member in members:
         procfs.send(member.pid, signal.SIGSTOP)
+    return members
+
+
+def abort_pythons(session: int) -> None:
+    """Make each Python process of a frozen task print its stacks and die. Blocks."""
+    members = freeze(session)  # Again, for a child that was forked meanwhile.
     pythons = [member.pid for member in members if b"python" in procfs.read(member.pid, "maps")]
     # One at a time, so that stacks do not interleave; children first, while their parent lives.
     for pid in reversed(pythons[:_MAX_PROCESSES]):
@@ -31,7 +34,6 @@ def abort_pythons(session: int) -> bool:
         while procfs.stat(pid) and time.monotonic() < deadline:
             time.sleep(0.01)  # Not our child, so there is no exit to wait on.
     procfs.send(-session, signal.SIGKILL)
-    return any(member.state == "T" for member in members)
 
 
 def main_thread_frames(dump: str) -> tuple[str, ...]:

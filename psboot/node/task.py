@@ -49,7 +49,8 @@ class TaskRun:
         self._group: int | None = None
         self._signal: asyncio.Future[int] = self._loop.create_future()
         self._killed = False
-        self._dump: asyncio.Future[bool] | None = None
+        self._was_frozen: bool | None = None
+        self._dump: asyncio.Future[None] | None = None
         self._dumped: list[bytes] = []
         self._kill_timer: asyncio.TimerHandle | None = None
         self._folder = RunFolder(self._settings.run_dir)
@@ -70,13 +71,23 @@ class TaskRun:
         self._killed = True
         self._send_signal(signal.SIGKILL)
 
+    async def freeze(self) -> None:
+        if self._group and self._was_frozen is None:
+            self.asked, self._was_frozen = True, False
+            members = await in_thread(stacks.freeze, self._group)
+            self._was_frozen = any(member.state == "T" for member in members)
+
     def dump(self) -> None:
         if self._group is None:
             self.kill()
         elif not self._dump:
             self.asked = True
             self.output.listeners.append(self._dumped.append)
-            self._dump = in_thread(stacks.abort_pythons, self._group)
+            self._dump = asyncio.create_task(self._abort(self._group))
+
+    async def _abort(self, group: int) -> None:
+        await self.freeze()
+        await in_thread(stacks.abort_pythons, group)
 
     def _send_signal(self, number: int) -> None:
         self.asked = True
@@ -159,10 +170,8 @@ class TaskRun:
         self._starter.notices.drain()
         if self._dump:
             text = b"".join(self._dumped).decode(errors="replace")
-            exited.stood_at, exited.was_frozen = (
-                stacks.main_thread_frames(text),
-                self._dump.result(),
-            )
+            exited.stood_at = stacks.main_thread_frames(text)
+            exited.was_frozen = bool(self._was_frozen)
             await in_thread(stacks.save, self._folder.stacks(self.task.name, self.attempt), text)
         if self._dump or (exited.exit_code and not exited.asked):
             exited.last_lines = self.output.last_lines()

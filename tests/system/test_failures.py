@@ -127,6 +127,31 @@ def test_a_hang_saves_stacks_and_points_at_the_straggler(host):
     assert host.leftovers(2) == []
 
 
+def test_tasks_that_wait_for_the_ps_keep_their_stacks_when_it_is_aborted(slurm):
+    probe = slurm.probe("""
+        import socket
+        def waiting_for_the_ps(ps):
+            ps.recv(1)
+        def stuck_on_data():
+            time.sleep(1000)
+        host, port = json.loads(os.environ["TF_CONFIG"])["cluster"]["ps"][0].split(":")
+        if ROLE == "ps":
+            server = socket.create_server(("", int(port)))
+            mark("listening")
+            forever()
+        await_marks("listening", 1)
+        ps = socket.create_connection((host, int(port)))
+        print("step 1")
+        stuck_on_data() if TASK == 5 else waiting_for_the_ps(ps)
+    """)
+    assert slurm.launch("--num_nodes=4", "--hang_timeout=3", *probe).wait().code == 1
+
+    assert slurm.status()["failure"]["task"] == 5
+    for worker in (0, 1, 2, 3, 4, 6, 7):
+        stacks = slurm.path("logs", f"worker-{worker}.attempt0.stacks").read_text()
+        assert "in waiting_for_the_ps" in stacks
+
+
 def test_progress_from_one_worker_is_no_hang(local):
     probe = local.probe("""
         from psboot import client

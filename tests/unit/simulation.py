@@ -35,6 +35,8 @@ class Node:
                 self.start(*self.held)
             case messages.Stop():
                 self.asked |= {name for name in self.running if self.world.is_driver(name)}
+            case messages.Freeze():
+                self.up.append(messages.Frozen(order.attempt))
             case messages.Dump():
                 self.asked |= {name for name in self.running if order.task in ("", name)}
             case messages.Clear():

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from psboot.control import messages
+from psboot.control.shutdown import FREEZE_SECONDS
 from psboot.plan.settings import Axis, Settings
 from psboot.runs import events
 from tests.unit.simulation import World
@@ -186,3 +187,31 @@ def test_a_free_slot_takes_the_next_trial_while_the_others_run():
 
     assert sorted(node.running) == ["trial-3", "trial-4"]
     assert sum(len(node.running) for node in world.nodes.values()) == 4
+
+
+def hung_with_a_node_that_has_not_frozen():
+    world = started(hang_timeout=3)
+    quick, slow = world.nodes.values()
+    while not any(isinstance(order, messages.Freeze) for order in slow.down):
+        assert world.now < 20
+        world.tick()
+    slow.down.clear()
+    world.deliver()
+    return world, quick, slow
+
+
+def test_no_hung_task_is_aborted_before_every_node_has_frozen():
+    world, quick, slow = hung_with_a_node_that_has_not_frozen()
+    assert not quick.asked
+
+    slow.obey(messages.Freeze(0))
+    world.deliver()
+    assert quick.asked == {"ps-0", "worker-0", "worker-1"}
+
+
+def test_a_node_that_never_freezes_does_not_cost_the_others_their_stacks():
+    world, quick, _ = hung_with_a_node_that_has_not_frozen()
+    world.tick(FREEZE_SECONDS + 1)
+    world.deliver()
+
+    assert quick.asked == {"ps-0", "worker-0", "worker-1"}
