@@ -1,6 +1,5 @@
 """The faults that benchmarks.faults injects, and the ending that each calls for."""
 
-import contextlib
 import os
 import random
 import signal
@@ -16,6 +15,7 @@ from tests.lab.hosts import Background, Host, wait_for
 
 NODES = ("gpu01", "gpu02", "gpu03")
 WORKERS = 3
+MOMENTS = ("start-up", "running", "shutdown")
 NODE_TIMEOUT = 5
 
 
@@ -45,9 +45,6 @@ class Scene:
         node = self.random.choice(NODES)
         return node, wait_for(lambda: self.host.agents().get(node), 10)
 
-    def link(self, node: str, state: str) -> None:
-        self.host.run("ip", "-n", node, "link", "set", "eth0", state)
-
     def job(self) -> str:
         return wait_for(lambda: self.host.view().job).job_id
 
@@ -72,15 +69,15 @@ def _kill_agent(state: str) -> Callable[[Scene], Expected]:
 
 def _cut_node(scene: Scene) -> Expected:
     node, _ = scene.agent()
-    scene.link(node, "down")
+    scene.host.set_link(node, "down")
     return Expected("failed", node)
 
 
 def _short_outage(scene: Scene) -> Expected:
     node, _ = scene.agent()
-    scene.link(node, "down")
+    scene.host.set_link(node, "down")
     time.sleep(scene.random.uniform(0.2, NODE_TIMEOUT / 3))
-    scene.link(node, "up")
+    scene.host.set_link(node, "up")
     return Expected("succeeded")
 
 
@@ -113,7 +110,7 @@ def _scancel(scene: Scene) -> Expected:
 def _preempt(state: str) -> Callable[[Scene], Expected]:
     def inject(scene: Scene) -> Expected:
         scene.agent()
-        scene.host.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
+        scene.host.add_priority_partition()
         scene.host.run("srun", "--partition=hi", "--nodes=4", "--exclusive", "true")
         return Expected(state)
 
@@ -131,8 +128,7 @@ def fill_disk(host: Host) -> None:
     """Make every write to a worker's log fail as on a full disk."""
     host.path("logs").mkdir(parents=True)
     for worker in range(WORKERS):
-        with contextlib.suppress(FileExistsError):
-            os.symlink("/dev/full", host.path("logs", f"worker-{worker}.log"))
+        os.symlink("/dev/full", host.path("logs", f"worker-{worker}.log"))
 
 
 class Kind(NamedTuple):
@@ -140,7 +136,7 @@ class Kind(NamedTuple):
 
     inject: Callable[[Scene], Expected]
     flags: tuple[str, ...] = ()
-    moments: tuple[str, ...] = ("start-up", "running", "shutdown")
+    moments: tuple[str, ...] = MOMENTS
     prepare: Callable[[Host], None] = lambda _: None
 
 

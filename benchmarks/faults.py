@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.common import fresh_host, lab, show
-from benchmarks.fault_kinds import KINDS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
+from benchmarks.fault_kinds import KINDS, MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
 from psboot.runs.view import LIVE_STATES
 from tests.lab.hosts import PREEMPTION, Host, wait_for
 
@@ -132,7 +132,7 @@ def main(first: int, count: int, at_once: int) -> int:
     with ThreadPoolExecutor(at_once) as pool:
         verdicts = list(pool.map(run_one, range(first, first + count)))
     tally = Counter((key, v.word) for v in verdicts for key in (v.kind, v.moment, "all"))
-    rows = [*KINDS, "start-up", "running", "shutdown", "all"]
+    rows = [*KINDS, *MOMENTS, "all"]
     show(["fault", *VERDICTS], *([row, *(tally[row, word] for word in VERDICTS)] for row in rows))
     return any(tally["all", word] for word in VERDICTS[2:])
 

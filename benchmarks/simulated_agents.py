@@ -10,7 +10,7 @@ from collections import Counter
 
 import psutil
 
-from psboot import codec
+from psboot import codec, procfs
 from psboot.control import credentials, messages
 from psboot.control.link import Link
 from psboot.control.recorder import Recorder
@@ -137,8 +137,7 @@ async def _phases(process: psutil.Process, agents: list[_Agent], fleet: _Fleet) 
     agents[-1].link.send(messages.TaskExited(agents[-1].tasks.pop(), 0, 1, time.time()))
     stopped = await fleet.got(messages.Stop, size)
     finished = await fleet.got(messages.Finish, size)
-    with open(f"/proc/{process.pid}/status", encoding="ascii") as status:  # noqa: ASYNC230
-        peak = 1024 * int(status.read().split("VmHWM:")[1].split()[0])
+    peak = 1024 * int(procfs.read(process.pid, "status").split(b"VmHWM:")[1].split()[0])
     return {
         "spec sent to each agent (kB)": len(codec.encode(fleet.spec)) / 1e3,
         "first dial to the chief's release (s)": released - began,

@@ -117,6 +117,9 @@ class Host:
     def path(self, *parts: str, name: str = "x") -> Path:
         return self.folder.joinpath("runs", name, *parts)
 
+    def result(self, folder: str = "train") -> Any:
+        return json.loads(self.path(folder, "result.json").read_text())
+
     def marks(self, label: str, name: str = "x") -> dict[str, Any]:
         """Return what each task passed to `mark(label, ...)`."""
         files = sorted(self.path("marks", label, name=name).glob("*.json"))
@@ -182,6 +185,13 @@ class Host:
 
     def queue(self) -> list[str]:
         return self.run("squeue", "--noheader", "--format=%T").text.split()
+
+    def set_link(self, node: str, state: str) -> None:
+        self.run("ip", "-n", node, "link", "set", "eth0", state)
+
+    def add_priority_partition(self) -> None:
+        """Add the partition `hi`, whose jobs preempt others in a lab started with PREEMPTION."""
+        self.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
 
     def close(self) -> None:
         if self.cluster and (jobs := self.run("squeue", "-h", "--format=%i").text.split()):

@@ -1,7 +1,5 @@
 """Other people's trainers, and the examples, across nodes."""
 
-import json
-
 import pytest
 
 from tests.lab.hosts import REPOSITORY, wait_for
@@ -12,7 +10,7 @@ TWO_WORKERS = ("--num_nodes=2", "--gres=gpu:1")
 
 def assert_trained(slurm, result, workers):
     assert result.code == 0, result.text
-    trained = json.loads(slurm.path("train", "result.json").read_text())
+    trained = slurm.result()
     assert trained["workers"] == workers
     assert trained["loss"] < 0.01
     assert slurm.leftovers(2) == []

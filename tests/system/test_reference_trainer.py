@@ -1,6 +1,5 @@
 """The reference trainer, with real TensorFlow."""
 
-import json
 import shutil
 import sys
 
@@ -11,16 +10,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.lab.hosts import wait_for
 
 
-def result_of(host, *folder):
-    return json.loads(host.path(*(folder or ["train"]), "result.json").read_text())
-
-
 @pytest.mark.parametrize("mode", ["--synchronous", "--nosynchronous"])
 def test_the_main_job(slurm, mode):
     result = slurm.psboot("--run_name", "x", "--num_nodes", "4", mode)
 
     assert result.code == 0, result.text
-    trained = result_of(slurm)
+    trained = slurm.result()
     assert trained["global_step"] == 300
     assert trained["test_accuracy"] >= 0.95
     gradients = trained["gradients_per_worker"]
@@ -41,7 +36,7 @@ def test_without_slurm_beside_the_users_own_train_and_flags(local):
 
     assert result.code == 0, result.text
     assert "using the local backend (no Slurm cluster is configured here)" in result.text
-    trained = result_of(local)
+    trained = local.result()
     assert trained["test_accuracy"] >= 0.95
     assert (trained["gradients_per_worker"], trained["scaled_learning_rate"]) == ([300, 300], 0.01)
     summaries = EventAccumulator(str(local.path("train"))).Reload()
@@ -52,7 +47,7 @@ def test_every_optimizer_learns_as_a_trial(local):
     result = local.launch("--sweep=optimizer=sgd,momentum,adagrad,adam,rmsprop").wait()
 
     assert result.code == 0, result.text
-    assert all(result_of(local, "trials", str(n))["test_accuracy"] >= 0.95 for n in range(5))
+    assert all(local.result(f"trials/{n}")["test_accuracy"] >= 0.95 for n in range(5))
     assert "test_accuracy" in result.text
 
 
@@ -62,7 +57,7 @@ def test_the_users_own_data(local):
     np.savez(local.folder / "wrong.npz", features=x)
     result = local.launch("--sweep=data=mine.npz,wrong.npz").wait()
 
-    assert result_of(local, "trials", "0")["test_accuracy"] >= 0.9
+    assert local.result("trials/0")["test_accuracy"] >= 0.9
     assert result.code == 1
     assert "--data takes an .npz with the arrays x and y" in result.text
 
@@ -87,7 +82,7 @@ def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm):
     saved = [line.split()[-1] for line in lines if line.startswith("stopped; saved")]
     resumed = [line.split()[-1] for line in lines if line.startswith("resuming")]
     assert (len(resumed), saved) == (3, [resumed[0], resumed[2]])
-    trained = result_of(slurm)
+    trained = slurm.result()
     assert (trained["global_step"], trained["gradients_per_worker"]) == (1500, [1500, 1500])
     assert trained["test_accuracy"] >= 0.95
 
@@ -112,6 +107,6 @@ def test_a_kill_in_the_middle_of_saving(local):
 
     assert run.wait().code == 0, run.text
     assert f"resuming from step {whole}\n" in run.text
-    assert result_of(local)["global_step"] == 40
+    assert local.result()["global_step"] == 40
     assert not any(train.glob("*tempstate*"))
     shutil.rmtree(train)

@@ -40,7 +40,7 @@ def test_preemption_is_always_requeued(own_slurm, grace_time):
     slurm.run("scontrol", "update", "PartitionName=gpu", f"GraceTime={grace_time}")
     slurm.launch(*DETACHED, "--num_nodes=2", *slurm.probe(RESUMES)).wait()
     slurm.wait_for_marks("up0", 2)
-    slurm.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
+    slurm.add_priority_partition()
     slurm.start(
         "srun",
         "--partition=hi",

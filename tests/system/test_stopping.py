@@ -186,7 +186,7 @@ def test_a_killed_agent_is_named_and_leaves_no_orphans(host, rank):
 def test_a_node_that_is_cut_off_is_named_and_stops_its_own_tasks(own_slurm, node):
     slurm = own_slurm("1,1,1")
     run = start(slurm, STUBBORN, "--num_nodes=3", "--node_timeout=4", "--grace=1", tasks=4)
-    slurm.run("ip", "-n", node, "link", "set", "eth0", "down")
+    slurm.set_link(node, "down")
 
     assert run.wait(60).code == 1
     assert f"root cause: node {node} was lost" in run.text
@@ -208,14 +208,14 @@ def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
         with contextlib.suppress(TimeoutError):
             run.wait(3)
         agent.resume()
-    slurm.run("ip", "-n", "gpu02", "link", "set", "eth0", "down")
+    slurm.set_link("gpu02", "down")
     worker = slurm.process(slurm.view().tasks["worker-1"].pid)
     (slurm.folder / "go").touch()
     # Its exit is reported into the void, and the agent gives up on that connection.
     wait_for(lambda: not psutil.pid_exists(worker.pid))
     with contextlib.suppress(TimeoutError):
         run.wait(4)
-    slurm.run("ip", "-n", "gpu02", "link", "set", "eth0", "up")
+    slurm.set_link("gpu02", "up")
     (slurm.folder / "end").touch()
 
     assert run.wait().code == 0, run.text
@@ -225,7 +225,7 @@ def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
 def test_a_foreground_run_that_is_preempted(own_slurm):
     slurm = own_slurm("2,2", *PREEMPTION)
     run = start(slurm, SAVES, "--num_nodes=2")
-    slurm.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
+    slurm.add_priority_partition()
     slurm.run("srun", "--partition=hi", "-N2", "--exclusive", "true")
 
     assert run.wait().code == 1

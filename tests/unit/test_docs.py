@@ -2,20 +2,19 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 
 from psboot.cli.definitions import FlagSet, launcher_flags
 from psboot.cli.invocation import VERBS
+from tests.lab.hosts import REPOSITORY
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
 def documented(heading):
     """Return the default column of each flag's row under a heading of flags.md."""
-    page, level = (ROOT / "docs" / "flags.md").read_text(), heading.split()[0]
+    page, level = (REPOSITORY / "docs" / "flags.md").read_text(), heading.split()[0]
     section = re.split(f"\n{heading}(?: RUN)?\n", page)[1].split(f"\n{level} ")[0]
     return dict(re.findall(r"^\| `--(\w+)` \| (.*?) \|", section, re.MULTILINE))
 
@@ -50,14 +49,14 @@ def test_a_verbs_flags(name):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
 
-    assert sorted(ROOT / page for page in listed) == PAGES[1:]
+    assert sorted(REPOSITORY / page for page in listed) == PAGES[1:]
 
 
 def test_requirements_are_the_packages_with_tensorflow():
-    project = (ROOT / "pyproject.toml").read_text()
+    project = (REPOSITORY / "pyproject.toml").read_text()
     lists = re.findall(
         r"^(?:dependencies|tensorflow) = \[(.*?)\]", project, re.DOTALL | re.MULTILINE
     )
-    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    lines = (REPOSITORY / "requirements.txt").read_text().splitlines()
 
     assert [line for line in lines if line[0] != "#"] == re.findall(r'"(.*?)"', "".join(lists))
