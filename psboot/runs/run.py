@@ -88,9 +88,11 @@ class Run:
         """Nothing runs any more: conclude, unless the last event came in meanwhile."""
         records = self._read()
         if self.view.live:
-            output = last_lines(self.folder.batch_log, 10) if self.settings.detach else []
-            ended = conclude(self.view, info, output=output)
-            if not (info or self.view.launch or self.settings.detach):
+            if self.settings.detach:
+                ended = conclude(self.view, info, output=last_lines(self.folder.batch_log, 10))
+            elif info or self.view.launch:
+                ended = conclude(self.view, info)
+            else:
                 ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
             records.append(events.Record(self.view.updated_at, "", ended))
             self.view.apply(records[-1])

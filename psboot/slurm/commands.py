@@ -19,7 +19,10 @@ _NO_ANSWER = re.compile(r"timed out|Unable to contact|no answer|Connection refus
 
 
 def call(
-    argv: Sequence[str], env: Mapping[str, str] | None = None, stdin: str = "", timeout: float = 0
+    argv: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    stdin: str = "",
+    timeout: float = TIMEOUT,
 ) -> str:
     """Return the command's output, or raise SlurmError."""
     try:
@@ -30,12 +33,12 @@ def call(
             encoding="utf-8",
             errors="surrogateescape",
             env=env,
-            timeout=timeout or TIMEOUT,
+            timeout=timeout,
             check=False,
             start_new_session=True,  # Ctrl-C must not cut a submission or a cancel in half.
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"no answer from {argv[0]} in {timeout or TIMEOUT:g} s") from None
+        raise SlurmError(f"no answer from {argv[0]} in {timeout:g} s") from None
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from None
     # squeue can report a time-out and still exit 0.

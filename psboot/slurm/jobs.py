@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from psboot.slurm import hostlist
-from psboot.slurm.commands import SlurmError, call, fields
+from psboot.slurm.commands import TIMEOUT, SlurmError, call, fields
 from psboot.slurm.durations import parse_duration
 
 WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"})
@@ -60,7 +60,7 @@ class Job:
             raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
         return cls(*found[-1])
 
-    def _call(self, program: str, *arguments: str, timeout: float = 0) -> str:
+    def _call(self, program: str, *arguments: str, timeout: float = TIMEOUT) -> str:
         cluster = ("-M", self.cluster) if self.cluster else ()
         return call([program, *cluster, *arguments], timeout=timeout)
 
@@ -98,7 +98,7 @@ class Job:
     def cancel(self, step: str = "") -> None:
         self._call("scancel", self._target(step))
 
-    def signal(self, name: str, step: str = "", timeout: float = 0) -> None:
+    def signal(self, name: str, step: str = "", timeout: float = TIMEOUT) -> None:
         self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
     def _target(self, step: str) -> str:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from psboot.slurm.commands import call, fields
+from psboot.slurm.commands import TIMEOUT, call, fields
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -65,7 +65,7 @@ def gpu_count(gres: str) -> int:
     return count
 
 
-def node_records(nodes: str, timeout: float = 0) -> dict[str, dict[str, str]]:
+def node_records(nodes: str, timeout: float = TIMEOUT) -> dict[str, dict[str, str]]:
     output = call(["scontrol", "--oneliner", "show", "node", nodes], timeout=timeout)
     records = map(fields, output.splitlines())
     return {record["NodeName"]: record for record in records if "NodeName" in record}
