@@ -198,7 +198,11 @@ def test_a_node_that_is_cut_off_is_named_and_stops_its_own_tasks(own_slurm, node
 def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
     slurm = own_slurm("1,1")
     body = """
+        from psboot import client
         mark("up")
+        if TASK:
+            await_file("resumed")
+            client.progress(1)
         await_file("go" if TASK else "end")
         mark("leaving")
     """
@@ -208,6 +212,9 @@ def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
         with contextlib.suppress(TimeoutError):
             run.wait(3)
         agent.resume()
+    # With no contact in between, the pauses and the outage would add up to the timeout.
+    (slurm.folder / "resumed").touch()
+    wait_for(lambda: slurm.view().progress)
     slurm.set_link("gpu02", "down")
     worker = slurm.process(slurm.view().tasks["worker-1"].pid)
     (slurm.folder / "go").touch()
