@@ -21,7 +21,10 @@ def shared_cluster():
 
 @pytest.fixture
 def local(tmp_path):
-    with contextlib.closing(hosts.Host(tmp_path)) as host:
+    with (
+        hosts.pid_namespace() as namespace,
+        contextlib.closing(hosts.Host(tmp_path, namespace=namespace)) as host,
+    ):
         yield host
 
 

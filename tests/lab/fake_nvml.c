@@ -5,6 +5,7 @@
  * $FAKE_NVML_IDLE=1 makes device 1 sit idle.
  * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power and temperature answer
  * NOT_SUPPORTED, as MIG devices and some consumer cards do.
+ * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
  * A call not defined here raises NVMLError_FunctionNotFound, as on an old driver. */
 #include <stdint.h>
 #include <stdio.h>
@@ -12,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15 };
 typedef void *Device;
 
 static unsigned count(void) {
@@ -25,7 +26,12 @@ static unsigned count(void) {
   return n;
 }
 static unsigned index_of(Device d) { return (uintptr_t)d - 1; }
-static int reading(unsigned *out, unsigned value) {
+static int is_lost(Device d) {
+  const char *path = getenv("FAKE_NVML_LOST");
+  return path && index_of(d) == 1 && access(path, F_OK) == 0;
+}
+static int reading(Device d, unsigned *out, unsigned value) {
+  if (is_lost(d)) return GPU_IS_LOST;
   if (getenv("FAKE_NVML_UNSUPPORTED")) return NOT_SUPPORTED;
   *out = value;
   return OK;
@@ -40,7 +46,7 @@ int nvmlDeviceGetCount_v2(unsigned *n) { *n = count(); return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned i, Device *d) {
   if (i >= count()) return INVALID_ARGUMENT;
   *d = (Device)(uintptr_t)(i + 1);
-  return OK;
+  return is_lost(*d) ? GPU_IS_LOST : OK;
 }
 /* GPU-<hash of host and index>-0000-4000-8000-<index> */
 int nvmlDeviceGetUUID(Device d, char *s, unsigned n) {
@@ -65,15 +71,16 @@ int nvmlDeviceGetMinorNumber(Device d, unsigned *i) { *i = index_of(d); return O
 int nvmlDeviceGetName(Device d, char *s, unsigned n) { snprintf(s, n, "Fake V100-32GB"); return OK; }
 int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { return NOT_SUPPORTED; }
 int nvmlDeviceGetMemoryInfo(Device d, unsigned long long *m) {
+  if (is_lost(d)) return GPU_IS_LOST;
   m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull) << 30; m[1] = m[0] - m[2];
   return OK;
 }
 int nvmlDeviceGetUtilizationRates(Device d, unsigned *u) {
   u[1] = 10;
-  return reading(u, getenv("FAKE_NVML_IDLE") && index_of(d) == 1 ? 0 : 70 + index_of(d));
+  return reading(d, u, getenv("FAKE_NVML_IDLE") && index_of(d) == 1 ? 0 : 70 + index_of(d));
 }
-int nvmlDeviceGetPowerUsage(Device d, unsigned *mw) { return reading(mw, 200000); }
-int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *c) { return reading(c, 60); }
+int nvmlDeviceGetPowerUsage(Device d, unsigned *mw) { return reading(d, mw, 200000); }
+int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *c) { return reading(d, c, 60); }
 int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *n, void *infos) { *n = 0; return OK; }
 /* Even devices sit next to CPU 0, odd ones next to CPU 1; all on memory node 0. */
 int nvmlDeviceGetCpuAffinity(Device d, unsigned words, unsigned long *mask) {

@@ -26,7 +26,7 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 PREEMPTION = ("--conf", "PreemptType=preempt/partition_prio", "--conf", "PreemptMode=REQUEUE")
 _OWNER = "LAB_OWNER"
-_TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter")
+_TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep")
 
 
 def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: float = 0.02) -> T:
@@ -79,8 +79,14 @@ class Background:
 class Host:
     """Runs commands in one folder, and knows every process that stems from them."""
 
-    def __init__(self, folder: Path, cluster: "Cluster | None" = None) -> None:
+    def __init__(
+        self, folder: Path, cluster: "Cluster | None" = None, namespace: int | None = None
+    ) -> None:
         self.folder, self.cluster = folder, cluster
+        init = cluster.pid if cluster else namespace
+        # The words that run a command in this host's namespaces.
+        self.enter = ["nsenter", f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
+        self.enter += ["env", "-C", str(folder)]
         self._owner = uuid.uuid4().hex
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = ("SLURM", "PSBOOT", "CUDA", "PYTHONUNBUFFERED", "OMP_", "TF_")
@@ -94,8 +100,7 @@ class Host:
         }
 
     def start(self, *argv: object, **env: str) -> Background:
-        enter = self.cluster.enter(self.folder) if self.cluster else []
-        return Background([*enter, *map(str, argv)], {**self.env, **env}, self.folder)
+        return Background([*self.enter, *map(str, argv)], {**self.env, **env}, self.folder)
 
     def run(self, *argv: object, **env: str) -> Result:
         return self.start(*argv, **env).wait()
@@ -193,6 +198,14 @@ class Host:
         """Add the partition `hi`, whose jobs preempt others in a lab started with PREEMPTION."""
         self.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
 
+    def stop_controller(self) -> None:
+        self.run("scontrol", "shutdown", "slurmctld")
+        wait_for(lambda: self.run("pgrep", "-x", "slurmctld").code, every=0.1)
+
+    def start_controller(self, *options: str) -> None:
+        self.run("slurmctld", *options)
+        wait_for(lambda: self.run("scontrol", "ping").code == 0, every=0.1)
+
     def close(self) -> None:
         if self.cluster and (jobs := self.run("squeue", "-h", "--format=%i").text.split()):
             self.run("scancel", *jobs)
@@ -207,8 +220,19 @@ class Cluster(NamedTuple):
     pid: int
     env: dict[str, str]
 
-    def enter(self, folder: Path) -> list[str]:
-        return ["nsenter", f"--target={self.pid}", "-m", "-u", "-n", "-p", "env", "-C", str(folder)]
+
+@contextlib.contextmanager
+def pid_namespace() -> Iterator[int | None]:
+    """Yield the first process of a namespace that no stray signal can leave. It needs root."""
+    if os.geteuid() != 0:
+        yield None
+        return
+    # The shell reaps orphans only while it waits for a child.
+    argv = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", "echo; cat; :"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not (holder.stdout and holder.stdout.readline()):
+            raise RuntimeError("cannot make a PID namespace")
+        yield psutil.Process(holder.pid).children()[0].pid
 
 
 def why_no_cluster() -> str | None:

@@ -13,7 +13,6 @@ PLAIN = "--framework=plain"
 @pytest.mark.parametrize("how", ["--bind", "--preload=json", "--nobind"])
 def test_workers_run_beside_their_gpus(slurm, how):
     probe = slurm.probe("""
-        mark("memory", open("/proc/self/numa_maps").read().split()[1] if os.path.exists("/proc/self/numa_maps") else "")
         describe()
         await_marks("seen", 3)
     """)
@@ -22,10 +21,20 @@ def test_workers_run_beside_their_gpus(slurm, how):
     seen, everywhere = slurm.marks("seen"), sorted(os.sched_getaffinity(0))
     expected = [everywhere] * 3 if how == "--nobind" else [everywhere, [0], [1]]
     assert [task["cpus"] for task in seen.values()] == expected
-    assert slurm.marks("memory")["worker-1"] in ("", "default" if how == "--nobind" else "prefer:0")
     env = seen["worker-1"]["env"]
     threads = max(1, len(everywhere) // 3) if how == "--nobind" else 1
     assert (env["OMP_NUM_THREADS"], env["MKL_NUM_THREADS"]) == (str(threads), "5")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/numa_maps"), reason="needs a NUMA kernel")
+@pytest.mark.parametrize(
+    ("how", "policy"),
+    [("--bind", "prefer:0"), ("--preload=json", "prefer:0"), ("--nobind", "default")],
+)
+def test_workers_prefer_their_gpus_memory(slurm, how, policy):
+    probe = slurm.probe("mark('memory', open('/proc/self/numa_maps').read().split()[1])")
+    assert slurm.launch(PLAIN, how, *probe).wait().code == 0
+    assert slurm.marks("memory")["worker-0"] == policy
 
 
 def test_jemalloc_is_loaded(slurm):

@@ -77,7 +77,7 @@ def test_a_terminal_gets_the_live_view(local, driver, no_color):
     }
     screen, terminal = pty.openpty()
     argv = [sys.executable, "-m", "psboot", "--run_name=x", "--backend=local", *PLAIN, *probe]
-    with subprocess.Popen(argv, stdout=terminal, cwd=local.folder, env=env) as run:
+    with subprocess.Popen([*local.enter, *argv], stdout=terminal, env=env) as run:
         shown, awaited = "", ["all tasks are running"] if no_color else ["step 3 of 9", "71%"]
         while not all(words in shown for words in awaited):
             shown += os.read(screen, 65536).decode(errors="replace")
