@@ -36,7 +36,7 @@ def _names(size: int) -> list[str]:
 
 async def _coordinate(run_dir: str, size: int) -> None:
     folder = RunFolder(run_dir)
-    recorder = Recorder(run_dir, EventLog(folder).append, len)
+    recorder = Recorder(run_dir, EventLog(folder), len)
     service = Service(_settings(run_dir, size), run_dir, _names(size), recorder, RunView())
     print(await service.server.listen("127.0.0.1", credentials.load(folder, "") or b""), flush=True)
     await service.finished()

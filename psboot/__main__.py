@@ -4,9 +4,24 @@ import os
 import sys
 
 
+def _fill_closed_streams() -> None:
+    """Or the next file to be opened would take a stream's number, and get its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)  # noqa: FBT003
+        name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]
+        setattr(sys, name, open(descriptor, mode, encoding="utf-8"))  # noqa: SIM115
+    os.close(descriptor)
+
+
 def main() -> None:
+    _fill_closed_streams()
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        print("psboot: the current folder has been removed. Change to another.", file=sys.stderr)
+        sys.exit(2)
     # `python -m` puts the user's folder first, where a queue.py would replace the standard one.
-    if sys.path[0] == os.getcwd() and __name__ == "__main__":
+    if sys.path[0] == here and __name__ == "__main__":
         sys.path.append(sys.path.pop(0))
     match sys.argv[1:]:
         # Agents skip flag parsing: the launcher did it, and every import is paid on every node.

@@ -1,9 +1,11 @@
-"""Finding and killing processes through /proc.
+"""Finding and signalling processes through /proc.
 
 psutil would cost each agent 4 MB and the watchdog its independence from site-packages.
 """
 
 import contextlib
+import ctypes
+import errno
 import os
 import signal
 import time
@@ -12,6 +14,14 @@ from typing import NamedTuple
 
 # Set for everything an agent starts, to find processes that left their session and parent.
 MARKER = "PSBOOT_OWNER"
+_PIDFD_SEND_SIGNAL = 424  # The same on every architecture.
+
+
+class ProcessId(NamedTuple):
+    """Names one process for good: a later one may get its pid, but not its start time too."""
+
+    pid: int
+    started: int
 
 
 class Stat(NamedTuple):
@@ -22,6 +32,12 @@ class Stat(NamedTuple):
     parent: int
     session: int
     started: int
+    # Clock ticks on a CPU, those of its reaped children included.
+    cpu_ticks: int
+
+    @property
+    def id(self) -> ProcessId:
+        return ProcessId(self.pid, self.started)
 
 
 def read(pid: int, name: str) -> bytes:
@@ -38,40 +54,85 @@ def stat(pid: int) -> Stat | None:
     # A zombie with several threads is still tearing down, and may hold ports and GPU memory.
     if not words or (words[0] in (b"Z", b"X") and int(words[17]) <= 1):
         return None
-    return Stat(pid, words[0].decode(), int(words[1]), int(words[3]), int(words[19]))
+    ticks = sum(map(int, words[11:15]))
+    return Stat(pid, words[0].decode(), int(words[1]), int(words[3]), int(words[19]), ticks)
+
+
+def find(process: ProcessId) -> Stat | None:
+    """Return None if the process is gone, even if another has its pid now."""
+    found = stat(process.pid)
+    return found if found and found.id == process else None
+
+
+def field(pid: int, file: str, name: str) -> str:
+    """Return a `name: value` line's value from a file such as `status`, or "0"."""
+    lines = (line.partition(":") for line in os.fsdecode(read(pid, file)).splitlines())
+    return next((value.strip() for key, _, value in lines if key == name), "0")
+
+
+def has_signal(pid: int, mask: str, number: int) -> bool:
+    """Tell whether a signal is in a mask such as SigCgt, the signals that have a handler."""
+    return bool(int(field(pid, "status", mask), 16) >> (number - 1) & 1)
+
+
+def arguments(pid: int) -> list[str]:
+    return os.fsdecode(read(pid, "cmdline")).split("\0")
 
 
 def is_marked(pid: int, prefix: str) -> bool:
-    return f"\0{MARKER}={prefix}".encode() in b"\0" + read(pid, "environ")
+    """Tell whether a process has our marker. A job that a task submitted only inherited it."""
+    environ, job = b"\0" + read(pid, "environ"), os.environ.get("SLURM_JOB_ID")
+    if b"\0SLURM_JOB_ID=" in environ and f"\0SLURM_JOB_ID={job}\0".encode() not in environ:
+        return False
+    return f"\0{MARKER}={prefix}".encode() in environ
 
 
-def family(is_root: Callable[[Stat], bool], spare: Collection[int] = ()) -> list[Stat]:
-    """Return the processes that `is_root` picks and all their descendants, parents first."""
+def everyone() -> list[Stat]:
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    everyone = [found for pid in pids if pid not in spare and (found := stat(pid))]
+    return sorted(filter(None, map(stat, pids)), key=lambda found: (found.started, found.pid))
+
+
+def family(
+    is_root: Callable[[Stat], bool],
+    spare: Collection[ProcessId] = (),
+    among: Collection[Stat] | None = None,
+) -> list[Stat]:
+    """Return the processes that `is_root` picks and all their descendants, parents first."""
     children: dict[int, list[Stat]] = {}
     members: list[Stat] = []
-    for process in sorted(everyone, key=lambda process: (process.started, process.pid)):
-        (members if is_root(process) else children.setdefault(process.parent, [])).append(process)
+    for found in everyone() if among is None else among:
+        if found.id not in spare:
+            (members if is_root(found) else children.setdefault(found.parent, [])).append(found)
     for member in members:
         members.extend(children.pop(member.pid, ()))
     return members
 
 
-def send(pid: int, number: int) -> None:
-    """Signal a process, or a group if `pid` is negative. It may be gone already."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+def send(process: ProcessId, number: int) -> None:
+    """Signal a process if it is still there, and never a later one with its pid."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        # The handle stays with the process that had the pid when it was opened.
+        handle = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if find(process) and not _send_through(handle, number):
+                os.kill(process.pid, number)  # Linux before 5.1: the check above must do.
+        finally:
+            os.close(handle)
 
 
-def kill_family(
-    is_root: Callable[[Stat], bool], spare: Collection[int] = (), patience: float = 20
-) -> list[int]:
+def _send_through(handle: int, number: int) -> bool:
+    # conda's Python has no signal.pidfd_send_signal.
+    call = map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, handle, number, 0, 0))
+    was_sent = ctypes.CDLL(None, use_errno=True).syscall(*call) == 0
+    return was_sent or ctypes.get_errno() == errno.ESRCH
+
+
+def kill_all(members: Callable[[], list[Stat]], patience: float = 20) -> list[Stat]:
     """Kill until nothing is left, since processes may fork meanwhile. Returns the survivors."""
-    deadline, pause = time.monotonic() + patience, 0.002
-    while (members := family(is_root, spare)) and time.monotonic() < deadline:
-        for member in members:
-            send(member.pid, signal.SIGKILL)
+    pause = 0.002
+    while (left := members()) and patience > 0:
+        for member in left:
+            send(member.id, signal.SIGKILL)
         time.sleep(pause)
-        pause = min(pause * 2, 0.1)
-    return [member.pid for member in members]
+        patience, pause = patience - pause, min(pause * 2, 0.1)
+    return left

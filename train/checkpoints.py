@@ -1,8 +1,8 @@
 """TensorFlow checkpoints, written by the chief alone."""
 
-import glob
 import itertools
 import os
+import re
 import sys
 
 import tensorflow as tf
@@ -12,6 +12,9 @@ from train.replica import Replica
 
 v1 = tf.compat.v1
 _KEPT = 3
+_OWN_FILE = re.compile(
+    r"(?P<name>model\.ckpt-\d+)\.(index|data-\d+-of-\d+)(?P<unfinished>\.tempstate\d+)?"
+)
 
 
 class Checkpoints:
@@ -67,11 +70,14 @@ class Checkpoints:
         prefix = os.path.join(self._folder, f"model.ckpt-{step}")
         feed = (os.fsencode(prefix), step, gradients)
         self._session.run(self._save, dict(zip(self._inputs, feed, strict=True)))
-        self._saved_step, self._kept = step, [*self._kept, prefix][-_KEPT:]
+        kept = [*self._kept, prefix]
+        self._saved_step, self._kept, dropped = step, kept[-_KEPT:], kept[:-_KEPT]
         names = [os.path.basename(path) for path in self._kept]
         v1.train.update_checkpoint_state(self._folder, names[-1], names)
-        # This also removes what a killed attempt left half written.
-        for path in glob.glob(os.path.join(glob.escape(self._folder), "model.ckpt-*.*")):
-            if os.path.basename(path).rsplit(".")[1] not in (name.rsplit(".")[1] for name in names):
-                os.remove(path)
+        # Only our own files go: older checkpoints, and what a killed attempt left half written.
+        old = {os.path.basename(path) for path in dropped} - set(names)
+        for file in os.listdir(self._folder):
+            match = _OWN_FILE.fullmatch(file)
+            if match and (match["name"] in old or match["unfinished"]):
+                os.remove(os.path.join(self._folder, file))
         return step

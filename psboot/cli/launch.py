@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,7 +15,8 @@ from psboot.cli.settings_from_flags import settings_from
 from psboot.control import credentials
 from psboot.display.console import say, write
 from psboot.errors import UsageError
-from psboot.launch.foreground import STOP_SIGNALS, run_foreground
+from psboot.launch.agents import Agents
+from psboot.launch.foreground import SIGNALS, run_foreground
 from psboot.launch.streams import Signals
 from psboot.plan.command import task_command
 from psboot.plan.settings import Settings
@@ -23,9 +24,12 @@ from psboot.runs import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
+from psboot.runs.run import Run, RunLock
 from psboot.runs.snapshot import Snapshot
+from psboot.runs.snapshot_copy import CodeFolder
+from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, call
-from psboot.slurm.jobs import Job
+from psboot.slurm.jobs import Claim, Job
 from psboot.slurm.request import (
     Request,
     client_environment,
@@ -33,6 +37,9 @@ from psboot.slurm.request import (
     sbatch_request,
     srun_request,
 )
+
+# A controller that is slow to answer sbatch may still be working on the request.
+_SEARCH_SECONDS = 10
 
 
 def launch(arguments: Sequence[str]) -> int:
@@ -45,9 +52,10 @@ def launch(arguments: Sequence[str]) -> int:
     # These take as long as the questions to Slurm, and need none of the answers.
     with ThreadPoolExecutor() as pool:
         key = pool.submit(credentials.generate)
-        submitted = pool.submit(describe_submission, settings.submission, arguments)
+        submitted = pool.submit(describe_submission, settings, arguments)
         preflight.check_can_continue(settings, resume=own["resume"])
         target = choose_target(settings, own)
+        home = pool.submit(_cluster_name, target.settings)
         snapshot = Snapshot(folder) if own["snapshot"] else None
         if snapshot:
             target = replace(target, settings=snapshot.applied_to(target.settings))
@@ -65,18 +73,38 @@ def launch(arguments: Sequence[str]) -> int:
     env: Mapping[str, str] = snapshot.environment(os.environ) if snapshot else os.environ
     if settings.backend == "slurm":
         env = client_environment(env, new_job=not settings.in_allocation)
-    with _claimed(settings, resume=own["resume"]):
-        if snapshot:
-            snapshot.copy()
-        signals = Signals(STOP_SIGNALS)  # From here on, a Ctrl-C must leave a true record.
-        credentials.store(folder, settings.submission, key.result())
+    with _claimed(settings, resume=own["resume"]) as (lock, past):
+        for note in _prepare_work_dir(settings, snapshot, past):
+            say(note)
+        signals = Signals(SIGNALS)  # From here on, a Ctrl-C must leave a true record.
+        folder = folder.pinned()
         folder.write_settings(settings)
-        log = EventLog(folder)
-        log.add(submitted.result())
+        credentials.store(folder, settings.submission, key.result())
+        log = EventLog(folder, settings.submission)
+        log.add(replace(submitted.result(), site=home.result()))
         log.reserve_space()
         if settings.detach:
-            return _detach(invocation, request, env, log)
-    return run_foreground(settings, request.argv, env, signals)
+            return _detach(invocation, settings, request, env, log)
+    return run_foreground(settings, folder, Agents(settings, request.argv, env), signals, lock)
+
+
+def _cluster_name(settings: Settings) -> str:
+    with contextlib.suppress(SlurmError):
+        return site.cluster_name() if settings.backend == "slurm" else ""
+    return ""
+
+
+def _prepare_work_dir(settings: Settings, snapshot: Snapshot | None, past: Run | None) -> list[str]:
+    notes, copied_at = [], 0.0
+    if past and (submitted := past.view.submitted):
+        was_snapshot = past.settings.work_dir != submitted.work_dir
+        copied_at = past.view.submitted_at if was_snapshot else 0
+        if was_snapshot != bool(snapshot):
+            notes.append(
+                f"the run last worked in {past.settings.work_dir}, and now in {settings.work_dir}: "
+                "files that it saved under its working folder stay where they are"
+            )
+    return notes + (snapshot.copy(copied_at) if snapshot else [])
 
 
 def _request(target: Target) -> Request:
@@ -99,18 +127,21 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _claimed(settings: Settings, *, resume: bool) -> Iterator[None]:
-    """Make the run folder ours. If the submission then fails, a new folder is removed again."""
+def _claimed(settings: Settings, *, resume: bool) -> Iterator[tuple[RunLock, Run | None]]:
+    """Make the run folder ours. If the submission is then refused, a new folder is removed."""
     folder = RunFolder(settings.run_dir)
     is_new, is_ours = not os.path.lexists(folder.path), False
     try:
         folder.create()
-        preflight.lock_run(settings, resume=resume)
-        is_ours = True
-        yield
+        lock = RunLock(folder)
+        if not lock.is_held:
+            raise preflight.still_live(settings)  # noqa: TRY301
+        # Another launcher may have come and gone since the first look.
+        is_ours = is_new and not folder.exists()
+        yield lock, preflight.check_can_continue(settings, resume=resume)
     except BaseException as error:
-        if is_new and is_ours:
-            shutil.rmtree(folder.path, ignore_errors=True)
+        if is_ours:
+            _remove_own_files(folder)
         if isinstance(error, OSError):
             raise UsageError(
                 f"cannot write the run folder: {error}. Choose another --base_folder."
@@ -118,14 +149,61 @@ def _claimed(settings: Settings, *, resume: bool) -> Iterator[None]:
         raise
 
 
-def _detach(invocation: Invocation, request: Request, env: Mapping[str, str], log: EventLog) -> int:
+def _remove_own_files(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):
+        CodeFolder(folder).update({}, {})
+    own = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
+    for path in own:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    for path in (folder.train, folder.logs, folder.gpu, folder.meta, folder.code, folder.path):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+
+
+def _submit(settings: Settings, request: Request, env: Mapping[str, str]) -> Job | None:
+    """Return the job, or None if Slurm may have it but cannot say. Raises SlurmError."""
     try:
-        job = Job.from_sbatch(call(request.argv, env, request.script, timeout=120))
+        return Job.from_sbatch(call(request.argv, env, request.script, timeout=120))
+    except SlurmError as failure:
+        claim = Claim(settings.submission, settings.run_name, os.geteuid())
+        deadline = time.monotonic() + _SEARCH_SECONDS * failure.unanswered
+        while True:
+            try:
+                if job := Job.find(claim):
+                    return job
+                is_known = True
+            except SlurmError:
+                is_known = not failure.unanswered
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(1)
+        if is_known:
+            raise
+        return None
+
+
+def _detach(
+    invocation: Invocation,
+    settings: Settings,
+    request: Request,
+    env: Mapping[str, str],
+    log: EventLog,
+) -> int:
+    try:
+        job = _submit(settings, request, env)
     except SlurmError as error:
         reason = f"sbatch did not take the job: {error}"
         log.add(events.Ended("failed", events.Failure("setup", reason)))
         raise UsageError(reason) from None
-    log.add(events.Queued(job.id, job.cluster))
+    if job is None:
+        say(
+            "Slurm stopped answering, and may have taken the job all the same. Once it is back, "
+            "`psboot status` and `psboot cancel` will find it."
+        )
+        return 1
+    with contextlib.suppress(OSError):  # The job is found by its comment too.
+        log.add(events.Queued(job.id, job.cluster))
     own = invocation.own
     run = [own["run_name"]]
     if own.on_command_line("base_folder"):

@@ -22,6 +22,10 @@ def run(arguments: Sequence[str]) -> int:
         # The reader, such as `head`, has seen enough. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"psboot: {where}{error.strerror or error}.", file=sys.stderr)
+        return 2
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

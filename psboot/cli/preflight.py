@@ -12,8 +12,9 @@ from psboot.plan.layout import cluster_of, expected_reports, node_slots, place_t
 from psboot.plan.settings import Settings
 from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Cluster, Context
-from psboot.runs.folder import RunFolder
-from psboot.runs.run import Run, take_lock
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.runs.remnants import remnants
+from psboot.runs.run import Run
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.request import Request, client_environment
@@ -40,15 +41,21 @@ def expected_contexts(target: Target) -> list[Context]:
     return [Context(task, cluster, 0, workers[task.node_rank], stage_dir, "TEMP") for task in tasks]
 
 
-def check_can_continue(settings: Settings, *, resume: bool) -> None:
+def check_can_continue(settings: Settings, *, resume: bool) -> Run | None:
+    """Refuse a run that is live, or whose files are another command's. Returns its past."""
     folder = RunFolder(settings.run_dir)
     if not folder.exists():
-        return
-    run = Run(folder)
-    if run.view.live:
-        raise _still_live(settings, f" ({run.doubt or run.view.state})")
-    has_work = os.path.isdir(folder.train) and os.listdir(folder.train)
-    if has_work and run.settings.given != settings.given and not resume:
+        return None
+    try:
+        run = Run(folder)
+    except DamagedRunError:
+        _check_nothing_runs(settings, folder)
+        if not resume and (_has_files(folder.train) or _has_files(folder.trials)):
+            raise
+        return None
+    if run.view.live and not run.original:
+        raise still_live(settings, f" ({run.doubt or run.view.state})")
+    if _has_files(folder.train) and run.settings.given != settings.given and not resume:
         lines = difflib.ndiff(_shown(run.settings), _shown(settings))
         changes = "\n".join(f"  {line}" for line in lines if line[0] in "+-")
         raise UsageError(
@@ -56,19 +63,26 @@ def check_can_continue(settings: Settings, *, resume: bool) -> None:
             "Add --resume to continue from them, or choose another --run_name."
         )
 
+    return run
 
-def lock_run(settings: Settings, *, resume: bool) -> None:
-    if not take_lock(RunFolder(settings.run_dir)):
-        raise _still_live(settings)
-    # Another launcher may have come and gone since the first look.
-    check_can_continue(settings, resume=resume)
+
+def _has_files(path: str) -> bool:
+    return os.path.isdir(path) and bool(os.listdir(path))
+
+
+def _check_nothing_runs(settings: Settings, folder: RunFolder) -> None:
+    try:
+        if any(remnants(folder)):
+            raise still_live(settings)
+    except SlurmError as error:
+        raise UsageError(f"Slurm does not answer: {error}. Try again later.") from None
 
 
 def _shown(settings: Settings) -> list[str]:
     return [shlex.quote(word) for word in settings.given]
 
 
-def _still_live(settings: Settings, detail: str = "") -> UsageError:
+def still_live(settings: Settings, detail: str = "") -> UsageError:
     return UsageError(
         f"the run {settings.run_name} is still live{detail}. Choose another --run_name, or stop "
         f"it with `psboot cancel {shlex.quote(settings.run_name)}`."

@@ -15,6 +15,8 @@ from psboot.plan.frameworks import FRAMEWORKS
 from psboot.plan.placeholders import names_in
 from psboot.plan.settings import Axis, Settings
 from psboot.plan.sweep import parse_axes
+from psboot.runs.folder import RunFolder
+from psboot.runs.ownership import new_submission
 
 _AS_GIVEN = (
     *("detach", "append_flags", "framework", "num_nodes", "workers_per_node", "ps_port"),
@@ -31,7 +33,9 @@ def settings_from(invocation: Invocation) -> Settings:
     own, is_reference = invocation.own, not invocation.command
     name = checks.run_name(own["run_name"])
     run_dir = os.path.join(checks.absolute(own["base_folder"]), name)
-    checks.writable_folder(run_dir)
+    folder = RunFolder(run_dir)
+    for path in (run_dir, folder.meta, folder.logs):
+        checks.writable_folder(path)
     sweep = parse_axes(own["sweep"])
     _check_trainer(invocation, sweep)
     has_ps = FRAMEWORKS[own["framework"]].has_ps and not sweep
@@ -47,7 +51,7 @@ def settings_from(invocation: Invocation) -> Settings:
         **{flag: own[flag] for flag in _AS_GIVEN},
         run_name=name,
         run_dir=run_dir,
-        submission=os.urandom(6).hex(),
+        submission=new_submission(),
         use_gpus=own["gres"] != "none",
         python=sys.executable,
         work_dir=os.getcwd(),

@@ -1,4 +1,4 @@
-"""The two lines that every agent prints on stderr, for whoever started it."""
+"""The lines that an agent prints on stderr, for whoever started it."""
 
 import re
 from typing import Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from psboot.node.identity import Identity
 
 _LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) (\S*) (\S*)")
+NOTE_PREFIX = "psboot-agent note "
 
 
 class AgentLine(NamedTuple):
@@ -22,6 +23,11 @@ class AgentLine(NamedTuple):
 def agent_line(word: Literal["hello", "bye"], who: Identity) -> bytes:
     place = f"{who.rank} {who.name} {who.names[0]}"
     return f"psboot-agent {word} {place} {who.job_id} {who.step}\n".encode()
+
+
+def note_line(text: str) -> bytes:
+    """Return a note for the user that comes too late for the coordinator."""
+    return f"{NOTE_PREFIX}{' '.join(text.splitlines())}\n".encode(errors="replace")
 
 
 def parse_agent_line(line: str) -> AgentLine | None:

@@ -1,11 +1,13 @@
 """Choosing the root cause among everything that went wrong."""
 
+import enum
 import re
+import signal
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from psboot.control.hints import hint_for, lost_a_peer
+from psboot.control.hints import TRACEBACK, hint_for, lost_a_peer
 from psboot.control.messages import TaskExited
 from psboot.plan.settings import Settings
 from psboot.plan.tasks import Task
@@ -19,23 +21,62 @@ _WAITS_FOR_OTHERS = (
 )
 
 
+# A traceback that is older than this, or further from the end, was most likely survived.
+_TRACEBACK_SECONDS, _TRACEBACK_LINES = 300, 60
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class Evidence(enum.IntEnum):
+    """How much a failure looks like a cause, best first."""
+
+    CAUSE = enum.auto()
+    # It was in trouble before it was told to stop, though it had not exited.
+    DYING = enum.auto()
+    # It died of a lost connection.
+    FOLLOWER = enum.auto()
+
+
 @dataclass
 class Suspect:
-    """Something that went wrong at `time`. A follower looks like the effect of something else."""
+    """Something that went wrong at `time`."""
 
     time: float
     failure: Failure
-    is_follower: bool = False
+    evidence: Evidence = Evidence.CAUSE
 
 
 def root_cause(suspects: Sequence[Suspect]) -> Failure:
-    first = min(suspects, key=lambda suspect: (suspect.is_follower, suspect.time))
-    others = [s for s in suspects if s is not first and s.failure.kind == "task"]
-    return replace(first.failure, followers=len(others))
+    first = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time))
+    others = (s for s in suspects if s is not first and s.evidence is not Evidence.DYING)
+    return replace(first.failure, followers=sum(s.failure.kind == "task" for s in others))
+
+
+def with_early_leavers(
+    settings: Settings, failure: Failure, leavers: Sequence[Task], task_count: int
+) -> Failure:
+    """Bring in the tasks that exited with 0, if the others hung or lost a connection afterwards."""
+    is_effect = failure.kind == "task" and lost_a_peer(failure.last_lines, failure.exit_code)
+    if not leavers or not (is_effect or failure.kind == "hang"):
+        return failure
+    if is_effect and 2 * len(leavers) <= task_count:
+        first = leavers[0]
+        exited = TaskExited(first.name, 0, 0, 0)
+        return replace(
+            task_failure(settings, first, exited, "left early, with code 0"),
+            hint=f"The others still needed it: {failure.reason}, having lost a connection. "
+            "Uneven data or step counts make one task finish first.",
+            followers=failure.followers + 1,
+        )
+    names = listed((f"{task.name} on {task.node}" for task in leavers), 3)
+    return replace(failure, reason=f"{failure.reason}, after {names} had left with code 0")
 
 
 def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str = "") -> Failure:
     what = what or exit_words(exited.exit_code or 0)
+    hint = hint_for(exited.last_lines, exited.exit_code)
+    if exited.lost_gpus:
+        what += f", and its GPU {listed(exited.lost_gpus)} is lost"
+        hint = hint_for(["GPU is lost"])
     return Failure(
         "task",
         f"{task.name} on {task.node} {what}",
@@ -45,13 +86,44 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
         exited.exit_code,
         exited.last_lines,
         RunFolder(settings.run_dir).task_log(task.name),
-        hint_for(exited.last_lines, exited.exit_code),
+        hint,
     )
 
 
 def task_suspect(settings: Settings, task: Task, exited: TaskExited, time: float) -> Suspect:
-    is_follower = lost_a_peer(exited.last_lines, exited.exit_code)
-    return Suspect(time, task_failure(settings, task, exited), is_follower)
+    """Judge a task that failed by itself, and exited at `time`."""
+    if exited.exit_code == 1:  # Python may take long from an uncaught error to its exit.
+        time -= _seconds_since_error(exited) or 0
+    is_follower = lost_a_peer(exited.last_lines, exited.exit_code) and not exited.lost_gpus
+    evidence = Evidence.FOLLOWER if is_follower else Evidence.CAUSE
+    return Suspect(time, task_failure(settings, task, exited), evidence)
+
+
+def dying_suspect(
+    settings: Settings, task: Task, exited: TaskExited, time: float
+) -> Suspect | None:
+    """Judge a task that was told to stop: it may have been the first to fail, and slow to exit."""
+    code, since = exited.exit_code or 0, _seconds_since_error(exited)
+    if not code or lost_a_peer(exited.last_lines, 1):
+        return None
+    if since is not None:
+        ended_in_error = re.match(r"[\w.]*(Error|Exception)\b", exited.last_lines[-1])
+        evidence = Evidence.CAUSE if code == 1 and ended_in_error else Evidence.DYING
+        failure = task_failure(settings, task, exited, "raised an error, and was slow to exit")
+        return Suspect(time - since, replace(failure, hint=hint_for(exited.last_lines)), evidence)
+    # A handler of the stop signal exits with 0, 1 or 128 and more.
+    if 1 < code < 128 or -code in _CRASHES:
+        return Suspect(time, task_failure(settings, task, exited), Evidence.DYING)
+    return None
+
+
+def _seconds_since_error(exited: TaskExited) -> float | None:
+    """Return how long before its exit a task printed the traceback that its output ends with."""
+    if exited.raised_at is None or exited.time - exited.raised_at > _TRACEBACK_SECONDS:
+        return None
+    ending = exited.last_lines[-_TRACEBACK_LINES - 2 :]
+    is_last = "..." in ending or any(TRACEBACK in line for line in ending)
+    return max(0, exited.time - exited.raised_at) if is_last else None
 
 
 def node_failure(node: str, what: str) -> Failure:

@@ -4,17 +4,17 @@ import math
 import signal
 
 from psboot.control import blame, messages
-from psboot.control.blame import Suspect
+from psboot.control.backoff import QUICK_SECONDS, backoff_seconds
+from psboot.control.blame import Evidence, Suspect
 from psboot.control.crew import Crew
+from psboot.control.lingering import IDLE_SECONDS, Lingerers
 from psboot.control.shutdown import Shutdown
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of, place_tasks
 from psboot.plan.tasks import Task
 from psboot.runs import events
-from psboot.text import counted, listed
+from psboot.text import counted
 
-# How long workers may go on after a synchronous chief has succeeded.
-LINGER_SECONDS = 60
 # How long a failure that looks like an effect waits for its cause to show.
 SETTLE_SECONDS = 2
 _BY_TERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
@@ -26,6 +26,7 @@ class _Attempt:
     def __init__(self, crew: Crew, number: int) -> None:
         settings, framework = crew.settings, framework_of(crew.settings)
         self.number = number
+        self.began = crew.now
         self.tasks = {task.name: task for task in place_tasks(settings, crew.ordered_reports())}
         self.held = framework.chief if settings.synchronous else ""
         self.unready = self.tasks.keys() - {self.held} if self.held else set()
@@ -35,10 +36,14 @@ class _Attempt:
         self.last_active = {n: crew.now for n, task in self.tasks.items() if task.role != "ps"}
         self.steps: dict[str, int] = {}
         self.suspects: list[Suspect] = []
+        # Tasks that were told to stop, but may have been failing already.
+        self.dying: list[Suspect] = []
+        self.leavers: list[Task] = []
+        self.lingerers: Lingerers | None = None
+        self.alone_at = math.inf
         self.dumps: list[messages.TaskExited] | None = None
         self.hung_at = math.inf
         self.succeeded = False
-        self.outstayed = False
         self.deadlines = {"ready": crew.now + settings.ready_timeout} if self.held else {}
         self.shutdown = Shutdown(crew, number)
 
@@ -53,6 +58,8 @@ class ClusterPolicy:
         self._chief = framework_of(crew.settings).chief
         self._restarts_left = crew.settings.max_restarts
         self._interrupted = False
+        self._quick_failures = 0
+        self._restart_at: float | None = None
         self._attempt = _Attempt(crew, first_attempt)
 
     def start(self) -> None:
@@ -76,6 +83,8 @@ class ClusterPolicy:
                 for name in message.active:
                     if name in attempt.last_active:
                         attempt.last_active[name] = self._crew.now
+                if attempt.lingerers:
+                    attempt.lingerers.heard(message)
             case events.TaskStarted():
                 self._crew.record(message)
             case events.TaskReady() if message.task in attempt.alive:
@@ -101,26 +110,27 @@ class ClusterPolicy:
             self._stop()
         elif "ready" in due:
             self._not_ready_in_time()
-        elif "linger" in due:
-            attempt.succeeded = attempt.outstayed = not attempt.suspects
-            stuck_workers = listed(sorted(attempt.drivers))
-            note = f"stopping {stuck_workers}: still running a minute after the chief succeeded"
-            self._crew.record(events.Note(note))
-            self._stop()
         elif self._is_hung():
             attempt.dumps, attempt.hung_at = [], now
             attempt.shutdown.begin_with_stacks()
+        elif attempt.lingerers and not attempt.suspects:
+            attempt.lingerers.stop_idle(attempt.drivers)
+        elif now > attempt.alone_at and not attempt.suspects:
+            attempt.alone_at = math.inf
+            note = f"only {self._chief} is still running: the other workers have finished"
+            self._crew.record(events.Note(note))
         self._advance()
 
     def excuse(self, seconds: float) -> None:
         attempt = self._attempt
         attempt.shutdown.deadline += seconds
-        for times in (attempt.deadlines, attempt.last_active):
+        busy = attempt.lingerers.last_busy if attempt.lingerers else {}
+        for times in (attempt.deadlines, attempt.last_active, busy):
             times.update({name: time + seconds for name, time in times.items()})
 
     def interrupt(self, cause: str) -> None:
         attempt = self._attempt
-        if cause == "signal" and not attempt.outstayed:
+        if cause == "signal" and not (attempt.lingerers and attempt.lingerers.dismissed):
             # Slurm's TERM can reach the workers first, and they may exit 0 on it.
             attempt.succeeded = False
         self._interrupted = True
@@ -132,6 +142,9 @@ class ClusterPolicy:
     def fail(self, suspect: Suspect) -> None:
         attempt = self._attempt
         self._restarts_left = 0
+        if self._restart_at is not None:  # The last attempt's failure has been dealt with.
+            self._restart_at = None
+            attempt.suspects, attempt.dying, attempt.leavers = [], [], []
         self._suspect(suspect)
         self._stop()
         gone = {name for name in attempt.alive if attempt.tasks[name].node not in self._crew.heard}
@@ -144,31 +157,52 @@ class ClusterPolicy:
         attempt, crew = self._attempt, self._crew
         attempt.alive.discard(task.name)
         attempt.drivers.discard(task.name)
+        time, code = crew.own_time(task.node, exited.time), exited.exit_code
         if exited.asked:
-            crew.record(events.TaskEnded(task.name, "stopped", exited.exit_code))
+            crew.record(events.TaskEnded(task.name, "stopped", code))
             if attempt.dumps is not None:
                 attempt.dumps.append(exited)
+            elif attempt.lingerers and task.name in attempt.lingerers.dismissed:
+                self._succeed_if_done()
+            elif dying := blame.dying_suspect(self._settings, task, exited, time):
+                attempt.dying.append(dying)
             return
-        time = crew.own_time(task.node, exited.time)
-        code = exited.exit_code
         crew.record(events.TaskEnded(task.name, "failed" if code else "succeeded", code))
         if code:
             self._suspect(blame.task_suspect(self._settings, task, exited, time))
         elif task.name in attempt.unready:
             what = f"exited before it was ready (--ready={self._settings.ready})"
             self._suspect(Suspect(time, blame.task_failure(self._settings, task, exited, what)))
-        elif not attempt.drivers and not attempt.shutdown.begun and not attempt.suspects:
+        else:
+            attempt.leavers.append(task)
+            self._succeed_if_done()
+            if not attempt.shutdown.begun:
+                self._left_before_the_others(task)
+
+    def _succeed_if_done(self) -> None:
+        attempt = self._attempt
+        if not attempt.drivers and not attempt.shutdown.begun and not attempt.suspects:
             attempt.succeeded = True
             attempt.shutdown.clear()
-        elif task.name == self._chief and self._settings.synchronous:
-            attempt.deadlines["linger"] = crew.now + LINGER_SECONDS
+
+    def _left_before_the_others(self, task: Task) -> None:
+        attempt, crew, framework = self._attempt, self._crew, framework_of(self._settings)
+        if task.role != framework.driver:
+            note = f"{task.name} on {task.node} exited with code 0, while others may still need it"
+            crew.record(events.Note(note))
+        elif task.name == self._chief and (framework.has_ps or self._settings.synchronous):
+            left = [each for name, each in attempt.tasks.items() if name in attempt.drivers]
+            attempt.lingerers = Lingerers(crew, left)
+        elif attempt.drivers == {self._chief}:
+            # A chief that only writes its last checkpoint is not worth a word.
+            attempt.alone_at = crew.now + SETTLE_SECONDS
 
     def _suspect(self, suspect: Suspect) -> None:
         attempt = self._attempt
         if attempt.succeeded or self._interrupted:
             return
         attempt.suspects.append(suspect)
-        if suspect.is_follower and attempt.alive:
+        if suspect.evidence is Evidence.FOLLOWER and attempt.alive:
             attempt.deadlines.setdefault("settle", self._crew.now + SETTLE_SECONDS)
         else:
             self._stop()
@@ -182,9 +216,16 @@ class ClusterPolicy:
         attempt, crew = self._attempt, self._crew
         if self._settings.hang_timeout is None or attempt.held or attempt.deadlines:
             return False
+        if attempt.lingerers and self._is_winding_down(attempt.lingerers):
+            return False
         # A silent node is a matter for --node_timeout.
         quiet = crew.is_hung(max(attempt.last_active.values()))
         return quiet and not any(map(crew.is_overdue, crew.heard))
+
+    def _is_winding_down(self, lingerers: Lingerers) -> bool:
+        """Tell whether the idle rule, rather than --hang_timeout, has the say."""
+        is_early = self._crew.now <= lingerers.since + IDLE_SECONDS + SETTLE_SECONDS
+        return is_early or self._attempt.drivers <= lingerers.dismissed
 
     def _stop(self) -> None:
         self._attempt.drivers.discard(self._attempt.held)
@@ -208,19 +249,44 @@ class ClusterPolicy:
         attempt = self._attempt
         if attempt.dumps is not None:
             attempt.suspects.append(Suspect(attempt.hung_at, self._hang_failure(attempt.dumps)))
+            attempt.dumps = None
         if attempt.succeeded or not attempt.suspects:
             self.outcome = events.Outcome("succeeded" if attempt.succeeded else "interrupted")
             return
-        failure = blame.root_cause(attempt.suspects)
-        if self._interrupted and (self._restarts_left or failure.exit_code in _BY_TERM):
+        if self._restart_at is None:
+            failure = self._root_cause()
+            if self._restarts_left and not self._interrupted:
+                self._plan_restart(failure)
+            elif self._interrupted and (self._restarts_left or failure.exit_code in _BY_TERM):
+                self.outcome = events.Outcome("interrupted")
+            else:
+                self.outcome = events.Outcome("failed", failure)
+        elif self._interrupted:
             self.outcome = events.Outcome("interrupted")
-        elif self._restarts_left:
-            self._restarts_left -= 1
-            self._crew.record(events.Restarting(failure))
-            self._attempt = _Attempt(self._crew, attempt.number + 1)
+        if self._restart_at is not None and self._crew.now >= self._restart_at and not self.outcome:
+            self._restart_at, self._attempt = None, _Attempt(self._crew, attempt.number + 1)
             self.start()
-        else:
-            self.outcome = events.Outcome("failed", failure)
+
+    def _root_cause(self) -> events.Failure:
+        attempt = self._attempt
+        # A lost node needs no slow culprit to explain it.
+        dying = attempt.dying if all(s.failure.kind == "task" for s in attempt.suspects) else []
+        failure = blame.root_cause([*attempt.suspects, *dying])
+        name = f"{failure.role}-{failure.task}"
+        if any((s.failure.role, s.failure.task) == (failure.role, failure.task) for s in dying):
+            self._crew.record(events.TaskEnded(name, "failed", failure.exit_code))
+        return blame.with_early_leavers(
+            self._settings, failure, attempt.leavers, len(attempt.tasks)
+        )
+
+    def _plan_restart(self, failure: events.Failure) -> None:
+        crew = self._crew
+        is_quick = crew.now - self._attempt.began < QUICK_SECONDS
+        self._quick_failures = self._quick_failures + 1 if is_quick else 0
+        self._restarts_left -= 1
+        wait = backoff_seconds(self._quick_failures)
+        self._restart_at = crew.now + wait
+        crew.record(events.Restarting(failure, wait))
 
     def _hang_failure(self, dumps: list[messages.TaskExited]) -> events.Failure:
         attempt = self._attempt

@@ -7,6 +7,7 @@ from psboot.control.blame import Suspect, agent_ended, node_failure
 from psboot.control.crew import Crew, Policy
 from psboot.control.hints import hint_for
 from psboot.errors import UsageError
+from psboot.pauses import PauseDetector
 from psboot.plan.settings import Settings
 from psboot.runs import events
 from psboot.text import listed
@@ -27,13 +28,13 @@ class Coordinator:
         self._unprepared = set(names)
         self._lost: set[str] = set()
         self._join_deadline = now + settings.ready_timeout
-        self._last_tick = now
+        self._pauses = PauseDetector(now, 2 * TICK_SECONDS)
         self._notes: set[str] = set()
         self._gpus: dict[str, events.GpuReport] = {}
 
     def receive(self, now: float, node: str, message: messages.Message) -> None:
         crew = self.crew
-        crew.now = now
+        self._set_clock(now)
         if self.outcome or node in self._lost:
             return
         if node in crew.heard:
@@ -62,12 +63,16 @@ class Coordinator:
         self._check_policy()
 
     def instruct(self, now: float, instruction: messages.Instruction) -> None:
-        self.crew.now = now
+        self._set_clock(now)
         if self.outcome:
             return
         if isinstance(instruction, messages.AgentGone):
             node = self.crew.names[instruction.rank]
             self._lose(node, agent_ended(instruction.fate, had_joined=node in self.crew.reports))
+        elif isinstance(instruction, messages.PassOn):
+            self.crew.broadcast(instruction)
+        elif isinstance(instruction, messages.Credit):
+            return
         elif self._policy:
             self._policy.interrupt(instruction.cause)
         else:
@@ -76,9 +81,7 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         crew, settings = self.crew, self.crew.settings
-        crew.now = now
-        self._excuse_own_pause(now - self._last_tick - TICK_SECONDS)
-        self._last_tick = now
+        self._set_clock(now)
         if self.outcome:
             return
         silent = [node for node, heard in crew.heard.items() if now - heard > settings.node_timeout]
@@ -95,10 +98,11 @@ class Coordinator:
             self._fail(Suspect(now, events.Failure("node", reason, missing[0], hint=hint)))
         self._check_policy()
 
-    def _excuse_own_pause(self, seconds: float) -> None:
-        if seconds > 2 * TICK_SECONDS:
+    def _set_clock(self, now: float) -> None:
+        self.crew.now = now
+        if seconds := self._pauses.seconds_to_excuse(now):
             heard = self.crew.heard
-            heard.update({node: min(self.crew.now, at + seconds) for node, at in heard.items()})
+            heard.update({node: at + seconds for node, at in heard.items()})
             self._join_deadline += seconds
             if self._policy:
                 self._policy.excuse(seconds)

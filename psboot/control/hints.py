@@ -4,7 +4,19 @@ import re
 import signal
 from collections.abc import Sequence
 
+from psboot.runs.events import Failure
+
+TRACEBACK = "Traceback (most recent call last)"
+_BAD_GPU = (
+    r"uncorrectable (ECC|NVLink) error|ECC_UNCORRECTABLE|GPU is lost|fallen off the bus"
+    r"|busy or unavailable|no CUDA-capable device|GPU requires reset"
+)
+_FULL_DISK = r"No space left on device|Disk quota exceeded"
 _HINTS = (
+    (
+        _BAD_GPU,
+        "The GPU seems faulty: tell your admins, and keep off it with --slurm_arg=--exclude=NODE.",
+    ),
     (
         r"CUDA out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory"
         r"|OOM when allocating(?!.*CPU)|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED",
@@ -28,7 +40,7 @@ _HINTS = (
         "A Python module is missing: install it for the interpreter that the nodes run.",
     ),
     (
-        r"No space left on device|Disk quota exceeded",
+        _FULL_DISK,
         "A disk is full or over quota: free some space, or use another --base_folder.",
     ),
     (
@@ -57,6 +69,11 @@ def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
     return _KILLED if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
 
 
+def blames_the_node(lines: Sequence[str]) -> bool:
+    """Tell whether a failure reads like one of a GPU or a disk."""
+    return bool(re.search(f"{_BAD_GPU}|{_FULL_DISK}", "\n".join(lines[-12:])))
+
+
 def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
     """Tell whether a task seems to have died only because another one did."""
     if exit_code is not None and exit_code < 0 and exit_code != -signal.SIGABRT:
@@ -64,3 +81,12 @@ def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
     # Judge by the final exception alone: an earlier network warning proves nothing.
     raised = [at for at, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)]
     return bool(re.search(_LOST_PEER, "\n".join(lines[raised[-1] :] if raised else lines[-12:])))
+
+
+def error_line(failure: Failure) -> str:
+    """Return the one line that says most about a failure."""
+    raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    said = raised or failure.last_lines
+    # What a task happened to print before it was killed from outside explains nothing.
+    explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
+    return failure.reason + (f": {said[-1]}" if said and explains else "")

@@ -11,6 +11,7 @@ import grpc
 from psboot import codec
 from psboot.control import credentials, messages, wire
 from psboot.plan.layout import address
+from psboot.runs.events import GpuReport, Progress
 
 # Without the cap on the back-off, a server that starts late is noticed seconds late.
 CHANNEL_OPTIONS = (
@@ -41,7 +42,10 @@ class Link:
         self._ports: Sequence[int] = ()
 
     def send(self, message: messages.Message) -> None:
-        self._mailbox.post(codec.encode(message))
+        if isinstance(message, Progress | GpuReport):
+            self._mailbox.post_latest(getattr(message, "task", ""), codec.encode(message))
+        else:
+            self._mailbox.post(codec.encode(message))
 
     def beat(self, heartbeat: messages.Heartbeat) -> None:
         self._mailbox.beat(codec.encode(heartbeat))

@@ -18,10 +18,12 @@ class Hello:
 
 @dataclass
 class Heartbeat:
-    """A sign of life, naming the tasks that had output or progress since the last one."""
+    """A sign of life. It names the tasks that had output or progress since the last one."""
 
     time: float
     active: tuple[str, ...] = ()
+    # After WatchWorkload: the tasks that computed.
+    busy: tuple[str, ...] = ()
 
 
 @dataclass
@@ -45,6 +47,11 @@ class TaskExited:
     # After a Dump: where its main threads stood, and whether it was stopped by a signal.
     stood_at: tuple[str, ...] = ()
     was_frozen: bool = False
+    # When it last began a traceback; if it was asked, before that.
+    raised_at: float | None = None
+    lost_gpus: tuple[str, ...] = ()
+    # Some of a trial's processes outlast SIGKILL.
+    left_processes: bool = False
 
 
 @dataclass
@@ -92,7 +99,21 @@ class Release:
 
 @dataclass
 class Stop:
-    """Ask the driving tasks to stop, and kill them after the grace."""
+    """Ask one driving task, or all, to stop, and kill them after the grace."""
+
+    task: str = ""
+
+
+@dataclass
+class PassOn:
+    """Give the trainers a signal that the launcher got."""
+
+    signal: int
+
+
+@dataclass
+class WatchWorkload:
+    """From now on, say in each heartbeat which tasks compute."""
 
 
 @dataclass
@@ -129,6 +150,13 @@ class AgentGone:
     fate: str
 
 
+@dataclass
+class Credit:
+    """From the launcher: it has room for the live stream up to this byte."""
+
+    limit: int
+
+
 Message = (
     Hello
     | Heartbeat
@@ -145,8 +173,8 @@ Message = (
     | Frozen
     | Cleared
 )
-Order = Cluster | Start | Release | Stop | Freeze | Dump | Clear | Finish
-Instruction = Interrupt | AgentGone
+Order = Cluster | Start | Release | Stop | Freeze | Dump | Clear | PassOn | WatchWorkload | Finish
+Instruction = Interrupt | AgentGone | PassOn | Credit
 
 MESSAGES: dict[str, type[Message]] = codec.by_name(Message)
 ORDERS: dict[str, type[Order]] = codec.by_name(Order)

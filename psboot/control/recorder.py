@@ -1,59 +1,42 @@
 """Writes the coordinator's events to the log and to srun's output, without ever waiting."""
 
 import asyncio
-import queue
-import sys
+import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
 
+from psboot.background_writer import BackgroundWriter
 from psboot.node.threads import in_thread
 from psboot.runs import events
+from psboot.runs.event_log import EventLog
 
 _MAX_BACKLOG_BYTES = 1024 * 1024
-
-
-class _Writer:
-    """A thread in front of something that may be slow, full or gone."""
-
-    def __init__(self, write: Callable[[bytes], object]) -> None:
-        self._queued = self._written = 0
-        self._write = write
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, daemon=True)
-        self.thread.start()
-
-    @property
-    def backlog(self) -> int:
-        return self._queued - self._written
-
-    def put(self, line: bytes) -> None:
-        """Queue a line. An empty one ends the thread."""
-        self._queued += len(line)
-        self._lines.put(line)
-
-    def _run(self) -> None:
-        has_failed, lines = False, [b"\n"]
-        while all(lines):
-            lines = [self._lines.get()]
-            lines += [self._lines.get() for _ in range(self._lines.qsize())]
-            try:
-                self._write(b"".join(lines))
-            except OSError as error:
-                if not has_failed:
-                    print(f"cannot record events: {error}", file=sys.stderr)
-                has_failed = True
-            self._written += sum(map(len, lines))
+_RETRY_SECONDS = 1
+_SLOW_DISK_SECONDS = 60
+_SLOW_LAUNCHER_SECONDS = 5
 
 
 class Recorder:
-    """Sends every event live, and keeps the lasting ones in the log."""
+    """Sends every event live, and keeps the lasting ones in the log.
 
-    def __init__(
-        self, launch: str, log: Callable[[bytes], object], live: Callable[[bytes], object]
-    ) -> None:
+    `live` writes some bytes and returns their number. It is given no more than the launcher has
+    room for: srun would block on a launcher that is stopped, and so keep the nodes.
+    """
+
+    def __init__(self, launch: str, log: EventLog, live: Callable[[bytes], int]) -> None:
+        self.credited_at = 0.0
         self._launch = launch
-        self._log, self._live = _Writer(log), _Writer(live)
+        self._log, self._write_live = log, live
+        self._loop = asyncio.get_running_loop()
+        self._log_has_failed = False
+        self._sent, self._limit = 0, math.inf
+        self._credit = threading.Condition()
+        self._to_log = BackgroundWriter(
+            self._append, lambda: _RETRY_SECONDS if log.unwritten else None
+        )
+        self._to_launcher = BackgroundWriter(self._send)
         self._started = time.monotonic()
         self._next_progress = 0.0
         self._unlogged_progress: events.Progress | None = None
@@ -62,15 +45,13 @@ class Recorder:
         if isinstance(event, events.Outcome) and self._unlogged_progress:
             self.record(self._unlogged_progress)
         line = events.Record.now(event, self._launch).line()
-        self._log.put(line)
-        self._live.put(line)
+        self._to_log.put(line)
+        self._to_launcher.put(line)
 
-    def show(self, event: events.Event) -> bool:
-        """Send an event live only. Returns False if the reader is too far behind to take it."""
-        if self._live.backlog > _MAX_BACKLOG_BYTES:
-            return False
-        self._live.put(events.Record.now(event, self._launch).line())
-        return True
+    def show(self, event: events.Event) -> None:
+        """Send an event live only, unless the reader is too far behind to take it."""
+        if self._to_launcher.backlog <= _MAX_BACKLOG_BYTES:
+            self._to_launcher.put(events.Record.now(event, self._launch).line())
 
     def progress(self, event: events.Progress) -> None:
         """Log progress ever more rarely, so that a week of it stays small."""
@@ -83,9 +64,32 @@ class Recorder:
             self._unlogged_progress = None
             self.record(event)
 
+    def credit(self, limit: int) -> None:
+        """Allow the live stream up to this byte. May be called from any thread."""
+        with self._credit:
+            self._limit, self.credited_at = limit, time.monotonic()
+            self._credit.notify()
+
     async def close(self) -> None:
-        self._log.put(b"")
-        self._live.put(b"")
-        await asyncio.gather(
-            in_thread(self._log.thread.join, 60), in_thread(self._live.thread.join, 5)
-        )
+        await in_thread(self._to_log.close, _SLOW_DISK_SECONDS)
+        if lines := self._log.unwritten:
+            unlogged = events.Unlogged(lines.decode())
+            self._to_launcher.put(events.Record.now(unlogged, self._launch).line())
+        await in_thread(self._to_launcher.close, _SLOW_LAUNCHER_SECONDS)
+
+    def _append(self, lines: bytes) -> None:
+        try:
+            self._log.append(lines)
+        except OSError as error:
+            if not self._log_has_failed:
+                said = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
+                self._loop.call_soon_threadsafe(self.record, events.Note(said))
+            self._log_has_failed = True
+
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # The launcher is gone.
+            while data:
+                with self._credit:
+                    self._credit.wait_for(lambda: self._limit > self._sent)
+                count = self._write_live(data[: int(min(len(data), self._limit - self._sent))])
+                self._sent, data = self._sent + count, data[count:]

@@ -85,7 +85,8 @@ class Server:
                 if isinstance(message, messages.Heartbeat):
                     mailbox.beat()
                 if message:
-                    self._deliver(node, message)
+                    # Through the loop, which reports an error where gRPC would swallow it.
+                    asyncio.get_running_loop().call_soon(self._deliver, node, message)
         finally:
             writer.cancel()
             if self._streams.get(node) is writer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 
@@ -38,9 +39,14 @@ class Service:
         self._settings = settings
         self._coordinator = Coordinator(settings, names, time.monotonic(), policy)
         self._concluded = asyncio.Event()
+        self.concluded_at = math.inf
         self._progress_from = ""
         self._next_sign_of_life = 0.0
         self._timer = asyncio.get_running_loop().call_soon(self._tick)
+
+    @property
+    def outcome(self) -> events.Outcome | None:
+        return self._coordinator.outcome
 
     def instruct(self, instruction: messages.Instruction) -> None:
         self._coordinator.instruct(time.monotonic(), instruction)
@@ -85,4 +91,5 @@ class Service:
         crew.orders.clear()
         crew.events.clear()
         if self._coordinator.outcome:
+            self.concluded_at = min(self.concluded_at, time.monotonic())
             self._concluded.set()

@@ -1,7 +1,6 @@
 """What both ends of an agent's stream share: its address, its frames and their redelivery."""
 
 import asyncio
-import itertools
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator
@@ -13,6 +12,8 @@ MAX_ORDER_BYTES = 64 * 1024 * 1024
 QUIET_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0))
 # Below Linux's ephemeral range, which starts at 32768.
 _PORTS = range(20011, 32000)
+# Payloads that a later one outdates are held back while this many await their acknowledgement.
+_WINDOW = 32
 
 
 def candidate_ports(launch: str) -> list[int]:
@@ -29,13 +30,27 @@ class Mailbox:
     def __init__(self) -> None:
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
-        self._received = 0
+        self._received = self._confirmed = 0
+        self._latest: dict[str, bytes] = {}
         self._beat: bytes | None = None
         self._wake = asyncio.Event()
 
     def post(self, payload: bytes) -> None:
+        self._release_latest()
         self._unacknowledged.append(payload)
         self._wake.set()
+
+    def post_latest(self, key: str, payload: bytes) -> None:
+        """Post a payload that the next with its key may replace, so that no flood builds up."""
+        self._latest[key] = payload
+        if len(self._unacknowledged) < _WINDOW:
+            self._release_latest()
+
+    def _release_latest(self) -> None:
+        if self._latest:
+            self._unacknowledged += self._latest.values()
+            self._latest.clear()
+            self._wake.set()
 
     def beat(self, payload: bytes = b"") -> None:
         """Send an unnumbered frame, replacing one that is still waiting."""
@@ -43,6 +58,7 @@ class Mailbox:
         self._wake.set()
 
     def frame(self, number: int, payload: bytes) -> bytes:
+        self._confirmed = self._received
         return b"%d %d %b" % (number, self._received, payload)
 
     def accept(self, frame: bytes) -> bytes:
@@ -51,8 +67,12 @@ class Mailbox:
         while self._acknowledged < acknowledged and self._unacknowledged:
             self._unacknowledged.popleft()
             self._acknowledged += 1
+        if len(self._unacknowledged) < _WINDOW:
+            self._release_latest()
         if number == self._received + 1:
             self._received = number
+            if number - self._confirmed >= _WINDOW // 2 and self._beat is None:
+                self.beat()
             return payload
         return b"" if number else payload
 
@@ -63,13 +83,12 @@ class Mailbox:
         sent = 0
         while wake is self._wake:
             sent = max(sent, self._acknowledged)
-            unsent = itertools.islice(self._unacknowledged, sent - self._acknowledged, None)
-            if (payload := next(unsent, None)) is not None:
-                sent += 1
-                yield self.frame(sent, payload)
-            elif self._beat is not None:
+            if self._beat is not None:  # First, so that it never waits behind a backlog.
                 payload, self._beat = self._beat, None
                 yield self.frame(0, payload)
+            elif sent - self._acknowledged < len(self._unacknowledged):
+                sent += 1
+                yield self.frame(sent, self._unacknowledged[sent - self._acknowledged - 1])
             else:
                 wake.clear()
                 await wake.wait()

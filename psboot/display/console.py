@@ -3,19 +3,28 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 
+from psboot.background_writer import BackgroundWriter
 from psboot.display.narration import narrate, notice
 from psboot.plan.settings import Settings
 from psboot.runs import events
 from psboot.runs.view import RunView
 from psboot.text import printable
 
+_MAX_BACKLOG_BYTES = 4 * 1024 * 1024
+
 
 def write(text: str) -> None:
+    _write_out(_encoded(text))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(sys.stdout.encoding, errors="replace")
+
+
+def _write_out(data: bytes) -> None:
     """Write to stdout, which may be gone after a hang-up; the run must end in order even then."""
     with contextlib.suppress(OSError):
-        data = text.encode(sys.stdout.encoding, errors="replace")
         while data:
             data = data[os.write(1, data) :]
 
@@ -25,17 +34,21 @@ def say(text: str) -> None:
 
 
 class PlainConsole:
-    """A line for each step, between the chief's own lines."""
+    """A line for each step, between the chief's own lines. Only `close` waits for the reader."""
 
     def __init__(self, settings: Settings, *, shows_output: bool = True) -> None:
         self._settings = settings
         self._shows_output = shows_output
-        self._is_mid_line = False
+        self._is_mid_line = self._is_skipping = False
+        self._stdout = BackgroundWriter(_write_out)
 
     def observe(self, view: RunView, record: events.Record) -> None:
         event = record.event
         if isinstance(event, events.Output):
-            if event.text and self._shows_output:
+            was_skipping, self._is_skipping = self._is_skipping, self._is_behind
+            if self._is_skipping and not was_skipping:
+                self.say("nobody reads this output, so some is left out; the log has all of it")
+            elif event.text and self._shows_output and not self._is_skipping:
                 self._show_output(event.text)
         elif line := notice(self._settings, view, event) or self._narrate(view, event):
             self.say(line)
@@ -47,14 +60,28 @@ class PlainConsole:
         self.write(f"psboot: {printable(text)}\n")
 
     def write(self, text: str) -> None:
-        write("\n" + text if self._is_mid_line else text)
+        self._put("\n" + text if self._is_mid_line else text)
         self._is_mid_line = False
+
+    def end_view(self) -> None:
+        """Make way for the summary."""
+
+    def close(self) -> None:
+        self.end_view()
+        self._stdout.close()
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._stdout.backlog > _MAX_BACKLOG_BYTES
+
+    def _put(self, text: str) -> None:
+        self._stdout.put(_encoded(text))
 
     def _narrate(self, view: RunView, event: events.Event) -> str | None:
         return narrate(self._settings, view, event)
 
     def _show_output(self, text: str) -> None:
-        write(text)
+        self._put(text)
         self._is_mid_line = not text.endswith("\n")
 
 
@@ -63,15 +90,9 @@ def is_terminal() -> bool:
     return is_capable and sys.stdout.isatty()
 
 
-@contextlib.contextmanager
-def open_console(settings: Settings) -> Iterator[PlainConsole]:
+def open_console(settings: Settings) -> "contextlib.closing[PlainConsole]":
     if not is_terminal():
-        yield PlainConsole(settings)
-        return
+        return contextlib.closing(PlainConsole(settings))
     from psboot.display.live import LiveConsole  # rich is slow to import.
 
-    console = LiveConsole(settings)
-    try:
-        yield console
-    finally:
-        console.close()
+    return contextlib.closing(LiveConsole(settings))

@@ -1,8 +1,8 @@
 """The live view."""
 
-import contextlib
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from psboot.display.console import PlainConsole, write
+from psboot.display.console import PlainConsole
 from psboot.display.phase import phase, staging_progress, trial_states
 from psboot.plan.settings import Settings
 from psboot.plan.sweep import grid_size
@@ -37,7 +37,7 @@ class LiveConsole(PlainConsole):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._live = Live(
-            console=Console(highlight=False, file=_Stdout(), force_terminal=True),  # type: ignore[arg-type]
+            console=Console(highlight=False, file=_Stdout(self._put), force_terminal=True),  # type: ignore[arg-type]
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,
@@ -48,7 +48,7 @@ class LiveConsole(PlainConsole):
         self._live.start()
 
     def refresh(self, view: RunView) -> None:
-        if time.monotonic() < self._next_redraw:
+        if time.monotonic() < self._next_redraw or self._is_behind:
             return
         lines, newline, unfinished = self._unshown.rpartition("\n")
         self._unshown = unfinished[-4096:]
@@ -67,10 +67,10 @@ class LiveConsole(PlainConsole):
             return
         self._unshown += "\n" + text if self._unshown[-1:] not in ("", "\n") else text
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
+    def end_view(self) -> None:
+        if self._live.is_started:
             self._live.stop()
-        super()._show_output(self._unshown or "\n")
+            super()._show_output(self._unshown or "\n")
 
     def _narrate(self, view: RunView, event: events.Event) -> None:
         """The view shows all of it."""
@@ -80,12 +80,12 @@ class LiveConsole(PlainConsole):
 
 
 class _Stdout:
-    """A file for rich that survives a hang-up."""
+    """A file for rich that never blocks, and survives a hang-up."""
 
     encoding = "utf-8"
 
-    def write(self, text: str) -> None:
-        write(text)
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self.write = write
 
     def flush(self) -> None:
         """Nothing is buffered."""
@@ -136,6 +136,8 @@ def _table(*headings: str) -> Table:
 
 
 def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
+    if any(use.lost for use in uses):
+        return "lost", ""
     busy = [use.utilization for use in uses if use.utilization is not None]
     used = sum(use.memory_used or 0 for use in uses)
     total = sum(use.memory_total or 0 for use in uses)

@@ -17,7 +17,8 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
         case events.Note():
             return event.text
         case events.Restarting():
-            return f"{event.failure.reason}; restarting all tasks"
+            wait = f" in {event.wait:g} s, since they keep failing" if event.wait else ""
+            return f"{event.failure.reason}; restarting all tasks{wait}"
         case events.Requeued():
             return f"back in the queue: {event.reason}"
         case events.Interrupted():

@@ -6,13 +6,15 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
+from psboot.control.hints import error_line
 from psboot.display.summary import explain, how_to_go_on
-from psboot.display.trials import error_line, parameter_words, trial_rows
+from psboot.display.trials import parameter_words, trial_rows
 from psboot.runs.run import Run
 from psboot.runs.usage import IDLE_BELOW_PERCENT, Usage
 from psboot.text import duration, printable
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
+TITLE_END = ": psboot report</title>"
 _MOST_TRIALS = 5000
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -39,7 +41,7 @@ def report_page(run: Run, *, can_plot: bool) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{name}: psboot report</title><style>{_STYLE}</style>",
+        f"<title>{name}{TITLE_END}<style>{_STYLE}</style>",
         f'<h1>{name} <span class="{_text(view.state)}">{_text(view.state)}</span></h1>',
         _figures(run, usage),
         *_failures(run),
@@ -123,7 +125,9 @@ def _sweep(run: Run) -> Iterator[str]:
     if not run.settings.sweep:
         return
     trials = run.view.all_tasks(run.settings)
-    yield "<h2>Trials</h2>" + _table(trial_rows(run.settings, trials[:_MOST_TRIALS]))
+    rows, problems = trial_rows(run.settings, trials[:_MOST_TRIALS])
+    yield "<h2>Trials</h2>" + _table(rows)
+    yield from (f"<p>{_text(problem)}</p>" for problem in problems)
     if len(trials) > _MOST_TRIALS:
         yield f"<p>These are the first {_MOST_TRIALS:,}; <code>psboot status</code> lists all.</p>"
     if failed := [f"{parameter_words(t)}: {error_line(t.failure)}" for t in trials if t.failure]:

@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
+from psboot.control.hints import error_line
 from psboot.display.table import table
-from psboot.display.trials import error_line, parameter_words, trial_rows
+from psboot.display.trials import parameter_words, trial_rows
 from psboot.plan.settings import Settings
 from psboot.runs.events import Failure, GpuUse
 from psboot.runs.usage import IDLE_BELOW_PERCENT
@@ -19,7 +20,8 @@ def summary(settings: Settings, view: RunView) -> list[str]:
     trial_failures = []
     if settings.sweep:
         trials = view.all_tasks(settings)
-        lines += table(trial_rows(settings, [trial for trial in trials if trial.task.node]))
+        rows, problems = trial_rows(settings, [trial for trial in trials if trial.task.node])
+        lines += [*table(rows), *(f"psboot: {problem}" for problem in problems)]
         trial_failures = [
             f"failed with {parameter_words(trial)}: {error_line(trial.failure)}"
             for trial in trials
@@ -72,6 +74,8 @@ def _gpus(uses: Sequence[GpuUse]) -> list[str]:
     else:
         rows.append([f"all {len(uses):,}", "", *_figures(uses)])
     lines = table(rows)
+    if lost := [_name(use) for use in uses if use.lost]:
+        lines.append(f"psboot: {counted(len(lost), 'GPU')} fell off the bus: {listed(lost)}")
     if idle := [_name(use) for use in uses if _sat_idle(use)]:
         lines.append(
             f"psboot: {counted(len(idle), 'GPU')} sat idle (no task, or under "
@@ -88,6 +92,8 @@ def _figures(uses: Sequence[GpuUse]) -> tuple[str, str]:
     means = [use.mean_utilization for use in uses if use.mean_utilization is not None]
     peaks = [use.peak_memory for use in uses if use.peak_memory is not None]
     mean = f"{sum(means) / len(means):.0f}%" if means else "unknown"
+    if all(use.lost for use in uses):
+        mean = "lost"
     return mean, size(max(peaks)) if peaks else "unknown"
 
 

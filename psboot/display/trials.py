@@ -1,44 +1,41 @@
 """A sweep's table, for the terminal and for the report."""
 
-import re
-import signal
 from collections.abc import Sequence
 
 from psboot.plan.settings import Settings
-from psboot.runs.events import Failure
 from psboot.runs.folder import RunFolder
-from psboot.runs.results import trial_numbers
+from psboot.runs.results import Result, trial_result
 from psboot.runs.view import TaskView
+
+_MOST_PROBLEMS = 5
 
 
 def parameter_words(trial: TaskView) -> str:
     return " ".join(f"{name}={value}" for name, value in trial.task.parameters.items())
 
 
-def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> list[list[str]]:
-    """Return a heading, then a row for each trial with its parameters and results."""
+def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
+    """Return a heading and a row for each trial, and what was wrong with their results."""
     folder, names = RunFolder(settings.run_dir), [axis.name for axis in settings.sweep]
     results = [
-        trial_numbers(folder, trial.task.index) if trial.state == "succeeded" else {}
+        trial_result(folder, trial.task.index) if trial.state == "succeeded" else Result({})
         for trial in trials
     ]
-    measures = list(dict.fromkeys(name for result in results for name in result))
+    measures = list(dict.fromkeys(name for result in results for name in result.numbers))
     rows = [["trial", "state", *names, *measures]]
     for trial, result in zip(trials, results, strict=True):
         values = [trial.task.parameters[name] for name in names]
-        numbers = [_number(result.get(name)) for name in measures]
+        numbers = [_number(result.numbers.get(name)) for name in measures]
         rows.append([str(trial.task.index), trial.state, *values, *numbers])
-    return rows
+    problems = [
+        f"trials/{trial.task.index}/result.json {result.problem}"
+        for trial, result in zip(trials, results, strict=True)
+        if result.problem
+    ]
+    if len(problems) > _MOST_PROBLEMS:
+        problems[_MOST_PROBLEMS:] = [f"and so on: {len(problems):,} results have a problem"]
+    return rows, problems
 
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def error_line(failure: Failure) -> str:
-    """Return the one line that says most about a failure."""
-    raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
-    said = raised or failure.last_lines
-    # What a task happened to print before it was killed from outside explains nothing.
-    explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
-    return failure.reason + (f": {said[-1]}" if said and explains else "")

@@ -121,7 +121,11 @@ def _folder(node: str, token: str) -> Finding:
 
 def _gpus(node: str) -> Iterator[Finding]:
     entries = entries_of(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    if unknown := [entry for entry in entries if Card(entry).read()["memory_total"] is None]:
+    if lost := [entry for entry in entries if Card(entry).is_lost()]:
+        yield Finding(
+            "FAIL", node, f"GPU {listed(lost)} has fallen off the bus", "Tell your admins."
+        )
+    elif unknown := [entry for entry in entries if Card(entry).read()["memory_total"] is None]:
         fix = "Run nvidia-smi on this node, and tell your admins if it fails."
         yield Finding("FAIL", node, f"the driver does not answer for GPU {listed(unknown)}", fix)
     elif entries:

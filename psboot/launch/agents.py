@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from psboot import codec
 from psboot.control.messages import Instruction
 from psboot.node.identity import LOCAL_RANK_VARIABLE
-from psboot.node.startup import CANCEL_SIGNAL
+from psboot.node.signals import CANCEL_SIGNAL
 from psboot.plan.settings import Settings
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job
@@ -24,10 +24,11 @@ def start_process(
     """Start srun or a local agent, out of the terminal's reach: Ctrl-C is ours to interpret."""
     before_exec: Callable[[], object] | None = None
     if argv[0] == "srun":
-        # If we are killed, a single INT makes a waiting srun leave the queue. A running one
-        # goes on, and the coordinator, whose stdin has closed, stops the run in good order.
+        # If we are killed, ALRM makes a waiting srun leave the queue. A running one ignores it, and
+        # the coordinator, whose stdin has closed, stops the run in good order. INT would not do:
+        # the signal can come once for each of our threads, and a second INT kills the tasks.
         prctl = ctypes.CDLL(None).prctl
-        before_exec = lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGINT))  # noqa: E731
+        before_exec = lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGALRM))  # noqa: E731
     return subprocess.Popen(
         argv,
         stdin=subprocess.PIPE,
@@ -37,7 +38,7 @@ def start_process(
         cwd=folder,
         env=env,
         start_new_session=True,
-        preexec_fn=before_exec,  # noqa: PLW1509 - no other thread runs by now
+        preexec_fn=before_exec,  # noqa: PLW1509 - it takes no lock that a thread could hold
     )
 
 

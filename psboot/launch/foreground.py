@@ -2,34 +2,38 @@
 
 import signal
 import time
-from collections.abc import Mapping, Sequence
 
+from psboot.control.messages import PassOn
 from psboot.display.console import open_console
 from psboot.display.summary import summary
 from psboot.launch.agents import Agents
 from psboot.launch.streams import Signals
 from psboot.launch.supervisor import Supervisor
+from psboot.node.signals import USER_SIGNALS
 from psboot.plan.settings import Settings
 from psboot.runs import events
 from psboot.runs.conclusion import EXIT_CODES
+from psboot.runs.folder import RunFolder
+from psboot.runs.run import RunLock
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS)
 _MAX_QUEUE_CHECK_SECONDS = 30
 
 
 def run_foreground(
-    settings: Settings, argv: Sequence[str], env: Mapping[str, str], signals: Signals
+    settings: Settings, folder: RunFolder, agents: Agents, signals: Signals, lock: RunLock
 ) -> int:
-    """Start the agents, show the run, and return the exit status."""
-    agents = Agents(settings, argv, env)
+    """Show the run until it ends, and return the exit status."""
     with open_console(settings) as console:
-        supervisor = Supervisor(settings, agents, signals, console.observe)
+        supervisor = Supervisor(settings, folder, agents, signals, console.observe)
         view = supervisor.view
         next_check, pause, interrupts = 0.0, 1, 0
         while supervisor.running:
             for number in signals.take():
                 interrupts += number == signal.SIGINT
-                if not view.cancel_requested:
+                if number in USER_SIGNALS:
+                    agents.tell(PassOn(number))
+                elif not view.cancel_requested:
                     supervisor.stop(events.Interrupted("cancelled", by="user"))
                 elif number == signal.SIGINT and interrupts > 1:
                     console.say("killing all tasks")
@@ -44,5 +48,11 @@ def run_foreground(
             console.refresh(view)
         ended, _ = supervisor.conclusion()
         supervisor.record(ended)
-    console.write("".join(f"{line}\n" for line in summary(settings, view)))
+        if problem := supervisor.finish_log():
+            console.say(problem)
+        console.end_view()
+        console.write("".join(f"{line}\n" for line in summary(settings, view)))
+        # All that is left is to wait for the reader, which must hold up nobody else.
+        lock.release()
+        signals.restore()
     return EXIT_CODES.get(ended.state, 1)

@@ -1,11 +1,16 @@
 """Lines from several processes, and signals, in one wait."""
 
+import contextlib
+import fcntl
 import os
 import selectors
 import signal
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+_F_SETPIPE_SZ, _F_GETPIPE_SZ = 1031, 1032
+_PIPE_BYTES = 1024 * 1024
 
 
 class Line(NamedTuple):
@@ -28,6 +33,13 @@ class Streams:
                     stream, selectors.EVENT_READ, (index, stream is process.stderr)
                 )
                 self._unfinished[stream.fileno()] = b""
+        # The coordinator's stream: how much of it has been read, and how much more the pipe holds.
+        self.live_bytes = self.live_room = 0
+        for stream in filter(None, (processes[0].stderr, processes[0].stdout)):
+            with contextlib.suppress(OSError):  # Past the user's quota of pipe memory.
+                fcntl.fcntl(stream, _F_SETPIPE_SZ, _PIPE_BYTES)
+            # Writes that do not fill a page can waste up to half of it.
+            self.live_room = fcntl.fcntl(stream, _F_GETPIPE_SZ) // 2
 
     @property
     def open(self) -> bool:
@@ -42,6 +54,7 @@ class Streams:
                 continue
             source, is_stderr = key.data
             chunk = os.read(key.fd, 1024 * 1024)
+            self.live_bytes += len(chunk) if key.data == (0, False) else 0
             *lines, self._unfinished[key.fd] = (self._unfinished[key.fd] + chunk).split(b"\n")
             yield from (Line(source, is_stderr, line) for line in lines)
             if not chunk:
@@ -58,10 +71,15 @@ class Signals:
     def __init__(self, numbers: Iterable[int]) -> None:
         self.descriptor, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer)
-        for number in numbers:
+        self._earlier = {number: signal.getsignal(number) for number in numbers}
+        for number in self._earlier:
             # Under nohup, a hang-up stays ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda _number, _frame: None)
+
+    def restore(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
 
     def take(self) -> bytes:
         """Return the numbers of the signals that came since the last call."""

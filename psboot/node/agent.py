@@ -1,7 +1,6 @@
 """One node's agent: joins the coordinator, keeps in touch, and ends when it should."""
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -11,10 +10,14 @@ from psboot.control.link import Link
 from psboot.errors import UsageError
 from psboot.node.children import Children
 from psboot.node.runner import Runner
-from psboot.node.setup import Workspace, set_up
-from psboot.node.startup import CANCEL_SIGNAL, Startup
+from psboot.node.setup import set_up
+from psboot.node.signals import CANCEL_SIGNAL, STOP_SIGNALS, USER_SIGNALS
+from psboot.node.startup import Startup
 from psboot.node.task import Outlets
-from psboot.node.threads import in_thread
+from psboot.node.threads import in_background, in_thread
+from psboot.node.witness import SignalWitness
+from psboot.node.workspace import Workspace, make_held
+from psboot.pauses import PauseDetector
 from psboot.runs import events
 from psboot.text import signal_name
 
@@ -44,6 +47,7 @@ class Agent:
         # None if the coordinator dismissed us, else why we leave by ourselves.
         self._leaving: asyncio.Future[str | None] = loop.create_future()
         self._signalled = False
+        self._witness = SignalWitness(children)
 
     async def run(self, coordinator_port: int | None) -> str | None:
         """Serve until the run ends. Returns the problem if it did not end by order."""
@@ -51,16 +55,8 @@ class Agent:
             [coordinator_port] if coordinator_port else wire.candidate_ports(self._startup.launch)
         )
         coordinator, host = await asyncio.wrap_future(self._startup.hosts)
-        chores = [
-            asyncio.create_task(work)
-            for work in (
-                self._link.run(coordinator, ports),
-                self._join(host),
-                self._keep_in_touch(),
-            )
-        ]
-        for chore in chores:
-            chore.add_done_callback(lambda done: done.cancelled() or done.result())
+        for work in (self._link.run(coordinator, ports), self._join(host), self._keep_in_touch()):
+            in_background(work)
         problem = await self._leaving
         if self._runner:
             if problem:
@@ -69,6 +65,9 @@ class Agent:
         return problem
 
     def on_signal(self, number: int) -> None:
+        if number in USER_SIGNALS:
+            in_background(self._pass_on(number))
+            return
         if self._runner:
             self._runner.expect_exits()
         if number != CANCEL_SIGNAL and not self._signalled:
@@ -82,6 +81,10 @@ class Agent:
         if not self._leaving.done():
             self._leaving.set_result(problem)
 
+    async def _pass_on(self, number: int) -> None:
+        if self._runner and not await self._witness.also_got(number):
+            await self._runner.pass_on(number)
+
     def _obey(self, order: messages.Order) -> None:
         if isinstance(order, messages.Finish):
             self.leave(None)
@@ -91,17 +94,19 @@ class Agent:
     async def _join(self, host: str) -> None:
         startup, workspace = self._startup, self._workspace
         try:
-            os.mkdir(workspace.scratch, 0o700)
-            await in_thread(workspace.remove_earlier)
+            make_held(workspace.scratch)
+            notes = await in_thread(workspace.remove_abandoned)
+            if startup.identity.job_id:
+                await self._witness.start()
             setup = await in_thread(set_up, self._settings, startup.identity, host, startup.environ)
-            self._runner = Runner(self._settings, setup, workspace, self._children, self._outlets)
+            self._runner = Runner(startup, setup, workspace, self._children, self._outlets)
         except (OSError, UsageError) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
         if self._signalled:
             return
         self._link.send(messages.Joined(setup.report, time.time()))
-        for note in setup.notes:
+        for note in (*notes, *setup.notes):
             self._outlets.note(note)
         self._runner.begin(startup.log("out"))
 
@@ -109,14 +114,13 @@ class Agent:
         settings, link = self._settings, self._link
         interval = settings.heartbeat_interval
         awake_since = last_dialled = time.monotonic()
+        pauses = PauseDetector(last_dialled, interval)
         while True:
-            active = self._runner.take_active() if self._runner else ()
-            link.beat(messages.Heartbeat(time.time(), active))
-            due = time.monotonic() + interval
+            link.beat(self._runner.heartbeat() if self._runner else messages.Heartbeat(time.time()))
             await asyncio.sleep(interval)
             now = time.monotonic()
-            if now - due > interval + 0.5:
-                awake_since = now  # We stood still ourselves, so the silence proves nothing.
+            if excused := pauses.seconds_to_excuse(now):
+                awake_since = max(awake_since, link.last_heard or 0) + excused
             silence = now - max(awake_since, link.last_heard or 0)
             limit = settings.node_timeout if link.last_heard else settings.ready_timeout
             if silence > limit:
@@ -135,16 +139,16 @@ class Agent:
         return self._startup.identity.names[0]
 
 
-def forward_signals(agent: Agent, children: Children, signals: set[signal.Signals]) -> None:
+def forward_signals(agent: Agent, children: Children) -> None:
     """Turn the signals that every thread blocks into calls on the event loop."""
     loop = asyncio.get_running_loop()
 
     def wait() -> None:
         while True:
-            number = signal.sigwait(signals)
+            number = signal.sigwait({*STOP_SIGNALS, *USER_SIGNALS, signal.SIGCHLD})
             if number == signal.SIGCHLD:
                 loop.call_soon_threadsafe(children.reap)
             else:
                 loop.call_soon_threadsafe(agent.on_signal, number)
 
-    in_thread(wait)
+    in_background(in_thread(wait))

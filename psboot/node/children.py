@@ -4,17 +4,25 @@ import asyncio
 import contextlib
 import ctypes
 import os
-from collections.abc import Collection
+from typing import NamedTuple
 
 from psboot import procfs
 from psboot.node.threads import in_thread
 from psboot.node.watchdog import Watchdog
+from psboot.procfs import ProcessId, Stat
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+class Child(NamedTuple):
+    """A process that the agent started."""
+
+    id: ProcessId
+    exit_code: "asyncio.Future[int]"
+
+
 class Children:
-    """Orphans of tasks are adopted by the agent, so nothing can slip out of its tree."""
+    """The agent's process tree. It adopts the orphans of tasks, so that nothing slips out."""
 
     def __init__(self, watchdog: Watchdog) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -23,11 +31,11 @@ class Children:
         # A task may exit before the thread that started it has told us its id.
         self._unclaimed: dict[int, int] = {}
         self._starting = 0
-        self._sessions: set[int] = set()
-        self._reaped = asyncio.Event()
+        self._leaders: set[ProcessId] = set()
+        self._helpers: set[ProcessId] = set()
 
-    async def adopt(self, start: "asyncio.Future[int]") -> "tuple[int, asyncio.Future[int]]":
-        """Return the id of a process that is being started, and its future exit code."""
+    async def adopt(self, start: "asyncio.Future[int]", *, is_helper: bool = False) -> Child:
+        """Take charge of a process that is being started. A helper outlasts the attempts."""
         self._starting += 1
         try:
             pid = await start
@@ -36,14 +44,25 @@ class Children:
             self._starting -= 1
             if not self._starting:
                 self._unclaimed.clear()
-        exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        # Until we reap it, the pid is this child's. One that has exited matches no process.
+        found = procfs.stat(pid) if early is None else None
+        child = Child(found.id if found else ProcessId(pid, -1), asyncio.Future())
         if early is None:
-            self._exits[pid] = exit_code
+            self._exits[pid] = child.exit_code
         else:
-            exit_code.set_result(early)
-        self._sessions.add(pid)
-        self._watchdog.watch(self._sessions)
-        return pid, exit_code
+            child.exit_code.set_result(early)
+        if is_helper:
+            self._helpers.add(child.id)
+            child.exit_code.add_done_callback(lambda _: self.forget(child.id))
+        self._leaders.add(child.id)
+        self._watchdog.watch(self._leaders)
+        return child
+
+    def forget(self, leader: ProcessId) -> None:
+        """Tell the watchdog that a session is no longer ours."""
+        self._leaders.discard(leader)
+        self._helpers.discard(leader)
+        self._watchdog.watch(self._leaders)
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -53,30 +72,10 @@ class Children:
                     self._exits.pop(pid).set_result(code)
                 elif self._starting:
                     self._unclaimed[pid] = code
-        self._reaped.set()
 
-    async def group_ended(self, group: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            while True:
-                os.killpg(group, 0)
-                self._reaped.clear()
-                # The group's last member may be reaped by a parent that is outside it.
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._reaped.wait(), 1)
-
-    async def kill_remains(self, session: int, marker: str) -> None:
-        """Kill what one task left behind."""
-        agent = os.getpid()
-
-        def belongs(found: procfs.Stat) -> bool:
-            is_orphan = found.parent == agent and procfs.is_marked(found.pid, marker)
-            return is_orphan or found.session == session
-
-        await in_thread(procfs.kill_family, belongs)
-        self._sessions.discard(session)
-        self._watchdog.watch(self._sessions)
-
-    async def kill_all(self, spare: Collection[int] = ()) -> list[int]:
-        """Kill every descendant but `spare` and theirs. Returns those that would not die."""
-        agent = os.getpid()
-        return await in_thread(procfs.kill_family, lambda found: found.parent == agent, spare)
+    async def kill_all(self, *, helpers_too: bool) -> list[Stat]:
+        """Kill the descendants, and return those that would not die."""
+        agent, spare = os.getpid(), () if helpers_too else self._helpers
+        return await in_thread(
+            procfs.kill_all, lambda: procfs.family(lambda found: found.parent == agent, spare)
+        )

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from psboot.node import fork_safety, fresh_start
+from psboot.node.signals import USER_SIGNALS
 
 _AGENT_DESCRIPTOR = 3
 
@@ -21,7 +22,7 @@ def main() -> None:
     del sys.path[0]  # Where psboot was found.
     kind, target, *modules = sys.argv[1:]
     # Slurm may signal every process; this one lasts as long as its agent.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, *USER_SIGNALS})
     agent = socket.socket(fileno=_AGENT_DESCRIPTOR)
     agent.set_inheritable(False)
     first_env = dict(os.environ)

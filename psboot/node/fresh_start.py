@@ -1,5 +1,6 @@
 """Makes a forked process look like a newly started interpreter, and runs the task in it."""
 
+import ctypes
 import importlib
 import importlib.machinery
 import os
@@ -9,6 +10,8 @@ import sys
 from typing import Any
 
 from psboot.node.placement import bind_this_thread
+from psboot.node.signals import USER_SIGNALS
+from psboot.procfs import MARKER
 
 
 def set_import_path(kind: str, target: str) -> None:
@@ -22,6 +25,7 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     os.dup2(out, 1)
     os.dup2(out, 2)
     os.close(out)
+    _rewrite_marker(request["env"][MARKER])
     # Only the difference, so that what the imports put in the environment stays.
     os.environ.update({k: v for k, v in request["env"].items() if first_env.get(k) != v})
     for name in first_env.keys() - request["env"].keys():
@@ -35,10 +39,20 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     if kind == "script" and "{psboot." in sys.path[0]:
         set_import_path(kind, target)
     if request["shielded"]:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in (signal.SIGTERM, *USER_SIGNALS):
+            signal.signal(number, signal.SIG_IGN)
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, USER_SIGNALS)
     _run_as_main(kind, target)
+
+
+def _rewrite_marker(marker: str) -> None:
+    """Put the task's marker over the preloader's, in the first environment, which /proc shows."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if (place := getenv(MARKER.encode())) and len(ctypes.string_at(place)) >= len(marker):
+        ctypes.memmove(place, marker.encode(), len(marker))
 
 
 def _reseed() -> None:

@@ -34,6 +34,17 @@ def _nvml() -> Any:
     return pynvml
 
 
+def _is_lost(function: str, argument: object) -> bool:
+    nvml = _nvml()
+    if nvml is None or argument is None:
+        return False
+    try:
+        getattr(nvml, function)(argument)
+    except nvml.NVMLError as error:
+        return bool(error.value == nvml.NVML_ERROR_GPU_IS_LOST)
+    return False
+
+
 def _ask(function: str, *arguments: object) -> Any:
     """Call NVML. No driver, no support, no permission and a lost card all give None."""
     nvml = _nvml()
@@ -53,6 +64,14 @@ class Card:
         self.uuid = _uuid_of(entry)
         self._handle = _ask("nvmlDeviceGetHandleByUUID", self.uuid)
 
+    def is_lost(self) -> bool:
+        """Tell whether the driver says that the card has fallen off the bus."""
+        if self._handle:
+            return _is_lost("nvmlDeviceGetMemoryInfo", self._handle)
+        if self.entry.isdecimal():
+            return _is_lost("nvmlDeviceGetHandleByIndex", int(self.entry))
+        return _is_lost("nvmlDeviceGetHandleByUUID", self.entry)
+
     def cpus(self) -> frozenset[int]:
         words = _ask("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()
         bits = ((at, word, bit) for at, word in enumerate(words) if word for bit in range(64))
@@ -67,7 +86,7 @@ class Card:
         return read_cpu_list(f"/sys/bus/pci/devices/{device}/local_cpulist")
 
     def read(self) -> dict[str, Any]:
-        """Return percent, bytes, watts and degrees Celsius, each None where unsupported."""
+        """Return percent, bytes, watts and degrees Celsius, each None where the driver has none."""
         memory = _ask("nvmlDeviceGetMemoryInfo", self._handle)
         milliwatts = _ask("nvmlDeviceGetPowerUsage", self._handle)
         return {
@@ -78,6 +97,7 @@ class Card:
             "memory_total": getattr(memory, "total", None),
             "power": None if milliwatts is None else milliwatts / 1000,
             "temperature": _ask("nvmlDeviceGetTemperature", self._handle, 0),
+            "lost": memory is None and self.is_lost(),
         }
 
 

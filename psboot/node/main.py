@@ -10,14 +10,18 @@ from typing import NoReturn
 from psboot.control.agent_lines import agent_line
 from psboot.errors import UsageError
 from psboot.node.identity import identify
-from psboot.node.startup import STOP_SIGNALS, Startup, read_startup
+from psboot.node.signals import STOP_SIGNALS, USER_SIGNALS
+from psboot.node.startup import Startup, read_startup
 
 
 def run_node(run_dir: str, submission: str) -> NoReturn:
     # Blocked before any thread exists, these are taken by one thread that waits for them.
-    # TERM is ignored as well, only for shielded tasks to inherit; a blocked signal is still kept.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Some are ignored as well, only for shielded tasks to inherit; a blocked signal is still kept.
+    # Slurm sends TSTP two seconds before it suspends a job, and those would count as silence.
+    blocked = {*STOP_SIGNALS, *USER_SIGNALS, signal.SIGCHLD, signal.SIGTSTP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    for number in (signal.SIGTERM, *USER_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
     gc.disable()  # Until the imports are done.
     try:
         identity = identify(os.environ)

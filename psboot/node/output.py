@@ -12,7 +12,8 @@ import termios
 import time
 from collections.abc import Callable, Sequence
 
-from psboot.node.threads import in_thread
+from psboot.control.hints import TRACEBACK
+from psboot.node.threads import in_background, in_thread
 
 Listener = Callable[[bytes], object]
 
@@ -28,6 +29,8 @@ class Output:
     def __init__(self, path: str, header: str, warn: Callable[[str], object]) -> None:
         self.listeners: list[Listener] = []
         self.is_active = False
+        # When it last began a Python traceback.
+        self.raised_at: float | None = None
         self._path = path
         self._header = header
         self._warn = warn
@@ -36,7 +39,8 @@ class Output:
         self._log: int | None = None
         self._reader, self.writer = os.pipe()
         self._wake_reader, self._wake = os.pipe()
-        self._copying = in_thread(self._copy)
+        self.inode = os.fstat(self.writer).st_ino
+        self._copying = in_background(in_thread(self._copy))
 
     async def close(self) -> None:
         """Take what is in the pipe now; a stray child may hold it open for ever."""
@@ -77,6 +81,8 @@ class Output:
 
     def _take(self, chunk: bytes) -> None:
         self.is_active = True
+        if TRACEBACK.encode() in self._tail[1 - len(TRACEBACK) :] + chunk:
+            self.raised_at = time.time()
         self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
         for listener in self.listeners:
             listener(chunk)
@@ -92,8 +98,7 @@ class Output:
     def _cannot_write(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            folder = os.path.dirname(self._path)
-            self._warn(f"output is being lost, and the run goes on: {folder}: {error.strerror}")
+            self._warn(f"output is being lost, and the run goes on: logs/: {error.strerror}")
 
 
 def _from_last_traceback(lines: Sequence[str]) -> tuple[str, ...]:
@@ -110,7 +115,7 @@ def match_once(pattern: str, on_match: Callable[[], object]) -> Listener:
     def listen(chunk: bytes) -> None:
         nonlocal unfinished, found
         if not found:
-            text = unfinished + chunk
+            text = unfinished + chunk.replace(b"\r", b"\n")  # As a progress bar ends a line.
             unfinished = text.rpartition(b"\n")[2][-_CHUNK:]
             if found := bool(regex.search(text.decode(errors="replace"))):
                 on_match()

@@ -1,5 +1,6 @@
 """The agent's end of `--preload`."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -18,7 +19,6 @@ class Preloader:
     """Owns the process that imports once and forks tasks. It never fails a run."""
 
     def __init__(self, children: Children, note: Callable[[str], object]) -> None:
-        self.pid: int | None = None
         self._children = children
         self._note = note
         self._command: PythonCommand | None = None
@@ -44,7 +44,7 @@ class Preloader:
         descriptors = {1: output.writer, 2: output.writer, 3: self._their_end.fileno()}
         with self._their_end:
             start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
-            self.pid, _ = await self._children.adopt(start)
+            await self._children.adopt(start, is_helper=True)
         if problem := (await in_thread(self._reply))["problem"]:
             raise OSError(problem)
         self._command = python
@@ -80,5 +80,6 @@ class Preloader:
 
     def _give_up(self, why: str) -> None:
         self._command = None
-        self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._note(f"--preload is off, and tasks start the plain way: {why}")

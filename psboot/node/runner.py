@@ -1,23 +1,26 @@
 """Carries out the coordinator's orders on one node."""
 
 import asyncio
-from collections.abc import Coroutine
+import time
+from collections.abc import Iterable
 
 from psboot.control import messages
 from psboot.errors import UsageError
 from psboot.node.children import Children
 from psboot.node.notices import Notices
 from psboot.node.sampler import Sampler
-from psboot.node.setup import NodeSetup, Workspace
+from psboot.node.setup import NodeSetup
 from psboot.node.stage import Stager
 from psboot.node.starter import Starter
+from psboot.node.startup import Startup
 from psboot.node.task import Outlets, TaskRun
-from psboot.node.threads import in_thread
+from psboot.node.threads import in_background, in_thread
+from psboot.node.workload import report_busy
+from psboot.node.workspace import Workspace
 from psboot.plan.frameworks import framework_of
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Cluster, Context, Task
 from psboot.runs import events
-from psboot.runs.folder import RunFolder
+from psboot.text import signal_name
 
 
 class Runner:
@@ -25,19 +28,19 @@ class Runner:
 
     def __init__(
         self,
-        settings: Settings,
+        startup: Startup,
         setup: NodeSetup,
         workspace: Workspace,
         children: Children,
         outlets: Outlets,
     ) -> None:
-        self._settings = settings
+        self._settings = settings = startup.settings
         self._setup = setup
         self._workspace = workspace
         self._outlets = outlets
         notices = Notices(workspace.scratch, self._noticed)
-        self._starter = Starter(settings, setup, workspace, children, notices)
-        samples = RunFolder(settings.run_dir).samples(setup.report.name)
+        self._starter = Starter(startup, setup, workspace, children, notices)
+        samples = startup.folder.samples(setup.report.name)
         self._sampler = Sampler(setup.report.name, setup.cards, samples, outlets.send)
         self._stager = Stager(settings.stage, workspace.stage)
         self._cluster = Cluster({}, 0)
@@ -45,13 +48,13 @@ class Runner:
         self._held: Context | None = None
         self._progressed: set[str] = set()
         self._signalled = False
-        self._chores: set[asyncio.Task[None]] = set()
+        self._busy: set[str] = set()
 
     def begin(self, log: str) -> None:
         self._starter.begin(log, self._outlets.note)
         if self._settings.stage:
             self._sampler.start(self._settings.gpu_log_interval)
-            self._in_background(self._stage())
+            in_background(self._stage())
 
     def obey(self, order: messages.Order) -> None:
         match order:
@@ -62,32 +65,42 @@ class Runner:
             case messages.Release() if self._held:
                 self._run(self._held)
             case messages.Stop():
-                for run in self._drivers():
+                for run in _named(order.task, self._drivers()):
                     run.stop()
+            case messages.PassOn():
+                in_background(self.pass_on(order.signal))
+            case messages.WatchWorkload():
+                in_background(report_busy(self._runs, self._busy.add))
             case messages.Freeze():
-                self._in_background(self._freeze(order.attempt))
+                in_background(self._freeze(order.attempt))
             case messages.Dump():
-                for run in self._runs:
-                    if order.task in ("", run.task.name):
-                        run.dump()
+                for run in _named(order.task, self._runs):
+                    run.dump()
             case messages.Clear():
-                self._in_background(self._clear(order.attempt))
+                in_background(self._clear(order.attempt))
 
     def expect_exits(self) -> None:
         """Take no more exits at face value: the signal that we got may have reached the tasks."""
         self._signalled = True
         for run in self._runs:
-            run.asked = True
+            run.expect_exit()
 
-    def take_active(self) -> tuple[str, ...]:
-        """Return the tasks that showed life since the last call."""
+    async def pass_on(self, number: int) -> None:
+        drivers = self._drivers()
+        if drivers and not any(await in_thread(lambda: [run.pass_on(number) for run in drivers])):
+            self._outlets.note(f"{signal_name(number)} was not passed on: no trainer handles it")
+
+    def heartbeat(self) -> messages.Heartbeat:
+        """Name the tasks that showed life, and those that worked, since the last call."""
         active, self._progressed = self._progressed, set()
+        busy = tuple(self._busy | active)
+        self._busy.clear()
         for run in self._runs:
             # A task that waits for the preloading has had no chance to print.
             if run.output.is_active or not self._starter.warm.done():
                 run.output.is_active = False
                 active.add(run.task.name)
-        return tuple(active)
+        return messages.Heartbeat(time.time(), tuple(active), busy)
 
     async def stop_alone(self) -> None:
         """Stop the drivers in good order, with no coordinator to say so."""
@@ -128,7 +141,6 @@ class Runner:
         self._runs.discard(run)
         if all(other.task.name != run.task.name for other in self._runs):
             self._sampler.unassign(run.task.name)
-        run.done.result()
 
     def _noticed(self, notice: events.TaskReady | events.Progress) -> None:
         if isinstance(notice, events.Progress):
@@ -149,7 +161,7 @@ class Runner:
     async def _clear(self, attempt: int) -> None:
         self._held = None
         await self._kill_tasks(timeout=None)
-        if await self._starter.children.kill_all(spare=self._starter.helpers):
+        if await self._starter.children.kill_all(helpers_too=False):
             return  # The coordinator will name this node.
         if framework_of(self._settings).fresh_ports_on_restart:
             self._setup.ports.renew_first()
@@ -166,10 +178,11 @@ class Runner:
         except UsageError as error:
             send(messages.NodeFailed(str(error)))
         else:
+            for note in self._stager.notes:
+                self._outlets.note(note)
             send(events.Staging(node, total, total, finished=True))
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
-        chore.add_done_callback(asyncio.Task.result)
+
+def _named(name: str, runs: Iterable[TaskRun]) -> list[TaskRun]:
+    """Return the runs of one task, or all if `name` is empty."""
+    return [run for run in runs if name in ("", run.task.name)]

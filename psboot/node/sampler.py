@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from psboot.node.gpus import Card
-from psboot.runs.events import GpuReport, GpuUse
+from psboot.runs.events import GpuReport, GpuUse, Note
 from psboot.text import size
 
 _READABLE_LINE_SECONDS = 60
@@ -19,7 +19,11 @@ class Sampler:
     """Samples in a thread of its own, so that neither the driver nor the disk stalls the agent."""
 
     def __init__(
-        self, node: str, cards: Sequence[Card], path: str, report: Callable[[GpuReport], object]
+        self,
+        node: str,
+        cards: Sequence[Card],
+        path: str,
+        report: Callable[[GpuReport | Note], object],
     ) -> None:
         self.sampled_once = threading.Event()
         self._cards = cards
@@ -71,6 +75,9 @@ class Sampler:
         tasks = ",".join(task for task, gpus in self._tasks.copy().items() if card.entry in gpus)
         use.task = tasks or use.task
         use.samples += 1
+        if reading["lost"] and not use.lost:
+            use.lost = True
+            self._report(Note(f"GPU {use.gpu} of {use.node} is lost: it has fallen off the bus"))
         use.utilization = reading["utilization"]
         use.memory_used, use.memory_total = reading["memory_used"], reading["memory_total"]
         if use.memory_used is not None:
@@ -84,6 +91,8 @@ class Sampler:
 
 
 def _readable(use: GpuUse) -> str:
+    if use.lost:
+        return f"GPU {use.gpu} ({use.task or 'no task'}): lost"
     busy = "?" if use.utilization is None else f"{use.utilization}%"
     memory = "?" if use.memory_used is None else size(use.memory_used)
     return f"GPU {use.gpu} ({use.task or 'no task'}): {busy} busy, {memory}"

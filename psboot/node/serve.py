@@ -3,21 +3,19 @@
 import asyncio
 import contextlib
 import os
-import signal
 import sys
+import threading
 import time
 import traceback
 from typing import Any, NoReturn
 
-from psboot.control.agent_lines import agent_line
-from psboot.control.messages import Interrupt
+from psboot.control.agent_lines import agent_line, note_line
 from psboot.node.agent import Agent, forward_signals
 from psboot.node.children import Children
-from psboot.node.setup import Workspace
-from psboot.node.startup import STOP_SIGNALS, Startup
+from psboot.node.startup import Startup
 from psboot.node.threads import in_thread
-from psboot.node.watchdog import Watchdog, remove_folders
-from psboot.runs.events import Output
+from psboot.node.watchdog import Watchdog
+from psboot.node.workspace import Workspace
 
 
 def serve(startup: Startup, live: int, errors: int) -> NoReturn:
@@ -36,6 +34,7 @@ def serve(startup: Startup, live: int, errors: int) -> NoReturn:
             crash(context["exception"])
         loop.default_exception_handler(context)
 
+    threading.excepthook = lambda failed: crash(failed.exc_value or failed.exc_type())
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(on_loop_error)
     try:
@@ -51,32 +50,35 @@ def serve(startup: Startup, live: int, errors: int) -> NoReturn:
 
 
 async def _serve(startup: Startup, live: int, errors: int) -> str | None:
-    identity = startup.identity
-    workspace = Workspace.choose(startup.settings, identity.name)
-    folders = (workspace.scratch, workspace.stage)
-    watchdog = Watchdog(workspace.marker, folders, errors)
-    children = Children(watchdog)
-    service, port = None, None
-    if identity.rank == 0:
-        from psboot.node.first_node import start_coordinator  # The others save this memory.
-
-        service, port = await start_coordinator(startup, live)
-    agent = Agent(
-        startup, workspace, children, lambda text: service and service.recorder.show(Output(text))
+    identity, settings = startup.identity, startup.settings
+    workspace = Workspace.choose(
+        settings.run_dir, settings.submission, identity.name, settings.stage_dir
     )
-    forward_signals(agent, children, {*STOP_SIGNALS, signal.SIGCHLD})
+    watchdog = Watchdog(workspace, errors)
+    children = Children(watchdog)
+    first, port = None, None
+    if identity.rank == 0:
+        from psboot.node.first_node import FirstNode  # The others save this memory.
+
+        first = FirstNode(startup, live)
+        port = await first.listen()
+    agent = Agent(startup, workspace, children, first.show if first else lambda _: None)
+    forward_signals(agent, children)
     in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {startup.launch}")
 
     problem = await agent.run(port)
-    survivors = await children.kill_all()
+    survivors = await children.kill_all(helpers_too=True)
     children.reap()
-    if service:
-        if problem:
-            service.instruct(Interrupt("kill"))
-        await service.finished()
-    await in_thread(remove_folders, folders)
-    if not survivors and not any(map(os.path.exists, folders)):
+    if first:
+        await first.finish(at_once=bool(problem))
+    for note in await in_thread(workspace.remove):
+        _log(note)
+        with contextlib.suppress(OSError):
+            os.write(errors, note_line(note))
+    if not survivors:
         watchdog.dismiss()
+    if first:
+        await first.release_nodes_if_unwatched()
     return problem
 
 

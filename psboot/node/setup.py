@@ -1,9 +1,6 @@
 """What an agent works out about its node before it joins."""
 
-import glob
 import os
-import tempfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,33 +10,10 @@ from psboot.node.helper import PACKAGE_ROOT
 from psboot.node.identity import LOCAL_RANK_VARIABLE, Identity, check_host
 from psboot.node.ports import Ports
 from psboot.node.tuning import find_jemalloc, read_topology
-from psboot.node.watchdog import remove_folders
 from psboot.plan.binding import Binding, plan_bindings
 from psboot.plan.layout import Slot, node_slots, port_wishes
 from psboot.plan.settings import Settings
 from psboot.plan.tasks import NodeReport
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """An agent's folders on the node, and the mark of its processes."""
-
-    marker: str
-    scratch: str
-    stage: str
-
-    @classmethod
-    def choose(cls, settings: Settings, node: str) -> "Workspace":
-        prefix = f"psboot-{zlib.crc32(os.fsencode(f'{settings.run_dir} {node}')):08x}-"
-        marker, temp = os.urandom(8).hex(), tempfile.gettempdir()
-        stage = os.path.join(settings.stage_dir or temp, f"{prefix}{marker}-stage")
-        return cls(marker, os.path.join(temp, prefix + marker), stage)
-
-    def remove_earlier(self) -> None:
-        """Remove what this run left here when Slurm killed an agent along with its watchdog."""
-        for path in (self.scratch, self.stage):
-            found = glob.glob(glob.escape(path.rpartition(self.marker)[0]) + "*")
-            remove_folders(folder for folder in found if self.marker not in folder)
 
 
 @dataclass

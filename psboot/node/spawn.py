@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from psboot.node.placement import bind_this_thread
+from psboot.node.signals import USER_SIGNALS
 from psboot.plan.binding import Binding
 
 _RESETTABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -26,15 +27,17 @@ def spawn(
     """Start a process in a session of its own. Call it in a thread that may stay bound.
 
     A shielded process has TERM blocked and ignored (as the agent has), so that it lives on when
-    Slurm signals every process: a handler would undo the one, and a shell the other.
+    Slurm signals every process: a handler would undo the one, and a shell the other. It ignores
+    USR1 and USR2 unless it has a handler for them.
     """
     if binding:
         bind_this_thread(binding.cpus, binding.memory_node)
     shield = {signal.SIGTERM} if shielded else set()
+    defaults = _RESETTABLE - shield - (USER_SIGNALS if shielded else set())
     actions: list[tuple[int | str, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
     actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in descriptors.items()]
     start = functools.partial(
-        os.posix_spawnp, file_actions=actions, setsigmask=shield, setsigdef=_RESETTABLE - shield
+        os.posix_spawnp, file_actions=actions, setsigmask=shield, setsigdef=defaults
     )
     try:
         return start(argv[0], list(argv), env, setsid=True)

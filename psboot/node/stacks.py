@@ -7,33 +7,34 @@ import signal
 import time
 
 from psboot import procfs
+from psboot.node.task_processes import TaskProcesses
 
 _MAX_PROCESSES = 32
 _DUMP_SECONDS = 2
 
 
-def freeze(session: int) -> list[procfs.Stat]:
+def freeze(task: TaskProcesses) -> list[procfs.Stat]:
     """Stop each process of a task. Returns them as they were before. Blocks."""
-    members = procfs.family(lambda found: found.session == session)
+    members = task.members()
     for member in members:
-        procfs.send(member.pid, signal.SIGSTOP)
+        procfs.send(member.id, signal.SIGSTOP)
     return members
 
 
-def abort_pythons(session: int) -> None:
+def abort_pythons(task: TaskProcesses) -> None:
     """Make each Python process of a frozen task print its stacks and die. Blocks."""
-    members = freeze(session)  # Again, for a child that was forked meanwhile.
-    pythons = [member.pid for member in members if b"python" in procfs.read(member.pid, "maps")]
+    members = freeze(task)  # Again, for a child that was forked meanwhile.
+    pythons = [member.id for member in members if b"python" in procfs.read(member.pid, "maps")]
     # One at a time, so that stacks do not interleave; children first, while their parent lives.
-    for pid in reversed(pythons[:_MAX_PROCESSES]):
+    for python in reversed(pythons[:_MAX_PROCESSES]):
         with contextlib.suppress(OSError):
-            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
-        procfs.send(pid, signal.SIGABRT)
-        procfs.send(pid, signal.SIGCONT)
+            resource.prlimit(python.pid, resource.RLIMIT_CORE, (0, 0))
+        procfs.send(python, signal.SIGABRT)
+        procfs.send(python, signal.SIGCONT)
         deadline = time.monotonic() + _DUMP_SECONDS
-        while procfs.stat(pid) and time.monotonic() < deadline:
+        while procfs.find(python) and time.monotonic() < deadline:
             time.sleep(0.01)  # Not our child, so there is no exit to wait on.
-    procfs.send(-session, signal.SIGKILL)
+    task.kill()
 
 
 def main_thread_frames(dump: str) -> tuple[str, ...]:

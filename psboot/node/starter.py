@@ -5,18 +5,20 @@ import os
 from collections.abc import Callable
 
 from psboot import procfs
-from psboot.node.children import Children
+from psboot.node.children import Child, Children
 from psboot.node.notices import Notices
 from psboot.node.output import Output
 from psboot.node.preload import Preloader
-from psboot.node.setup import NodeSetup, Workspace
+from psboot.node.setup import NodeSetup
 from psboot.node.spawn import spawn
-from psboot.node.threads import in_thread
+from psboot.node.startup import Startup
+from psboot.node.threads import in_background, in_thread
+from psboot.node.workspace import Workspace
 from psboot.plan.binding import thread_variables
 from psboot.plan.command import default_variables, task_command
 from psboot.plan.frameworks import framework_of
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Context
+from psboot.runs.folder import write_atomically
 
 
 class Starter:
@@ -24,13 +26,15 @@ class Starter:
 
     def __init__(
         self,
-        settings: Settings,
+        startup: Startup,
         setup: NodeSetup,
         workspace: Workspace,
         children: Children,
         notices: Notices,
     ) -> None:
-        self.settings = settings
+        self.settings = startup.settings
+        self.folder = startup.folder
+        self.cards = setup.cards
         self.children = children
         self.notices = notices
         self.warm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -39,11 +43,6 @@ class Starter:
         self._workspace = workspace
         self._preloader: Preloader | None = None
         self._note: Callable[[str], object] = print
-
-    @property
-    def helpers(self) -> list[int]:
-        """Return the processes that outlast an attempt."""
-        return [self._preloader.pid] if self._preloader and self._preloader.pid else []
 
     def begin(self, log: str, note: Callable[[str], object]) -> None:
         """Start preloading, if it was asked for."""
@@ -62,21 +61,20 @@ class Starter:
             **default_variables(self.settings, inherited),
             **thread_variables(share, inherited),
             "CUDA_VISIBLE_DEVICES": ",".join(self._setup.report.gpus),
-            procfs.MARKER: self._workspace.marker,
+            # With room for a forked task to write its own.
+            procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
         self._preloader = Preloader(self.children, note)
         command, modules = self.settings.command, self.settings.preload
-        self.warm = asyncio.create_task(
+        self.warm = in_background(
             self._preloader.start(command, modules, env, Output(log, "", note))
         )
 
     def marker(self, context: Context) -> str:
         return f"{self._workspace.marker}/{context.task.name}/{context.attempt}/"
 
-    async def start(
-        self, context: Context, out: int, *, shielded: bool
-    ) -> "tuple[int, asyncio.Future[int]]":
-        """Return the process id and its future exit code. Raises OSError or UsageError."""
+    async def start(self, context: Context, out: int, *, shielded: bool) -> Child:
+        """Raises OSError or UsageError."""
         return await self.children.adopt(
             in_thread(lambda: self._start(context, out, shielded=shielded))
         )
@@ -87,9 +85,10 @@ class Starter:
         if framework_of(self.settings).uses_tf_config and "TF_CONFIG" not in command.variables:
             self._note("TF_CONFIG is left unset: it would pass Linux's limit of 128 KiB")
         for path, content in command.files.items():
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.write(os.fsencode(content))
+            if os.path.dirname(path) == self._workspace.scratch:
+                write_atomically(path, os.fsencode(content))
+            else:  # The trainer may have a file of that name by now.
+                self.folder.write_if_missing(path, os.fsencode(content))
         env = {
             **{name: value for name, value in inherited.items() if name != "TF_CONFIG"},
             **thread_variables(binding, inherited),

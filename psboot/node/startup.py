@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from psboot.control import credentials
 from psboot.errors import UsageError
 from psboot.node.identity import Identity, find_hosts
+from psboot.node.signals import STOP_SIGNALS
 from psboot.plan.settings import Settings
 from psboot.runs.folder import RunFolder
+from psboot.runs.ownership import made_at
 
-# Slurm may deliver a signal to every process of a step, and this one is ignored by default.
-CANCEL_SIGNAL = signal.SIGURG
-STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL_SIGNAL}
 # NFS can hide a new file for a minute.
 _VISIBLE_SECONDS = 70
+_LEAST_PATIENCE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Startup:
 
     settings: Settings
     credentials: bytes
+    folder: RunFolder
     identity: Identity
     environ: Mapping[str, str]
     hosts: "Future[tuple[str, str]]"
@@ -36,41 +37,49 @@ class Startup:
         return f"{self.settings.submission}.{self.identity.restarts}"
 
     def log(self, stream: str) -> str:
-        folder = RunFolder(self.settings.run_dir)
-        return folder.agent_log(self.identity.name, self.identity.job_id, stream)
+        return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)
 
 
 def read_startup(run_dir: str, submission: str, identity: Identity) -> Startup:
-    settings, pem = read_submission(run_dir, submission)
+    settings, pem, folder = read_submission(run_dir, submission)
     if not settings.detach:
         identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
     environ = dict(os.environ)
     hosts: Future[tuple[str, str]] = Future()
-    # Slurm answers while gRPC is being imported.
-    threading.Thread(
-        target=lambda: hosts.set_result(find_hosts(settings, identity, environ)), daemon=True
-    ).start()
-    return Startup(settings, pem, identity, environ, hosts)
+
+    def ask() -> None:
+        try:
+            hosts.set_result(find_hosts(settings, identity, environ))
+        except Exception as error:  # noqa: BLE001 - raised again where it is awaited
+            hosts.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()  # Slurm answers while gRPC is imported.
+    return Startup(settings, pem, folder, identity, environ, hosts)
 
 
-def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes]:
-    folder = RunFolder(run_dir)
-    deadline, pause = time.monotonic() + _VISIBLE_SECONDS, 0.05
+def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
+    """Return a submission's settings, its key and its pinned folder. Raises UsageError."""
+    folder, made = RunFolder(run_dir), made_at(submission)
+    age = max(0, time.time() - made) if made else 0
+    deadline, pause = time.monotonic() + max(_VISIBLE_SECONDS - age, _LEAST_PATIENCE_SECONDS), 0.05
     while True:
         try:
             _refresh_listings(folder)
             settings, pem = folder.read_settings(), credentials.load(folder, submission)
             if settings.submission == submission and pem:
-                return settings, pem
+                return settings, pem, folder.pinned()
+            if made_at(settings.submission) > made:
+                break
             problem = "it belongs to another submission"
         except (OSError, UsageError) as error:
             problem = str(error)
         if time.monotonic() > deadline or signal.sigtimedwait(STOP_SIGNALS, pause):
             raise UsageError(
-                f"cannot use the run folder {run_dir}: {problem}. "
-                "--base_folder must be on a file system that all nodes share."
+                f"cannot use the run folder {run_dir}: {problem}. It must stay where it is, "
+                "on a file system that all nodes share (--base_folder)."
             )
         pause = min(2 * pause, 2)
+    raise UsageError(f"the run folder {run_dir} belongs to a later submission now.")
 
 
 def _refresh_listings(folder: RunFolder) -> None:

@@ -1,7 +1,6 @@
 """One task on its node, from start to exit."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import time
@@ -9,18 +8,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from psboot import procfs
 from psboot.control import messages
 from psboot.errors import UsageError
-from psboot.node import stacks
+from psboot.node import signalling, stacks
+from psboot.node.children import Child
 from psboot.node.output import Output, echo, match_once
 from psboot.node.readiness import server_answers
+from psboot.node.signals import USER_SIGNALS
 from psboot.node.starter import Starter
-from psboot.node.threads import in_thread
+from psboot.node.task_processes import TaskProcesses
+from psboot.node.threads import in_background, in_thread, sleep_awake
 from psboot.plan.frameworks import framework_of
 from psboot.plan.tasks import Context
 from psboot.runs import events
-from psboot.runs.folder import RunFolder
+
+_DRIVER_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -35,92 +37,128 @@ class Outlets:
 
 
 class TaskRun:
-    """Starts at once; `done` completes when nothing of the task is left."""
+    """One start of one task. It begins at once; `done` completes when nothing of it is left."""
 
     def __init__(self, starter: Starter, context: Context, outlets: Outlets) -> None:
         self.task, self.attempt = context.task, context.attempt
         # Set as soon as the task has reason to exit, so that its exit is not held against it.
         self.asked = False
+        self.processes: TaskProcesses | None = None
         self._starter = starter
         self._settings = starter.settings
         self._context = context
         self._outlets = outlets
-        self._loop = asyncio.get_running_loop()
-        self._group: int | None = None
-        self._signal: asyncio.Future[int] = self._loop.create_future()
-        self._killed = False
+        self._stop: asyncio.Future[None] = asyncio.Future()
+        self._kill: asyncio.Future[None] = asyncio.Future()
+        self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
         self._was_frozen: bool | None = None
         self._dump: asyncio.Future[None] | None = None
         self._dumped: list[bytes] = []
-        self._kill_timer: asyncio.TimerHandle | None = None
-        self._folder = RunFolder(self._settings.run_dir)
         header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
-        self.output = Output(self._folder.task_log(self.task.name), header, outlets.note)
-        self.done = asyncio.create_task(self._run())
+        self.output = Output(starter.folder.task_log(self.task.name), header, outlets.note)
+        self.done = in_background(self._run())
 
     @property
     def is_server(self) -> bool:
         return self.task.role != framework_of(self._settings).driver
 
+    def expect_exit(self) -> None:
+        """Note that the task has reason to exit, and whether it had raised an error before."""
+        if not self.asked and not self._exited.time:
+            self.asked, self._exited.raised_at = True, self.output.raised_at
+            self._exited.last_lines = self.output.last_lines() if self.output.raised_at else ()
+
     def stop(self) -> None:
-        if not self._signal.done():
-            self._send_signal(signal.Signals[self._settings.stop_signal])
-            self._kill_timer = self._loop.call_later(self._settings.grace, self.kill)
+        self.expect_exit()
+        if not self._stop.done():
+            self._stop.set_result(None)
 
     def kill(self) -> None:
-        self._killed = True
-        self._send_signal(signal.SIGKILL)
+        self.stop()
+        if not self._kill.done():
+            self._kill.set_result(None)
+
+    def pass_on(self, number: int) -> bool:
+        """Give a signal to the processes that handle it, and tell if there were any. Blocks."""
+        processes = self.processes
+        return processes is not None and signalling.pass_on(processes, number)
 
     async def freeze(self) -> None:
-        if self._group and self._was_frozen is None:
-            self.asked, self._was_frozen = True, False
-            members = await in_thread(stacks.freeze, self._group)
+        if self.processes and self._was_frozen is None:
+            self.expect_exit()
+            self._was_frozen = False
+            members = await in_thread(stacks.freeze, self.processes)
             self._was_frozen = any(member.state == "T" for member in members)
 
     def dump(self) -> None:
-        if self._group is None:
+        if self.processes is None:
             self.kill()
         elif not self._dump:
-            self.asked = True
+            self.expect_exit()
             self.output.listeners.append(self._dumped.append)
-            self._dump = asyncio.create_task(self._abort(self._group))
+            self._dump = in_background(self._abort(self.processes))
 
-    async def _abort(self, group: int) -> None:
+    async def _abort(self, processes: TaskProcesses) -> None:
         await self.freeze()
-        await in_thread(stacks.abort_pythons, group)
-
-    def _send_signal(self, number: int) -> None:
-        self.asked = True
-        if not self._signal.done():
-            self._signal.set_result(number)
-        if self._group:
-            procfs.send(-self._group, number)
-            procfs.send(-self._group, signal.SIGCONT)
+        await in_thread(stacks.abort_pythons, processes)
 
     async def _run(self) -> None:
         self._listen()
-        name, pid = self.task.name, None
-        exited = messages.TaskExited(name, self.attempt, None, 0)
+        await _first_of(self._starter.warm, self._stop)
+        child = None if self._stop.done() else await self._start()
+        if child is None:
+            self._exited.time, self._exited.asked = time.time(), self.asked
+            await self._report()
+            return
+        marker = self._starter.marker(self._context)
+        self.processes = processes = TaskProcesses(child.id, marker, self.output.inode)
+        self._outlets.send(events.TaskStarted(self.task.name, self.attempt, child.id.pid))
+        await self._watch(child, processes)
+        self.processes = None
+        killing = in_thread(processes.kill)
+        if self.task.role == "trial":  # Its slot is given away as soon as we report.
+            self._exited.left_processes = bool(await killing)
+        await self._report()
+        await killing
+        self._starter.children.forget(child.id)
+
+    async def _start(self) -> Child | None:
         try:
-            either: list[asyncio.Future[Any]] = [self._starter.warm, self._signal]
-            await asyncio.wait(either, return_when="FIRST_COMPLETED")
-            if not self._signal.done():
-                pid, exit_code = await self._starter.start(
-                    self._context, self.output.writer, shielded=self.is_server
-                )
-                exited.exit_code = await self._watch(pid, exit_code)
+            out = self.output.writer
+            return await self._starter.start(self._context, out, shielded=self.is_server)
         except (OSError, UsageError) as error:
-            os.write(
-                self.output.writer,
-                f"psboot: cannot start {name}: {error}\n".encode(errors="replace"),
-            )
-            exited.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            said = f"psboot: cannot start {self.task.name}: {error}\n"
+            os.write(self.output.writer, said.encode(errors="replace"))
+            self._exited.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            return None
+
+    async def _watch(self, child: Child, processes: TaskProcesses) -> None:
+        """Return when the first process has exited, and the others have had their grace."""
+        probe, stopping = in_background(self._probe()), in_background(self._obey_stop(processes))
+        exited = self._exited
+        exited.exit_code = code = await child.exit_code
         exited.time, exited.asked = time.time(), self.asked
-        if pid:
-            await self._end_group(pid)
-        await self._report(exited)
-        if pid:
-            await self._starter.children.kill_remains(pid, self._starter.marker(self._context))
+        probe.cancel()
+        if self._dump:
+            await self._dump
+        elif self._stop.done():
+            await stopping
+        elif self.asked or -code in USER_SIGNALS:
+            # Slurm's signal to every process ends a shell at once, while its trainer still saves.
+            self.stop()
+            await stopping
+        stopping.cancel()
+
+    async def _obey_stop(self, processes: TaskProcesses) -> None:
+        await asyncio.shield(self._stop)
+        if not self._kill.done():
+            number = signal.Signals[self._settings.stop_signal]
+            asking = in_background(signalling.ask_to_stop(processes, number))
+            grace = in_background(sleep_awake(self._settings.grace))
+            await _first_of(asking, grace, self._kill)
+            asking.cancel()
+            grace.cancel()
+        await in_thread(processes.kill)
 
     def _listen(self) -> None:
         settings = self._settings
@@ -132,17 +170,6 @@ class TaskRun:
     def _ready(self) -> None:
         self._outlets.send(events.TaskReady(self.task.name, self.attempt))
 
-    async def _watch(self, pid: int, exit_code: "asyncio.Future[int]") -> int:
-        self._group = pid
-        self._outlets.send(events.TaskStarted(self.task.name, self.attempt, pid))
-        if self._signal.done():
-            self._send_signal(signal.SIGKILL if self._killed else self._signal.result())
-        probe = asyncio.create_task(self._probe())
-        try:
-            return await exit_code
-        finally:
-            probe.cancel()
-
     async def _probe(self) -> None:
         settings = self._settings
         if settings.ready != "server":
@@ -152,27 +179,28 @@ class TaskRun:
             await server_answers(self.task)
             self._ready()
 
-    async def _end_group(self, group: int) -> None:
-        if self._dump:
-            await self._dump
-        elif self.asked:
-            # A shell dies on the stop signal at once, while the trainer under it still saves.
-            with contextlib.suppress(asyncio.TimeoutError):
-                ended = self._starter.children.group_ended(group)
-                await asyncio.wait_for(ended, self._settings.grace)
-        self._group = None
-        procfs.send(-group, signal.SIGKILL)
-        if self._kill_timer:
-            self._kill_timer.cancel()
-
-    async def _report(self, exited: messages.TaskExited) -> None:
+    async def _report(self) -> None:
+        exited = self._exited
         await self.output.close()
         self._starter.notices.drain()
         if self._dump:
             text = b"".join(self._dumped).decode(errors="replace")
             exited.stood_at = stacks.main_thread_frames(text)
             exited.was_frozen = bool(self._was_frozen)
-            await in_thread(stacks.save, self._folder.stacks(self.task.name, self.attempt), text)
-        if self._dump or (exited.exit_code and not exited.asked):
+            path = self._starter.folder.stacks(self.task.name, self.attempt)
+            await in_thread(stacks.save, path, text)
+        if self._dump or (exited.exit_code and not exited.last_lines):
             exited.last_lines = self.output.last_lines()
+        if exited.exit_code and not exited.asked:
+            exited.raised_at, exited.lost_gpus = self.output.raised_at, await self._lost_gpus()
         self._outlets.send(exited)
+
+    async def _lost_gpus(self) -> tuple[str, ...]:
+        cards = [card for card in self._starter.cards if card.entry in self.task.gpus]
+        lost = in_thread(lambda: tuple(card.entry for card in cards if card.is_lost()))
+        await asyncio.wait([lost], timeout=_DRIVER_SECONDS)
+        return lost.result() if lost.done() else ()
+
+
+async def _first_of(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

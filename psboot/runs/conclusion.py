@@ -31,10 +31,17 @@ def conclude(
     stopped_as = _stopped_as(view, job)
     # A task's failure that the coordinator stands by came before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
-    if stopped_as and stopped_as != "failed" and not (by_warning and failure and failure.role):
+    # With no launcher to do so, the coordinator itself cancels a job that has lost a node.
+    is_echo = stopped_as == "cancelled" and not view.cancel_requested and outcome is not None
+    stands = failure and ((by_warning and failure.role) or (is_echo and failure.kind == "node"))
+    if stopped_as and stopped_as != "failed" and not stands:
         return Ended(stopped_as)
     if failure is None and outcome and not stopped_as:
         return Ended("cancelled")  # Someone signalled an agent.
+    if view.interrupted and view.interrupted.node:
+        # Tasks may have died of the node's end before Slurm told of it.
+        node = view.interrupted.node
+        failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
     failure = failure or _unexplained(job, node_failed=stopped_as is not None)
     if failure.role is None and output:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)

@@ -3,48 +3,79 @@
 import contextlib
 import ctypes
 import os
+import time
 from collections.abc import Iterator
 
+from psboot import locks
 from psboot.runs.events import Event, Record
 from psboot.runs.folder import RunFolder
 
 _RESERVED_BYTES = 512 * 1024
 _FALLOC_FL_KEEP_SIZE = 1
+# A writer that was stopped while it held the lock must not hold up the others for good.
+_LOCK_SECONDS = 5
 
 
 class EventLog:
-    """The log of one run. Each `read` goes on where the last one stopped."""
+    """The log of one run. Each `read` goes on where the last one stopped.
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._path = folder.events
+    Records are written in the name of `submission`, and count for no other. What cannot be written
+    is kept in `unwritten`, and goes first at the next try.
+    """
+
+    def __init__(self, folder: RunFolder, submission: str = "") -> None:
+        self.folder = folder
+        self.unwritten = b""
+        self.damaged_lines = 0
+        self._submission = submission
         self._offset = 0
 
-    def add(self, event: Event) -> Record:
-        record = Record.now(event)
-        self.append(record.line())
-        return record
+    def record(self, event: Event) -> Record:
+        return Record.now(event, submission=self._submission)
 
-    def append(self, lines: bytes) -> None:
-        with open(self._path, "ab+", buffering=0) as file:
-            # NFS appends atomically only under a lock. Where locks are off, write anyway.
-            with contextlib.suppress(OSError):
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
+    def add(self, event: Event) -> None:
+        self.append(self.record(event).line())
+
+    def append(self, lines: bytes = b"") -> None:
+        """Write what is unwritten, and then `lines`. Raises OSError."""
+        self.unwritten += lines
+        if not self.unwritten:
+            return
+        batch = self.unwritten
+        with open(self.folder.events, "ab+", buffering=0) as file:
+            deadline = time.monotonic() + _LOCK_SECONDS
+            # NFS appends atomically only under a lock.
+            while not locks.try_lock(file.fileno()) and time.monotonic() < deadline:
+                time.sleep(0.005)
             end = file.seek(0, os.SEEK_END)
-            is_torn = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
-            file.write(b"\n" + lines if is_torn else lines)
+            if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+                file.write(b"\n")  # Ends a torn line.
+            written = 0
+            while written < len(batch):
+                written += file.write(batch[written:])
+                # A line that lacks only its end gets that from the next write.
+                whole = batch.rfind(b"\n", 0, written + 1)
+                self.unwritten = batch[min(whole + 1, written) if whole >= 0 else 0 :]
+            self.unwritten = batch  # NFS reports a failed write only at the close.
+        self.unwritten = b""
 
     def reserve_space(self) -> None:
         """Claim blocks past the end, so that the outcome can be written to a full disk."""
-        with open(self._path, "ab") as file:
+        with open(self.folder.events, "ab") as file:
             start, length = ctypes.c_int64(file.tell()), ctypes.c_int64(_RESERVED_BYTES)
             ctypes.CDLL(None).fallocate(file.fileno(), _FALLOC_FL_KEEP_SIZE, start, length)
 
-    def read(self) -> Iterator[Record]:
-        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+    def read(self, containing: bytes = b"") -> Iterator[Record]:
+        """Yield the new records, or only those whose line holds some text. Raises OSError."""
+        with contextlib.suppress(FileNotFoundError), open(self.folder.events, "rb") as file:
             file.seek(self._offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return
                 self._offset += len(line)
+                if containing not in line:
+                    continue
                 if record := Record.parse(line):
                     yield record
+                elif line.strip():
+                    self.damaged_lines += 1

@@ -40,8 +40,16 @@ class Process:
         return cls(os.uname().nodename, os.getpid(), found.started if found else 0)
 
     def runs_here(self) -> bool:
-        found = procfs.stat(self.pid) if self.host == os.uname().nodename else None
-        return found is not None and found.started == self.started
+        return self.state_here() is not None
+
+    def state_here(self) -> str | None:
+        """Return the process's state letter, or None if it is gone or on another host."""
+        found = procfs.find(self.id) if self.host == os.uname().nodename else None
+        return found.state if found else None
+
+    @property
+    def id(self) -> procfs.ProcessId:
+        return procfs.ProcessId(self.pid, self.started)
 
 
 @dataclass
@@ -55,6 +63,10 @@ class Submitted:
     commit: str | None = None
     uncommitted_changes: bool | None = None
     packages: dict[str, str] = field(default_factory=dict)
+    run_dir: str = ""
+    # The Slurm cluster that the launcher's host belongs to.
+    site: str = ""
+    uid: int | None = None
 
 
 @dataclass
@@ -164,6 +176,7 @@ class GpuUse:
     samples: int = 0
     mean_utilization: float | None = None
     peak_memory: int | None = None
+    lost: bool = False
 
 
 @dataclass
@@ -182,9 +195,10 @@ class Note:
 
 @dataclass
 class Restarting:
-    """An attempt failed, and another follows."""
+    """An attempt failed, and another follows after `wait` seconds."""
 
     failure: Failure
+    wait: float = 0
 
 
 @dataclass
@@ -193,6 +207,8 @@ class Interrupted:
 
     state: Literal["cancelled", "preempted", "timed_out", "failed"]
     by: Literal["user", "slurm", "psboot"]
+    # The node whose failure it is due to.
+    node: str = ""
 
 
 @dataclass
@@ -227,6 +243,13 @@ class Output:
     text: str
 
 
+@dataclass
+class Unlogged:
+    """Lines that the coordinator could not write to the log, sent live for the launcher to try."""
+
+    lines: str
+
+
 Event = (
     Submitted
     | Queued
@@ -247,23 +270,26 @@ Event = (
     | Requeued
     | Ended
     | Output
+    | Unlogged
 )
 _EVENTS: dict[str, type[Event]] = codec.by_name(Event)
 
 
 class Record(NamedTuple):
-    """An event and its time. `launch` is set on what a coordinator wrote."""
+    """An event and its time. A coordinator signs with `launch`, and others with `submission`."""
 
     time: float
     launch: str
     event: Event
+    submission: str = ""
 
     @classmethod
-    def now(cls, event: Event, launch: str = "") -> "Record":
-        return cls(round(time.time(), 4), launch, event)
+    def now(cls, event: Event, launch: str = "", submission: str = "") -> "Record":
+        return cls(round(time.time(), 4), launch, event, submission)
 
     def line(self) -> bytes:
-        return codec.encode(self.event, time=self.time, launch=self.launch) + b"\n"
+        signed = {"submission": self.submission} if self.submission else {}
+        return codec.encode(self.event, time=self.time, launch=self.launch, **signed) + b"\n"
 
     @classmethod
     def parse(cls, line: bytes) -> "Record | None":
@@ -271,6 +297,8 @@ class Record(NamedTuple):
         try:
             data = json.loads(line)
             event = codec.decode(data, _EVENTS)
-            return cls(float(data["time"]), str(data["launch"]), event)
-        except (ValueError, KeyError, TypeError):
+            return cls(
+                float(data["time"]), str(data["launch"]), event, str(data.get("submission", ""))
+            )
+        except (ValueError, KeyError, TypeError, RecursionError):
             return None

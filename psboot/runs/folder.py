@@ -1,20 +1,26 @@
 """Where things are in a run folder, and its settings file."""
 
+import contextlib
 import json
 import os
+import weakref
 
 from psboot import codec
 from psboot.errors import UsageError, suggestion
+from psboot.plan.frameworks import FRAMEWORKS
 from psboot.plan.settings import FORMAT, Settings
+from psboot.runs.ownership import OWNER_FILE
 
 
 class RunFolder:
-    """The paths of one run."""
+    """The paths of one run. Those within it lead through `handle`, where there is one."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, handle: int | None = None) -> None:
         self.path = path
         self.name = os.path.basename(path)
+        self._root = path = path if handle is None else f"/proc/self/fd/{handle}"
         self.train = os.path.join(path, "train")
+        self.trials = os.path.join(path, "trials")
         self.logs = os.path.join(path, "logs")
         self.gpu = os.path.join(path, "gpu")
         self.meta = os.path.join(path, "meta")
@@ -23,11 +29,19 @@ class RunFolder:
         self.batch_log = os.path.join(self.logs, "batch.out")
         self.settings = os.path.join(self.meta, "settings.json")
         self.events = os.path.join(self.meta, "events.jsonl")
-        self.credentials = os.path.join(self.meta, "credentials.pem")
+        self.credentials = os.path.join(path, OWNER_FILE)
         self.lock = os.path.join(self.meta, "lock")
+        self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+
+    def pinned(self) -> "RunFolder":
+        """Return paths that stay with this very folder, and never lead into a later namesake."""
+        handle = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        folder = RunFolder(self.path, handle)
+        weakref.finalize(folder, os.close, handle).atexit = False
+        return folder
 
     def trial(self, number: int) -> str:
-        return os.path.join(self.path, "trials", str(number))
+        return os.path.join(self.trials, str(number))
 
     def task_log(self, task: str) -> str:
         return os.path.join(self.logs, f"{task}.log")
@@ -42,11 +56,18 @@ class RunFolder:
         return os.path.join(self.gpu, f"{node}.jsonl")
 
     def exists(self) -> bool:
-        return os.path.isfile(self.settings)
+        return any(map(os.path.lexists, (self.settings, self.events, self.credentials)))
 
     def create(self) -> None:
         for path in (self.train, self.logs, self.gpu, self.meta):
             os.makedirs(path, exist_ok=True)
+
+    def write_if_missing(self, path: str, content: bytes) -> None:
+        if path.startswith(f"{self.path}/"):
+            path = self._root + path.removeprefix(self.path)
+        if not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_atomically(path, content)
 
     def read_settings(self) -> Settings:
         try:
@@ -57,12 +78,32 @@ class RunFolder:
                     f"{self.path} has format {data['format']}, and this psboot reads format "
                     f"{FORMAT}. Upgrade psboot."
                 )
-            return codec.build(Settings, data)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read {self.settings}: {error}") from None
+            settings = codec.build(Settings, data)
+        except PermissionError as error:
+            raise UsageError(f"cannot read {self.settings}: {error.strerror}.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise DamagedRunError(
+                self, f"settings.json: {getattr(error, 'strerror', error)}"
+            ) from None
+        if settings.framework not in FRAMEWORKS:
+            raise DamagedRunError(
+                self, f"settings.json: no framework is called {settings.framework}"
+            )
+        return settings
 
     def write_settings(self, settings: Settings) -> None:
         write_atomically(self.settings, json.dumps(settings, default=vars, indent=1).encode())
+
+
+class DamagedRunError(UsageError):
+    """A run's `meta/` does not say what it should."""
+
+    def __init__(self, folder: RunFolder, problem: str) -> None:
+        super().__init__(
+            f"{os.path.join(folder.path, 'meta')} is damaged ({problem}). The logs and the "
+            "trainer's files are not affected: `psboot cancel` still stops the run, and its "
+            "command with --resume continues it."
+        )
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:
@@ -79,8 +120,10 @@ def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:
 def runs_in(base_folder: str) -> list[RunFolder]:
     try:
         names = sorted(os.listdir(base_folder))
-    except OSError:
+    except FileNotFoundError:
         return []
+    except OSError as error:
+        raise UsageError(f"cannot list the runs in {base_folder}: {error.strerror}.") from None
     folders = (RunFolder(os.path.abspath(os.path.join(base_folder, name))) for name in names)
     return [folder for folder in folders if folder.exists()]
 
@@ -88,6 +131,8 @@ def runs_in(base_folder: str) -> list[RunFolder]:
 def find_run(base_folder: str, name: str) -> RunFolder:
     folder = RunFolder(os.path.abspath(os.path.join(base_folder, name)))
     if not folder.exists():
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.listdir(folder.meta)  # "No such run" would be untrue of one that we may not read.
         near = suggestion(name, (run.name for run in runs_in(base_folder)))
         raise UsageError(
             f"there is no run {name!r} in {os.path.abspath(base_folder)}.{near} "

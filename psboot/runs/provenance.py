@@ -6,20 +6,23 @@ import sys
 from collections.abc import Sequence
 
 from psboot import __version__
+from psboot.plan.settings import Settings
 from psboot.runs.events import Process, Submitted
 
 
-def describe_submission(submission: str, arguments: Sequence[str]) -> Submitted:
+def describe_submission(settings: Settings, arguments: Sequence[str]) -> Submitted:
     commit = _git("rev-parse", "HEAD")
     changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
     return Submitted(
-        submission,
+        settings.submission,
         Process.current(),
         ("psboot", *arguments),
         os.getcwd(),
         commit,
         None if changes is None else bool(changes),
         installed_packages(),
+        settings.run_dir,
+        uid=os.geteuid(),
     )
 
 

@@ -1,16 +1,60 @@
 """The numbers that trials leave in result.json."""
 
+import contextlib
 import json
 import os
+import re
+from typing import NamedTuple
 
 from psboot.runs.folder import RunFolder
+from psboot.text import listed, size
+
+MAX_BYTES = 16 * 1024 * 1024
+_NUMBER = re.compile(
+    r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?\s*|nan|-?inf", re.IGNORECASE
+)
+# As "0,5", "93%" or "tensor(0.5)": meant as a number, but not one that can be read for certain.
+_ALMOST_A_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,_ ]*%?\s*|\w+(\.\w+)?\([-+]?[0-9].*\)")
 
 
-def trial_numbers(folder: RunFolder, trial: int) -> dict[str, float]:
+class Result(NamedTuple):
+    """A trial's numbers, and what kept any from being read."""
+
+    numbers: dict[str, float]
+    problem: str = ""
+
+
+def trial_result(folder: RunFolder, trial: int) -> Result:
+    path = os.path.join(folder.trial(trial), "result.json")
+    if not os.path.lexists(path):
+        return Result({})
     try:
-        with open(os.path.join(folder.trial(trial), "result.json"), "rb") as file:
-            result = json.load(file)
-    except (OSError, ValueError):
-        return {}
-    items = result.items() if isinstance(result, dict) else ()
-    return {name: value for name, value in items if type(value) in (int, float)}
+        if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
+            return Result({}, f"is not a file of at most {size(MAX_BYTES)}")
+        with open(path, "rb") as file:
+            return _numbers_in(json.load(file))
+    except OSError as error:
+        return Result({}, f"cannot be read: {error.strerror}")
+    except RecursionError:
+        return Result({}, "is nested too deeply")
+    except ValueError as error:
+        return Result({}, f"is not valid JSON: {error}")
+
+
+def _numbers_in(result: object) -> Result:
+    if not isinstance(result, dict):
+        return Result({}, 'is not an object, such as {"loss": 0.5}')
+    numbers: dict[str, float] = {}
+    unclear = []
+    for name, value in result.items():
+        if type(value) in (int, float):
+            numbers[name] = value
+        elif isinstance(value, str) and _NUMBER.fullmatch(value):
+            numbers[name] = float(value)
+            with contextlib.suppress(ValueError):
+                numbers[name] = int(value)
+        elif isinstance(value, str) and _ALMOST_A_NUMBER.fullmatch(value):
+            unclear.append(f"{name}={value[:30]!r}")
+    if unclear:
+        return Result(numbers, f"has text where a number seems meant: {listed(unclear, 3)}")
+    return Result(numbers, "" if numbers else "has no number at its top level")

@@ -5,14 +5,19 @@ import os
 import time
 from dataclasses import replace
 
+from psboot import locks
+from psboot.errors import UsageError
+from psboot.plan.settings import Settings
 from psboot.runs import events
 from psboot.runs.conclusion import conclude
 from psboot.runs.event_log import EventLog
-from psboot.runs.folder import RunFolder
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.runs.ownership import owner_of
 from psboot.runs.tail import last_lines
 from psboot.runs.view import RunView
+from psboot.slurm import site
 from psboot.slurm.commands import SlurmError
-from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.jobs import Claim, Job, JobInfo
 
 _SLURM_INTERVAL = 10
 # Slurm may requeue a job whose batch script has already given up on it.
@@ -20,109 +25,196 @@ _MAY_COME_BACK = ("failed", "preempted", "timed_out")
 _COMEBACK_SECONDS = 30 * 86400
 
 
+def claim_of(settings: Settings, view: RunView, folder: RunFolder) -> Claim:
+    """Return what the run's job must match."""
+    uid = view.submitted.uid if view.submitted else None
+    return Claim(
+        settings.submission,
+        settings.run_name,
+        os.stat(folder.meta).st_uid if uid is None else uid,
+        not_before=0 if settings.in_allocation else view.submitted_at,
+        not_after=view.queued_at if view.job else time.time(),
+        is_enclosing=settings.in_allocation,
+    )
+
+
 class Run:
-    """Reads a run folder; never writes to it."""
+    """Reads a run folder; never writes to it. Raises UsageError if it cannot."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.settings = replace(folder.read_settings(), run_dir=folder.path)  # It may have moved.
         self.view = RunView()
-        # Set while Slurm gives no answer, so that the state is only the last one recorded.
+        # Why the state may not be the true one.
         self.doubt = ""
+        # Set while Slurm cannot be asked about the job.
+        self.no_answer = ""
         self._log = EventLog(folder)
         self._next_question = 0.0
+        self._read_settings()
         self.refresh()
 
     @property
     def job(self) -> Job | None:
         queued = self.view.job
-        return Job(queued.job_id, queued.cluster) if queued else None
+        return Job(queued.job_id, queued.cluster, self._claim) if queued else None
 
-    def refresh(self) -> list[events.Record]:
+    @property
+    def original(self) -> str | None:
+        """Return the folder that this one is a copy of, if that still holds the submission."""
+        is_there = self._has_moved and owner_of(self._first_path) == self.settings.submission
+        return self._first_path if is_there else None
+
+    def refresh(self, *, ask_now: bool = False) -> list[events.Record]:
         """Catch up with the log, and return its new records."""
         records = self._read()
         view = self.view
         if view.live and self._has_live_process():
-            return records
-        if self.job is None:
-            return records + self._settle(None)
-        recent = time.time() - view.updated_at < _COMEBACK_SECONDS
-        in_doubt = view.live or (self.settings.detach and recent and view.state in _MAY_COME_BACK)
-        if in_doubt and time.monotonic() >= self._next_question:
+            pass
+        elif self.settings.backend == "local":
+            records += self._settle(None)
+        elif self._is_in_doubt() and (ask_now or time.monotonic() >= self._next_question):
             self._next_question = time.monotonic() + _SLURM_INTERVAL
             try:
-                records += self._ask_slurm(self.job)
-                self.doubt = ""
+                self.no_answer = self._on_another_cluster()
+                records += [] if self.no_answer else self._ask_slurm()
             except SlurmError as error:
-                self.doubt = f"Slurm gave no answer ({error}); this is the last recorded state"
+                self.no_answer = f"Slurm gave no answer ({error})"
+        self.doubt = self._doubt()
         return records
 
+    @property
+    def _claim(self) -> Claim:
+        return claim_of(self.settings, self.view, self.folder)
+
+    @property
+    def _has_moved(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not os.path.samefile(self._first_path, self.folder.path)
+        return True
+
+    def _read_settings(self) -> None:
+        settings = self.folder.read_settings()
+        self._first_path, self.settings = (
+            settings.run_dir,
+            replace(settings, run_dir=self.folder.path),
+        )
+
     def _read(self) -> list[events.Record]:
-        records = list(self._log.read())
+        try:
+            records = list(self._log.read())
+        except PermissionError as error:
+            raise UsageError(f"cannot read {self.folder.events}: {error.strerror}.") from None
+        except OSError as error:
+            raise DamagedRunError(self.folder, f"events.jsonl: {error.strerror}") from None
         self.view.update(records)
+        submitted = self.view.submitted
+        if submitted and submitted.submission != self.settings.submission:
+            self._read_settings()  # The run has been submitted again.
+        if submitted and submitted.run_dir not in ("", self.folder.path):
+            for record in records:
+                _point_at(getattr(record.event, "failure", None), self.folder)
         return records
 
     def _has_live_process(self) -> bool:
+        """Tell whether a process is sure to record the run's end. Without, Slurm has the say."""
         view = self.view
         if self.settings.detach and view.job:
             return False
-        if view.submitted and view.submitted.launcher.runs_here():
+        launcher = view.submitted.launcher.state_here() if view.submitted else None
+        if launcher and launcher not in "Tt":
             return True
         if self.settings.backend == "local" and view.launch:
-            return view.launch.event.coordinator.runs_here() or is_locked(self.folder)
-        return is_locked(self.folder)
+            coordinator = view.launch.event.coordinator
+            return coordinator.runs_here() or (not launcher and self._is_locked())
+        return not view.job and self._is_locked()
 
-    def _ask_slurm(self, job: Job) -> list[events.Record]:
-        info, launch = job.info(), self.view.launch
-        if info is None or info.over:
+    def _is_locked(self) -> bool:
+        return self.folder.lock not in _own_locks and locks.is_locked(self.folder.lock)
+
+    def _is_in_doubt(self) -> bool:
+        view = self.view
+        is_recent = time.time() - view.updated_at < _COMEBACK_SECONDS
+        may_return = (
+            self.settings.detach and view.job and is_recent and view.state in _MAY_COME_BACK
+        )
+        return view.live or bool(may_return)
+
+    def _on_another_cluster(self) -> str:
+        """Clusters share home folders, and this one knows nothing of another's jobs."""
+        home = self.view.submitted.site if self.view.submitted else ""
+        if not home or (self.view.job and self.view.job.cluster) or site.cluster_name() == home:
+            return ""
+        return f"its job is on the cluster {home}, which Slurm here does not answer for"
+
+    def _ask_slurm(self) -> list[events.Record]:
+        view = self.view
+        if (
+            view.job is None
+            and not self.settings.in_allocation
+            and (found := Job.find(self._claim))
+        ):
+            view.apply(events.Record.now(events.Queued(found.id)))
+        job, launch = self.job, view.launch
+        info = job.info() if job else None
+        if job is None or info is None or info.over:
             return self._settle(info)
         if self.settings.in_allocation:
             return [] if launch and job.has_step(launch.event.step) else self._settle(None)
         if launch and (info.waiting or info.restarts > launch.event.restarts):
-            self.view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
-        if self.view.state == "pending":
-            self.view.job = events.Queued(job.id, job.cluster, info.reason)
+            view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
+        if view.state == "pending":
+            view.job = events.Queued(job.id, job.cluster, info.reason)
         return []
 
     def _settle(self, info: JobInfo | None) -> list[events.Record]:
         """Nothing runs any more: conclude, unless the last event came in meanwhile."""
-        records = self._read()
-        if self.view.live:
-            if self.settings.detach:
-                ended = conclude(self.view, info, output=last_lines(self.folder.batch_log, 10))
-            elif info or self.view.launch:
-                ended = conclude(self.view, info)
+        records, view = self._read(), self.view
+        if view.live:
+            if view.submitted is None:
+                raise DamagedRunError(self.folder, "events.jsonl holds no submission")
+            if self.settings.detach and view.job:
+                ended = conclude(view, info, output=last_lines(self.folder.batch_log, 10))
+            elif info or view.launch or self._log.damaged_lines:
+                ended = conclude(view, info)
             else:
                 ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
-            records.append(events.Record(self.view.updated_at, "", ended))
-            self.view.apply(records[-1])
+            if self._log.damaged_lines:
+                view.notes.append("the event log has damaged lines, so its end may be missing")
+            records.append(events.Record(view.updated_at, "", ended))
+            view.apply(records[-1])
         return records
 
-
-# Closing any descriptor of a file drops the process's lock on it, so never open ours again.
-_held_locks: set[str] = set()
-
-
-def take_lock(folder: RunFolder) -> bool:
-    """Lock the run until this process ends. Returns False if another launcher has it."""
-    descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        os.lockf(descriptor, os.F_TLOCK, 0)
-    except (BlockingIOError, PermissionError):
-        os.close(descriptor)
-        return False
-    except OSError:
-        pass  # This file system has no locks; the process and job checks remain.
-    _held_locks.add(folder.lock)
-    return True
+    def _doubt(self) -> str:
+        if self.no_answer:
+            return f"{self.no_answer}; this is the last recorded state"
+        if self.view.live and self.original:
+            return f"this folder is a copy of {self.original}, where the run goes on"
+        if self.view.live and self._has_moved:
+            return f"this folder was moved from {self._first_path}, and its job needs it there"
+        return ""
 
 
-def is_locked(folder: RunFolder) -> bool:
-    if folder.lock in _held_locks:
-        return False
-    with contextlib.suppress(OSError), open(folder.lock, "rb") as file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except (BlockingIOError, PermissionError):
-            return True
-    return False
+def _point_at(failure: events.Failure | None, folder: RunFolder) -> None:
+    if failure and failure.log:
+        failure.log = os.path.join(folder.logs, os.path.basename(failure.log))
+
+
+# This process's own locks are no sign of another launcher.
+_own_locks: set[str] = set()
+
+
+class RunLock:
+    """Keeps other launchers out of a run folder until it is released, or this process ends."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._path = folder.lock
+        self._file = open(folder.lock, "ab")  # noqa: SIM115 - held until `release`
+        self.is_held = locks.try_lock(self._file.fileno())
+        if self.is_held:
+            _own_locks.add(self._path)
+
+    def release(self) -> None:
+        if self.is_held:
+            _own_locks.discard(self._path)
+        self.is_held = False
+        self._file.close()

@@ -21,7 +21,7 @@ def parse_samples(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
     for line in lines:
         try:
             sample = decode(line)[0]
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         if isinstance(sample, dict) and "time" in sample:
             yield sample
@@ -36,6 +36,7 @@ def latest_use(folder: RunFolder, node: str, gpus: int) -> list[GpuUse]:
             sample.get("utilization"),
             sample.get("memory_used"),
             sample.get("memory_total"),
+            lost=bool(sample.get("lost")),
         )
         for position, sample in enumerate(parse_samples(last_lines(folder.samples(node), gpus)))
     ]

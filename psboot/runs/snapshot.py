@@ -10,6 +10,7 @@ from dataclasses import replace
 from psboot.errors import UsageError
 from psboot.plan.settings import Settings
 from psboot.runs.folder import RunFolder
+from psboot.runs.snapshot_copy import CodeFolder
 
 
 class Snapshot:
@@ -48,18 +49,20 @@ class Snapshot:
             "PYTHONPATH": ":".join(map(self._moved, environ["PYTHONPATH"].split(":"))),
         }
 
-    def copy(self) -> None:
-        shutil.rmtree(self._folder.code, ignore_errors=True)
-        os.makedirs(self._inside(os.getcwd()))
+    def copy(self, copied_at: float) -> list[str]:
+        """Bring the copy up to date, and return notes. `copied_at` is when that was last done."""
+        files, links = {}, {}
         for source in self._files:
-            target = self._inside(source)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
+            name = os.path.relpath(source, self._root)
             if not os.path.islink(source):
-                shutil.copy2(source, target)
+                files[name] = source
             elif (real := os.path.realpath(source)) in self._copied and self._is_within(real):
-                os.symlink(self._inside(real), target)
+                links[name] = os.path.relpath(real, os.path.dirname(source))
             else:
-                os.symlink(real, target)
+                links[name] = real
+        notes = CodeFolder(self._folder, copied_at).update(files, links)
+        os.makedirs(self._inside(os.getcwd()), exist_ok=True)
+        return notes
 
     def _is_within(self, path: str) -> bool:
         return os.path.commonpath([path, self._root]) == self._root

@@ -64,6 +64,7 @@ class RunView:
         self.submitted_at = self.updated_at = time
         self.state = "pending"
         self.job: events.Queued | None = None
+        self.queued_at = time
         self.launch: Launch | None = None
         self.tasks: dict[str, TaskView] = {}
         self.held = ""
@@ -98,9 +99,12 @@ class RunView:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        time, name, event = record
+        time, name, event, submission = record
         if not name:
-            self._from_outside(event, time)
+            # An earlier submission may outlive the folder's next one.
+            current = self.submitted.submission if self.submitted else submission
+            if isinstance(event, events.Submitted) or submission in ("", current):
+                self._from_outside(event, time)
         elif isinstance(event, events.Launched):
             self._launched(name, event, time)
         # A coordinator that was cut off may write on after its run has ended or moved.
@@ -115,7 +119,9 @@ class RunView:
                 self._leave_nodes(self.updated_at)
                 self._begin(event, time)
             case events.Queued():
-                self.job = event
+                self.queued_at = self.queued_at if self.job else time
+                cluster = event.cluster or (self.job.cluster if self.job else "")
+                self.job = events.Queued(event.job_id, cluster, event.reason)
             case events.Note():
                 self.notes.append(event.text)
             case events.Interrupted() if not self.cancel_requested:
@@ -140,6 +146,7 @@ class RunView:
         self.launch = Launch(name, event, time, time)
         self.launches.append(self.launch)
         if event.job_id:
+            self.queued_at = self.queued_at if self.job else time
             self.job = events.Queued(event.job_id, self.job.cluster if self.job else "")
         self.state, self.failure, self.tasks, self.updated_at = "starting", None, {}, time
         if event.restarts and not self.cancel_requested:

@@ -1,10 +1,12 @@
 """Running Slurm's short client commands."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
 TIMEOUT = 20
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
 
 
 class SlurmError(Exception):
@@ -15,7 +17,11 @@ class SlurmError(Exception):
         return bool(_NO_ANSWER.search(str(self)))
 
 
-_NO_ANSWER = re.compile(r"timed out|Unable to contact|no answer|Connection refused", re.IGNORECASE)
+_NO_ANSWER = re.compile(
+    r"timed out|Unable to contact|no answer|Connection refused|Zero Bytes|Communication connection"
+    r"|standby mode|temporarily un|Unexpected missing socket",
+    re.IGNORECASE,
+)
 
 
 def call(
@@ -46,6 +52,12 @@ def call(
         said = " ".join((done.stderr or done.stdout).split())
         raise SlurmError(said or f"{argv[0]} exited with code {done.returncode}")
     return done.stdout
+
+
+def ask(argv: Sequence[str], timeout: float = TIMEOUT) -> str:
+    """Call a command that reads or acts on what exists, untouched by the user's preferences."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
+    return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
 
 
 def fields(line: str) -> dict[str, str]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import re
+import time
 from dataclasses import dataclass
 
 from psboot.slurm import hostlist
-from psboot.slurm.commands import TIMEOUT, SlurmError, call, fields
+from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
 
 WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"})
@@ -24,6 +25,30 @@ FINAL_STATES = {
 }
 
 
+_TAG = "psboot:"
+# Between the clocks of the login host and the controller.
+_SKEW_SECONDS = 5
+
+
+def tag(submission: str) -> str:
+    """Return the comment that marks a submission's job."""
+    return _TAG + submission
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What tells a submission's job from another that has its id: ids come round again."""
+
+    submission: str
+    name: str
+    uid: int
+    # The job was submitted between these Unix times.
+    not_before: float = 0
+    not_after: float = float("inf")
+    # The job is the user's own allocation, in which the run is only a step.
+    is_enclosing: bool = False
+
+
 @dataclass(frozen=True)
 class JobInfo:
     """What Slurm says about a job."""
@@ -36,6 +61,8 @@ class JobInfo:
     elapsed: int = 0
     partition: str = ""
     excluded: str = ""
+    # When it was last suspended or resumed, as Slurm writes it.
+    suspended_at: str = ""
 
     @property
     def over(self) -> bool:
@@ -48,10 +75,28 @@ class JobInfo:
 
 @dataclass(frozen=True)
 class Job:
-    """A job, and its cluster where sbatch named one."""
+    """A job, and its cluster where sbatch named one.
+
+    Give a `claim` unless this process runs in the job. One that fails it counts as forgotten: it
+    is neither believed nor signalled.
+    """
 
     id: str
     cluster: str = ""
+    claim: Claim | None = None
+
+    @classmethod
+    def find(cls, claim: Claim) -> "Job | None":
+        """Look in the queue for a job whose id is not on record. Raises SlurmError."""
+        query = ("--noheader", "--all", f"--user={claim.uid}", "--format=%A|%k|%j")
+        for line in ask(["squeue", *query]).splitlines():
+            job = cls(line.partition("|")[0], claim=claim)
+            if f"|{tag(claim.submission)}|" in line:
+                return job
+            # The user's own --comment takes the place of ours.
+            if line.endswith(f"|{claim.name}") and job._runs_submission(claim.submission):
+                return job
+        return None
 
     @classmethod
     def from_sbatch(cls, output: str) -> "Job":
@@ -62,18 +107,22 @@ class Job:
 
     def _call(self, program: str, *arguments: str, timeout: float = TIMEOUT) -> str:
         cluster = ("-M", self.cluster) if self.cluster else ()
-        return call([program, *cluster, *arguments], timeout=timeout)
+        return ask([program, *cluster, *arguments], timeout=timeout)
 
-    def info(self) -> JobInfo | None:
+    def info(self, timeout: float = TIMEOUT) -> JobInfo | None:
         """Return None if Slurm has forgotten the job. Raises SlurmError if it gave no answer."""
         try:
-            record = fields(self._call("scontrol", "--oneliner", "show", "job", self.id))
+            record = fields(
+                self._call("scontrol", "--oneliner", "show", "job", self.id, timeout=timeout)
+            )
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return None
             raise
         if "JobState" not in record:
             raise SlurmError(f"scontrol gave no answer about job {self.id}")
+        if self.claim and not self._meets(self.claim, record):
+            return None
         return JobInfo(
             state=record["JobState"],
             reason=_text(record, "Reason"),
@@ -83,7 +132,33 @@ class Job:
             elapsed=_seconds(record, "RunTime") or 0,
             partition=_text(record, "Partition"),
             excluded=_text(record, "ExcNodeList"),
+            suspended_at=_text(record, "SuspendTime"),
         )
+
+    def _meets(self, claim: Claim, record: dict[str, str]) -> bool:
+        comment, is_batch = _text(record, "Comment"), record.get("BatchFlag", "0") != "0"
+        if not claim.is_enclosing and comment.startswith(_TAG):
+            return comment == tag(claim.submission)
+        if not record.get("UserId", "").endswith(f"({claim.uid})"):
+            return False
+        if not claim.is_enclosing and is_batch:  # A requeue changes its submit time.
+            return self._runs_submission(claim.submission)
+        submitted = int(text) if (text := record.get("SubmitTime", "")).isdecimal() else time.time()
+        is_timely = claim.not_before - _SKEW_SECONDS <= submitted <= claim.not_after + _SKEW_SECONDS
+        return is_timely and (claim.is_enclosing or self._name() == claim.name)
+
+    def _name(self) -> str:
+        query = ("--noheader", "--states=all", f"--jobs={self.id}", "--format=%j")
+        return self._call("squeue", *query).rstrip("\n").rpartition("\n")[2]
+
+    def _runs_submission(self, submission: str) -> bool:
+        try:
+            script = self._call("scontrol", "write", "batch_script", self.id, "-")
+        except SlurmError as error:
+            if error.unanswered:
+                raise
+            return False
+        return f" --submission {submission} " in script
 
     def info_if_known(self) -> JobInfo | None:
         try:
@@ -92,14 +167,25 @@ class Job:
             return None
 
     def has_step(self, step: str) -> bool:
-        steps = self._call("squeue", "--noheader", "--steps", f"--jobs={self.id}", "--format=%i")
-        return any(name.endswith(f".{step}") for name in steps.split())
+        query = ("--noheader", "--steps", f"--jobs={self.id}", "--format=%i|%j")
+        steps = (line.partition("|") for line in self._call("squeue", *query).splitlines())
+        names = [name for number, _, name in steps if number.endswith(f".{step}")]
+        is_shared = self.claim and self.claim.is_enclosing
+        return self.claim.name in names if self.claim and is_shared else bool(names)
 
     def cancel(self, step: str = "") -> None:
-        self._call("scancel", self._target(step))
+        if self._may_touch(step):
+            self._call("scancel", self._target(step))
 
     def signal(self, name: str, step: str = "", timeout: float = TIMEOUT) -> None:
-        self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
+        if self._may_touch(step, timeout):
+            self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
+
+    def _may_touch(self, step: str, timeout: float = TIMEOUT) -> bool:
+        if self.claim is None:
+            return True
+        info = self.info(timeout)
+        return bool(info and not info.over and (not self.claim.is_enclosing or self.has_step(step)))
 
     def _target(self, step: str) -> str:
         return f"{self.id}.{step}" if step else self.id

@@ -26,6 +26,12 @@ def queued_job(line: str) -> str | None:
     return match[1] if match else None
 
 
+def failed_nodes(line: str) -> str | None:
+    """Return the host list of the nodes that Slurm has taken from the job as failed."""
+    match = re.match(r"srun: error: Node failure on (\S+)", line)
+    return match[1] if match else None
+
+
 def is_routine(line: str) -> bool:
     return bool(_ROUTINE.match(line))
 

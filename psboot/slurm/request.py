@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from psboot.plan.settings import Settings
 from psboot.runs.folder import RunFolder
 from psboot.slurm.durations import parse_duration, warning_seconds
+from psboot.slurm.jobs import tag
 from psboot.slurm.resources import Resources
 
 # These would redirect or garble the stream that carries live events.
@@ -85,7 +86,7 @@ def _step_options(stdin: str) -> list[str]:
 
 
 def _job_options(settings: Settings, resources: Resources) -> list[str]:
-    options = _shape(settings)
+    options = [*_shape(settings), f"--comment={tag(settings.submission)}"]
     if resources.gres != "none":
         options += _named(resources, "gres")
     options += _named(resources, "partition", "account", "qos", "time", "constraint", "mem")

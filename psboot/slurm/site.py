@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from psboot.slurm.commands import TIMEOUT, call, fields
+from psboot.slurm.commands import TIMEOUT, ask, fields
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -39,10 +39,15 @@ def has_client() -> bool:
     return shutil.which("srun") is not None
 
 
+def cluster_name() -> str:
+    """Return the name of the cluster that this host belongs to."""
+    match = re.search(r"^ClusterName *= *(\S+)", ask(["scontrol", "show", "config"]), re.MULTILINE)
+    return match[1] if match else ""
+
+
 def node_kinds(cluster_options: Sequence[str] = ()) -> list[NodeKind]:
     query = ["sinfo", *cluster_options, "--all", "--noheader", "--exact", "--format=%P|%G|%c|%N"]
-    environ = {k: v for k, v in os.environ.items() if not k.startswith("SINFO_")}
-    return parse_node_kinds(call(query, environ))
+    return parse_node_kinds(ask(query))
 
 
 def parse_node_kinds(output: str) -> list[NodeKind]:
@@ -66,7 +71,7 @@ def gpu_count(gres: str) -> int:
 
 
 def node_records(nodes: str, timeout: float = TIMEOUT) -> dict[str, dict[str, str]]:
-    output = call(["scontrol", "--oneliner", "show", "node", nodes], timeout=timeout)
+    output = ask(["scontrol", "--oneliner", "show", "node", nodes], timeout=timeout)
     records = map(fields, output.splitlines())
     return {record["NodeName"]: record for record in records if "NodeName" in record}
 

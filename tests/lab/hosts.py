@@ -26,6 +26,7 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 PREEMPTION = ("--conf", "PreemptType=preempt/partition_prio", "--conf", "PreemptMode=REQUEUE")
 _OWNER = "LAB_OWNER"
+_NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
 _TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep")
 
 
@@ -48,7 +49,7 @@ class Background:
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
-        self._is_wrapped = argv[0] == "nsenter"
+        self._is_wrapped = argv[0] == _NSENTER
         self.popen = subprocess.Popen(
             argv,
             stdin=subprocess.DEVNULL,
@@ -67,6 +68,10 @@ class Background:
         outer = psutil.Process(self.popen.pid)
         return wait_for(outer.children)[0] if self._is_wrapped else outer
 
+    def resume(self) -> None:
+        self.process.resume()
+        self.popen.send_signal(signal.SIGCONT)  # nsenter stops when its child does.
+
     def wait(self, seconds: float = 240) -> Result:
         # Popen's own timed wait sleeps up to 50 ms at a time, which a benchmark would see.
         try:
@@ -84,9 +89,10 @@ class Host:
     ) -> None:
         self.folder, self.cluster = folder, cluster
         init = cluster.pid if cluster else namespace
+        self.is_isolated = init is not None
         # The words that run a command in this host's namespaces.
-        self.enter = ["nsenter", f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
-        self.enter += ["env", "-C", str(folder)]
+        self.enter = [_NSENTER, f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
+        self.enter += ["/usr/bin/env", "-C", str(folder)]
         self._owner = uuid.uuid4().hex
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = ("SLURM", "PSBOOT", "CUDA", "PYTHONUNBUFFERED", "OMP_", "TF_")
@@ -104,6 +110,11 @@ class Host:
 
     def run(self, *argv: object, **env: str) -> Result:
         return self.start(*argv, **env).wait()
+
+    def run_on(self, node: str, *argv: object) -> Result:
+        """Run a command among a node's own mounts."""
+        slurmd = Path(self.env["CLUSTER_DIR"], f"{node}.pid").read_text().strip()
+        return self.run("nsenter", "-m", f"--target={slurmd}", *argv)
 
     def psboot(self, *arguments: object, **env: str) -> Result:
         return self.run(sys.executable, "-m", "psboot", *arguments, **env)
@@ -143,6 +154,9 @@ class Host:
             return view if view.state in states and view.attempt >= attempt else None
 
         return wait_for(reached, 200)
+
+    def wait_for_end(self, name: str = "x") -> RunView:
+        return wait_for(lambda: None if (view := self.view(name)).live else view, 200)
 
     def status(self, name: str = "x") -> Any:
         return json.loads(self.psboot("status", name, "--json").text)
@@ -198,6 +212,10 @@ class Host:
         """Add the partition `hi`, whose jobs preempt others in a lab started with PREEMPTION."""
         self.run("scontrol", "create", "PartitionName=hi", "Nodes=ALL", "PriorityTier=10")
 
+    def controller(self) -> psutil.Process:
+        init = psutil.Process(self.cluster.pid if self.cluster else None)
+        return next(child for child in init.children() if child.name() == "slurmctld")
+
     def stop_controller(self) -> None:
         self.run("scontrol", "shutdown", "slurmctld")
         wait_for(lambda: self.run("pgrep", "-x", "slurmctld").code, every=0.1)
@@ -228,7 +246,16 @@ def pid_namespace() -> Iterator[int | None]:
         yield None
         return
     # The shell reaps orphans only while it waits for a child.
-    argv = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", "echo; cat; :"]
+    argv = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        "--mount-proc",
+        "sh",
+        "-c",
+        "echo; cat; :",
+    ]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not (holder.stdout and holder.stdout.readline()):
             raise RuntimeError("cannot make a PID namespace")

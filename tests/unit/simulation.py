@@ -34,7 +34,8 @@ class Node:
                 self.world.releases.append((self.held[1], set(self.world.said_ready)))
                 self.start(*self.held)
             case messages.Stop():
-                self.asked |= {name for name in self.running if self.world.is_driver(name)}
+                drivers = filter(self.world.is_driver, self.running)
+                self.asked |= {name for name in drivers if order.task in ("", name)}
             case messages.Freeze():
                 self.up.append(messages.Frozen(order.attempt))
             case messages.Dump():
@@ -67,7 +68,7 @@ class World:
     def __init__(self, settings, gpus, seed=0):
         self.random, self.now, self.settings = random.Random(seed), 0.0, settings
         self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus)}
-        self.silent, self.said_ready = set(), set()
+        self.silent, self.said_ready, self.busy = set(), set(), set()
         self.events, self.releases, self.exits = [], [], []
 
         def policy(crew):
@@ -104,7 +105,8 @@ class World:
         for _ in range(round(seconds / TICK_SECONDS)):
             self.now += TICK_SECONDS
             for node in self.reachable():
-                self.coordinator.receive(self.now, node.report.name, messages.Heartbeat(self.now))
+                beat = messages.Heartbeat(self.now, busy=tuple(self.busy & node.running.keys()))
+                self.coordinator.receive(self.now, node.report.name, beat)
             self.coordinator.tick(self.now)
             self.collect()
 

@@ -11,7 +11,7 @@ from psboot import codec
 from psboot.control import credentials, messages, wire
 from psboot.control.link import CHANNEL_OPTIONS, Link
 from psboot.control.server import Server
-from psboot.runs.events import Note
+from psboot.runs.events import Note, Progress
 
 KEY, OTHER_KEY = credentials.generate(), credentials.generate()
 CANCEL = b"1 0 " + codec.encode(messages.Interrupt("cancel"))
@@ -138,3 +138,18 @@ def test_dropped_connections_lose_and_repeat_nothing(play):
         return arrived
 
     assert play(scene) == [(number, number) for number in range(60)]
+
+
+def test_a_flood_of_progress_is_thinned_and_holds_up_no_heartbeat(play):
+    async def scene(rig):
+        for step in range(1, 100_001):
+            rig.link.send(Progress("worker-0", 0, step, 0))
+        rig.link.beat(messages.Heartbeat(0))
+        heard = []
+        while not heard or getattr(heard[-1], "step", 0) < 100_000:
+            heard.append((await rig.heard.get())[1])
+        return heard
+
+    heard = play(scene)
+    assert heard[0] == messages.Heartbeat(0)
+    assert len(heard) < 100

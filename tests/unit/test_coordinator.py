@@ -122,6 +122,44 @@ def test_stuck_workers_are_stopped_a_minute_after_the_chief():
     assert "stopping worker-1, worker-2, worker-3" in world.of_kind(events.Note)[0].text
 
 
+def test_an_asynchronous_worker_that_computes_outlasts_the_chief():
+    world = started()
+    world.busy = {"worker-3"}
+    world.node_of("worker-0").exit("worker-0", 0)
+    world.deliver()
+    world.tick(600)
+    world.wind_down()
+    assert [name for node in world.nodes.values() for name in node.running] == ["ps-0", "worker-3"]
+    world.node_of("worker-3").exit("worker-3", 1)
+    world.wind_down()
+    assert world.coordinator.outcome.state == "failed"
+
+
+def test_a_crash_loop_backs_off_and_a_long_attempt_resets_it():
+    world, waits = started(max_restarts=20), []
+    for lifetime in (0, 0, 0, 0, 0, 0, 0, 0, 100, 0):
+        world.tick(lifetime)
+        world.node_of("worker-1").exit("worker-1", 1)
+        world.wind_down()
+        failed_at = world.now
+        while not any(node.running for node in world.nodes.values()):
+            world.tick()
+            world.deliver()
+        waits.append(world.now - failed_at)
+    assert waits == [0, 1, 2, 4, 8, 16, 30, 30, 0, 0]
+
+
+def test_nodes_that_wake_later_than_the_coordinator_are_not_lost():
+    world = started(node_timeout=3)
+    world.now += 100
+    world.silent = {"node1"}
+    world.tick(20)
+    world.silent = set()
+    world.tick(5)
+    world.wind_down()
+    assert not world.coordinator.outcome
+
+
 def test_the_ps_is_ended_only_after_the_workers():
     world = started()
     world.coordinator.instruct(0, messages.Interrupt("cancel"))

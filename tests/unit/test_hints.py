@@ -2,8 +2,7 @@
 
 import pytest
 
-from psboot.control.hints import hint_for, lost_a_peer
-from psboot.display.trials import error_line
+from psboot.control.hints import error_line, hint_for, lost_a_peer
 from psboot.runs.events import Failure
 
 

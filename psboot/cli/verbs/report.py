@@ -1,11 +1,12 @@
 """`psboot report`."""
 
+import os
 import sys
 
 from psboot.cli.arguments import Given
 from psboot.cli.checks import has_module
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.display.report import NO_PLOTS, report_page
+from psboot.display.report import NO_PLOTS, TITLE_END, report_page
 from psboot.errors import UsageError
 from psboot.runs.folder import write_atomically
 
@@ -15,12 +16,19 @@ def _report(given: Given) -> int:
     if not can_plot:
         print(f"psboot: {NO_PLOTS}", file=sys.stderr)
     page = report_page(run, can_plot=can_plot)
+    if os.path.lexists(run.folder.report) and not _is_ours(run.folder.report):
+        raise UsageError(f"psboot did not write {run.folder.report}. Move it, and try again.")
     try:
         write_atomically(run.folder.report, page.encode(errors="replace"))
     except OSError as error:
         raise UsageError(f"cannot write {run.folder.report}: {error.strerror}.") from None
     print(run.folder.report)
     return 0
+
+
+def _is_ours(path: str) -> bool:
+    with open(path, "rb") as file:
+        return TITLE_END.encode() in file.read(4096)
 
 
 VERB = Verb("report", "Write report.html in the run folder.", _report)

@@ -10,7 +10,7 @@ from psboot.cli.flag_files import Word, with_defaults
 from psboot.cli.help import flag_lines
 from psboot.cli.invocation import HELP_FLAGS
 from psboot.errors import UsageError
-from psboot.runs.folder import find_run
+from psboot.runs.folder import RunFolder, find_run
 from psboot.runs.run import Run
 
 
@@ -56,5 +56,9 @@ def _has(own: FlagSet, word: Word) -> bool:
     return name in own.values or name.removeprefix("no") in own.values
 
 
+def run_folder(given: Given) -> RunFolder:
+    return find_run(absolute(given["base_folder"]), given["run_name"])
+
+
 def open_run(given: Given) -> Run:
-    return Run(find_run(absolute(given["base_folder"]), given["run_name"]))
+    return Run(run_folder(given))

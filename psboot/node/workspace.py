@@ -1,0 +1,101 @@
+"""An agent's folders on its node, and removing them without losing what a trainer put there."""
+
+import contextlib
+import fcntl
+import glob
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from typing import NamedTuple
+
+from psboot.runs.ownership import Standing, standing
+
+# In the stage folder: the finished copy, and the size and time of each file as psboot wrote it.
+STAGED_DATA, STAGED_LIST = "data", "files.json"
+
+
+class Workspace(NamedTuple):
+    """All that the watchdog needs to clean up. Each field is a word of its command line."""
+
+    marker: str
+    scratch: str
+    stage: str
+    run_dir: str
+    submission: str
+    node: str
+
+    @classmethod
+    def choose(cls, run_dir: str, submission: str, node: str, stage_dir: str) -> "Workspace":
+        prefix = f"psboot-{zlib.crc32(os.fsencode(f'{run_dir} {node}')):08x}-"
+        marker, temp = os.urandom(8).hex(), tempfile.gettempdir()
+        stage = os.path.join(stage_dir or temp, f"{prefix}{marker}-stage")
+        return cls(marker, os.path.join(temp, prefix + marker), stage, run_dir, submission, node)
+
+    def remove(self) -> list[str]:
+        """Remove the folders, and return what the user must be told. Blocks."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        return self._clear_stage(self.stage)
+
+    def remove_abandoned(self) -> list[str]:
+        """Remove what this run left here when Slurm killed an agent along with its watchdog."""
+        notes = []
+        patterns = {
+            glob.escape(own.rpartition(self.marker)[0]) for own in (self.scratch, self.stage)
+        }
+        for folder in (found for pattern in patterns for found in glob.glob(f"{pattern}*")):
+            if self.marker not in folder and _is_abandoned(folder):
+                notes += self._clear_stage(folder)
+        return notes
+
+    def _clear_stage(self, folder: str) -> list[str]:
+        data = os.path.join(folder, STAGED_DATA)
+        target = os.path.join(self.run_dir, "staged", f"{self.node}-{os.urandom(3).hex()}")
+        try:
+            theirs = _written_by_others(folder)
+            if theirs and standing(self.run_dir, self.submission) is not Standing.OURS:
+                raise FileNotFoundError("the run folder is gone")
+            for name in theirs:
+                os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
+                shutil.move(os.path.join(data, name), os.path.join(target, name))
+        except (OSError, ValueError) as error:
+            return [f"what the trainer wrote in {data} stays there on {self.node}: {error}"]
+        shutil.rmtree(folder, ignore_errors=True)
+        said = f"what the trainer wrote in the staged copy on {self.node} is now in {target}"
+        return [said] if theirs else []
+
+
+def make_held(folder: str) -> None:
+    """Make a private folder, and lock it for as long as this process lives."""
+    os.makedirs(folder, mode=0o700)
+    with contextlib.suppress(OSError):  # Where there are no locks, nobody will call it abandoned.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+
+
+def _is_abandoned(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return os.fstat(handle).st_uid == os.geteuid()
+        finally:
+            os.close(handle)
+    return False
+
+
+def fingerprint(path: str) -> list[int]:
+    found = os.lstat(path)
+    return [found.st_size, found.st_mtime_ns]
+
+
+def _written_by_others(folder: str) -> list[str]:
+    """Return the files of a staged copy that are new or changed, by their paths within it."""
+    data = os.path.join(folder, STAGED_DATA)
+    if not os.path.isdir(data):
+        return []
+    with open(os.path.join(folder, STAGED_LIST), "rb") as file:
+        ours = json.load(file)
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(data) for name in names)
+    by_name = ((os.path.relpath(path, data), path) for path in paths)
+    return [name for name, path in by_name if ours.get(name) != fingerprint(path)]

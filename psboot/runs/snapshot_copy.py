@@ -1,0 +1,95 @@
+"""Bringing `code/` up to date. Trainers write there too, so only psboot's own files may change."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+
+from psboot.runs.folder import RunFolder, write_atomically
+from psboot.text import listed
+
+
+class CodeFolder:
+    """`code/`, and the list of what psboot put there: each path with a digest of its content.
+
+    In a folder that has no such list, files from before `copied_at` count as psboot's.
+    """
+
+    def __init__(self, folder: RunFolder, copied_at: float = 0) -> None:
+        self._folder = folder
+        self._copied_at = 0.0
+        self._ours: dict[str, str] = {}
+        try:
+            with open(folder.snapshot_list, "rb") as file:
+                self._ours = dict(json.load(file))
+        except (FileNotFoundError, ValueError, TypeError):
+            self._copied_at = copied_at
+
+    def update(self, files: Mapping[str, str], links: Mapping[str, str]) -> list[str]:
+        """Copy `files` and make `links`, both by their names in `code/`. Returns notes."""
+        kept = []
+        try:
+            for name in self._ours.keys() - files.keys() - links.keys():
+                self._remove(name)
+            for name, source in (*files.items(), *links.items()):
+                if not self._put(name, source, is_link=name in links):
+                    kept.append(name)
+        finally:
+            write_atomically(self._folder.snapshot_list, json.dumps(self._ours).encode())
+        said = (
+            f"--snapshot keeps the run's own {listed(kept, 4)} in {self._folder.code}, not the "
+            "working tree's. To take yours, move the run's away"
+        )
+        return [said] if kept else []
+
+    def _put(self, name: str, source: str, *, is_link: bool) -> bool:
+        """Returns False if the working tree has news that cannot be taken."""
+        target = os.path.join(self._folder.code, name)
+        wanted, found = f"-> {source}" if is_link else _digest(source), _digest(target)
+        if wanted == self._ours.get(name) and found is not None:
+            return True
+        if found != wanted:
+            if not self._is_inside(target) or not self._may_replace(name, target, found):
+                return False
+            try:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+            except (FileExistsError, NotADirectoryError):
+                return False
+            partial = f"{target}.{os.urandom(4).hex()}"
+            (os.symlink if is_link else shutil.copy2)(source, partial)
+            os.replace(partial, target)
+        self._ours[name] = wanted or ""
+        return True
+
+    def _may_replace(self, name: str, target: str, found: str | None) -> bool:
+        if found is None or found == self._ours.get(name):
+            return True
+        return found != "other" and os.lstat(target).st_mtime < self._copied_at
+
+    def _remove(self, name: str) -> None:
+        target = os.path.join(self._folder.code, name)
+        if self._ours.pop(name) == _digest(target) and self._is_inside(target):
+            os.unlink(target)
+            with contextlib.suppress(OSError):  # Up to the first folder that is not empty.
+                while (target := os.path.dirname(target)) != self._folder.code:
+                    os.rmdir(target)
+
+    def _is_inside(self, target: str) -> bool:
+        """Tell whether no link that a trainer made leads the path elsewhere."""
+        parent = os.path.relpath(os.path.dirname(target), self._folder.code)
+        direct = os.path.normpath(os.path.join(os.path.realpath(self._folder.code), parent))
+        return os.path.realpath(os.path.dirname(target)) == direct
+
+
+def _digest(path: str) -> str | None:
+    if os.path.islink(path):
+        return f"-> {os.readlink(path)}"
+    if not os.path.isfile(path):
+        return "other" if os.path.exists(path) else None
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1024 * 1024):
+            digest.update(chunk)
+    return digest.hexdigest() + ("x" if os.access(path, os.X_OK) else "")
