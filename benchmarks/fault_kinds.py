@@ -17,6 +17,8 @@ NODES = ("gpu01", "gpu02", "gpu03")
 WORKERS = 3
 MOMENTS = ("start-up", "running", "shutdown")
 NODE_TIMEOUT = 5
+# What the trainer does on each of these signals.
+RAISE, HANG, RAISE_SLOWLY, LEAVE = (signal.SIGRTMIN + offset for offset in range(4))
 
 
 class Expected(NamedTuple):
@@ -44,6 +46,12 @@ class Scene:
     def agent(self) -> tuple[str, psutil.Process]:
         node = self.random.choice(NODES)
         return node, wait_for(lambda: self.host.agents().get(node), 10)
+
+    def has_left_the_queue(self) -> bool:
+        return "RUNNING" not in self.host.run("squeue", "-h", "--name=x", "--format=%T").text
+
+    def finish(self) -> None:
+        (self.host.folder / "finish").touch()
 
     def job(self) -> str:
         return wait_for(lambda: self.host.view().job).job_id
@@ -111,7 +119,7 @@ def _preempt(state: str) -> Callable[[Scene], Expected]:
     def inject(scene: Scene) -> Expected:
         scene.agent()
         scene.host.add_priority_partition()
-        scene.host.run("srun", "--partition=hi", "--nodes=4", "--exclusive", "true")
+        scene.host.run("srun", "--partition=hi", "--nodelist=gpu0[1-4]", "--exclusive", "true")
         return Expected(state)
 
     return inject
@@ -124,6 +132,83 @@ def _garbage(scene: Scene) -> Expected:
     return Expected("succeeded")
 
 
+def _suspend_job(scene: Scene) -> Expected:
+    scene.agent()
+    scene.host.run("scontrol", "suspend", scene.job())
+    time.sleep(2 + scene.random.uniform(1, 2) * NODE_TIMEOUT)  # Slurm takes 2 s to stop it.
+    scene.host.run("scontrol", "resume", scene.job())
+    time.sleep(1)
+    return Expected("succeeded")
+
+
+def _stop_launcher(scene: Scene) -> Expected:
+    scene.agent()
+    scene.launcher.process.suspend()
+    scene.finish()
+    wait_for(scene.has_left_the_queue, 60, every=0.2)
+    scene.launcher.resume()
+    return Expected("succeeded")
+
+
+def _cancel_with_stopped_launcher(scene: Scene) -> Expected:
+    scene.launcher.process.suspend()
+    scene.host.psboot("cancel", "x")
+    scene.launcher.popen.send_signal(signal.SIGCONT)
+    return Expected("cancelled")
+
+
+def _warn(scene: Scene) -> Expected:
+    scene.host.run("scancel", f"--signal={scene.random.choice(['USR1', 'USR2'])}", scene.job())
+    wait_for(lambda: len(scene.host.marks("warned")) >= WORKERS, 20)
+    return Expected("succeeded")
+
+
+def _set_down(scene: Scene) -> Expected:
+    node, _ = scene.agent()
+    scene.host.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
+    return Expected("failed", node)
+
+
+def _block_event_log(scene: Scene) -> Expected:
+    log = scene.host.path("meta", "events.jsonl")
+    scene.host.run_on(NODES[0], "mount", "--bind", "-o", "ro", log, log)
+    return _signal_task(RAISE, "failed")(scene)
+
+
+def _cancel_with_damaged_log(scene: Scene) -> Expected:
+    with scene.host.path("meta", "events.jsonl").open("ab") as log:
+        log.write(scene.random.randbytes(500))
+    return _cancel(scene)
+
+
+def _replace_folder(scene: Scene) -> Expected:
+    """The run that is judged is the new one, which the old one's success must not reach."""
+    host, old = scene.host, scene.job()
+    wait_for(lambda: host.run("rm", "-r", host.path()).code == 0)
+    host.launch("--detach", "--slurm_arg=--hold", "--framework=plain", "--", "false").wait()
+    scene.finish()
+    wait_for(scene.has_left_the_queue, 60, every=0.2)
+    if scene.job() == old or host.status()["state"] != "pending":
+        return Expected("pending")
+    host.run("scontrol", "release", scene.job())
+    return Expected("failed", "worker-0")
+
+
+def _kill_agent_in_an_outage(scene: Scene) -> Expected:
+    controller = scene.host.controller()
+    controller.suspend()
+    expected = _kill_agent("succeeded")(scene)
+    time.sleep(scene.random.uniform(5, 10))
+    controller.resume()
+    return expected
+
+
+def _break_a_slot(scene: Scene) -> Expected:
+    node, _ = scene.agent()
+    (scene.host.folder / f"broken-{node}").touch()
+    return Expected("succeeded")
+
+
 def fill_disk(host: Host) -> None:
     """Make every write to a worker's log fail as on a full disk."""
     host.path("logs").mkdir(parents=True)
@@ -132,25 +217,29 @@ def fill_disk(host: Host) -> None:
 
 
 class Kind(NamedTuple):
-    """`flags` are the run's own; `prepare` acts before it starts."""
+    """One way to go wrong. `flags` are the run's own; `prepare` acts before it starts."""
 
     inject: Callable[[Scene], Expected]
     flags: tuple[str, ...] = ()
     moments: tuple[str, ...] = MOMENTS
     prepare: Callable[[Host], None] = lambda _: None
+    # Further options of the lab.
+    site: tuple[str, ...] = ()
+    is_sweep: bool = False
 
 
 # After its chief has succeeded, a synchronous run waits a minute for a stuck worker by design.
 _BEFORE_THE_END = ("start-up", "running")
+_RUNNING = ("running",)
 KINDS = {
-    "worker raises": Kind(_signal_task(signal.SIGUSR1, "failed")),
+    "worker raises": Kind(_signal_task(RAISE, "failed")),
     "worker killed": Kind(_signal_task(signal.SIGKILL, "failed")),
     "ps killed": Kind(_signal_task(signal.SIGKILL, "failed", "ps-0")),
     "worker killed, restart": Kind(
         _signal_task(signal.SIGKILL, "succeeded"), ("--max_restarts=1",)
     ),
-    "worker raises, disk full": Kind(_signal_task(signal.SIGUSR1, "failed"), prepare=fill_disk),
-    "worker hangs": Kind(_signal_task(signal.SIGUSR2, "failed"), moments=_BEFORE_THE_END),
+    "worker raises, disk full": Kind(_signal_task(RAISE, "failed"), prepare=fill_disk),
+    "worker hangs": Kind(_signal_task(HANG, "failed"), moments=_BEFORE_THE_END),
     "worker frozen": Kind(_signal_task(signal.SIGSTOP, "failed"), moments=_BEFORE_THE_END),
     "agent killed": Kind(_kill_agent("failed")),
     "agent killed, requeue": Kind(_kill_agent("succeeded"), ("--detach", "--max_requeues=1")),
@@ -164,4 +253,22 @@ KINDS = {
     "preempted": Kind(_preempt("preempted"), moments=_BEFORE_THE_END),
     "preempted, requeue": Kind(_preempt("succeeded"), ("--detach",), _BEFORE_THE_END),
     "garbage to the coordinator": Kind(_garbage),
+    "worker raises, slow to exit": Kind(_signal_task(RAISE_SLOWLY, "failed"), moments=_RUNNING),
+    "worker leaves early with 0": Kind(_signal_task(LEAVE, "failed"), moments=_RUNNING),
+    "job suspended": Kind(_suspend_job),
+    "job suspended, detached": Kind(_suspend_job, ("--detach",)),
+    "launcher stopped": Kind(_stop_launcher),
+    "launcher stopped, cancel": Kind(_cancel_with_stopped_launcher),
+    "USR1 or USR2 to the job": Kind(_warn, moments=_RUNNING),
+    "node set DOWN": Kind(_set_down),
+    "worker raises, event log read-only": Kind(_block_event_log, moments=_RUNNING),
+    "cancel, event log damaged": Kind(_cancel_with_damaged_log, ("--detach",)),
+    "folder removed, name used again": Kind(_replace_folder, ("--detach",), _RUNNING),
+    "agent killed, Slurm away, requeue": Kind(
+        _kill_agent_in_an_outage,
+        ("--detach", "--max_requeues=1"),
+        _RUNNING,
+        site=("--conf", "MessageTimeout=3"),
+    ),
+    "sweep, one node fails every trial": Kind(_break_a_slot, moments=_RUNNING, is_sweep=True),
 }

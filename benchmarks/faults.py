@@ -1,10 +1,12 @@
 """Injects seeded faults into real runs, each on a lab of its own, and judges how they end."""
 
 import argparse
+import contextlib
 import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,18 +15,23 @@ import psutil
 from benchmarks.common import fresh_host, lab, show
 from benchmarks.fault_kinds import KINDS, MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
 from psboot.runs.view import LIVE_STATES
-from tests.lab.hosts import PREEMPTION, Host, wait_for
+from tests.lab.hosts import PREEMPTION, Cluster, Host, wait_for
 
 # Workers step together through the ps, so one that is gone blocks or breaks all the others.
 _TRAINER = """
-import socket, subprocess
+import atexit, socket, subprocess
 from psboot import client
 
 def stuck(*_):
     time.sleep(1000)
 
-signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
-signal.signal(signal.SIGUSR2, stuck)
+def raise_slowly(*_):
+    atexit.register(lambda: (ps.close(), stuck()))
+    1 / 0
+for offset, handler in enumerate([lambda *_: 1 / 0, stuck, raise_slowly, lambda *_: sys.exit(0)]):
+    signal.signal(signal.SIGRTMIN + offset, handler)
+for number in (signal.SIGUSR1, signal.SIGUSR2) if ROLE == "worker" else ():
+    signal.signal(number, lambda *_: mark("warned"))
 mark("up", os.getpid())
 subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 1000"], start_new_session=True)
 host, port = json.loads(os.environ["TF_CONFIG"])["cluster"]["ps"][0].split(":")
@@ -35,6 +42,8 @@ if ROLE == "ps":
         answer = b"e" if os.path.exists("finish") else b"g"
         for peer in peers:
             peer.sendall(answer)
+    if not os.path.exists("finish"):
+        raise ConnectionResetError("a worker is gone")
     forever()
 time.sleep(0.2 * TASK)
 while (ps := socket.socket()).connect_ex((host, int(port))):
@@ -53,8 +62,12 @@ _FLAGS = (
     *(f"--num_nodes={len(NODES)}", "--synchronous", "--ready=notify", "--grace=2"),
     *(f"--node_timeout={NODE_TIMEOUT}", "--hang_timeout=8", "--ready_timeout=15"),
 )
+_SWEEP = (
+    *(f"--num_nodes={len(NODES)}", f"--sweep=n={','.join(map(str, range(24)))}"),
+    *("--", "sh", "-c", "[ ! -e broken-$PSBOOT_NODE ] && sleep 0.3"),
+)
 _HANG_SECONDS = 90
-VERDICTS = ("right", "too late", "wrong", "hang", "orphans")
+VERDICTS = ("right", "too late", "wrong", "hang", "orphans", "harmed bystander")
 
 
 class Verdict(NamedTuple):
@@ -72,7 +85,7 @@ def _await_moment(scene: Scene, moment: str) -> None:
     else:
         host.wait_for_state("running")
     if moment == "shutdown":
-        (host.folder / "finish").touch()
+        scene.finish()
         host.wait_for_marks("finishing", 1)
     time.sleep(scene.random.uniform(0, 0.8) * scene.random.random())
 
@@ -98,13 +111,37 @@ def _judge(host: Host, expected: Expected | None, status: Any) -> str:
     return "too late" if status["state"] == "succeeded" and is_complete and not blamed else "wrong"
 
 
+@contextlib.contextmanager
+def _bystanders(cluster: Cluster) -> Iterator[Callable[[], bool]]:
+    """Start another job, and processes in and out of a session of their own. Yields their check."""
+    with fresh_host(cluster) as others:
+        others.run("sbatch", "-Jother", "--nodelist=gpu05", "--exclusive", "--wrap=exec sleep 999")
+        others.start("sleep", 999)
+        others.run("setsid", "--fork", "sleep", 999)
+
+        def sleepers() -> list[psutil.Process]:
+            found = []
+            for process in others.processes():
+                with contextlib.suppress(psutil.Error):
+                    found += [process] if process.cmdline() == ["sleep", "999"] else []
+            return [process for process in found if process.status() != psutil.STATUS_STOPPED]
+
+        wait_for(lambda: len(sleepers()) == 3, every=0.1)
+        yield lambda: len(sleepers()) == 3
+
+
 def run_one(seed: int) -> Verdict:
     chance, name = random.Random(seed), list(KINDS)[seed % len(KINDS)]
     kind = KINDS[name]
     moment = chance.choice(kind.moments)
-    with lab("1,1,1,1", *PREEMPTION) as cluster, fresh_host(cluster) as host:
+    with (
+        lab("1,1,1,1,1", *PREEMPTION, *kind.site) as cluster,
+        fresh_host(cluster) as host,
+        _bystanders(cluster) as are_unharmed,
+    ):
         kind.prepare(host)
-        scene = Scene(host, host.launch(*_FLAGS, *kind.flags, *host.probe(_TRAINER)), chance)
+        words = _SWEEP if kind.is_sweep else (*_FLAGS, *kind.flags, *host.probe(_TRAINER))
+        scene = Scene(host, host.launch(*words, last="0"), chance)
         expected = status = None
         try:
             _await_moment(scene, moment)
@@ -114,14 +151,16 @@ def run_one(seed: int) -> Verdict:
                 if moment != "shutdown":  # Only then may the victim be gone already.
                     raise
             if expected and expected.state == "succeeded":
-                (host.folder / "finish").touch()
+                scene.finish()
             status = _final_status(scene)
             word = "orphans" if host.leftovers(30) else _judge(host, expected, status)
-            wait_for(lambda: "RUNNING" not in host.queue(), 30, every=0.2)
+            wait_for(scene.has_left_the_queue, 30, every=0.2)
         except TimeoutError:
             word = "hang"
         if word == "too late" and moment != "shutdown":
             word = "wrong"
+        if not are_unharmed():
+            word = "harmed bystander"
         if word not in VERDICTS[:2]:
             print(f"seed {seed}: {word}: {name} at {moment}, expected {expected}\n{status}")
             print(host.leftovers(), scene.launcher.text[-2000:], sep="\n", flush=True)
@@ -140,7 +179,7 @@ def main(first: int, count: int, at_once: int) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first fault")
-    parser.add_argument("--count", type=int, default=8 * len(KINDS))
+    parser.add_argument("--count", type=int, default=10 * len(KINDS))
     parser.add_argument("--at_once", type=int, default=3)
     arguments = parser.parse_args()
     sys.exit(main(arguments.seed, arguments.count, arguments.at_once))
