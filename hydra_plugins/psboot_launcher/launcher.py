@@ -38,7 +38,7 @@ class PsbootLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from psboot.display.trials import error_line
+        from psboot.control.hints import error_line
         from psboot.runs.folder import RunFolder
         from psboot.runs.run import Run
 
