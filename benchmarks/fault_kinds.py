@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from psboot.control.wire import candidate_ports
+from psboot.transport.wire import candidate_ports
 from tests.lab.hosts import Background, Host, wait_for
 
 NODES = ("gpu01", "gpu02", "gpu03")

@@ -9,10 +9,10 @@ import tempfile
 import time
 
 from benchmarks.common import show, target
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Task
-from psboot.runs import events
+from psboot.protocol import events
 from psboot.runs.folder import RunFolder
+from psboot.spec.settings import Settings
 
 _WEEK = 7 * 86400
 _NODES = tuple(f"gpu{rank:02}" for rank in range(8))

@@ -10,17 +10,17 @@ from collections import Counter
 
 import psutil
 
-from psboot import codec, procfs
-from psboot.control import credentials, messages
-from psboot.control.link import Link
-from psboot.control.recorder import Recorder
-from psboot.control.service import Service
-from psboot.plan.settings import Settings
+from psboot.base import codec, procfs
+from psboot.coordinator.recorder import Recorder
+from psboot.coordinator.runtime import Service
 from psboot.plan.tasks import Cluster, NodeReport
-from psboot.runs import events
+from psboot.protocol import events, messages
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
+from psboot.transport import credentials
+from psboot.transport.client import Link
 
 _GPUS = tuple("01234567")
 _IDLE_SECONDS = 20

@@ -26,11 +26,11 @@ def main() -> None:
     match sys.argv[1:]:
         # Agents skip flag parsing: the launcher did it, and every import is paid on every node.
         case ["--role", "node", "--run_dir", run_dir, "--submission", submission]:
-            from psboot.node.main import run_node
+            from psboot.agent.entry import run_node
 
             run_node(run_dir, submission)
         case ["--role", "batch", "--run_dir", run_dir, "--submission", submission, "--", *srun]:
-            from psboot.launch.batch import run_batch
+            from psboot.launcher.batch import run_batch
 
             sys.exit(run_batch(run_dir, submission, srun))
         case arguments:

@@ -38,9 +38,9 @@ class PsbootLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from psboot.control.hints import error_line
+        from psboot.launcher.run import Run
         from psboot.runs.folder import RunFolder
-        from psboot.runs.run import Run
+        from psboot.runs.hints import error_line
 
         setup_globals()
         configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)

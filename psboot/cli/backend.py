@@ -4,16 +4,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
-from psboot.cli.arguments import Given
-from psboot.errors import UsageError
-from psboot.node.gpus import machine_gpus
+from psboot.agent.hardware.gpus import machine_gpus
+from psboot.base.errors import UsageError
+from psboot.base.text import counted
 from psboot.plan.layout import node_slots
-from psboot.plan.settings import Settings
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.resources import Resources, candidates, complete
-from psboot.text import counted
+from psboot.spec.arguments import Given
+from psboot.spec.settings import Settings
 
 _RESOURCE_FLAGS = tuple(field.name for field in fields(Resources))
 _MAX_LOCAL_NODES = 256

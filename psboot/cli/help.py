@@ -7,9 +7,9 @@ from absl import flags
 
 from psboot.cli import trainer_flags
 from psboot.cli.definitions import launcher_flags
-from psboot.cli.flag_files import with_defaults
 from psboot.cli.invocation import load_flag_modules, split_command
 from psboot.plan.command import CLUSTER_FLAGS
+from psboot.spec.flag_files import with_defaults
 
 _INTRODUCTION = """\
 psboot starts a supervised training cluster on Slurm, or on this machine.

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from absl import flags
 
 from psboot import reference
+from psboot.base.errors import UsageError, suggestion
 from psboot.cli import trainer_flags
-from psboot.cli.arguments import Assignment, Given, lookup_in, match_flags, winning
 from psboot.cli.definitions import launcher_flags
-from psboot.cli.flag_files import Word, with_defaults
-from psboot.errors import UsageError, suggestion
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.python_command import parse_python
+from psboot.spec.arguments import Assignment, Given, lookup_in, match_flags, winning
+from psboot.spec.flag_files import Word, with_defaults
 
 VERBS = ("status", "logs", "cancel", "report", "list", "doctor")
 HELP_FLAGS = ("--help", "-h", "-help", "--helpshort", "-?", "--helpfull")

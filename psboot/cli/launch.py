@@ -8,23 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from psboot.cli import preflight
+from psboot.backends.agent_processes import Agents
+from psboot.base.errors import UsageError
 from psboot.cli.backend import Target, choose_target
 from psboot.cli.invocation import Invocation, read_invocation
-from psboot.cli.settings_from_flags import settings_from
-from psboot.control import credentials
 from psboot.display.console import say, write
-from psboot.errors import UsageError
-from psboot.launch.agents import Agents
-from psboot.launch.foreground import SIGNALS, run_foreground
-from psboot.launch.streams import Signals
+from psboot.launcher import preflight
+from psboot.launcher.foreground import SIGNALS, run_foreground
+from psboot.launcher.run import Run, RunLock
+from psboot.launcher.settings import settings_from
+from psboot.launcher.streams import Signals
 from psboot.plan.command import task_command
-from psboot.plan.settings import Settings
-from psboot.runs import events
+from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
-from psboot.runs.run import Run, RunLock
 from psboot.runs.snapshot import Snapshot
 from psboot.runs.snapshot_copy import CodeFolder
 from psboot.slurm import site
@@ -37,6 +35,8 @@ from psboot.slurm.request import (
     sbatch_request,
     srun_request,
 )
+from psboot.spec.settings import Settings
+from psboot.transport import credentials
 
 # A controller that is slow to answer sbatch may still be working on the request.
 _SEARCH_SECONDS = 10
@@ -65,7 +65,7 @@ def launch(arguments: Sequence[str]) -> int:
     for note in (*target.notes, *_warnings(invocation, settings)):
         say(note)
     if own["dry_run"]:
-        from psboot.cli.dry_run import describe
+        from psboot.display.dry_run import describe
 
         write("\n".join(describe(invocation, settings, request, contexts)) + "\n")
         return 0

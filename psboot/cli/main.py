@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from psboot import __version__
-from psboot.errors import UsageError
+from psboot.base.errors import UsageError
 
 
 def run(arguments: Sequence[str]) -> int:

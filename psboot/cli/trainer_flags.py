@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from absl import flags
 
-from psboot.cli.arguments import Assignment, parse_into
-from psboot.errors import UsageError
+from psboot.base.errors import UsageError
+from psboot.spec.arguments import Assignment, parse_into
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ import contextlib
 import os
 import sys
 
-from psboot.background_writer import BackgroundWriter
+from psboot.base.background_writer import BackgroundWriter
+from psboot.base.text import printable
 from psboot.display.narration import narrate, notice
-from psboot.plan.settings import Settings
-from psboot.runs import events
+from psboot.protocol import events
 from psboot.runs.view import RunView
-from psboot.text import printable
+from psboot.spec.settings import Settings
 
 _MAX_BACKLOG_BYTES = 4 * 1024 * 1024
 

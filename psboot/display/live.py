@@ -10,13 +10,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from psboot.base.text import counted, duration, printable
 from psboot.display.console import PlainConsole
-from psboot.display.phase import phase, staging_progress, trial_states
-from psboot.plan.settings import Settings
 from psboot.plan.sweep import grid_size
-from psboot.runs import events
+from psboot.protocol import events
+from psboot.runs.phase import phase, staging_progress, trial_states
 from psboot.runs.view import RunView, TaskView
-from psboot.text import counted, duration, printable
+from psboot.spec.settings import Settings
 
 _STYLES = {
     "failed": "bold red",

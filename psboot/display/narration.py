@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from psboot.display.phase import STOP_WORDS, phase
+from psboot.base.text import counted, listed, size
 from psboot.display.trials import parameter_words
-from psboot.plan.settings import Settings
 from psboot.plan.sweep import grid_size
-from psboot.runs import events
+from psboot.protocol import events
+from psboot.runs.phase import STOP_WORDS, phase
 from psboot.runs.view import RunView
-from psboot.text import counted, listed, size
+from psboot.spec.settings import Settings
 
 
 def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:

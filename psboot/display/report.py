@@ -6,12 +6,12 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
-from psboot.control.hints import error_line
+from psboot.base.text import duration, printable
 from psboot.display.summary import explain, how_to_go_on
 from psboot.display.trials import parameter_words, trial_rows
-from psboot.runs.run import Run
+from psboot.launcher.run import Run
+from psboot.runs.hints import error_line
 from psboot.runs.usage import IDLE_BELOW_PERCENT, Usage
-from psboot.text import duration, printable
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
 TITLE_END = ": psboot report</title>"

@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Sequence
 
-from psboot.control.hints import error_line
+from psboot.base.text import counted, duration, listed, printable, size
 from psboot.display.table import table
 from psboot.display.trials import parameter_words, trial_rows
-from psboot.plan.settings import Settings
-from psboot.runs.events import Failure, GpuUse
+from psboot.protocol.events import Failure, GpuUse
+from psboot.runs.hints import error_line
 from psboot.runs.usage import IDLE_BELOW_PERCENT
 from psboot.runs.view import RunView
-from psboot.text import counted, duration, listed, printable, size
+from psboot.spec.settings import Settings
 
 _MOST_GPU_ROWS = 16
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from psboot.text import printable
+from psboot.base.text import printable
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

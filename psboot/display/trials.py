@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from psboot.plan.settings import Settings
 from psboot.runs.folder import RunFolder
 from psboot.runs.results import Result, trial_result
 from psboot.runs.view import TaskView
+from psboot.spec.settings import Settings
 
 _MOST_PROBLEMS = 5
 

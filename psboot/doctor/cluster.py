@@ -8,18 +8,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from psboot import codec
+from psboot.agent.identity import LOCAL_RANK_VARIABLE
+from psboot.backends.agent_processes import start_process
+from psboot.base import codec
+from psboot.base.text import counted
 from psboot.cli.backend import Target
-from psboot.cli.preflight import granted_request
 from psboot.display.console import say
 from psboot.doctor.findings import Finding
 from psboot.doctor.probe import Done, Listening
-from psboot.launch.agents import start_process
-from psboot.launch.streams import Line, Streams
-from psboot.node.identity import LOCAL_RANK_VARIABLE
+from psboot.launcher.preflight import granted_request
+from psboot.launcher.streams import Line, Streams
 from psboot.slurm import output
 from psboot.slurm.request import client_environment, srun_request
-from psboot.text import counted
 
 _SAID: dict[str, type[Finding | Listening | Done]] = codec.by_name(Finding | Listening | Done)
 _ROUND_SECONDS = 60

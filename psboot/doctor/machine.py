@@ -6,12 +6,12 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from psboot.cli import checks
+from psboot.agent.hardware.gpus import machine_gpus
+from psboot.base.errors import UsageError
+from psboot.base.text import counted, size
 from psboot.doctor.findings import Finding
-from psboot.errors import UsageError
-from psboot.node.gpus import machine_gpus
+from psboot.launcher import checks
 from psboot.runs.provenance import installed_packages
-from psboot.text import counted, size
 
 _LOW_SPACE = 1024**3
 

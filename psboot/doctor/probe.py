@@ -16,15 +16,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from psboot import codec
+from psboot.agent.hardware.gpus import Card, entries_of
+from psboot.agent.hardware.ports import Ports
+from psboot.agent.identity import check_host, find_hosts, identify
+from psboot.base import codec
+from psboot.base.errors import UsageError
+from psboot.base.text import counted, listed
 from psboot.doctor.findings import Finding
-from psboot.errors import UsageError
-from psboot.node.gpus import Card, entries_of
-from psboot.node.identity import check_host, find_hosts, identify
-from psboot.node.ports import Ports
 from psboot.plan.layout import FIRST_WORKER_PORT, PortWish
-from psboot.plan.settings import Settings
-from psboot.text import counted, listed
+from psboot.spec.settings import Settings
 
 _MOST_PEERS = 32
 _PATIENCE_SECONDS = 5
@@ -88,7 +88,7 @@ def _listen(port: int) -> socket.socket:
 
 def _interpreter(node: str) -> Finding:
     try:
-        importlib.import_module("psboot.node.serve")
+        importlib.import_module("psboot.agent.lifecycle")
     except ImportError as error:
         return Finding(
             "FAIL",

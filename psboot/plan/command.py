@@ -5,13 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from psboot.errors import UsageError
+from psboot.base.errors import UsageError
+from psboot.base.text import counted
 from psboot.plan import placeholders
 from psboot.plan.frameworks import framework_of
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Context
 from psboot.runs.folder import RunFolder
-from psboot.text import counted
+from psboot.spec.settings import Settings
 
 # Linux refuses one argument or variable of this many bytes (MAX_ARG_STRLEN).
 ARGUMENT_LIMIT = 128 * 1024

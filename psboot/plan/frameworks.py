@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Context
+from psboot.spec.settings import Settings
 
 
 def _tf_config(_: Settings, context: Context) -> dict[str, str]:

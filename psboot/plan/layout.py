@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from psboot.errors import UsageError
+from psboot.base.errors import UsageError
+from psboot.base.text import counted
 from psboot.plan.frameworks import framework_of
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Cluster, NodeReport, Task
-from psboot.text import counted
+from psboot.spec.settings import Settings
 
 FIRST_PS_PORT = 2220
 FIRST_WORKER_PORT = 2221

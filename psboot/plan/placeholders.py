@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from psboot.errors import UsageError, suggestion
+from psboot.base.errors import UsageError, suggestion
 
 _PLACEHOLDER = re.compile(r"\{psboot\.([^{}]*)\}")
 _SHARE = re.compile(r"share:([0-9]{1,18})")

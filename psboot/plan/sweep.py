@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from psboot.errors import UsageError
-from psboot.plan.settings import Axis, Settings
+from psboot.base.errors import UsageError
+from psboot.spec.settings import Axis, Settings
 
 MAX_TRIALS = 100_000
 

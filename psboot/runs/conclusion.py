@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from psboot.control.hints import hint_for
-from psboot.runs.events import Ended, Failure
+from psboot.protocol.events import Ended, Failure
+from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
 

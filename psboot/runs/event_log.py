@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from psboot import locks
-from psboot.runs.events import Event, Record
+from psboot.base import locks
+from psboot.protocol.events import Event, Record
 from psboot.runs.folder import RunFolder
 
 _RESERVED_BYTES = 512 * 1024

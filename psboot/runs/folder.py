@@ -5,11 +5,11 @@ import json
 import os
 import weakref
 
-from psboot import codec
-from psboot.errors import UsageError, suggestion
+from psboot.base import codec
+from psboot.base.errors import UsageError, suggestion
 from psboot.plan.frameworks import FRAMEWORKS
-from psboot.plan.settings import FORMAT, Settings
 from psboot.runs.ownership import OWNER_FILE
+from psboot.spec.settings import FORMAT, Settings
 
 
 class RunFolder:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from psboot import __version__
-from psboot.plan.settings import Settings
-from psboot.runs.events import Process, Submitted
+from psboot.protocol.events import Process, Submitted
+from psboot.spec.settings import Settings
 
 
 def describe_submission(settings: Settings, arguments: Sequence[str]) -> Submitted:

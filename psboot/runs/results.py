@@ -6,8 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
+from psboot.base.text import listed, size
 from psboot.runs.folder import RunFolder
-from psboot.text import listed, size
 
 MAX_BYTES = 16 * 1024 * 1024
 _NUMBER = re.compile(

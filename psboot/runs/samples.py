@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from psboot.runs.events import GpuUse
+from psboot.protocol.events import GpuUse
 from psboot.runs.folder import RunFolder
 from psboot.runs.tail import last_lines
 

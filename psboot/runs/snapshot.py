@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from psboot.errors import UsageError
-from psboot.plan.settings import Settings
+from psboot.base.errors import UsageError
 from psboot.runs.folder import RunFolder
 from psboot.runs.snapshot_copy import CodeFolder
+from psboot.spec.settings import Settings
 
 
 class Snapshot:

@@ -7,8 +7,8 @@ import os
 import shutil
 from collections.abc import Mapping
 
+from psboot.base.text import listed
 from psboot.runs.folder import RunFolder, write_atomically
-from psboot.text import listed
 
 
 class CodeFolder:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from psboot.plan.settings import Settings
 from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Task
-from psboot.runs import events
-from psboot.runs.events import Failure, Record
+from psboot.protocol import events
+from psboot.protocol.events import Failure, Record
+from psboot.spec.settings import Settings
 
 LIVE_STATES = ("pending", "starting", "running")
 _ACTIVE = ("running", "ready")

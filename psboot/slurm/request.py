@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from psboot.plan.settings import Settings
 from psboot.runs.folder import RunFolder
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.jobs import tag
 from psboot.slurm.resources import Resources
+from psboot.spec.settings import Settings
 
 # These would redirect or garble the stream that carries live events.
 _STREAM_VARIABLES = re.compile(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from psboot.errors import UsageError, suggestion
+from psboot.base.errors import UsageError, suggestion
+from psboot.base.text import counted
 from psboot.slurm.site import NodeKind, gpu_count
-from psboot.text import counted
 
 _GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 

@@ -7,8 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from psboot import procfs
-from psboot.node.watchdog import kill_remains
+from psboot.agent.processes.watchdog import kill_remains
+from psboot.base import procfs
 
 
 def in_session(script, pid=None, **env):

@@ -123,8 +123,8 @@ def test_the_watchdog_takes_no_orders_from_the_environment(local):
     bystander = local.start("sleep", "300")
     wait_for(lambda: bystander.process)
     script = """
-        from psboot.node.watchdog import Watchdog
-        from psboot.node.workspace import Workspace
+        from psboot.agent.processes.watchdog import Watchdog
+        from psboot.agent.workspace import Workspace
         Watchdog(Workspace.choose("run", "submission", "node", ""), 2)
     """
     # `cat` ends when the watchdog, which shares the pipe, has done its work.

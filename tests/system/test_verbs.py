@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from psboot.text import printable
+from psboot.base.text import printable
 from tests.lab.hosts import wait_for
 
 PLAIN = ("--framework=plain", "--num_nodes=2")

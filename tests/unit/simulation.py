@@ -3,13 +3,12 @@
 import random
 from collections import deque
 
-from psboot.control import messages
-from psboot.control.cluster_policy import ClusterPolicy
-from psboot.control.coordinator import TICK_SECONDS, Coordinator
-from psboot.control.sweep_policy import SweepPolicy
+from psboot.coordinator.cluster_policy import ClusterPolicy
+from psboot.coordinator.machine import TICK_SECONDS, Coordinator
+from psboot.coordinator.sweep_policy import SweepPolicy
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import expected_reports
-from psboot.runs import events
+from psboot.protocol import events, messages
 from psboot.runs.view import RunView
 
 

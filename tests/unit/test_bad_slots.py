@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from psboot.plan.settings import Axis, Settings
-from psboot.runs import events
+from psboot.protocol import events
+from psboot.spec.settings import Axis, Settings
 from tests.unit.simulation import World
 
 ECC = "CUDA error: uncorrectable ECC error encountered"

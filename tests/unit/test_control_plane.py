@@ -7,11 +7,12 @@ import os
 import grpc
 import pytest
 
-from psboot import codec
-from psboot.control import credentials, messages, wire
-from psboot.control.link import CHANNEL_OPTIONS, Link
-from psboot.control.server import Server
-from psboot.runs.events import Note, Progress
+from psboot.base import codec
+from psboot.protocol import messages
+from psboot.protocol.events import Note, Progress
+from psboot.transport import credentials, wire
+from psboot.transport.client import CHANNEL_OPTIONS, Link
+from psboot.transport.server import Server
 
 KEY, OTHER_KEY = credentials.generate(), credentials.generate()
 CANCEL = b"1 0 " + codec.encode(messages.Interrupt("cancel"))

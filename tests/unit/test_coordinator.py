@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from psboot.control import messages
-from psboot.control.shutdown import FREEZE_SECONDS
-from psboot.plan.settings import Axis, Settings
-from psboot.runs import events
+from psboot.coordinator.shutdown import FREEZE_SECONDS
+from psboot.protocol import events, messages
+from psboot.spec.settings import Axis, Settings
 from tests.unit.simulation import World
 
 

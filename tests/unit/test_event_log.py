@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
+from psboot.protocol.events import Ended, Note, Process, Submitted
 from psboot.runs.event_log import EventLog
-from psboot.runs.events import Ended, Note, Process, Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 

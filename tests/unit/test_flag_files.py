@@ -2,8 +2,8 @@
 
 import pytest
 
-from psboot.cli.flag_files import with_defaults
-from psboot.errors import UsageError
+from psboot.base.errors import UsageError
+from psboot.spec.flag_files import with_defaults
 
 CLEAN = "--partition=gpu\n--account=my lab\n--noexclusive\n"
 

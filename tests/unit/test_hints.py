@@ -2,8 +2,8 @@
 
 import pytest
 
-from psboot.control.hints import error_line, hint_for, lost_a_peer
-from psboot.runs.events import Failure
+from psboot.protocol.events import Failure
+from psboot.runs.hints import error_line, hint_for, lost_a_peer
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import io
 from rich.console import Console, Group
 
 from psboot.display.live import render
-from psboot.plan.settings import Settings
 from psboot.plan.tasks import Task
-from psboot.runs import events
+from psboot.protocol import events
 from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
 
 
 def test_a_thousand_tasks_fit_80_by_24_and_the_late_node_comes_first():

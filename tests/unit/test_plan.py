@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from psboot.errors import UsageError
-from psboot.node.gpus import entries_of
+from psboot.agent.hardware.gpus import entries_of
+from psboot.base.errors import UsageError
 from psboot.plan.command import task_command
 from psboot.plan.layout import cluster_of, expected_reports, place_tasks
-from psboot.plan.settings import Settings
 from psboot.plan.sweep import parse_axes, trials_of
 from psboot.plan.tasks import Context
+from psboot.spec.settings import Settings
 
 
 def planned(gpus, name, inherited=None, **flags):

@@ -4,11 +4,11 @@ import shlex
 
 import pytest
 
-from psboot.errors import UsageError
-from psboot.plan.settings import Settings
+from psboot.base.errors import UsageError
 from psboot.slurm.request import client_environment, sbatch_request, srun_request
 from psboot.slurm.resources import Resources, complete
 from psboot.slurm.site import parse_node_kinds
+from psboot.spec.settings import Settings
 
 CPU = "cpu*|(null)|64|c[1-9]\n"
 MIXED = "gpu|gpu:a100:4(S:0-1)|32|a[1-2]\ngpu|gpu:8|96+|b1\n"

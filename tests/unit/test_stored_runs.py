@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from psboot.cli import main
-from psboot.runs.events import Record
+from psboot.protocol.events import Record
 
 STORED = Path(__file__).parent / "format1"
 RUNS = ("cluster", "sweep")

@@ -4,18 +4,18 @@ import contextlib
 import signal
 import time
 
-from psboot import procfs
-from psboot.cli.arguments import Given
+from psboot.base import procfs
+from psboot.base.errors import UsageError
+from psboot.base.signals import CANCEL_SIGNAL
 from psboot.cli.verbs.verb import Verb, run_folder
 from psboot.display.console import say
-from psboot.errors import UsageError
-from psboot.node.signals import CANCEL_SIGNAL
-from psboot.runs import events
+from psboot.launcher.remnants import local_agents, remnants
+from psboot.launcher.run import Run
+from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
-from psboot.runs.remnants import local_agents, remnants
-from psboot.runs.run import Run
 from psboot.slurm.commands import SlurmError
+from psboot.spec.arguments import Given
 
 # What the run gets beyond its grace, before Slurm is asked to end it.
 _PATIENCE_SECONDS = 30

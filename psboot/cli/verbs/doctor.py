@@ -4,17 +4,17 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
-from psboot.cli.arguments import Given
+from psboot.base.errors import UsageError
+from psboot.base.text import counted, printable
 from psboot.cli.backend import choose_target
-from psboot.cli.checks import absolute
 from psboot.cli.definitions import add_resources
 from psboot.cli.verbs.verb import Verb
 from psboot.doctor.cluster import check_cluster
 from psboot.doctor.findings import Finding
 from psboot.doctor.machine import check_machine
-from psboot.errors import UsageError
-from psboot.plan.settings import Settings
-from psboot.text import counted, printable
+from psboot.launcher.checks import absolute
+from psboot.spec.arguments import Given
+from psboot.spec.settings import Settings
 
 _JOB_MINUTES = "5"
 

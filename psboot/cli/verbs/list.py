@@ -4,15 +4,15 @@ import json
 import time
 from typing import Any
 
-from psboot.cli.arguments import Given
-from psboot.cli.checks import absolute
+from psboot.base.errors import UsageError
+from psboot.base.text import duration
 from psboot.cli.definitions import FlagSet
 from psboot.cli.verbs.verb import Verb
 from psboot.display.table import table
-from psboot.errors import UsageError
+from psboot.launcher.checks import absolute
+from psboot.launcher.run import Run
 from psboot.runs.folder import RunFolder, runs_in
-from psboot.runs.run import Run
-from psboot.text import duration
+from psboot.spec.arguments import Given
 
 
 def _add_flags(own: FlagSet) -> None:

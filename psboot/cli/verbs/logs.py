@@ -7,14 +7,14 @@ import re
 import sys
 import time
 
-from psboot.cli.arguments import Given
+from psboot.base.errors import UsageError, suggestion
+from psboot.base.text import listed
 from psboot.cli.definitions import FlagSet
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.errors import UsageError, suggestion
+from psboot.launcher.run import Run
 from psboot.plan.frameworks import framework_of
-from psboot.runs.run import Run
 from psboot.runs.tail import start_of_last_lines
-from psboot.text import listed
+from psboot.spec.arguments import Given
 
 _CHUNK = 1024 * 1024
 _FOLLOW_SECONDS = 0.2

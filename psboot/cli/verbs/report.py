@@ -3,12 +3,12 @@
 import os
 import sys
 
-from psboot.cli.arguments import Given
-from psboot.cli.checks import has_module
+from psboot.base.errors import UsageError
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.report import NO_PLOTS, TITLE_END, report_page
-from psboot.errors import UsageError
+from psboot.launcher.checks import has_module
 from psboot.runs.folder import write_atomically
+from psboot.spec.arguments import Given
 
 
 def _report(given: Given) -> int:

@@ -5,18 +5,18 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from psboot.cli.arguments import Given
+from psboot.base.errors import UsageError
+from psboot.base.text import printable
 from psboot.cli.definitions import FlagSet
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import is_terminal, open_console
-from psboot.display.phase import phase
 from psboot.display.summary import summary
 from psboot.display.table import table
-from psboot.errors import UsageError
-from psboot.runs.run import Run
+from psboot.launcher.run import Run
+from psboot.runs.phase import phase
 from psboot.runs.samples import latest_use
 from psboot.runs.view import TaskView
-from psboot.text import printable
+from psboot.spec.arguments import Given
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2

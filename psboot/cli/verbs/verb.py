@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from psboot.cli.arguments import Assignment, Given, lookup_in, match_flags, winning
-from psboot.cli.checks import absolute
+from psboot.base.errors import UsageError
 from psboot.cli.definitions import FlagSet, add_base_folder
-from psboot.cli.flag_files import Word, with_defaults
 from psboot.cli.help import flag_lines
 from psboot.cli.invocation import HELP_FLAGS
-from psboot.errors import UsageError
+from psboot.launcher.checks import absolute
+from psboot.launcher.run import Run
 from psboot.runs.folder import RunFolder, find_run
-from psboot.runs.run import Run
+from psboot.spec.arguments import Assignment, Given, lookup_in, match_flags, winning
+from psboot.spec.flag_files import Word, with_defaults
 
 
 @dataclass(frozen=True)

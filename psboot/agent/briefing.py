@@ -1,0 +1,88 @@
+"""What an agent reads before anything else: its settings, its key and its place."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from psboot.agent.identity import Identity, find_hosts
+from psboot.base.errors import UsageError
+from psboot.base.signals import STOP_SIGNALS
+from psboot.runs.folder import RunFolder
+from psboot.runs.ownership import made_at
+from psboot.spec.settings import Settings
+from psboot.transport import credentials
+
+# NFS can hide a new file for a minute.
+_VISIBLE_SECONDS = 70
+_LEAST_PATIENCE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Startup:
+    """`environ` is the environment as the agent got it."""
+
+    settings: Settings
+    credentials: bytes
+    folder: RunFolder
+    identity: Identity
+    environ: Mapping[str, str]
+    hosts: "Future[tuple[str, str]]"
+
+    @property
+    def launch(self) -> str:
+        return f"{self.settings.submission}.{self.identity.restarts}"
+
+    def log(self, stream: str) -> str:
+        return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)
+
+
+def read_startup(run_dir: str, submission: str, identity: Identity) -> Startup:
+    settings, pem, folder = read_submission(run_dir, submission)
+    if not settings.detach:
+        identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
+    environ = dict(os.environ)
+    hosts: Future[tuple[str, str]] = Future()
+
+    def ask() -> None:
+        try:
+            hosts.set_result(find_hosts(settings, identity, environ))
+        except Exception as error:  # noqa: BLE001 - raised again where it is awaited
+            hosts.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()  # Slurm answers while gRPC is imported.
+    return Startup(settings, pem, folder, identity, environ, hosts)
+
+
+def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
+    """Return a submission's settings, its key and its pinned folder. Raises UsageError."""
+    folder, made = RunFolder(run_dir), made_at(submission)
+    age = max(0, time.time() - made) if made else 0
+    deadline, pause = time.monotonic() + max(_VISIBLE_SECONDS - age, _LEAST_PATIENCE_SECONDS), 0.05
+    while True:
+        try:
+            _refresh_listings(folder)
+            settings, pem = folder.read_settings(), credentials.load(folder, submission)
+            if settings.submission == submission and pem:
+                return settings, pem, folder.pinned()
+            if made_at(settings.submission) > made:
+                break
+            problem = "it belongs to another submission"
+        except (OSError, UsageError) as error:
+            problem = str(error)
+        if time.monotonic() > deadline or signal.sigtimedwait(STOP_SIGNALS, pause):
+            raise UsageError(
+                f"cannot use the run folder {run_dir}: {problem}. It must stay where it is, "
+                "on a file system that all nodes share (--base_folder)."
+            )
+        pause = min(2 * pause, 2)
+    raise UsageError(f"the run folder {run_dir} belongs to a later submission now.")
+
+
+def _refresh_listings(folder: RunFolder) -> None:
+    """Open the folders on the way, which makes NFS drop what it remembers of them."""
+    for path in (os.path.dirname(folder.path), folder.path, folder.meta):
+        os.close(os.open(path, os.O_RDONLY))

@@ -1,0 +1,64 @@
+"""`--role node`: the agent's process, from its signal mask to its exit."""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from psboot.agent.briefing import Startup, read_startup
+from psboot.agent.identity import identify
+from psboot.base.errors import UsageError
+from psboot.base.signals import STOP_SIGNALS, USER_SIGNALS
+from psboot.protocol.agent_lines import agent_line
+
+
+def run_node(run_dir: str, submission: str) -> NoReturn:
+    # Blocked before any thread exists, these are taken by one thread that waits for them.
+    # Some are ignored as well, only for shielded tasks to inherit; a blocked signal is still kept.
+    # Slurm sends TSTP two seconds before it suspends a job, and those would count as silence.
+    blocked = {*STOP_SIGNALS, *USER_SIGNALS, signal.SIGCHLD, signal.SIGTSTP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    for number in (signal.SIGTERM, *USER_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+    gc.disable()  # Until the imports are done.
+    try:
+        identity = identify(os.environ)
+    except UsageError as error:
+        print(f"psboot: {error}", file=sys.stderr)
+        sys.exit(2)
+    os.write(2, agent_line("hello", identity))
+    try:
+        startup = read_startup(run_dir, submission, identity)
+        os.chdir(startup.settings.work_dir)
+    except (OSError, UsageError) as error:
+        sys.exit(f"psboot: {identity.name}: {error}")
+
+    # gRPC reads these at import. Tasks get the environment as it was.
+    os.environ.update(
+        GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
+    )
+    # Or asyncio would load OpenSSL on every node, although gRPC brings its own TLS.
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+    from psboot.agent.lifecycle import serve
+
+    gc.freeze()
+    gc.enable()
+    live, errors = _take_over_streams(startup)
+    serve(startup, live, errors)
+
+
+def _take_over_streams(startup: Startup) -> tuple[int, int]:
+    """Send our own output to the node's logs, and return the streams that lead to the launcher."""
+    live, errors = os.dup(1), os.dup(2)
+    for descriptor, stream in ((1, "out"), (2, "err")):
+        try:
+            log = os.open(startup.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError:
+            log = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(log, descriptor)
+        os.close(log)
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
+    return live, errors

@@ -1,0 +1,95 @@
+"""Which node this is, who the others are, and how to reach them."""
+
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from psboot.base.errors import UsageError
+from psboot.plan.layout import local_node_name
+from psboot.slurm import hostlist, site
+from psboot.slurm.commands import SlurmError
+from psboot.spec.settings import Settings
+
+LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """An agent's place in the job."""
+
+    rank: int
+    names: tuple[str, ...]
+    job_id: str = ""
+    step: str = ""
+    restarts: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.names[self.rank]
+
+
+def identify(environ: Mapping[str, str]) -> Identity:
+    if LOCAL_RANK_VARIABLE in environ:
+        rank, count = map(int, environ[LOCAL_RANK_VARIABLE].split("/"))
+        return Identity(rank, tuple(map(local_node_name, range(count))))
+    try:
+        # The step's list, since the job may hold more nodes than this run uses.
+        names = tuple(hostlist.expand(environ["SLURM_STEP_NODELIST"]))
+        rank = names.index(environ["SLURMD_NODENAME"])
+        restarts = int(environ.get("SLURM_RESTART_COUNT", "0"))
+        return Identity(rank, names, environ["SLURM_JOB_ID"], environ["SLURM_STEP_ID"], restarts)
+    except KeyError:
+        raise UsageError(
+            "--role node is what the launcher starts inside a Slurm job. Leave --role out."
+        ) from None
+    except ValueError as error:
+        raise UsageError(f"cannot place this node in the step's host list: {error}") from None
+
+
+def find_hosts(
+    settings: Settings, identity: Identity, environ: Mapping[str, str]
+) -> tuple[str, str]:
+    """Return the coordinator's host, and the host that this node has in the cluster spec."""
+    if not identity.job_id:
+        return LOOPBACK, LOOPBACK
+    first, own = identity.names[0], identity.name
+    records = {}
+    with contextlib.suppress(SlurmError):  # Containers often lack scontrol; names must do then.
+        records = site.node_records(",".join({first, own}), timeout=5)
+    coordinator = records.get(first, {}).get("NodeAddr", first) if identity.rank else LOOPBACK
+    host = records.get(own, {}).get("NodeAddr", own)
+    if settings.host_suffix:
+        host = records.get(own, {}).get("NodeHostName", own) + settings.host_suffix
+    elif not _is_routable(host):
+        peers = [name for name in identity.names[:2] if name != own]
+        host = _own_address([*peers, environ.get("SLURM_LAUNCH_NODE_IPADDR", "")]) or host
+    return coordinator, host
+
+
+def check_host(settings: Settings, host: str) -> None:
+    if settings.backend == "slurm" and settings.num_nodes > 1 and not _is_routable(host):
+        fix = "Check --host_suffix." if settings.host_suffix else "Check its NodeAddr."
+        raise UsageError(f"{host} does not resolve to an address that other nodes can use. {fix}")
+
+
+def _is_routable(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    return not any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def _own_address(peers: list[str]) -> str | None:
+    """Return the address that this node uses towards a peer. No packet is sent."""
+    for peer in filter(None, peers):
+        with contextlib.suppress(OSError):
+            family, kind, _, _, target = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)
+                if _is_routable(found := str(probe.getsockname()[0])):
+                    return found
+    return None

@@ -1,0 +1,87 @@
+"""Runs the agent, and on the first node the coordinator beside it."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+from psboot.agent.briefing import Startup
+from psboot.agent.connection import Agent, forward_signals
+from psboot.agent.processes.children import Children
+from psboot.agent.processes.watchdog import Watchdog
+from psboot.agent.workspace import Workspace
+from psboot.base.threads import in_thread
+from psboot.protocol.agent_lines import agent_line, note_line
+
+
+def serve(startup: Startup, live: int, errors: int) -> NoReturn:
+    """`live` and `errors` lead to the launcher's ends of stdout and stderr."""
+
+    def crash(error: BaseException) -> NoReturn:
+        # The watchdog cleans up, and the launcher shows what we print here.
+        text = "".join(traceback.format_exception(error)).encode(errors="replace")
+        for descriptor in (errors, 2):
+            with contextlib.suppress(OSError):
+                os.write(descriptor, text)
+        os._exit(1)
+
+    def on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "handle" in context and "exception" in context:
+            crash(context["exception"])
+        loop.default_exception_handler(context)
+
+    threading.excepthook = lambda failed: crash(failed.exc_value or failed.exc_type())
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(on_loop_error)
+    try:
+        problem = loop.run_until_complete(_serve(startup, live, errors))
+    except Exception as error:  # noqa: BLE001
+        crash(error)
+    with contextlib.suppress(OSError):
+        if problem:
+            os.write(errors, f"psboot: {startup.identity.name}: {problem}\n".encode())
+        os.write(errors, agent_line("bye", startup.identity))
+    _log(problem or "done")
+    os._exit(3 if problem else 0)  # Threads may be stuck on a disk, and gRPC is slow to leave.
+
+
+async def _serve(startup: Startup, live: int, errors: int) -> str | None:
+    identity, settings = startup.identity, startup.settings
+    workspace = Workspace.choose(
+        settings.run_dir, settings.submission, identity.name, settings.stage_dir
+    )
+    watchdog = Watchdog(workspace, errors)
+    children = Children(watchdog)
+    first, port = None, None
+    if identity.rank == 0:
+        from psboot.agent.first_node import FirstNode  # The others save this memory.
+
+        first = FirstNode(startup, live)
+        port = await first.listen()
+    agent = Agent(startup, workspace, children, first.show if first else lambda _: None)
+    forward_signals(agent, children)
+    in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {startup.launch}")
+
+    problem = await agent.run(port)
+    survivors = await children.kill_all(helpers_too=True)
+    children.reap()
+    if first:
+        await first.finish(at_once=bool(problem))
+    for note in await in_thread(workspace.remove):
+        _log(note)
+        with contextlib.suppress(OSError):
+            os.write(errors, note_line(note))
+    if not survivors:
+        watchdog.dismiss()
+    if first:
+        await first.release_nodes_if_unwatched()
+    return problem
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(sys.stdout.fileno(), f"{time.strftime('%F %T')} {text}\n".encode())

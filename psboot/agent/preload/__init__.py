@@ -1,0 +1,1 @@
+"""`--preload`: importing once, and forking tasks from there."""

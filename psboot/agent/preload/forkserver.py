@@ -1,0 +1,90 @@
+"""The process that imports the `--preload` modules and forks tasks.
+
+It runs in the trainer's interpreter, so it uses the standard library alone.
+"""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from psboot.agent.preload import fork_safety, forked_task
+from psboot.base.signals import USER_SIGNALS
+
+_AGENT_DESCRIPTOR = 3
+
+
+def main() -> None:
+    del sys.path[0]  # Where psboot was found.
+    kind, target, *modules = sys.argv[1:]
+    # Slurm may signal every process; this one lasts as long as its agent.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, *USER_SIGNALS})
+    agent = socket.socket(fileno=_AGENT_DESCRIPTOR)
+    agent.set_inheritable(False)
+    first_env = dict(os.environ)
+    forked_task.set_import_path(kind, target)
+    sys.argv[:] = [target]
+    problem = _import(modules) or fork_safety.problem()
+    _answer(agent, problem=problem)
+    if problem:
+        os._exit(0)
+    # Collections in a task would otherwise copy every imported object's page.
+    gc.freeze()
+    request, out = _serve(agent)
+    agent.close()
+    forked_task.become_task(request, out, first_env)
+
+
+def _import(modules: list[str]) -> str | None:
+    # Imports leave almost no garbage, and looking for it takes a tenth of their time.
+    gc.disable()
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - the task will meet it again
+            return f"importing {module} raised {type(error).__name__}: {error}"
+    gc.enable()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return None
+
+
+def _answer(agent: socket.socket, **fields: object) -> None:
+    agent.sendall(json.dumps(fields).encode() + b"\n")
+
+
+def _serve(agent: socket.socket) -> tuple[dict[str, Any], int]:
+    """Fork on request. Returns only in a task, with its request and its output descriptor."""
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(agent, 1, 1)
+        if not descriptors:
+            os._exit(0)
+        with agent.makefile("rb") as reader:
+            request = json.loads(reader.readline())
+        pid = _fork_orphan()
+        if pid == 0:
+            return request, descriptors[0]
+        os.close(descriptors[0])
+        _answer(agent, pid=pid)
+
+
+def _fork_orphan() -> int:
+    """Fork twice, so that the agent adopts the task and reaps it like any other."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        if middle := os.fork():
+            theirs.close()
+            pid = int(ours.recv(32))
+            os.waitpid(middle, 0)
+            return pid
+        ours.close()
+        if os.fork():
+            os._exit(0)
+        os.setsid()
+        theirs.sendall(str(os.getpid()).encode())
+        theirs.recv(1)  # Ends when the server has reaped the middle process.
+        return 0

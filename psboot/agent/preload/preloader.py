@@ -1,0 +1,85 @@
+"""The agent's end of `--preload`."""
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from psboot.agent.module_command import helper_arguments
+from psboot.agent.processes.children import Children
+from psboot.agent.processes.output import Output
+from psboot.agent.processes.spawn import spawn
+from psboot.base.threads import in_thread
+from psboot.plan.binding import Binding
+from psboot.plan.python_command import PythonCommand, parse_python
+
+
+class Preloader:
+    """Owns the process that imports once and forks tasks. It never fails a run."""
+
+    def __init__(self, children: Children, note: Callable[[str], object]) -> None:
+        self._children = children
+        self._note = note
+        self._command: PythonCommand | None = None
+        self._socket, self._their_end = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
+        self._lock = threading.Lock()
+
+    async def start(
+        self, command: Sequence[str], modules: Sequence[str], env: Mapping[str, str], output: Output
+    ) -> None:
+        try:
+            await self._import(command, modules, env, output)
+        except OSError as error:
+            self._give_up(str(error))
+
+    async def _import(
+        self, command: Sequence[str], modules: Sequence[str], env: Mapping[str, str], output: Output
+    ) -> None:
+        python = parse_python(command)
+        if python is None or (python.kind == "script" and not python.target.endswith(".py")):
+            raise OSError("the command is not `python FILE.py`, `python -m` or `python -c`")
+        arguments = [*helper_arguments("preload.forkserver"), python.kind, python.target, *modules]
+        descriptors = {1: output.writer, 2: output.writer, 3: self._their_end.fileno()}
+        with self._their_end:
+            start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
+            await self._children.adopt(start, is_helper=True)
+        if problem := (await in_thread(self._reply))["problem"]:
+            raise OSError(problem)
+        self._command = python
+
+    def fork(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        out: int,
+        binding: Binding,
+        *,
+        shielded: bool,
+    ) -> int | None:
+        """Return the id of a forked task, or None if it must start the plain way. Blocks."""
+        python = parse_python(argv)
+        if not (python and self._command and python.interpreter == self._command.interpreter):
+            return None
+        request = {**vars(python), **vars(binding), "env": env, "argv": argv, "shielded": shielded}
+        with self._lock:
+            try:
+                socket.send_fds(self._socket, [b"\n"], [out])
+                self._socket.sendall(json.dumps(request).encode() + b"\n")
+                return int(self._reply()["pid"])
+            except OSError as error:
+                self._give_up(str(error))
+                return None
+
+    def _reply(self) -> dict[str, str]:
+        line = self._replies.readline()
+        if not line:
+            raise OSError("the preloading process ended; see the node's log")
+        return dict(json.loads(line))
+
+    def _give_up(self, why: str) -> None:
+        self._command = None
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._note(f"--preload is off, and tasks start the plain way: {why}")

@@ -1,0 +1,1 @@
+"""Starting, signalling, reading and killing processes."""

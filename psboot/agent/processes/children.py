@@ -1,0 +1,81 @@
+"""Adopting, reaping and killing the agent's descendants."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+from typing import NamedTuple
+
+from psboot.agent.processes.watchdog import Watchdog
+from psboot.base import procfs
+from psboot.base.procfs import ProcessId, Stat
+from psboot.base.threads import in_thread
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Child(NamedTuple):
+    """A process that the agent started."""
+
+    id: ProcessId
+    exit_code: "asyncio.Future[int]"
+
+
+class Children:
+    """The agent's process tree. It adopts the orphans of tasks, so that nothing slips out."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._watchdog = watchdog
+        self._exits: dict[int, asyncio.Future[int]] = {}
+        # A task may exit before the thread that started it has told us its id.
+        self._unclaimed: dict[int, int] = {}
+        self._starting = 0
+        self._leaders: set[ProcessId] = set()
+        self._helpers: set[ProcessId] = set()
+
+    async def adopt(self, start: "asyncio.Future[int]", *, is_helper: bool = False) -> Child:
+        """Take charge of a process that is being started. A helper outlasts the attempts."""
+        self._starting += 1
+        try:
+            pid = await start
+            early = self._unclaimed.pop(pid, None)
+        finally:
+            self._starting -= 1
+            if not self._starting:
+                self._unclaimed.clear()
+        # Until we reap it, the pid is this child's. One that has exited matches no process.
+        found = procfs.stat(pid) if early is None else None
+        child = Child(found.id if found else ProcessId(pid, -1), asyncio.Future())
+        if early is None:
+            self._exits[pid] = child.exit_code
+        else:
+            child.exit_code.set_result(early)
+        if is_helper:
+            self._helpers.add(child.id)
+            child.exit_code.add_done_callback(lambda _: self.forget(child.id))
+        self._leaders.add(child.id)
+        self._watchdog.watch(self._leaders)
+        return child
+
+    def forget(self, leader: ProcessId) -> None:
+        """Tell the watchdog that a session is no longer ours."""
+        self._leaders.discard(leader)
+        self._helpers.discard(leader)
+        self._watchdog.watch(self._leaders)
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if pid in self._exits:
+                    self._exits.pop(pid).set_result(code)
+                elif self._starting:
+                    self._unclaimed[pid] = code
+
+    async def kill_all(self, *, helpers_too: bool) -> list[Stat]:
+        """Kill the descendants, and return those that would not die."""
+        agent, spare = os.getpid(), () if helpers_too else self._helpers
+        return await in_thread(
+            procfs.kill_all, lambda: procfs.family(lambda found: found.parent == agent, spare)
+        )

@@ -1,0 +1,51 @@
+"""The processes of one task, wherever in the agent's tree they have got to."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from psboot.base import procfs
+from psboot.base.procfs import ProcessId, Stat
+
+
+@dataclass(frozen=True)
+class TaskProcesses:
+    """Finds a task's processes among the agent's descendants, and so never a stranger's."""
+
+    leader: ProcessId
+    marker: str
+    # The inode of the pipe that takes the task's output.
+    output: int
+
+    def members(self) -> list[Stat]:
+        """Return them, parents first. Blocks."""
+        agent = os.getpid()
+        ours = procfs.family(lambda found: found.parent == agent)
+        # Once a session is empty, its number can go to another task.
+        is_reused = any(found.pid == self.leader.pid and found.id != self.leader for found in ours)
+
+        def belongs(found: Stat) -> bool:
+            if found.session == self.leader.pid and not is_reused:
+                return True
+            is_orphan = found.parent == agent
+            return is_orphan and (procfs.is_marked(found.pid, self.marker) or self._prints(found))
+
+        return procfs.family(belongs, among=ours)
+
+    def kill(self) -> list[Stat]:
+        """Kill them, and return those that would not die. Blocks."""
+        return procfs.kill_all(self.members)
+
+    def work_done(self) -> tuple[float, int]:
+        """Return the CPU seconds used, and the bytes read and written, so far. Blocks."""
+        members = self.members()
+        seconds = sum(member.cpu_ticks for member in members) / os.sysconf("SC_CLK_TCK")
+        counts = (procfs.field(m.pid, "io", name) for m in members for name in ("rchar", "wchar"))
+        return seconds, sum(map(int, counts))
+
+    def _prints(self, process: Stat) -> bool:
+        for stream in (1, 2):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/fd/{stream}") == f"pipe:[{self.output}]":
+                    return True
+        return False

@@ -1,0 +1,1 @@
+"""A node's tasks, from the coordinator's order to their exit."""

@@ -1,0 +1,23 @@
+"""Asking a TensorFlow server who it is, with grpcio alone."""
+
+import asyncio
+import contextlib
+import re
+
+import grpc
+
+from psboot.plan.tasks import Task
+from psboot.transport.client import CHANNEL_OPTIONS
+
+
+async def server_answers(task: Task) -> None:
+    """Return once the task's address answers as that task. Any gRPC server would connect."""
+    name = re.compile(rb"/job:%b/replica:0/task:%d(?![0-9])" % (task.role.encode(), task.index))
+    async with grpc.aio.insecure_channel(task.address, CHANNEL_OPTIONS) as channel:
+        get_status: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        get_status = channel.unary_unary("/tensorflow.WorkerService/GetStatus")
+        while True:
+            with contextlib.suppress(grpc.RpcError):
+                if name.search(await get_status(b"", wait_for_ready=True, timeout=10)):
+                    return
+            await asyncio.sleep(0.1)

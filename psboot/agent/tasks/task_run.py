@@ -1,0 +1,205 @@
+"""One task on its node, from start to exit."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from psboot.agent.processes import signalling, stacks
+from psboot.agent.processes.children import Child
+from psboot.agent.processes.output import Output, echo, match_once
+from psboot.agent.processes.task_processes import TaskProcesses
+from psboot.agent.tasks.process_factory import Starter
+from psboot.agent.tasks.readiness import server_answers
+from psboot.base.errors import UsageError
+from psboot.base.signals import USER_SIGNALS
+from psboot.base.threads import in_background, in_thread, sleep_awake
+from psboot.plan.frameworks import framework_of
+from psboot.plan.tasks import Context
+from psboot.protocol import events, messages
+
+_DRIVER_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Outlets:
+    """Where a task's news go. All may be called from any thread."""
+
+    send: Callable[[messages.Message], object]
+    show: Callable[[str], object]
+
+    def note(self, text: str) -> None:
+        self.send(events.Note(text))
+
+
+class TaskRun:
+    """One start of one task. It begins at once; `done` completes when nothing of it is left."""
+
+    def __init__(self, starter: Starter, context: Context, outlets: Outlets) -> None:
+        self.task, self.attempt = context.task, context.attempt
+        # Set as soon as the task has reason to exit, so that its exit is not held against it.
+        self.asked = False
+        self.processes: TaskProcesses | None = None
+        self._starter = starter
+        self._settings = starter.settings
+        self._context = context
+        self._outlets = outlets
+        self._stop: asyncio.Future[None] = asyncio.Future()
+        self._kill: asyncio.Future[None] = asyncio.Future()
+        self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
+        self._was_frozen: bool | None = None
+        self._dump: asyncio.Future[None] | None = None
+        self._dumped: list[bytes] = []
+        header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
+        self.output = Output(starter.folder.task_log(self.task.name), header, outlets.note)
+        self.done = in_background(self._run())
+
+    @property
+    def is_server(self) -> bool:
+        return self.task.role != framework_of(self._settings).driver
+
+    def expect_exit(self) -> None:
+        """Note that the task has reason to exit, and whether it had raised an error before."""
+        if not self.asked and not self._exited.time:
+            self.asked, self._exited.raised_at = True, self.output.raised_at
+            self._exited.last_lines = self.output.last_lines() if self.output.raised_at else ()
+
+    def stop(self) -> None:
+        self.expect_exit()
+        if not self._stop.done():
+            self._stop.set_result(None)
+
+    def kill(self) -> None:
+        self.stop()
+        if not self._kill.done():
+            self._kill.set_result(None)
+
+    def pass_on(self, number: int) -> bool:
+        """Give a signal to the processes that handle it, and tell if there were any. Blocks."""
+        processes = self.processes
+        return processes is not None and signalling.pass_on(processes, number)
+
+    async def freeze(self) -> None:
+        if self.processes and self._was_frozen is None:
+            self.expect_exit()
+            self._was_frozen = False
+            members = await in_thread(stacks.freeze, self.processes)
+            self._was_frozen = any(member.state == "T" for member in members)
+
+    def dump(self) -> None:
+        if self.processes is None:
+            self.kill()
+        elif not self._dump:
+            self.expect_exit()
+            self.output.listeners.append(self._dumped.append)
+            self._dump = in_background(self._abort(self.processes))
+
+    async def _abort(self, processes: TaskProcesses) -> None:
+        await self.freeze()
+        await in_thread(stacks.abort_pythons, processes)
+
+    async def _run(self) -> None:
+        self._listen()
+        await _first_of(self._starter.warm, self._stop)
+        child = None if self._stop.done() else await self._start()
+        if child is None:
+            self._exited.time, self._exited.asked = time.time(), self.asked
+            await self._report()
+            return
+        marker = self._starter.marker(self._context)
+        self.processes = processes = TaskProcesses(child.id, marker, self.output.inode)
+        self._outlets.send(events.TaskStarted(self.task.name, self.attempt, child.id.pid))
+        await self._watch(child, processes)
+        self.processes = None
+        killing = in_thread(processes.kill)
+        if self.task.role == "trial":  # Its slot is given away as soon as we report.
+            self._exited.left_processes = bool(await killing)
+        await self._report()
+        await killing
+        self._starter.children.forget(child.id)
+
+    async def _start(self) -> Child | None:
+        try:
+            out = self.output.writer
+            return await self._starter.start(self._context, out, shielded=self.is_server)
+        except (OSError, UsageError) as error:
+            said = f"psboot: cannot start {self.task.name}: {error}\n"
+            os.write(self.output.writer, said.encode(errors="replace"))
+            self._exited.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            return None
+
+    async def _watch(self, child: Child, processes: TaskProcesses) -> None:
+        """Return when the first process has exited, and the others have had their grace."""
+        probe, stopping = in_background(self._probe()), in_background(self._obey_stop(processes))
+        exited = self._exited
+        exited.exit_code = code = await child.exit_code
+        exited.time, exited.asked = time.time(), self.asked
+        probe.cancel()
+        if self._dump:
+            await self._dump
+        elif self._stop.done():
+            await stopping
+        elif self.asked or -code in USER_SIGNALS:
+            # Slurm's signal to every process ends a shell at once, while its trainer still saves.
+            self.stop()
+            await stopping
+        stopping.cancel()
+
+    async def _obey_stop(self, processes: TaskProcesses) -> None:
+        await asyncio.shield(self._stop)
+        if not self._kill.done():
+            number = signal.Signals[self._settings.stop_signal]
+            asking = in_background(signalling.ask_to_stop(processes, number))
+            grace = in_background(sleep_awake(self._settings.grace))
+            await _first_of(asking, grace, self._kill)
+            asking.cancel()
+            grace.cancel()
+        await in_thread(processes.kill)
+
+    def _listen(self) -> None:
+        settings = self._settings
+        if self.task.name == framework_of(settings).chief and not settings.sweep:
+            self.output.listeners.append(echo(self._outlets.show))
+        if settings.ready.startswith("log:") and self.task.role != "ps":
+            self.output.listeners.append(match_once(settings.ready[4:], self._ready))
+
+    def _ready(self) -> None:
+        self._outlets.send(events.TaskReady(self.task.name, self.attempt))
+
+    async def _probe(self) -> None:
+        settings = self._settings
+        if settings.ready != "server":
+            if self.task.role == "ps":
+                self._ready()
+        elif settings.synchronous and self.task.name != framework_of(settings).chief:
+            await server_answers(self.task)
+            self._ready()
+
+    async def _report(self) -> None:
+        exited = self._exited
+        await self.output.close()
+        self._starter.notices.drain()
+        if self._dump:
+            text = b"".join(self._dumped).decode(errors="replace")
+            exited.stood_at = stacks.main_thread_frames(text)
+            exited.was_frozen = bool(self._was_frozen)
+            path = self._starter.folder.stacks(self.task.name, self.attempt)
+            await in_thread(stacks.save, path, text)
+        if self._dump or (exited.exit_code and not exited.last_lines):
+            exited.last_lines = self.output.last_lines()
+        if exited.exit_code and not exited.asked:
+            exited.raised_at, exited.lost_gpus = self.output.raised_at, await self._lost_gpus()
+        self._outlets.send(exited)
+
+    async def _lost_gpus(self) -> tuple[str, ...]:
+        cards = [card for card in self._starter.cards if card.entry in self.task.gpus]
+        lost = in_thread(lambda: tuple(card.entry for card in cards if card.is_lost()))
+        await asyncio.wait([lost], timeout=_DRIVER_SECONDS)
+        return lost.result() if lost.done() else ()
+
+
+async def _first_of(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

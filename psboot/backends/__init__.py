@@ -1,0 +1,1 @@
+"""The ways to start agents, and to answer for them afterwards."""

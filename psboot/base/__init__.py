@@ -1,0 +1,1 @@
+"""What every layer uses: errors, text, /proc, locks and threads."""

@@ -1,0 +1,1 @@
+"""The state machine that decides what runs where, with a file for each policy."""

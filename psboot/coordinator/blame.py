@@ -1,0 +1,179 @@
+"""Choosing the root cause among everything that went wrong."""
+
+import enum
+import re
+import signal
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from psboot.base.text import exit_words, listed
+from psboot.plan.tasks import Task
+from psboot.protocol.events import Failure
+from psboot.protocol.messages import TaskExited
+from psboot.runs.folder import RunFolder
+from psboot.runs.hints import TRACEBACK, hint_for, lost_a_peer
+from psboot.spec.settings import Settings
+
+_WAITS_FOR_OTHERS = (
+    r"tensorflow/python/(client/session|eager/|distribute/|training/(session_manager|server_lib))"
+    r"|torch/(distributed|autograd|nn/parallel)/"
+)
+
+
+# A traceback that is older than this, or further from the end, was most likely survived.
+_TRACEBACK_SECONDS, _TRACEBACK_LINES = 300, 60
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+class Evidence(enum.IntEnum):
+    """How much a failure looks like a cause, best first."""
+
+    CAUSE = enum.auto()
+    # It was in trouble before it was told to stop, though it had not exited.
+    DYING = enum.auto()
+    # It died of a lost connection.
+    FOLLOWER = enum.auto()
+
+
+@dataclass
+class Suspect:
+    """Something that went wrong at `time`."""
+
+    time: float
+    failure: Failure
+    evidence: Evidence = Evidence.CAUSE
+
+
+def root_cause(suspects: Sequence[Suspect]) -> Failure:
+    first = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time))
+    others = (s for s in suspects if s is not first and s.evidence is not Evidence.DYING)
+    return replace(first.failure, followers=sum(s.failure.kind == "task" for s in others))
+
+
+def with_early_leavers(
+    settings: Settings, failure: Failure, leavers: Sequence[Task], task_count: int
+) -> Failure:
+    """Bring in the tasks that exited with 0, if the others hung or lost a connection afterwards."""
+    is_effect = failure.kind == "task" and lost_a_peer(failure.last_lines, failure.exit_code)
+    if not leavers or not (is_effect or failure.kind == "hang"):
+        return failure
+    if is_effect and 2 * len(leavers) <= task_count:
+        first = leavers[0]
+        exited = TaskExited(first.name, 0, 0, 0)
+        return replace(
+            task_failure(settings, first, exited, "left early, with code 0"),
+            hint=f"The others still needed it: {failure.reason}, having lost a connection. "
+            "Uneven data or step counts make one task finish first.",
+            followers=failure.followers + 1,
+        )
+    names = listed((f"{task.name} on {task.node}" for task in leavers), 3)
+    return replace(failure, reason=f"{failure.reason}, after {names} had left with code 0")
+
+
+def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str = "") -> Failure:
+    what = what or exit_words(exited.exit_code or 0)
+    hint = hint_for(exited.last_lines, exited.exit_code)
+    if exited.lost_gpus:
+        what += f", and its GPU {listed(exited.lost_gpus)} is lost"
+        hint = hint_for(["GPU is lost"])
+    return Failure(
+        "task",
+        f"{task.name} on {task.node} {what}",
+        task.node,
+        task.role,
+        task.index,
+        exited.exit_code,
+        exited.last_lines,
+        RunFolder(settings.run_dir).task_log(task.name),
+        hint,
+    )
+
+
+def task_suspect(settings: Settings, task: Task, exited: TaskExited, time: float) -> Suspect:
+    """Judge a task that failed by itself, and exited at `time`."""
+    if exited.exit_code == 1:  # Python may take long from an uncaught error to its exit.
+        time -= _seconds_since_error(exited) or 0
+    is_follower = lost_a_peer(exited.last_lines, exited.exit_code) and not exited.lost_gpus
+    evidence = Evidence.FOLLOWER if is_follower else Evidence.CAUSE
+    return Suspect(time, task_failure(settings, task, exited), evidence)
+
+
+def dying_suspect(
+    settings: Settings, task: Task, exited: TaskExited, time: float
+) -> Suspect | None:
+    """Judge a task that was told to stop: it may have been the first to fail, and slow to exit."""
+    code, since = exited.exit_code or 0, _seconds_since_error(exited)
+    if not code or lost_a_peer(exited.last_lines, 1):
+        return None
+    if since is not None:
+        ended_in_error = re.match(r"[\w.]*(Error|Exception)\b", exited.last_lines[-1])
+        evidence = Evidence.CAUSE if code == 1 and ended_in_error else Evidence.DYING
+        failure = task_failure(settings, task, exited, "raised an error, and was slow to exit")
+        return Suspect(time - since, replace(failure, hint=hint_for(exited.last_lines)), evidence)
+    # A handler of the stop signal exits with 0, 1 or 128 and more.
+    if 1 < code < 128 or -code in _CRASHES:
+        return Suspect(time, task_failure(settings, task, exited), Evidence.DYING)
+    return None
+
+
+def _seconds_since_error(exited: TaskExited) -> float | None:
+    """Return how long before its exit a task printed the traceback that its output ends with."""
+    if exited.raised_at is None or exited.time - exited.raised_at > _TRACEBACK_SECONDS:
+        return None
+    ending = exited.last_lines[-_TRACEBACK_LINES - 2 :]
+    is_last = "..." in ending or any(TRACEBACK in line for line in ending)
+    return max(0, exited.time - exited.raised_at) if is_last else None
+
+
+def node_failure(node: str, what: str) -> Failure:
+    return Failure("node", f"node {node} {what}", node)
+
+
+def agent_ended(fate: str, *, had_joined: bool) -> str:
+    return f"{'was lost' if had_joined else 'could not start'}: its agent ended ({fate})"
+
+
+def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
+    names, first = listed(f"{task.name} on {task.node}" for task in late), late[0]
+    return Failure(
+        "task",
+        f"not ready within {settings.ready_timeout:g} s (--ready={settings.ready}): {names}",
+        first.node,
+        first.role,
+        first.index,
+        log=RunFolder(settings.run_dir).task_log(first.name),
+        hint="Check that --ready suits this trainer, or raise --ready_timeout.",
+    )
+
+
+def hang_failure(settings: Settings, task: Task, exited: TaskExited) -> Failure:
+    stacks = RunFolder(settings.run_dir).stacks(task.name, exited.attempt)
+    return replace(
+        task_failure(settings, task, exited),
+        kind="hang",
+        reason=f"hung: no output or progress for {settings.hang_timeout:g} s; "
+        f"the likely straggler is {task.name} on {task.node}",
+        exit_code=None,
+        hint=f"Its Python stacks are in {stacks}. If this was only slow, raise --hang_timeout.",
+    )
+
+
+def straggler(
+    dumps: Sequence[TaskExited], steps: Mapping[str, int], last_active: Mapping[str, float]
+) -> TaskExited:
+    """Pick the task that the others were most likely waiting for."""
+    alike = Counter(dump.stood_at for dump in dumps)
+
+    def innocence(dump: TaskExited) -> tuple[float, ...]:
+        waits = any(re.search(_WAITS_FOR_OTHERS, frame) for frame in dump.stood_at)
+        return (
+            not dump.was_frozen,
+            dump.task not in last_active,  # A ps stands alone and silent by nature.
+            waits,
+            steps.get(dump.task, -1),
+            alike[dump.stood_at],
+            last_active.get(dump.task, 0),
+        )
+
+    return min(dumps, key=innocence)

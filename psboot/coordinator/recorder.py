@@ -1,0 +1,95 @@
+"""Writes the coordinator's events to the log and to srun's output, without ever waiting."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from psboot.base.background_writer import BackgroundWriter
+from psboot.base.threads import in_thread
+from psboot.protocol import events
+from psboot.runs.event_log import EventLog
+
+_MAX_BACKLOG_BYTES = 1024 * 1024
+_RETRY_SECONDS = 1
+_SLOW_DISK_SECONDS = 60
+_SLOW_LAUNCHER_SECONDS = 5
+
+
+class Recorder:
+    """Sends every event live, and keeps the lasting ones in the log.
+
+    `live` writes some bytes and returns their number. It is given no more than the launcher has
+    room for: srun would block on a launcher that is stopped, and so keep the nodes.
+    """
+
+    def __init__(self, launch: str, log: EventLog, live: Callable[[bytes], int]) -> None:
+        self.credited_at = 0.0
+        self._launch = launch
+        self._log, self._write_live = log, live
+        self._loop = asyncio.get_running_loop()
+        self._log_has_failed = False
+        self._sent, self._limit = 0, math.inf
+        self._credit = threading.Condition()
+        self._to_log = BackgroundWriter(
+            self._append, lambda: _RETRY_SECONDS if log.unwritten else None
+        )
+        self._to_launcher = BackgroundWriter(self._send)
+        self._started = time.monotonic()
+        self._next_progress = 0.0
+        self._unlogged_progress: events.Progress | None = None
+
+    def record(self, event: events.Event) -> None:
+        if isinstance(event, events.Outcome) and self._unlogged_progress:
+            self.record(self._unlogged_progress)
+        line = events.Record.now(event, self._launch).line()
+        self._to_log.put(line)
+        self._to_launcher.put(line)
+
+    def show(self, event: events.Event) -> None:
+        """Send an event live only, unless the reader is too far behind to take it."""
+        if self._to_launcher.backlog <= _MAX_BACKLOG_BYTES:
+            self._to_launcher.put(events.Record.now(event, self._launch).line())
+
+    def progress(self, event: events.Progress) -> None:
+        """Log progress ever more rarely, so that a week of it stays small."""
+        now = time.monotonic()
+        if now < self._next_progress:
+            self._unlogged_progress = event
+            self.show(event)
+        else:
+            self._next_progress = now + min(60, max(1, (now - self._started) / 200))
+            self._unlogged_progress = None
+            self.record(event)
+
+    def credit(self, limit: int) -> None:
+        """Allow the live stream up to this byte. May be called from any thread."""
+        with self._credit:
+            self._limit, self.credited_at = limit, time.monotonic()
+            self._credit.notify()
+
+    async def close(self) -> None:
+        await in_thread(self._to_log.close, _SLOW_DISK_SECONDS)
+        if lines := self._log.unwritten:
+            unlogged = events.Unlogged(lines.decode())
+            self._to_launcher.put(events.Record.now(unlogged, self._launch).line())
+        await in_thread(self._to_launcher.close, _SLOW_LAUNCHER_SECONDS)
+
+    def _append(self, lines: bytes) -> None:
+        try:
+            self._log.append(lines)
+        except OSError as error:
+            if not self._log_has_failed:
+                said = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
+                self._loop.call_soon_threadsafe(self.record, events.Note(said))
+            self._log_has_failed = True
+
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # The launcher is gone.
+            while data:
+                with self._credit:
+                    self._credit.wait_for(lambda: self._limit > self._sent)
+                count = self._write_live(data[: int(min(len(data), self._limit - self._sent))])
+                self._sent, data = self._sent + count, data[count:]

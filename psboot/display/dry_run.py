@@ -1,0 +1,44 @@
+"""`--dry_run`: the values that a real run would execute."""
+
+import os
+import shlex
+
+from psboot.base.text import counted
+from psboot.cli.invocation import Invocation
+from psboot.display.table import table
+from psboot.plan.command import task_command
+from psboot.plan.sweep import grid_size
+from psboot.plan.tasks import Context
+from psboot.slurm.request import Request
+from psboot.spec.settings import Settings
+
+_MOST_TASKS = 64
+
+
+def describe(
+    invocation: Invocation, settings: Settings, request: Request, contexts: list[Context]
+) -> list[str]:
+    assignments = [*invocation.own.assignments.values(), *invocation.trainer]
+    rows = dict.fromkeys(
+        (f"  {shlex.quote(a.argument)}", f"from {a.word.source}") for a in assignments
+    )
+    lines = ["Settings (all others are psboot's defaults):", *table(list(rows))]
+    lines += ["", f"Run folder: {settings.run_dir}", ""]
+    if settings.backend == "local":
+        lines += [f"Would start {counted(settings.num_nodes, 'agent')} on this machine:"]
+    else:
+        lines += ["Would submit:"]
+    lines += [f"  {shlex.join(request.argv)}", *(f"    {s}" for s in request.script.splitlines())]
+    what = (
+        f"{counted(grid_size(settings.sweep), 'trial')}, first" if settings.sweep else "these tasks"
+    )
+    lines += ["", f"Would run {what} (the nodes will report their names, GPUs and free ports):"]
+    for context in contexts[:_MOST_TASKS]:
+        task, command = context.task, task_command(settings, context, os.environ)
+        gpus = f"GPU {','.join(task.gpus)}" if task.gpus else "no GPU"
+        lines += [f"  {task.name} on {task.node}, {gpus}", f"    {shlex.join(command.argv)}"]
+    if len(contexts) > _MOST_TASKS:
+        lines.append(f"  and {len(contexts) - _MOST_TASKS:,} more")
+    variables = task_command(settings, contexts[-1], os.environ).variables
+    lines += ["", f"Variables of {contexts[-1].task.name}:"]
+    return lines + [f"  {name}={shlex.quote(value)}" for name, value in variables.items()]

@@ -1,1 +1,0 @@
-"""Starting the agents and watching them from outside."""

@@ -1,0 +1,289 @@
+"""Watches the agents from outside, for the launcher and for the batch script alike.
+
+The coordinator runs the job. This steps in when the coordinator cannot: it notices its loss, makes
+sure that the agents end, and concludes.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+from psboot.backends.agent_processes import Agents
+from psboot.base.pauses import PauseDetector
+from psboot.base.text import exit_words
+from psboot.coordinator.blame import agent_ended, node_failure
+from psboot.launcher.run import claim_of
+from psboot.launcher.streams import Line, Signals, Streams
+from psboot.plan.layout import local_node_name
+from psboot.protocol import events
+from psboot.protocol.agent_lines import NOTE_PREFIX, AgentLine, parse_agent_line
+from psboot.protocol.messages import AgentGone, Credit, Interrupt
+from psboot.runs.conclusion import conclude, needs_slurm
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import RunFolder
+from psboot.runs.view import RunView
+from psboot.slurm import hostlist, output
+from psboot.slurm.jobs import Job, JobInfo
+from psboot.spec.settings import Settings
+
+# What agents get, beyond the grace, to clean up and leave.
+_LEAVE_SECONDS = 60
+# What srun gets to end by itself, and again once it has been told to.
+_SRUN_SECONDS = 2
+_STEP_SECONDS = 0.25
+_WAKING_SECONDS = 5
+# How long the last events are tried on a log that cannot be written.
+_LOG_SECONDS = 5
+
+
+class Supervisor:
+    """Call `step` while `running`, then `conclusion`. `observe` sees every record."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        agents: Agents,
+        signals: Signals,
+        observe: Callable[[RunView, events.Record], object],
+    ) -> None:
+        self._log = EventLog(folder, settings.submission)
+        self.view = RunView(self._log.read())
+        self.agents = agents
+        self._settings = settings
+        self._observe = observe
+        self._streams = Streams(agents.processes)
+        self._streams.wake_on(signals.descriptor)
+        self._output: deque[str] = deque(maxlen=20)
+        self._greeted: dict[int, str] = {}
+        self._first_node = ""
+        self._departed: set[int] = set()
+        self._launched = False
+        self._lost: events.Failure | None = None
+        self._expect_word_by = self._end_at = self._abandon_at = math.inf
+        self._ending = self._abandoned = False
+        self._pauses = PauseDetector(time.monotonic(), 2 * _STEP_SECONDS)
+        self._suspended_at = ""
+        self._credited = 0
+        self._next_write = 0.0
+        # The live records that have the latest time; times are rounded, so there can be several.
+        self._latest: list[events.Record] = []
+        self._give_credit()
+
+    @property
+    def running(self) -> bool:
+        return self._streams.open and not self._abandoned
+
+    @property
+    def has_agents(self) -> bool:
+        return bool(self._greeted)
+
+    def record(self, event: events.Event) -> None:
+        record = self._log.record(event)
+        self._write(record.line())
+        self._apply(record)
+
+    def finish_log(self) -> str | None:
+        """Write what could not be written so far. Returns the problem if it still cannot."""
+        deadline = time.monotonic() + _LOG_SECONDS
+        while (error := self._write()) and os.path.isdir(self._settings.run_dir):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.2)
+        if error is None:
+            return None
+        return f"the end of this run could not be recorded ({error.strerror}), so `status` lacks it"
+
+    def stop(self, why: events.Interrupted) -> None:
+        """Begin an orderly stop."""
+        self.record(why)
+        self.agents.tell(Interrupt("cancel"))
+        self._end_within(self._settings.grace + _LEAVE_SECONDS if self._launched else 0)
+
+    def kill(self) -> None:
+        self.agents.tell(Interrupt("kill"))
+        self._end_within(_SRUN_SECONDS)
+
+    def step(self) -> None:
+        lines = list(self._streams.read(_STEP_SECONDS))
+        if seconds := self._pauses.seconds_to_excuse(time.monotonic()):
+            self._expect_word_by += seconds
+            self._end_at += seconds
+            self._abandon_at += seconds
+        for line in lines:
+            self._read(line)
+        if self._streams.live_bytes - self._credited > self._streams.live_room // 4:
+            self._give_credit()
+        if self._log.unwritten and time.monotonic() > self._next_write:
+            self._write()
+        now = time.monotonic()
+        # Only with nothing left to read is the silence not of our own making.
+        if not lines and now > self._expect_word_by:
+            self._coordinator_is_silent()
+        if self._outcome or self._lost:
+            self._wait_only_for_the_reachable()
+        if now >= self._end_at and not self._ending:
+            self._ending, self._abandon_at = True, now + _SRUN_SECONDS
+            self.agents.end()
+        elif now > self._abandon_at:
+            self._abandoned = True
+            self.agents.abandon()
+
+    def conclusion(self) -> tuple[events.Ended, JobInfo | None]:
+        """Return the last event, not yet recorded, and what Slurm said if it had to be asked."""
+        for process in self.agents.processes:
+            process.wait()
+        self.catch_up()
+        job = self.agents.job
+        info = job.info_if_known() if job and needs_slurm(self.view) else None
+        # After we ended the job, Slurm's "cancelled" is only an echo.
+        judged = None if self._ending else info
+        return conclude(self.view, judged, self._lost, self._output), info
+
+    def catch_up(self) -> None:
+        """Take from the log a `psboot cancel`, and what we missed of the live stream."""
+        is_cut_short = not (self._outcome or self._lost)
+        records = []
+        with contextlib.suppress(OSError):
+            records = list(self._log.read())
+        for record in records:
+            event = record.event
+            is_later = not self._latest or record.time >= self._latest[0].time
+            if isinstance(event, events.Interrupted) and event.by == "user":
+                self.view.apply(record)
+            elif is_cut_short and record.launch and is_later and record not in self._latest:
+                self._launched = True
+                self._apply(record)
+
+    def _write(self, lines: bytes = b"") -> OSError | None:
+        self._next_write = time.monotonic() + 1
+        try:
+            self._log.append(lines)
+        except OSError as error:
+            return error
+        return None
+
+    def _give_credit(self) -> None:
+        self._credited = self._streams.live_bytes
+        self.agents.tell(Credit(self._credited + self._streams.live_room))
+
+    @property
+    def _outcome(self) -> events.Outcome | None:
+        return self.view.launch.outcome if self._launched and self.view.launch else None
+
+    def _apply(self, record: events.Record) -> None:
+        self.view.apply(record)
+        self._observe(self.view, record)
+
+    def _read(self, line: Line) -> None:
+        if line.text is None:
+            if self.agents.is_local:
+                fate = "it " + exit_words(self.agents.processes[line.source].wait())
+                self._agent_ended(line.source, local_node_name(line.source), fate)
+        elif not line.is_stderr and (record := events.Record.parse(line.text)):
+            self._read_record(record)
+        elif not line.is_stderr and line.text.startswith(b'{"time":'):
+            return  # The coordinator left in the middle of a line; the log has it whole.
+        elif text := line.text.decode(errors="replace").strip():
+            self._read_text(text)
+
+    def _read_record(self, record: events.Record) -> None:
+        self._launched = True
+        if isinstance(record.event, events.Unlogged):
+            self._write(record.event.lines.encode())
+            return
+        self._latest = [*(each for each in self._latest if each.time == record.time), record]
+        self._apply(record)
+        if isinstance(record.event, events.Outcome):
+            self._give_credit()  # It tells the coordinator that we are awake.
+        waits = not (self._outcome or self._lost)
+        self._expect_word_by = time.monotonic() + self._settings.node_timeout if waits else math.inf
+
+    def _read_text(self, text: str) -> None:
+        if said := parse_agent_line(text):
+            self._agent_said(said)
+        elif text.startswith(NOTE_PREFIX):
+            self.record(events.Note(text.removeprefix(NOTE_PREFIX)))
+        elif nodes := output.failed_nodes(text):
+            self._node_failed(hostlist.expand(nodes)[0])
+        elif job_id := output.queued_job(text):
+            self._learn_job(job_id)
+        elif not self._ending and not output.is_routine(text):
+            self._output.append(text)
+            for rank, node, fate in output.ended_agents(text):
+                self._agent_ended(rank, node, fate)
+            if (state := output.stop_cause(text)) and not self.view.interrupted:
+                self.record(events.Interrupted(state, by="slurm"))
+                self.agents.tell(Interrupt("signal"))
+
+    def _node_failed(self, node: str) -> None:
+        seen = self.view.interrupted
+        if seen is None or (seen.state == "failed" and not seen.node):
+            self.record(events.Interrupted("failed", by="slurm", node=node))
+            self.agents.tell(Interrupt("signal"))
+
+    def _learn_job(self, job_id: str) -> None:
+        if job_id and not self.agents.job:
+            if not self.view.job:
+                self.record(events.Queued(job_id))
+            claim = claim_of(self._settings, self.view, self._log.folder)
+            self.agents.job = Job(job_id, claim=claim)
+
+    def _agent_said(self, said: AgentLine) -> None:
+        if said.word == "bye":
+            self._departed.add(said.rank)
+            return
+        if not self._greeted and not self._launched:
+            self._expect_word_by = time.monotonic() + self._settings.ready_timeout + _SRUN_SECONDS
+        self._greeted[said.rank], self.agents.step = said.node, said.step
+        self._first_node = said.first_node
+        self._learn_job(said.job_id)
+
+    def _agent_ended(self, rank: int, node: str, fate: str) -> None:
+        if rank in self._departed or self._ending:
+            return
+        self._departed.add(rank)
+        if rank:
+            self.agents.tell(AgentGone(rank, fate))
+        else:
+            self._lose_coordinator(node, agent_ended(fate, had_joined=self._launched))
+
+    def _coordinator_is_silent(self) -> None:
+        settings, job = self._settings, self.agents.job
+        self._expect_word_by = time.monotonic() + settings.node_timeout
+        if job and (info := job.info_if_known()):
+            # A job that has just been resumed has had no time to speak.
+            before, self._suspended_at = self._suspended_at, info.suspended_at
+            if info.state in ("SUSPENDED", "STOPPED") or before != info.suspended_at:
+                self._expect_word_by += _WAKING_SECONDS
+                return
+        what = f"was lost: it was silent for {settings.node_timeout:g} s"
+        if not self._launched:
+            what = f"did not join within {settings.ready_timeout:g} s"
+        self._lose_coordinator(self._first_node, what)
+
+    def _lose_coordinator(self, node: str, what: str) -> None:
+        self._expect_word_by = math.inf
+        if not self._outcome and not self._lost:
+            self._lost = node_failure(node, what)
+        if self._launched:
+            self.agents.ask_to_leave()
+
+    def _wait_only_for_the_reachable(self) -> None:
+        failure = self._lost or (self._outcome.failure if self._outcome else None)
+        lost = failure.node if failure and failure.kind == "node" else None
+        lost = (self.view.interrupted and self.view.interrupted.node) or lost
+        joined = self.view.launch.gpu_counts if self._launched and self.view.launch else {}
+        awaited = (node for rank, node in self._greeted.items() if rank not in self._departed)
+        if any(node in joined and node != lost for node in awaited):
+            self._end_within(self._settings.grace + _LEAVE_SECONDS)
+        elif len(self._departed) < self._settings.num_nodes:
+            self._end_within(0.5)
+        else:
+            self._end_within(5 * _SRUN_SECONDS)
+
+    def _end_within(self, seconds: float) -> None:
+        self._end_at = min(self._end_at, time.monotonic() + seconds)

@@ -1,1 +1,0 @@
-"""The agent that runs on each node."""

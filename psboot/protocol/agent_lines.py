@@ -1,0 +1,35 @@
+"""The lines that an agent prints on stderr, for whoever started it."""
+
+import re
+from typing import Literal, NamedTuple
+
+from psboot.agent.identity import Identity
+
+_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) (\S*) (\S*)")
+NOTE_PREFIX = "psboot-agent note "
+
+
+class AgentLine(NamedTuple):
+    """An agent has begun, or has ended its tasks and is about to exit."""
+
+    word: str
+    rank: int
+    node: str
+    first_node: str
+    job_id: str
+    step: str
+
+
+def agent_line(word: Literal["hello", "bye"], who: Identity) -> bytes:
+    place = f"{who.rank} {who.name} {who.names[0]}"
+    return f"psboot-agent {word} {place} {who.job_id} {who.step}\n".encode()
+
+
+def note_line(text: str) -> bytes:
+    """Return a note for the user that comes too late for the coordinator."""
+    return f"{NOTE_PREFIX}{' '.join(text.splitlines())}\n".encode(errors="replace")
+
+
+def parse_agent_line(line: str) -> AgentLine | None:
+    match = _LINE.match(line)
+    return AgentLine(match[1], int(match[2]), *match.groups()[2:]) if match else None

@@ -1,0 +1,304 @@
+"""What can happen in a run. Class and field names are the format of meta/events.jsonl."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from psboot.base import codec, procfs
+from psboot.plan.tasks import Task
+
+
+@dataclass
+class Failure:
+    """A root cause. `role` and `task` are None where a node or the set-up is to blame."""
+
+    kind: Literal["task", "hang", "node", "setup"]
+    reason: str
+    node: str | None = None
+    role: str | None = None
+    task: int | None = None
+    exit_code: int | None = None
+    last_lines: tuple[str, ...] = ()
+    log: str | None = None
+    hint: str | None = None
+    followers: int = 0
+
+
+@dataclass
+class Process:
+    """A process, told apart from a later one with the same id."""
+
+    host: str
+    pid: int
+    started: int
+
+    @classmethod
+    def current(cls) -> "Process":
+        found = procfs.stat(os.getpid())
+        return cls(os.uname().nodename, os.getpid(), found.started if found else 0)
+
+    def runs_here(self) -> bool:
+        return self.state_here() is not None
+
+    def state_here(self) -> str | None:
+        """Return the process's state letter, or None if it is gone or on another host."""
+        found = procfs.find(self.id) if self.host == os.uname().nodename else None
+        return found.state if found else None
+
+    @property
+    def id(self) -> procfs.ProcessId:
+        return procfs.ProcessId(self.pid, self.started)
+
+
+@dataclass
+class Submitted:
+    """A launcher accepted a command."""
+
+    submission: str
+    launcher: Process
+    argv: tuple[str, ...] = ()
+    work_dir: str = ""
+    commit: str | None = None
+    uncommitted_changes: bool | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+    run_dir: str = ""
+    # The Slurm cluster that the launcher's host belongs to.
+    site: str = ""
+    uid: int | None = None
+
+
+@dataclass
+class Queued:
+    """Slurm gave the run a job, which may be waiting for `reason`."""
+
+    job_id: str
+    cluster: str = ""
+    reason: str = ""
+
+
+@dataclass
+class Launched:
+    """A coordinator started. Each requeue is another launch."""
+
+    nodes: tuple[str, ...]
+    job_id: str
+    step: str
+    restarts: int
+    coordinator: Process
+
+
+@dataclass
+class NodeJoined:
+    """An agent reported in."""
+
+    node: str
+    gpus: int
+
+
+@dataclass
+class Staging:
+    """A node has copied `done` of `total` bytes."""
+
+    node: str
+    done: int
+    total: int
+    finished: bool = False
+
+
+@dataclass
+class AttemptStarted:
+    """All tasks were ordered to start, apart from the one that is `held`."""
+
+    attempt: int
+    tasks: tuple[Task, ...]
+    held: str = ""
+    skipped_trials: int = 0
+
+
+@dataclass
+class TrialAssigned:
+    """A trial got a slot."""
+
+    key: str
+    task: Task
+    attempt: int
+
+
+@dataclass
+class TaskStarted:
+    """A task's process exists."""
+
+    task: str
+    attempt: int
+    pid: int
+
+
+@dataclass
+class TaskReady:
+    """A task is ready, as `--ready` defines it."""
+
+    task: str
+    attempt: int
+
+
+@dataclass
+class Progress:
+    """A task called `psboot.client.progress`. A total of 0 is unknown."""
+
+    task: str
+    attempt: int
+    step: int
+    total: int
+
+
+@dataclass
+class TaskEnded:
+    """A task's process is gone. Only trials carry a failure of their own."""
+
+    task: str
+    state: Literal["succeeded", "failed", "stopped"]
+    exit_code: int | None
+    failure: Failure | None = None
+
+
+@dataclass
+class GpuUse:
+    """One card's latest sample, and its totals since the agent started."""
+
+    node: str
+    gpu: str
+    task: str | None = None
+    utilization: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    samples: int = 0
+    mean_utilization: float | None = None
+    peak_memory: int | None = None
+    lost: bool = False
+
+
+@dataclass
+class GpuReport:
+    """The use of some cards. Sent live after each sample, and logged once at the end."""
+
+    uses: tuple[GpuUse, ...]
+
+
+@dataclass
+class Note:
+    """Something the user should know."""
+
+    text: str
+
+
+@dataclass
+class Restarting:
+    """An attempt failed, and another follows after `wait` seconds."""
+
+    failure: Failure
+    wait: float = 0
+
+
+@dataclass
+class Interrupted:
+    """A stop from outside began: `state` is what the run will end as."""
+
+    state: Literal["cancelled", "preempted", "timed_out", "failed"]
+    by: Literal["user", "slurm", "psboot"]
+    # The node whose failure it is due to.
+    node: str = ""
+
+
+@dataclass
+class Outcome:
+    """The coordinator's last word. Only Slurm can tell why a run was "interrupted"."""
+
+    state: Literal["succeeded", "failed", "interrupted"]
+    failure: Failure | None = None
+
+
+@dataclass
+class Requeued:
+    """The job is back in the queue. Only requeues that are `counted` use up --max_requeues."""
+
+    reason: str
+    counted: bool
+    failure: Failure | None = None
+
+
+@dataclass
+class Ended:
+    """The last event of a submission."""
+
+    state: str
+    failure: Failure | None = None
+
+
+@dataclass
+class Output:
+    """Output of the chief, sent live and never logged. An empty one is a sign of life."""
+
+    text: str
+
+
+@dataclass
+class Unlogged:
+    """Lines that the coordinator could not write to the log, sent live for the launcher to try."""
+
+    lines: str
+
+
+Event = (
+    Submitted
+    | Queued
+    | Launched
+    | NodeJoined
+    | Staging
+    | AttemptStarted
+    | TrialAssigned
+    | TaskStarted
+    | TaskReady
+    | Progress
+    | TaskEnded
+    | GpuReport
+    | Note
+    | Restarting
+    | Interrupted
+    | Outcome
+    | Requeued
+    | Ended
+    | Output
+    | Unlogged
+)
+_EVENTS: dict[str, type[Event]] = codec.by_name(Event)
+
+
+class Record(NamedTuple):
+    """An event and its time. A coordinator signs with `launch`, and others with `submission`."""
+
+    time: float
+    launch: str
+    event: Event
+    submission: str = ""
+
+    @classmethod
+    def now(cls, event: Event, launch: str = "", submission: str = "") -> "Record":
+        return cls(round(time.time(), 4), launch, event, submission)
+
+    def line(self) -> bytes:
+        signed = {"submission": self.submission} if self.submission else {}
+        return codec.encode(self.event, time=self.time, launch=self.launch, **signed) + b"\n"
+
+    @classmethod
+    def parse(cls, line: bytes) -> "Record | None":
+        """Return None for a torn line, or for an event that this release does not know."""
+        try:
+            data = json.loads(line)
+            event = codec.decode(data, _EVENTS)
+            return cls(
+                float(data["time"]), str(data["launch"]), event, str(data.get("submission", ""))
+            )
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return None

@@ -1,0 +1,92 @@
+"""Reading a failed process's last lines: is it a cause or an effect, and what should one do."""
+
+import re
+import signal
+from collections.abc import Sequence
+
+from psboot.protocol.events import Failure
+
+TRACEBACK = "Traceback (most recent call last)"
+_BAD_GPU = (
+    r"uncorrectable (ECC|NVLink) error|ECC_UNCORRECTABLE|GPU is lost|fallen off the bus"
+    r"|busy or unavailable|no CUDA-capable device|GPU requires reset"
+)
+_FULL_DISK = r"No space left on device|Disk quota exceeded"
+_HINTS = (
+    (
+        _BAD_GPU,
+        "The GPU seems faulty: tell your admins, and keep off it with --slurm_arg=--exclude=NODE.",
+    ),
+    (
+        r"CUDA out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory"
+        r"|OOM when allocating(?!.*CPU)|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED",
+        "The GPU ran out of memory: lower the batch size, or put fewer tasks on each GPU.",
+    ),
+    (
+        r"\bMemoryError|bad_alloc|annot allocate memory|can't allocate memory|oom[-_]kill"
+        r"|Out Of Memory|OOM when allocating|Unable to allocate [0-9]",
+        "The host ran out of memory: raise --mem, or load less data at once.",
+    ),
+    (
+        r"ResourceExhaustedError(?!.*No space)",
+        "The GPU or the host ran out of memory: lower the batch size.",
+    ),
+    (
+        r"(?i)address already in use|EADDRINUSE|Could not start gRPC server",
+        "A port is in use: leave --ps_port and --worker_port_min unset, and use psboot's ports.",
+    ),
+    (
+        r"ModuleNotFoundError|No module named",
+        "A Python module is missing: install it for the interpreter that the nodes run.",
+    ),
+    (
+        _FULL_DISK,
+        "A disk is full or over quota: free some space, or use another --base_folder.",
+    ),
+    (
+        r"execve\(\)|couldn't chdir",
+        "The nodes must see the same interpreter and folder: check with `psboot doctor --num_nodes N`.",
+    ),
+    (
+        r"Unknown command line flag '(job_name|task|ps_tasks|ps_hosts|worker_hosts|train_dir)'"
+        r"|unrecognized arguments:.*--(job_name|ps_tasks)",
+        "The trainer does not take the cluster flags: use --noappend_flags, or another --framework.",
+    ),
+)
+_KILLED = "SIGKILL often means that the host ran out of memory: check --mem and the node's log."
+_LOST_PEER = (
+    r"UnavailableError|\bAbortedError|UNAVAILABLE|Socket closed|[Cc]onnection (reset|closed|refused)"
+    r"|Connection(Reset|Refused|Aborted)Error|BrokenPipeError|ncclRemoteError|remote process exited"
+    r"|DistNetworkError|DistStoreError|NCCL communicator was aborted|collective operation timeout"
+)
+
+
+def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
+    for line in reversed(lines):
+        for pattern, hint in _HINTS:
+            if re.search(pattern, line):
+                return hint
+    return _KILLED if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
+
+
+def blames_the_node(lines: Sequence[str]) -> bool:
+    """Tell whether a failure reads like one of a GPU or a disk."""
+    return bool(re.search(f"{_BAD_GPU}|{_FULL_DISK}", "\n".join(lines[-12:])))
+
+
+def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
+    """Tell whether a task seems to have died only because another one did."""
+    if exit_code is not None and exit_code < 0 and exit_code != -signal.SIGABRT:
+        return False
+    # Judge by the final exception alone: an earlier network warning proves nothing.
+    raised = [at for at, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return bool(re.search(_LOST_PEER, "\n".join(lines[raised[-1] :] if raised else lines[-12:])))
+
+
+def error_line(failure: Failure) -> str:
+    """Return the one line that says most about a failure."""
+    raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    said = raised or failure.last_lines
+    # What a task happened to print before it was killed from outside explains nothing.
+    explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
+    return failure.reason + (f": {said[-1]}" if said and explains else "")

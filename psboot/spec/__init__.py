@@ -1,0 +1,1 @@
+"""psboot's options, and the checked settings of a run."""

@@ -1,0 +1,92 @@
+"""Flag files, as people and their editors write them."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from psboot.base.errors import UsageError
+
+COMMAND_LINE = "the command line"
+_FLAG_LINE = re.compile(r"(--?[\w.\-]+)(?:\s*=\s*|\s+|$)(.*)")
+_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)(?:\s+#.*)?""")
+
+
+class Word(NamedTuple):
+    """One argument, and where it came from. `layer` rises with precedence."""
+
+    text: str
+    source: str = COMMAND_LINE
+    layer: int = 2
+
+    @property
+    def is_default(self) -> bool:
+        return self.layer < 2
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(problem if self.source == COMMAND_LINE else f"{self.source}: {problem}")
+
+
+def with_defaults(arguments: Sequence[str]) -> list[Word]:
+    """Return the words of the default files and then of `arguments`, flag files expanded."""
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    defaults = (os.path.join(config, "psboot", "flags"), "./psboot.flags")
+    words = [
+        Word(f"--flagfile={path}", layer=layer)
+        for layer, path in enumerate(defaults)
+        if os.path.exists(path)
+    ]
+    return list(_expand([*words, *map(Word, arguments)], ()))
+
+
+def _expand(words: Sequence[Word], reading: tuple[str, ...]) -> Iterator[Word]:
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, path = word.text.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield word
+            continue
+        path = os.path.expanduser(path if equals else next(remaining, Word("")).text)
+        if os.path.realpath(path) in reading:
+            raise word.error(f"the flag file {path} includes itself. Remove this line.")
+        try:
+            with open(path, "rb") as file:
+                content = file.read()
+        except OSError as error:
+            raise word.error(f"cannot read the flag file {path!r}: {error.strerror}.") from None
+        yield from _expand(_words(content, path, word.layer), (*reading, os.path.realpath(path)))
+
+
+def _words(content: bytes, path: str, layer: int) -> list[Word]:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+    words = []
+    for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), start=1):
+        word = Word(raw.replace("\ufeff", "").strip(), f"{path}, line {number}", layer)
+        if word.text and not word.text.startswith(("#", "//")):
+            # Decoded as Python decodes argv, so that it also works in an ASCII locale.
+            words.append(word._replace(text=os.fsdecode(_argument(word).encode())))
+    return words
+
+
+def _argument(line: Word) -> str:
+    if "\ufffd" in line.text or "\0" in line.text:
+        raise line.error("this line is not UTF-8. Save the file as UTF-8.")
+    text = line.text.removesuffix(" \\").rstrip()  # Pasted from a shell script.
+    match = _FLAG_LINE.fullmatch(text)
+    if not match or text == "--":
+        raise line.error(f"{text!r} is not a flag. Write one --name=value on each line.")
+    flag, value = match.groups()
+    if quoted := _QUOTED.fullmatch(value):
+        return f"{flag}={''.join(filter(None, quoted.groups()))}"
+    rest = re.sub(r"(\s\s+#|\s#(?!\S)).*", "", text[len(flag) :])
+    if not rest:
+        return flag
+    value = re.sub(r"^\s*=?\s*", "", rest)
+    if re.search(r"\s#|\S\s+--\w", f" {value}" if "=" not in rest else value):
+        raise line.error(
+            f"{flag} is followed by another flag or an unclear comment. "
+            "Give each its own line, or put the value in quotes."
+        )
+    return f"{flag}={value}"

@@ -1,0 +1,1 @@
+"""gRPC streams between agents and the coordinator: TLS, ports and reconnecting."""

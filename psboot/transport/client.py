@@ -1,0 +1,121 @@
+"""An agent's end of its stream: finds the coordinator, and finds it again."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable, Sequence
+
+import grpc
+
+from psboot.base import codec
+from psboot.plan.layout import address
+from psboot.protocol import messages
+from psboot.protocol.events import GpuReport, Progress
+from psboot.transport import credentials, wire
+
+# Without the cap on the back-off, a server that starts late is noticed seconds late.
+CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    *wire.QUIET_OPTIONS,
+)
+_NEXT_PORT_SECONDS = 0.3
+
+
+class Link:
+    """Carries messages up and orders down, and loses none when a connection drops."""
+
+    def __init__(
+        self, hello: messages.Hello, pem: bytes, on_order: Callable[[messages.Order], None]
+    ) -> None:
+        self.connected = False
+        self.last_heard: float | None = None
+        self._hello = hello
+        self._on_order = on_order
+        self._mailbox = wire.Mailbox()
+        key, certificate = credentials.split(pem)
+        self._tls = grpc.ssl_channel_credentials(certificate, key, certificate)
+        self._session: asyncio.Task[None] | None = None
+        self._ports: Sequence[int] = ()
+
+    def send(self, message: messages.Message) -> None:
+        if isinstance(message, Progress | GpuReport):
+            self._mailbox.post_latest(getattr(message, "task", ""), codec.encode(message))
+        else:
+            self._mailbox.post(codec.encode(message))
+
+    def beat(self, heartbeat: messages.Heartbeat) -> None:
+        self._mailbox.beat(codec.encode(heartbeat))
+
+    def redial(self) -> None:
+        """Drop the connection. After an outage a new one is quicker than TCP's own back-off."""
+        if self._session:
+            self._session.cancel()
+
+    async def run(self, host: str, ports: Sequence[int]) -> None:
+        self._ports = ports
+        while True:
+            self._session = asyncio.create_task(self._connect_and_talk(host))
+            try:
+                await asyncio.wait([self._session])
+            finally:
+                self._session.cancel()
+            if not self._session.cancelled():
+                self._session.result()
+                await asyncio.sleep(0.1)  # A coordinator that refuses us is not hammered.
+
+    async def _connect_and_talk(self, host: str) -> None:
+        channels: list[grpc.aio.Channel] = []
+        dials = [
+            asyncio.create_task(self._dial(host, port, turn * _NEXT_PORT_SECONDS, channels))
+            for turn, port in enumerate(self._ports)
+        ]
+        try:
+            port, channel = await next(asyncio.as_completed(dials))
+            self._ports = [port]
+            for dial in dials:
+                dial.cancel()
+            await asyncio.gather(*(other.close() for other in channels if other is not channel))
+            with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError):
+                await self._talk(channel)
+        finally:
+            self.connected = False
+            for dial in dials:
+                dial.cancel()
+            await asyncio.gather(*(channel.close() for channel in channels))
+
+    async def _dial(
+        self, host: str, port: int, delay: float, channels: list[grpc.aio.Channel]
+    ) -> tuple[int, grpc.aio.Channel]:
+        await asyncio.sleep(delay)
+        options = [
+            *CHANNEL_OPTIONS,
+            ("grpc.ssl_target_name_override", credentials.SUBJECT),
+            ("grpc.max_receive_message_length", wire.MAX_ORDER_BYTES),
+        ]
+        channel = grpc.aio.secure_channel(address(host, port), self._tls, options)
+        channels.append(channel)
+        await channel.channel_ready()  # Only a listener with this run's key gets that far.
+        return port, channel
+
+    async def _talk(self, channel: grpc.aio.Channel) -> None:
+        call: grpc.aio.StreamStreamCall[bytes, bytes]
+        call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")()
+        writer = asyncio.create_task(self._write(call))
+        try:
+            while isinstance(frame := await call.read(), bytes):
+                self.connected, self.last_heard = True, time.monotonic()
+                if payload := self._mailbox.accept(frame):
+                    self._on_order(codec.decode(json.loads(payload), messages.ORDERS))
+        finally:
+            writer.cancel()
+
+    async def _write(self, call: "grpc.aio.StreamStreamCall[bytes, bytes]") -> None:
+        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
+            await call.write(self._mailbox.frame(0, codec.encode(self._hello)))
+            async for frame in self._mailbox.frames():
+                await call.write(frame)
