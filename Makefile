@@ -17,6 +17,7 @@ lint: .venv/development
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache --no-logo
 
 bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.peers

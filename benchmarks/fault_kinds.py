@@ -158,6 +158,8 @@ def _cancel_with_stopped_launcher(scene: Scene) -> Expected:
 
 
 def _warn(scene: Scene) -> Expected:
+    # Here Slurm signals every process itself, which ends a trainer that has no handler yet.
+    scene.host.wait_for_marks("up", WORKERS + 1)
     scene.host.run("scancel", f"--signal={scene.random.choice(['USR1', 'USR2'])}", scene.job())
     wait_for(lambda: len(scene.host.marks("warned")) >= WORKERS, 20)
     return Expected("succeeded")

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import psutil
+from msgspec.structs import asdict
 
 from benchmarks.common import fresh_host, lab, show
 from benchmarks.fault_kinds import KINDS, MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
@@ -101,7 +102,7 @@ def _final_status(scene: Scene) -> Any:
 
 
 def _judge(host: Host, expected: Expected | None, status: Any) -> str:
-    failures = [status["failure"], *map(vars, host.view().earlier_failures)]
+    failures = [status["failure"], *map(asdict, host.view().earlier_failures)]
     blamed = [f"{f['role']}-{f['task']}" if f["role"] else f["node"] for f in failures if f]
     culprits = [expected.culprit] if expected and expected.culprit else []
     if expected and (status["state"], blamed) == (expected.state, culprits):

@@ -12,7 +12,7 @@ import psutil
 
 from psboot.base import codec, procfs
 from psboot.coordinator.recorder import Recorder
-from psboot.coordinator.runtime import Service
+from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.plan.tasks import Cluster, NodeReport
 from psboot.protocol import events, messages
 from psboot.runs.event_log import EventLog
@@ -20,7 +20,7 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport import credentials
-from psboot.transport.client import Link
+from psboot.transport.client import Client
 
 _GPUS = tuple("01234567")
 _IDLE_SECONDS = 20
@@ -37,8 +37,10 @@ def _names(size: int) -> list[str]:
 async def _coordinate(run_dir: str, size: int) -> None:
     folder = RunFolder(run_dir)
     recorder = Recorder(run_dir, EventLog(folder), len)
-    service = Service(_settings(run_dir, size), run_dir, _names(size), recorder, RunView())
-    print(await service.server.listen("127.0.0.1", credentials.load(folder, "") or b""), flush=True)
+    service = CoordinatorRuntime(
+        _settings(run_dir, size), run_dir, _names(size), recorder, RunView()
+    )
+    print(await service.server.listen("127.0.0.1", folder.read_key("") or b""), flush=True)
     await service.finished()
     await asyncio.to_thread(sys.stdin.read)  # Stay to be measured.
     os._exit(0)
@@ -63,7 +65,7 @@ class _Agent:
     """Says all that a real agent would, at once."""
 
     def __init__(self, name: str, launch: str, pem: bytes, fleet: _Fleet) -> None:
-        self.link = Link(messages.Hello(launch, name), pem, self._obey)
+        self.link = Client(messages.Hello(launch, name), pem, self._obey)
         self.tasks: list[str] = []
         self._report = NodeReport(name, name, _GPUS, tuple(range(2220, 2229)))
         self._fleet = fleet
@@ -108,7 +110,7 @@ async def measure(size: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as run_dir:
         folder, pem, pipe = RunFolder(run_dir), credentials.generate(), asyncio.subprocess.PIPE
         folder.create()
-        credentials.store(folder, "", pem)
+        folder.write_key("", pem)
         command = (sys.executable, "-m", "benchmarks.simulated_agents", run_dir, str(size))
         child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
         port = int(await child.stdout.readline() if child.stdout else 0)

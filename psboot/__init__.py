@@ -1,6 +1,43 @@
 """One command to a running, supervised training cluster on Slurm.
 
-`psboot.client` is the only public module; all others are internal.
+The names below and `psboot.client` are public; all other modules are internal.
 """
 
-__version__ = "0.1.0"
+import importlib
+
+from psboot.base.version import VERSION
+
+TYPE_CHECKING = False  # Importing `typing` would cost every trainer that imports the client.
+if TYPE_CHECKING:
+    from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
+    from psboot.base.errors import Refused, Unreachable
+    from psboot.launcher.status import Status, TaskStatus
+    from psboot.protocol.events import Failure
+
+__version__ = VERSION
+__all__ = [
+    "DryRun",
+    "Failure",
+    "Refused",
+    "Run",
+    "Status",
+    "TaskStatus",
+    "Unreachable",
+    "dry_run",
+    "list_runs",
+    "open_run",
+    "submit",
+]
+_HOMES = ("base.errors", "protocol.events", "launcher.status", "api")
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `psboot.client` needs only the standard library."""
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"psboot.{home}"), name, None):
+            return found
+    raise AttributeError(f"module 'psboot' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -30,9 +30,17 @@ def main() -> None:
 
             run_node(run_dir, submission)
         case ["--role", "batch", "--run_dir", run_dir, "--submission", submission, "--", *srun]:
-            from psboot.launcher.batch import run_batch
+            from psboot.cli.supervising import run_batch
 
             sys.exit(run_batch(run_dir, submission, srun))
+        case ["--role", "deputy", "--run_dir", run_dir, "--submission", submission]:
+            from psboot.cli.supervising import run_deputy
+
+            sys.exit(run_deputy(run_dir, submission))
+        case ["--role", "flags", "--serve"]:
+            from psboot.trainer_flags.apart import serve
+
+            serve()
         case arguments:
             from psboot.cli.main import run
 

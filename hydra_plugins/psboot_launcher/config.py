@@ -1,32 +1,33 @@
 """The settings under `hydra.launcher`. Hydra imports this in every app, so it stays light."""
 
-from dataclasses import dataclass, field
+from dataclasses import field, make_dataclass
+from typing import Any, Optional
 
 from hydra.core.config_store import ConfigStore
 
+from psboot.spec.options import options_of
+from psboot.spec.settings import Settings
 
-@dataclass
-class PsbootLauncherConf:
-    """Each field is the psboot flag of that name. `flags` takes any others, as typed."""
-
-    _target_: str = "hydra_plugins.psboot_launcher.launcher.PsbootLauncher"
-    backend: str | None = None
-    num_nodes: int | None = None
-    jobs_per_gpu: int | None = None
-    gpus_per_worker: str | None = None
-    workers_per_node: int | None = None
-    max_restarts: int | None = None
-    gres: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    time: str | None = None
-    constraint: str | None = None
-    mem: str | None = None
-    cpus_per_node: int | None = None
-    exclusive: bool | None = None
-    flags: list[str] = field(default_factory=list)
-
+# The plugin sets these itself, or they have no meaning for Hydra's jobs.
+_NOT_FOR_HYDRA = {
+    *("run_name", "base_folder", "sweep", "detach", "after", "dry_run", "resume", "role"),
+    *("framework", "num_ps", "ps_port", "synchronous", "ready", "append_flags", "flag_modules"),
+}
+_TYPES: dict[type, Any] = {list: list[str]}
+_FIELDS: list[Any] = [
+    (name, Optional[_TYPES.get(option.kind.given_as, option.kind.given_as)], None)  # noqa: UP045
+    for name, option in options_of(Settings).items()
+    if name not in _NOT_FOR_HYDRA
+]
+# Each field is the psboot flag of that name. `flags` takes any flags, as typed.
+PsbootLauncherConf = make_dataclass(
+    "PsbootLauncherConf",
+    [
+        ("_target_", str, "hydra_plugins.psboot_launcher.launcher.PsbootLauncher"),
+        *_FIELDS,
+        ("flags", list[str], field(default_factory=list)),
+    ],
+)
 
 ConfigStore.instance().store(
     group="hydra/launcher", name="psboot", node=PsbootLauncherConf, provider="psboot"

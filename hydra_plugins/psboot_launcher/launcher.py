@@ -7,7 +7,6 @@ the batch file in its environment, runs that one job and exits before any sweepi
 import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -23,10 +22,10 @@ _BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 
 
 class PsbootLauncher(Launcher):
-    """See `config.PsbootLauncherConf` for the settings."""
+    """Hands each batch of jobs to psboot. See `config.PsbootLauncherConf` for the settings."""
 
     def __init__(self, flags: Sequence[str] = (), **named: object) -> None:
-        self._flags = [*(f"--{k}={v}" for k, v in named.items() if v is not None), *flags]
+        self._named, self._flags = named, list(flags)
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -38,7 +37,7 @@ class PsbootLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from psboot.launcher.run import Run
+        from psboot.launcher.tracking import TrackedRun
         from psboot.runs.folder import RunFolder
         from psboot.runs.hints import error_line
 
@@ -57,7 +56,7 @@ class PsbootLauncher(Launcher):
         }
         self._run_sweep(folder.path, batch)
 
-        run, jobs = Run(folder), []
+        run, jobs = TrackedRun(folder), []
         for trial, overrides in zip(run.view.all_tasks(run.settings), job_overrides, strict=True):
             config = self._job_config(overrides, initial_job_idx + trial.task.index, sweep_dir)
             hydra_config = OmegaConf.masked_copy(config, "hydra")
@@ -80,11 +79,9 @@ class PsbootLauncher(Launcher):
         os.makedirs(base_folder, exist_ok=True)
         with open(f"{run_dir}.json", "w", encoding="utf-8") as file:
             json.dump(batch, file)
-        # In a file, because a long list of jobs would not fit in one argument.
-        with open(f"{run_dir}.flags", "w", encoding="utf-8") as file:
-            numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
-            file.write(f"--sweep=job={','.join(map(str, numbers))}\n")
-        own = [f"--run_name={name}", f"--base_folder={base_folder}", f"--flagfile={run_dir}.flags"]
+        numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
+        own = [f"--run_name={name}", f"--base_folder={base_folder}", "--nodetach"]
+        own.append(f"--sweep=job={','.join(map(str, numbers))}")
         # Naming the placeholder keeps psboot from appending --job, which Hydra would refuse.
         app = [
             "env",
@@ -92,12 +89,7 @@ class PsbootLauncher(Launcher):
             sys.executable,
             *sys.orig_argv[1:],
         ]
-        argv = [sys.executable, "-m", "psboot", *self._flags, *own, "--nodetach", "--", *app]
-        with subprocess.Popen(argv) as psboot:
-            # Ctrl-C reaches psboot too, and it stops the jobs in good order.
-            earlier = signal.signal(signal.SIGINT, lambda _number, _frame: None)
-            status = psboot.wait()
-            signal.signal(signal.SIGINT, earlier)
+        status = _run_and_show(self._named, [*self._flags, *own], app)
         if status not in (0, 1):
             sys.exit(status)
 
@@ -126,3 +118,28 @@ class PsbootLauncher(Launcher):
         if error := _results.write(folder, job):
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1 if error else 0)
+
+
+def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[str]) -> int:
+    """Run the sweep in the foreground, and return the status that `psboot` would exit with."""
+    from psboot.base.errors import Refused
+    from psboot.display.console import say
+    from psboot.launcher.deputy import submit_with_deputy
+    from psboot.launcher.keywords import read_keywords
+    from psboot.launcher.prepare import prepare
+
+    try:
+        with read_keywords(keywords, command, flags) as invocation:
+            prepared = prepare(invocation)
+        for note in prepared.notes:
+            say(note)
+        deputy = submit_with_deputy(prepared, say, shows_run=True)
+    except Refused as refusal:
+        say(str(refusal), descriptor=2)
+        return 2
+    while deputy:
+        try:
+            return deputy.wait()
+        except KeyboardInterrupt:
+            deputy.send_signal(signal.SIGINT)  # It stops the jobs in good order.
+    return 2

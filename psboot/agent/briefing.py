@@ -6,24 +6,24 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.agent.identity import Identity, find_hosts
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS
 from psboot.runs.folder import RunFolder
-from psboot.runs.ownership import made_at
 from psboot.spec.settings import Settings
-from psboot.transport import credentials
+from psboot.spec.submission import made_at
 
 # NFS can hide a new file for a minute.
 _VISIBLE_SECONDS = 70
 _LEAST_PATIENCE_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Startup:
-    """`environ` is the environment as the agent got it."""
+class Briefing(Struct, frozen=True):
+    """What an agent is told. `environ` is the environment as the agent got it."""
 
     settings: Settings
     credentials: bytes
@@ -40,7 +40,7 @@ class Startup:
         return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)
 
 
-def read_startup(run_dir: str, submission: str, identity: Identity) -> Startup:
+def read_briefing(run_dir: str, submission: str, identity: Identity) -> Briefing:
     settings, pem, folder = read_submission(run_dir, submission)
     if not settings.detach:
         identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
@@ -54,32 +54,32 @@ def read_startup(run_dir: str, submission: str, identity: Identity) -> Startup:
             hosts.set_exception(error)
 
     threading.Thread(target=ask, daemon=True).start()  # Slurm answers while gRPC is imported.
-    return Startup(settings, pem, folder, identity, environ, hosts)
+    return Briefing(settings, pem, folder, identity, environ, hosts)
 
 
 def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
-    """Return a submission's settings, its key and its pinned folder. Raises UsageError."""
+    """Return a submission's settings, its key and its pinned folder. Raises Refused."""
     folder, made = RunFolder(run_dir), made_at(submission)
     age = max(0, time.time() - made) if made else 0
     deadline, pause = time.monotonic() + max(_VISIBLE_SECONDS - age, _LEAST_PATIENCE_SECONDS), 0.05
     while True:
         try:
             _refresh_listings(folder)
-            settings, pem = folder.read_settings(), credentials.load(folder, submission)
+            settings, pem = folder.read_settings(), folder.read_key(submission)
             if settings.submission == submission and pem:
                 return settings, pem, folder.pinned()
             if made_at(settings.submission) > made:
                 break
             problem = "it belongs to another submission"
-        except (OSError, UsageError) as error:
+        except (OSError, Refused) as error:
             problem = str(error)
         if time.monotonic() > deadline or signal.sigtimedwait(STOP_SIGNALS, pause):
-            raise UsageError(
+            raise Refused(
                 f"cannot use the run folder {run_dir}: {problem}. It must stay where it is, "
                 "on a file system that all nodes share (--base_folder)."
             )
         pause = min(2 * pause, 2)
-    raise UsageError(f"the run folder {run_dir} belongs to a later submission now.")
+    raise Refused(f"the run folder {run_dir} belongs to a later submission now.")
 
 
 def _refresh_listings(folder: RunFolder) -> None:

@@ -1,49 +1,52 @@
-"""One node's agent: joins the coordinator, keeps in touch, and ends when it should."""
+"""An agent's dealings with the coordinator: it joins, keeps in touch, and leaves when it should."""
 
 import asyncio
 import signal
 import time
 from collections.abc import Callable
 
-from psboot.agent.briefing import Startup
-from psboot.agent.inventory import set_up
+from psboot.agent.briefing import Briefing
+from psboot.agent.inventory import take_inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.witness import SignalWitness
-from psboot.agent.tasks.node_tasks import Runner
+from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.agent.tasks.task_run import Outlets
 from psboot.agent.workspace import Workspace, make_held
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
 from psboot.base.signals import CANCEL_SIGNAL, STOP_SIGNALS, USER_SIGNALS
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
 from psboot.protocol import events, messages
 from psboot.transport import wire
-from psboot.transport.client import Link
+from psboot.transport.client import Client
 
 
-class Agent:
-    """`show` takes the chief's output, which only the first node has."""
+class Connection:
+    """Passes orders to the node's tasks, and their news back.
+
+    `show` takes the chief's output, which only the first node has.
+    """
 
     def __init__(
         self,
-        startup: Startup,
+        briefing: Briefing,
         workspace: Workspace,
         children: Children,
         show: Callable[[str], object],
     ) -> None:
-        self._startup = startup
-        self._settings = startup.settings
+        self._briefing = briefing
+        self._settings = briefing.settings
         self._workspace = workspace
         self._children = children
         self._loop = loop = asyncio.get_running_loop()
-        hello = messages.Hello(startup.launch, startup.identity.name)
-        self._link = Link(hello, startup.credentials, self._obey)
+        hello = messages.Hello(briefing.launch, briefing.identity.name)
+        self._link = Client(hello, briefing.credentials, self._obey)
         self._outlets = Outlets(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
             show=lambda text: loop.call_soon_threadsafe(show, text),
         )
-        self._runner: Runner | None = None
+        self._tasks: NodeTasks | None = None
         # None if the coordinator dismissed us, else why we leave by ourselves.
         self._leaving: asyncio.Future[str | None] = loop.create_future()
         self._signalled = False
@@ -52,24 +55,24 @@ class Agent:
     async def run(self, coordinator_port: int | None) -> str | None:
         """Serve until the run ends. Returns the problem if it did not end by order."""
         ports = (
-            [coordinator_port] if coordinator_port else wire.candidate_ports(self._startup.launch)
+            [coordinator_port] if coordinator_port else wire.candidate_ports(self._briefing.launch)
         )
-        coordinator, host = await asyncio.wrap_future(self._startup.hosts)
+        coordinator, host = await asyncio.wrap_future(self._briefing.hosts)
         for work in (self._link.run(coordinator, ports), self._join(host), self._keep_in_touch()):
             in_background(work)
         problem = await self._leaving
-        if self._runner:
+        if self._tasks:
             if problem:
-                await self._runner.stop_alone()
-            await self._runner.close()
+                await self._tasks.stop_alone()
+            await self._tasks.close()
         return problem
 
     def on_signal(self, number: int) -> None:
         if number in USER_SIGNALS:
             in_background(self._pass_on(number))
             return
-        if self._runner:
-            self._runner.expect_exits()
+        if self._tasks:
+            self._tasks.expect_exits()
         if number != CANCEL_SIGNAL and not self._signalled:
             self._link.send(events.Note(f"stopping: an agent got {signal_name(number)}"))
         self._signalled = True
@@ -82,33 +85,35 @@ class Agent:
             self._leaving.set_result(problem)
 
     async def _pass_on(self, number: int) -> None:
-        if self._runner and not await self._witness.also_got(number):
-            await self._runner.pass_on(number)
+        if self._tasks and not await self._witness.also_got(number):
+            await self._tasks.pass_on(number)
 
     def _obey(self, order: messages.Order) -> None:
         if isinstance(order, messages.Finish):
             self.leave(None)
-        elif self._runner:
-            self._runner.obey(order)
+        elif self._tasks:
+            self._tasks.obey(order)
 
     async def _join(self, host: str) -> None:
-        startup, workspace = self._startup, self._workspace
+        briefing, workspace = self._briefing, self._workspace
         try:
             make_held(workspace.scratch)
             notes = await in_thread(workspace.remove_abandoned)
-            if startup.identity.job_id:
+            if briefing.identity.job_id:
                 await self._witness.start()
-            setup = await in_thread(set_up, self._settings, startup.identity, host, startup.environ)
-            self._runner = Runner(startup, setup, workspace, self._children, self._outlets)
-        except (OSError, UsageError) as error:
+            inventory = await in_thread(
+                take_inventory, self._settings, briefing.identity, host, briefing.environ
+            )
+            self._tasks = NodeTasks(briefing, inventory, workspace, self._children, self._outlets)
+        except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
         if self._signalled:
             return
-        self._link.send(messages.Joined(setup.report, time.time()))
-        for note in (*notes, *setup.notes):
+        self._link.send(messages.Joined(inventory.report, time.time()))
+        for note in (*notes, *inventory.notes):
             self._outlets.note(note)
-        self._runner.begin(startup.log("out"))
+        self._tasks.begin(briefing.log("out"))
 
     async def _keep_in_touch(self) -> None:
         settings, link = self._settings, self._link
@@ -116,11 +121,11 @@ class Agent:
         awake_since = last_dialled = time.monotonic()
         pauses = PauseDetector(last_dialled, interval)
         while True:
-            link.beat(self._runner.heartbeat() if self._runner else messages.Heartbeat(time.time()))
+            link.beat(self._tasks.heartbeat() if self._tasks else messages.Heartbeat(time.time()))
             await asyncio.sleep(interval)
             now = time.monotonic()
-            if excused := pauses.seconds_to_excuse(now):
-                awake_since = max(awake_since, link.last_heard or 0) + excused
+            if extension := pauses.extension(now):
+                awake_since = max(awake_since, link.last_heard or 0) + extension
             silence = now - max(awake_since, link.last_heard or 0)
             limit = settings.node_timeout if link.last_heard else settings.ready_timeout
             if silence > limit:
@@ -136,10 +141,10 @@ class Agent:
 
     @property
     def _first_node(self) -> str:
-        return self._startup.identity.names[0]
+        return self._briefing.identity.names[0]
 
 
-def forward_signals(agent: Agent, children: Children) -> None:
+def forward_signals(connection: Connection, children: Children) -> None:
     """Turn the signals that every thread blocks into calls on the event loop."""
     loop = asyncio.get_running_loop()
 
@@ -149,6 +154,6 @@ def forward_signals(agent: Agent, children: Children) -> None:
             if number == signal.SIGCHLD:
                 loop.call_soon_threadsafe(children.reap)
             else:
-                loop.call_soon_threadsafe(agent.on_signal, number)
+                loop.call_soon_threadsafe(connection.on_signal, number)
 
     in_background(in_thread(wait))

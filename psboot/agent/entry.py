@@ -7,11 +7,10 @@ import signal
 import sys
 from typing import NoReturn
 
-from psboot.agent.briefing import Startup, read_startup
+from psboot.agent.briefing import Briefing, read_briefing
 from psboot.agent.identity import identify
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS, USER_SIGNALS
-from psboot.protocol.agent_lines import agent_line
 
 
 def run_node(run_dir: str, submission: str) -> NoReturn:
@@ -25,14 +24,14 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     gc.disable()  # Until the imports are done.
     try:
         identity = identify(os.environ)
-    except UsageError as error:
+    except Refused as error:
         print(f"psboot: {error}", file=sys.stderr)
         sys.exit(2)
-    os.write(2, agent_line("hello", identity))
+    os.write(2, identity.line("hello"))
     try:
-        startup = read_startup(run_dir, submission, identity)
-        os.chdir(startup.settings.work_dir)
-    except (OSError, UsageError) as error:
+        briefing = read_briefing(run_dir, submission, identity)
+        os.chdir(briefing.settings.work_dir)
+    except (OSError, Refused) as error:
         sys.exit(f"psboot: {identity.name}: {error}")
 
     # gRPC reads these at import. Tasks get the environment as it was.
@@ -41,20 +40,20 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     )
     # Or asyncio would load OpenSSL on every node, although gRPC brings its own TLS.
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
-    from psboot.agent.lifecycle import serve
+    from psboot.agent.lifecycle import live_and_exit
 
     gc.freeze()
     gc.enable()
-    live, errors = _take_over_streams(startup)
-    serve(startup, live, errors)
+    live, errors = _take_over_streams(briefing)
+    live_and_exit(briefing, live, errors)
 
 
-def _take_over_streams(startup: Startup) -> tuple[int, int]:
+def _take_over_streams(briefing: Briefing) -> tuple[int, int]:
     """Send our own output to the node's logs, and return the streams that lead to the launcher."""
     live, errors = os.dup(1), os.dup(2)
     for descriptor, stream in ((1, "out"), (2, "err")):
         try:
-            log = os.open(startup.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            log = os.open(briefing.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         except OSError:
             log = os.open(os.devnull, os.O_WRONLY)
         os.dup2(log, descriptor)

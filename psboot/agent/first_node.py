@@ -3,22 +3,21 @@
 import asyncio
 import contextlib
 import functools
-import json
 import os
 import time
 
-from psboot.agent.briefing import Startup
+from psboot.agent.briefing import Briefing
 from psboot.agent.identity import LOOPBACK
 from psboot.base import codec
 from psboot.base.threads import in_background, in_thread
 from psboot.coordinator.recorder import Recorder
-from psboot.coordinator.runtime import Service
+from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.protocol import events, messages
 from psboot.runs.event_log import EventLog
-from psboot.runs.ownership import Standing, standing
 from psboot.runs.view import RunView
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job
+from psboot.spec.submission import Ownership, ownership
 
 _FOLDER_CHECK_SECONDS = 2
 _LAUNCHER_SECONDS = 3
@@ -27,30 +26,30 @@ _LAUNCHER_SECONDS = 3
 class FirstNode:
     """The running coordinator, with an ear on the launcher and an eye on the run folder."""
 
-    def __init__(self, startup: Startup, live: int) -> None:
-        identity = startup.identity
-        self._startup = startup
+    def __init__(self, briefing: Briefing, live: int) -> None:
+        identity = briefing.identity
+        self._briefing = briefing
         self._loop = asyncio.get_running_loop()
-        self._log = EventLog(startup.folder)
+        self._log = EventLog(briefing.folder)
         self._past = RunView(self._log.read())
         write_live = functools.partial(os.write, live)
-        self._recorder = Recorder(startup.launch, EventLog(startup.folder), write_live)
+        self._recorder = Recorder(briefing.launch, EventLog(briefing.folder), write_live)
         process = events.Process.current()
         self._recorder.record(
             events.Launched(
                 identity.names, identity.job_id, identity.step, identity.restarts, process
             )
         )
-        self._service = Service(
-            startup.settings, startup.launch, identity.names, self._recorder, self._past
+        self._runtime = CoordinatorRuntime(
+            briefing.settings, briefing.launch, identity.names, self._recorder, self._past
         )
 
     async def listen(self) -> int:
         """Start serving, and return the port."""
-        host = "[::]" if self._startup.identity.job_id else LOOPBACK
-        port = await self._service.server.listen(host, self._startup.credentials)
+        host = "[::]" if self._briefing.identity.job_id else LOOPBACK
+        port = await self._runtime.server.listen(host, self._briefing.credentials)
         if self._past.cancel_requested:
-            self._service.instruct(messages.Interrupt("cancel"))
+            self._runtime.instruct(messages.Interrupt("cancel"))
         in_background(in_thread(self._follow_launcher))
         in_background(in_thread(self._watch_folder))
         return port
@@ -60,33 +59,33 @@ class FirstNode:
 
     async def finish(self, *, at_once: bool) -> None:
         if at_once:
-            self._service.instruct(messages.Interrupt("kill"))
-        await self._service.finished()
+            self._runtime.instruct(messages.Interrupt("kill"))
+        await self._runtime.finished()
 
     async def release_nodes_if_unwatched(self) -> None:
         """End the job if the launcher is stopped: srun would wait for ever on a lost node."""
-        identity, service = self._startup.identity, self._service
-        failure = service.outcome.failure if service.outcome else None
+        identity, runtime = self._briefing.identity, self._runtime
+        failure = runtime.outcome.failure if runtime.outcome else None
         if not (failure and failure.kind == "node" and identity.job_id):
             return
         # A launcher that runs answers the outcome with a credit.
-        while 0 < self._recorder.credited_at < service.concluded_at:
-            if time.monotonic() > service.concluded_at + _LAUNCHER_SECONDS:
-                step = identity.step if self._startup.settings.in_allocation else ""
+        while 0 < self._recorder.credited_at < runtime.concluded_at:
+            if time.monotonic() > runtime.concluded_at + _LAUNCHER_SECONDS:
+                step = identity.step if self._briefing.settings.in_allocation else ""
                 with contextlib.suppress(SlurmError):
                     await in_thread(Job(identity.job_id).cancel, step)
                 return
             await asyncio.sleep(0.01)
 
     def _instruct(self, instruction: messages.Instruction) -> None:
-        self._loop.call_soon_threadsafe(self._service.instruct, instruction)
+        self._loop.call_soon_threadsafe(self._runtime.instruct, instruction)
 
     def _follow_launcher(self) -> None:
         """Read the launcher's instructions from stdin. When that closes, the launcher is gone."""
         with contextlib.suppress(OSError), open(0, "rb", closefd=False) as launcher:
             for line in launcher:
                 with contextlib.suppress(ValueError):
-                    instruction = codec.decode(json.loads(line), messages.INSTRUCTIONS)
+                    instruction = codec.decode(line, messages.Instruction)
                     if isinstance(instruction, messages.Credit):
                         self._recorder.credit(instruction.limit)
                     else:
@@ -95,17 +94,17 @@ class FirstNode:
 
     def _watch_folder(self) -> None:
         """Stop the run when its folder is no longer its own, or records a cancel."""
-        settings, before, has_said = self._startup.settings, Standing.OURS, False
-        while before is not Standing.TAKEN:
+        settings, before, has_said = self._briefing.settings, Ownership.OURS, False
+        while before is not Ownership.TAKEN:
             time.sleep(_FOLDER_CHECK_SECONDS)
-            now = standing(settings.run_dir, settings.submission)
+            now = ownership(settings.run_dir, settings.submission)
             # Gone counts at the second look, since an automounter can hide a folder briefly.
-            if now is Standing.TAKEN or now is before is Standing.GONE:
+            if now is Ownership.TAKEN or now is before is Ownership.GONE:
                 if not has_said:
                     said = f"stopping: the run folder {settings.run_dir} was removed or moved"
                     self._loop.call_soon_threadsafe(self._recorder.record, events.Note(said))
                 # A trainer that saved now would write into the other run.
-                self._instruct(messages.Interrupt("kill" if now is Standing.TAKEN else "cancel"))
+                self._instruct(messages.Interrupt("kill" if now is Ownership.TAKEN else "cancel"))
                 has_said = True
             with contextlib.suppress(OSError):
                 self._past.update(self._log.read(containing=b'"Interrupted"'))

@@ -4,10 +4,13 @@ import contextlib
 import ipaddress
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Literal
 
-from psboot.base.errors import UsageError
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.plan.layout import local_node_name
+from psboot.protocol.agent_lines import AgentLine
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings
@@ -16,8 +19,7 @@ LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
 LOOPBACK = "127.0.0.1"
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """An agent's place in the job."""
 
     rank: int
@@ -29,6 +31,9 @@ class Identity:
     @property
     def name(self) -> str:
         return self.names[self.rank]
+
+    def line(self, word: Literal["hello", "bye"]) -> bytes:
+        return AgentLine(word, self.rank, self.name, self.names[0], self.job_id, self.step).encode()
 
 
 def identify(environ: Mapping[str, str]) -> Identity:
@@ -42,11 +47,11 @@ def identify(environ: Mapping[str, str]) -> Identity:
         restarts = int(environ.get("SLURM_RESTART_COUNT", "0"))
         return Identity(rank, names, environ["SLURM_JOB_ID"], environ["SLURM_STEP_ID"], restarts)
     except KeyError:
-        raise UsageError(
+        raise Refused(
             "--role node is what the launcher starts inside a Slurm job. Leave --role out."
         ) from None
     except ValueError as error:
-        raise UsageError(f"cannot place this node in the step's host list: {error}") from None
+        raise Refused(f"cannot place this node in the step's host list: {error}") from None
 
 
 def find_hosts(
@@ -70,9 +75,9 @@ def find_hosts(
 
 
 def check_host(settings: Settings, host: str) -> None:
-    if settings.backend == "slurm" and settings.num_nodes > 1 and not _is_routable(host):
+    if not settings.is_local and settings.num_nodes > 1 and not _is_routable(host):
         fix = "Check --host_suffix." if settings.host_suffix else "Check its NodeAddr."
-        raise UsageError(f"{host} does not resolve to an address that other nodes can use. {fix}")
+        raise Refused(f"{host} does not resolve to an address that other nodes can use. {fix}")
 
 
 def _is_routable(host: str) -> bool:

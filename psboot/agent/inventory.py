@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from psboot.agent.hardware.gpus import Card, entries_of
 from psboot.agent.hardware.ports import Ports
 from psboot.agent.hardware.topology import find_jemalloc, read_topology
 from psboot.agent.identity import LOCAL_RANK_VARIABLE, Identity, check_host
-from psboot.agent.module_command import PACKAGE_ROOT
+from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.base import procfs
 from psboot.plan.binding import Binding, plan_bindings
 from psboot.plan.layout import Slot, node_slots, port_wishes
@@ -16,8 +17,7 @@ from psboot.plan.tasks import NodeReport
 from psboot.spec.settings import Settings
 
 
-@dataclass
-class NodeSetup:
+class Inventory(Struct):
     """The node's GPUs, slots and ports, and the environment that its tasks inherit."""
 
     report: NodeReport
@@ -29,12 +29,12 @@ class NodeSetup:
     notes: list[str]
 
 
-def set_up(
+def take_inventory(
     settings: Settings, identity: Identity, host: str, environ: Mapping[str, str]
-) -> NodeSetup:
-    """Blocks on the driver and on name service. Raises UsageError."""
+) -> Inventory:
+    """Blocks on the driver and on name service. Raises Refused."""
     check_host(settings, host)
-    if settings.backend == "local":
+    if settings.is_local:
         gpus, sharers = settings.local_gpus[identity.rank], settings.num_nodes
     else:
         visible = environ.get("CUDA_VISIBLE_DEVICES", "") if settings.use_gpus else ""
@@ -50,7 +50,7 @@ def set_up(
         else:
             notes.append(f"jemalloc was not found on {identity.name}; going on without it")
     report = NodeReport(identity.name, host, gpus, ports.numbers)
-    return NodeSetup(report, cards, slots, bindings, ports, environment, notes)
+    return Inventory(report, cards, slots, bindings, ports, environment, notes)
 
 
 def _inherited(environ: Mapping[str, str]) -> dict[str, str]:

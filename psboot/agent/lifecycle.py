@@ -1,4 +1,4 @@
-"""Runs the agent, and on the first node the coordinator beside it."""
+"""An agent's life: its event loop, its parts, its clean-up, and its crash if it comes to that."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,17 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from psboot.agent.briefing import Startup
-from psboot.agent.connection import Agent, forward_signals
+from psboot.agent.briefing import Briefing
+from psboot.agent.connection import Connection, forward_signals
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.watchdog import Watchdog
 from psboot.agent.workspace import Workspace
 from psboot.base.threads import in_thread
-from psboot.protocol.agent_lines import agent_line, note_line
+from psboot.protocol.agent_lines import note_line
 
 
-def serve(startup: Startup, live: int, errors: int) -> NoReturn:
-    """`live` and `errors` lead to the launcher's ends of stdout and stderr."""
+def live_and_exit(briefing: Briefing, live: int, errors: int) -> NoReturn:
+    """Run the agent. `live` and `errors` lead to the launcher's ends of stdout and stderr."""
 
     def crash(error: BaseException) -> NoReturn:
         # The watchdog cleans up, and the launcher shows what we print here.
@@ -38,19 +38,19 @@ def serve(startup: Startup, live: int, errors: int) -> NoReturn:
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(on_loop_error)
     try:
-        problem = loop.run_until_complete(_serve(startup, live, errors))
+        problem = loop.run_until_complete(_live(briefing, live, errors))
     except Exception as error:  # noqa: BLE001
         crash(error)
     with contextlib.suppress(OSError):
         if problem:
-            os.write(errors, f"psboot: {startup.identity.name}: {problem}\n".encode())
-        os.write(errors, agent_line("bye", startup.identity))
+            os.write(errors, f"psboot: {briefing.identity.name}: {problem}\n".encode())
+        os.write(errors, briefing.identity.line("bye"))
     _log(problem or "done")
     os._exit(3 if problem else 0)  # Threads may be stuck on a disk, and gRPC is slow to leave.
 
 
-async def _serve(startup: Startup, live: int, errors: int) -> str | None:
-    identity, settings = startup.identity, startup.settings
+async def _live(briefing: Briefing, live: int, errors: int) -> str | None:
+    identity, settings = briefing.identity, briefing.settings
     workspace = Workspace.choose(
         settings.run_dir, settings.submission, identity.name, settings.stage_dir
     )
@@ -60,13 +60,13 @@ async def _serve(startup: Startup, live: int, errors: int) -> str | None:
     if identity.rank == 0:
         from psboot.agent.first_node import FirstNode  # The others save this memory.
 
-        first = FirstNode(startup, live)
+        first = FirstNode(briefing, live)
         port = await first.listen()
-    agent = Agent(startup, workspace, children, first.show if first else lambda _: None)
-    forward_signals(agent, children)
-    in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {startup.launch}")
+    connection = Connection(briefing, workspace, children, first.show if first else lambda _: None)
+    forward_signals(connection, children)
+    in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {briefing.launch}")
 
-    problem = await agent.run(port)
+    problem = await connection.run(port)
     survivors = await children.kill_all(helpers_too=True)
     children.reap()
     if first:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from psboot.agent.workspace import STAGED_DATA, STAGED_LIST, fingerprint, make_held
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.text import counted, listed, size
 from psboot.plan.command import staged_name
 
@@ -32,11 +32,11 @@ class Stager:
         return [said] if left_out else []
 
     def copy(self, progress: Callable[[int, int], object]) -> int:
-        """Copy everything and return its size. Blocks. Raises UsageError."""
+        """Copy everything and return its size. Blocks. Raises Refused."""
         try:
             return self._copy(progress)
         except OSError as error:
-            raise UsageError(f"cannot stage to {self._folder}: {error}. See --stage_dir.") from None
+            raise Refused(f"cannot stage to {self._folder}: {error}. See --stage_dir.") from None
 
     def _copy(self, progress: Callable[[int, int], object]) -> int:
         make_held(self._folder)
@@ -48,7 +48,7 @@ class Stager:
         ]
         total = sum(length or 0 for _, _, length in entries)
         if total > (free := shutil.disk_usage(self._folder).free):
-            raise UsageError(
+            raise Refused(
                 f"--stage needs {size(total)}, but {os.path.dirname(self._folder)} has only "
                 f"{size(free)} of free space. Choose a larger disk with --stage_dir."
             )

@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from typing import NamedTuple
 
-from psboot.runs.ownership import Standing, standing
+from psboot.spec.submission import Ownership, ownership
 
 # In the stage folder: the finished copy, and the size and time of each file as psboot wrote it.
 STAGED_DATA, STAGED_LIST = "data", "files.json"
@@ -54,7 +54,7 @@ class Workspace(NamedTuple):
         target = os.path.join(self.run_dir, "staged", f"{self.node}-{os.urandom(3).hex()}")
         try:
             theirs = _written_by_others(folder)
-            if theirs and standing(self.run_dir, self.submission) is not Standing.OURS:
+            if theirs and ownership(self.run_dir, self.submission) is not Ownership.OURS:
                 raise FileNotFoundError("the run folder is gone")
             for name in theirs:
                 os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)

@@ -1,10 +1,14 @@
-"""The error that users see without a traceback."""
+"""The errors that users see without a traceback."""
 
 from collections.abc import Iterable
 
 
-class UsageError(Exception):
+class Refused(Exception):
     """What was asked cannot be done. The message names the cause and the fix."""
+
+
+class Unreachable(Exception):
+    """Slurm could not be reached, so it is not known whether what was asked has happened."""
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

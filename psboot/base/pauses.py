@@ -13,7 +13,7 @@ class PauseDetector:
         self._last = now
         self._interval = interval
 
-    def seconds_to_excuse(self, now: float) -> float:
+    def extension(self, now: float) -> float:
         """Return how far to move deadlines: by the pause, and as long again for others to wake."""
         pause, self._last = now - self._last - self._interval, max(now, self._last)
         return pause + min(pause, _MOST_WAKING_SECONDS) if pause > _SLACK_SECONDS else 0

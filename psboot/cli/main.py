@@ -6,16 +6,19 @@ import os
 import sys
 from collections.abc import Sequence
 
-from psboot import __version__
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused, Unreachable
+from psboot.base.version import VERSION
 
 
 def run(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
-    except UsageError as error:
+    except Refused as error:
         print(f"psboot: {error}", file=sys.stderr)
         return 2
+    except Unreachable as error:
+        print(f"psboot: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -30,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # Imports make many objects and no garbage.
-    from psboot.cli.invocation import HELP_FLAGS, VERBS, split_command
+    from psboot.cli.names import HELP_FLAGS, VERBS
+    from psboot.launcher.invocation import split_command
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
@@ -40,7 +44,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
         return run_verb(importlib.import_module(f"psboot.cli.verbs.{own[0]}").VERB, arguments[1:])
     if "--version" in own:
-        print(f"psboot {__version__}")
+        print(f"psboot {VERSION}")
         return 0
     if any(word in HELP_FLAGS for word in own):
         from psboot.cli.help import launcher_help

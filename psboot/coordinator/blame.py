@@ -5,14 +5,16 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.base.text import exit_words, listed
 from psboot.plan.tasks import Task
 from psboot.protocol.events import Failure
 from psboot.protocol.messages import TaskExited
-from psboot.runs.folder import RunFolder
 from psboot.runs.hints import TRACEBACK, hint_for, lost_a_peer
+from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
 _WAITS_FOR_OTHERS = (
@@ -36,8 +38,7 @@ class Evidence(enum.IntEnum):
     FOLLOWER = enum.auto()
 
 
-@dataclass
-class Suspect:
+class Suspect(Struct):
     """Something that went wrong at `time`."""
 
     time: float
@@ -85,7 +86,7 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
         task.index,
         exited.exit_code,
         exited.last_lines,
-        RunFolder(settings.run_dir).task_log(task.name),
+        RunPaths(settings.run_dir).task_log(task.name),
         hint,
     )
 
@@ -142,13 +143,13 @@ def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
         first.node,
         first.role,
         first.index,
-        log=RunFolder(settings.run_dir).task_log(first.name),
+        log=RunPaths(settings.run_dir).task_log(first.name),
         hint="Check that --ready suits this trainer, or raise --ready_timeout.",
     )
 
 
 def hang_failure(settings: Settings, task: Task, exited: TaskExited) -> Failure:
-    stacks = RunFolder(settings.run_dir).stacks(task.name, exited.attempt)
+    stacks = RunPaths(settings.run_dir).stacks(task.name, exited.attempt)
     return replace(
         task_failure(settings, task, exited),
         kind="hang",

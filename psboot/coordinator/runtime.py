@@ -6,18 +6,16 @@ import math
 import time
 from collections.abc import Sequence
 
-from psboot.coordinator.cluster_policy import ClusterPolicy
 from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.coordinator.recorder import Recorder
-from psboot.coordinator.state import Crew, Policy
-from psboot.coordinator.sweep_policy import SweepPolicy
+from psboot.plan.frameworks import framework_of
 from psboot.protocol import events, messages
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport.server import Server
 
 
-class Service:
+class CoordinatorRuntime:
     """The running coordinator, in the first node's agent. `past` is the run's log so far."""
 
     def __init__(
@@ -28,15 +26,11 @@ class Service:
         recorder: Recorder,
         past: RunView,
     ) -> None:
-        def policy(crew: Crew) -> Policy:
-            return (
-                SweepPolicy(crew, past) if settings.sweep else ClusterPolicy(crew, past.attempt + 1)
-            )
-
         self.recorder = recorder
         self.server = Server(launch, names, self._receive)
         self._settings = settings
-        self._coordinator = Coordinator(settings, names, time.monotonic(), policy)
+        self._has_one_progress = not framework_of(settings).driver.is_queued
+        self._coordinator = Coordinator(settings, names, time.monotonic(), past)
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
         self._progress_from = ""
@@ -55,8 +49,8 @@ class Service:
         """Wait for the outcome, and for the agents and the log to have it."""
         await self._concluded.wait()
         self._timer.cancel()
-        crew = self._coordinator.crew
-        others = [node for node in crew.heard if node != crew.names[0]]
+        state = self._coordinator.state
+        others = [node for node in state.nodes.heard if node != state.nodes.names[0]]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.server.hung_up(others), 5)
         await self.recorder.close()
@@ -64,7 +58,7 @@ class Service:
     def _receive(self, node: str, message: messages.Message) -> None:
         if isinstance(message, events.GpuReport):
             self.recorder.show(message)
-        elif isinstance(message, events.Progress) and not self._settings.sweep:
+        elif isinstance(message, events.Progress) and self._has_one_progress:
             # Follow one task, the lowest that reports, so that the bar does not jump about.
             self._progress_from = min(self._progress_from or message.task, message.task)
             if message.task == self._progress_from:
@@ -82,13 +76,13 @@ class Service:
             self.recorder.show(events.Output(""))
 
     def _carry_out(self) -> None:
-        crew = self._coordinator.crew
-        for nodes, order in crew.orders:
+        state = self._coordinator.state
+        for nodes, order in state.orders:
             self.server.send(nodes, order)
-        for event in crew.events:
+        for event in state.events:
             self.recorder.record(event)
-        crew.orders.clear()
-        crew.events.clear()
+        state.orders.clear()
+        state.events.clear()
         if self._coordinator.outcome:
             self.concluded_at = min(self.concluded_at, time.monotonic())
             self._concluded.set()

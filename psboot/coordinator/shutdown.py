@@ -1,10 +1,11 @@
 """Ending an attempt on all nodes: drivers first, then their servers and whatever is left."""
 
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from psboot.coordinator.blame import Suspect
-from psboot.coordinator.state import CLEAR_SECONDS, Crew
+from psboot.coordinator.state import CLEAR_SECONDS, SharedState
 from psboot.protocol import messages
 from psboot.protocol.events import Failure
 
@@ -15,10 +16,10 @@ FREEZE_SECONDS = 5
 class Shutdown:
     """The steps of one attempt's end, each with a deadline."""
 
-    def __init__(self, crew: Crew, attempt: int) -> None:
+    def __init__(self, state: SharedState, attempt: int) -> None:
         self.begun = False
         self.deadline = math.inf
-        self._crew = crew
+        self._state = state
         self._attempt = attempt
         self._unfrozen: set[str] = set()
         self._uncleared: set[str] | None = None
@@ -33,9 +34,9 @@ class Shutdown:
 
     def begin_with_stacks(self) -> None:
         """Freeze all tasks first: the death of one would wake those that wait for it."""
-        self.begun, self.deadline = True, self._crew.now + FREEZE_SECONDS
-        self._unfrozen = set(self._crew.heard)
-        self._crew.broadcast(messages.Freeze(self._attempt))
+        self.begun, self.deadline = True, self._state.now + FREEZE_SECONDS
+        self._unfrozen = set(self._state.nodes.heard)
+        self._state.broadcast(messages.Freeze(self._attempt))
 
     def frozen(self, node: str) -> None:
         if self._unfrozen == {node}:
@@ -45,22 +46,24 @@ class Shutdown:
     def clear(self) -> None:
         if self._uncleared is None:
             self._unfrozen.clear()
-            self.begun, self.deadline = True, self._crew.now + CLEAR_SECONDS
-            self._uncleared = set(self._crew.heard)
-            self._crew.broadcast(messages.Clear(self._attempt))
+            self.begun, self.deadline = True, self._state.now + CLEAR_SECONDS
+            self._uncleared = set(self._state.nodes.heard)
+            self._state.broadcast(messages.Clear(self._attempt))
 
     def cleared(self, node: str, message: messages.Cleared) -> None:
         if self._uncleared and message.attempt == self._attempt:
             self._uncleared.discard(node)
-            self._crew.reports[node] = replace(self._crew.reports[node], ports=message.ports)
+            self._state.nodes.reports[node] = replace(
+                self._state.nodes.reports[node], ports=message.ports
+            )
 
     def forget_lost_nodes(self) -> None:
         if self._uncleared:
-            self._uncleared &= self._crew.heard.keys()
+            self._uncleared &= self._state.nodes.heard.keys()
 
     def tick(self) -> Suspect | None:
         """Move on after a deadline. Returns a node whose processes would not die."""
-        if self._crew.now <= self.deadline:
+        if self._state.now <= self.deadline:
             return None
         if self._unfrozen:
             self._end_tasks(messages.Dump())
@@ -71,10 +74,10 @@ class Shutdown:
         node = min(self._uncleared)
         self._uncleared.clear()
         reason = f"node {node} has processes that outlast SIGKILL, perhaps in a driver or on a disk"
-        return Suspect(self._crew.now, Failure("node", reason, node))
+        return Suspect(self._state.now, Failure("node", reason, node))
 
     def _end_tasks(self, order: messages.Stop | messages.Dump) -> None:
         self.begun = True
-        self.deadline = self._crew.now + self._crew.settings.grace + CLEAR_SECONDS
+        self.deadline = self._state.now + self._state.settings.grace + CLEAR_SECONDS
         self._unfrozen.clear()
-        self._crew.broadcast(order)
+        self._state.broadcast(order)

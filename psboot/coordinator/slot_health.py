@@ -6,7 +6,8 @@ is set aside. If they fail there too, the fault was theirs.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from psboot.coordinator.backoff import backoff_seconds
 from psboot.plan.tasks import Task
@@ -17,14 +18,13 @@ _MOST_WAIT_SECONDS = 10
 _PROBATION = 16
 
 
-@dataclass(eq=False)
-class Place:
+class Place(Struct, eq=False):
     """A GPU, a group of GPUs, or a node without any. Slots that share it share its fate."""
 
     node: str
     gpus: tuple[str, ...]
     # The trials that failed here since the last success here, unless they failed elsewhere too.
-    strikes: set[int] = field(default_factory=set)
+    strikes: set[int] = set()
     # How many of those have succeeded elsewhere.
     proofs: int = 0
     succeeded_at: float | None = None

@@ -2,25 +2,26 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from psboot.coordinator import blame
 from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
 from psboot.coordinator.blame import Suspect
 from psboot.coordinator.shutdown import Shutdown
 from psboot.coordinator.slot_health import Place, SlotHealth
-from psboot.coordinator.state import Crew
+from psboot.coordinator.state import SharedState
 from psboot.coordinator.trial_queue import TrialQueue
 from psboot.plan.layout import place_tasks
-from psboot.plan.sweep import Trial, grid_size, trials_of
+from psboot.plan.sweep import Trial, trials_of
 from psboot.plan.tasks import Cluster, Task
 from psboot.protocol import events, messages
 from psboot.runs.hints import blames_the_node, error_line
 from psboot.runs.view import RunView
+from psboot.spec.grid import grid_size
 
 
-@dataclass
-class _Running:
+class _Running(Struct):
     trial: Trial
     task: Task
     attempt: int
@@ -32,19 +33,19 @@ class _Running:
 class SweepPolicy:
     """The policy of `--sweep`. It skips the trials that `past` shows to have succeeded."""
 
-    def __init__(self, crew: Crew, past: RunView) -> None:
+    def __init__(self, state: SharedState, past: RunView) -> None:
         self.outcome: events.Outcome | None = None
-        self._crew = crew
-        self._settings = crew.settings
+        self._state = state
+        self._settings = state.settings
         self._attempt = past.attempt + 1
         done = {number for number, trial in past.trials.items() if trial.state == "succeeded"}
-        grid = trials_of(crew.settings, past.trial_numbers)
+        grid = trials_of(state.settings, past.trial_numbers)
         waiting = [trial for trial in grid if trial.number not in done]
         self._starts = Counter({number: trial.attempt + 1 for number, trial in past.trials.items()})
         self._restarts: Counter[int] = Counter()
         self._unfinished = {trial.number for trial in waiting}
         # Slot 0 of every node comes first, so that a short grid spreads out.
-        slots = place_tasks(crew.settings, crew.ordered_reports())
+        slots = place_tasks(state.settings, state.nodes.usable_reports())
         self._free = deque(sorted(slots, key=lambda slot: (slot.slot, slot.node_rank)))
         self._health = SlotHealth(slots)
         self._queue = TrialQueue(waiting, self._health)
@@ -52,12 +53,12 @@ class SweepPolicy:
         self._failures: dict[int, events.Failure] = {}
         self._fatal: list[Suspect] = []
         self._interrupted = False
-        self._shutdown = Shutdown(crew, self._attempt)
+        self._shutdown = Shutdown(state, self._attempt)
 
     def start(self) -> None:
         skipped = grid_size(self._settings.sweep) - len(self._unfinished)
-        self._crew.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
-        self._crew.broadcast(Cluster({}, self._settings.num_nodes))
+        self._state.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
+        self._state.broadcast(Cluster({}, self._settings.num_nodes))
         self._advance()
 
     def receive(self, node: str, message: messages.Message) -> None:
@@ -65,12 +66,12 @@ class SweepPolicy:
             case messages.Heartbeat():
                 for name in message.active:
                     if name in self._running:
-                        self._running[name].last_active = self._crew.now
+                        self._running[name].last_active = self._state.now
                 return
             case events.Progress():
                 return
             case events.TaskStarted():
-                self._crew.record(message)
+                self._state.record(message)
             case messages.TaskExited() if running := self._running.get(message.task):
                 if running.attempt == message.attempt:
                     self._exited(running, message)
@@ -79,17 +80,21 @@ class SweepPolicy:
         self._advance()
 
     def tick(self) -> None:
-        crew = self._crew
+        state = self._state
         if stuck := self._shutdown.tick():
             self.fail(stuck)
         for name, running in self._running.items():
             node = running.task.node
-            if not running.hung and crew.is_hung(running.last_active) and not crew.is_overdue(node):
+            if (
+                not running.hung
+                and state.is_hung(running.last_active)
+                and not state.is_overdue(node)
+            ):
                 running.hung = True
-                crew.send(node, messages.Dump(name))
+                state.send(node, messages.Dump(name))
         self._advance()
 
-    def excuse(self, seconds: float) -> None:
+    def extend_deadlines(self, seconds: float) -> None:
         self._shutdown.deadline += seconds
         for running in self._running.values():
             running.last_active += seconds
@@ -104,7 +109,7 @@ class SweepPolicy:
     def fail(self, suspect: Suspect) -> None:
         if not self._interrupted:
             self._fatal.append(suspect)
-        heard = self._crew.heard
+        heard = self._state.nodes.heard
         self._running = {n: r for n, r in self._running.items() if r.task.node in heard}
         self._shutdown.begin()
         self._shutdown.forget_lost_nodes()
@@ -115,12 +120,12 @@ class SweepPolicy:
         del self._running[task.name]
         place = self._health.place_of(task)
         if exited.asked and not running.hung:
-            self._crew.record(events.TaskEnded(task.name, "stopped", code))
+            self._state.record(events.TaskEnded(task.name, "stopped", code))
         elif code == 0 and not exited.asked:
-            self._crew.record(events.TaskEnded(task.name, "succeeded", code))
+            self._state.record(events.TaskEnded(task.name, "succeeded", code))
             self._unfinished.discard(trial.number)
             self._queue.acquit(place)
-            for bad in self._health.succeeded(place, trial.number, self._crew.now):
+            for bad in self._health.succeeded(place, trial.number, self._state.now):
                 self._say_aside(bad, f"trials that fail there succeed elsewhere ({bad.last_error})")
         else:
             self._failed(running, exited, place)
@@ -134,14 +139,14 @@ class SweepPolicy:
                 self._say_aside(place, why)
             elif not place.is_aside:
                 self.fail(
-                    Suspect(self._crew.now, blame.node_failure(task.node, f"is stuck: {why}"))
+                    Suspect(self._state.now, blame.node_failure(task.node, f"is stuck: {why}"))
                 )
 
     def _failed(self, running: _Running, exited: messages.TaskExited, place: Place) -> None:
-        trial, task, now = running.trial, running.task, self._crew.now
+        trial, task, now = running.trial, running.task, self._state.now
         explain = blame.hang_failure if running.hung else blame.task_failure
         failure = explain(self._settings, task, exited)
-        self._crew.record(events.TaskEnded(task.name, "failed", exited.exit_code, failure))
+        self._state.record(events.TaskEnded(task.name, "failed", exited.exit_code, failure))
         was_quick = now - running.began < QUICK_SECONDS
         symptom = bool(exited.lost_gpus) or blames_the_node(exited.last_lines)
         self._health.failed(place, trial.number, now, error_line(failure), symptom=symptom)
@@ -157,11 +162,13 @@ class SweepPolicy:
     def _say_aside(self, place: Place, why: str) -> None:
         node = [each for each in self._health.places if each.node == place.node]
         is_whole = len(node) > 1 and all(each.is_aside for each in node)
+        if all(each.is_aside and each.returns_at_successes is None for each in node):
+            self._state.nodes.set_aside(place.node)
         name = f"node {place.node}" if is_whole else place.name
-        self._crew.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
+        self._state.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
 
     def _advance(self) -> None:
-        now, health = self._crew.now, self._health
+        now, health = self._state.now, self._health
         if not self._shutdown.begun:
             self._fill(lambda at: self._queue.take(at, now) if health.takes_work(at, now) else None)
         if not (self._shutdown.begun or self._running or self._queue.has_work):
@@ -175,21 +182,23 @@ class SweepPolicy:
     def _fill(self, choose: Callable[[Place], Trial | None]) -> None:
         for _ in range(len(self._free)):
             slot = self._free.popleft()
+            if not self._state.nodes.is_usable(slot.node):
+                continue
             if trial := choose(self._health.place_of(slot)):
                 self._assign(trial, slot)
             else:
                 self._free.append(slot)
 
     def _assign(self, trial: Trial, slot: Task) -> None:
-        task = replace(slot, index=trial.number, rank=0, local_rank=0, parameters=trial.parameters)
+        task = trial.at(slot)
         attempt = self._starts[trial.number]
         self._starts[trial.number] += 1
-        self._running[task.name] = _Running(trial, task, attempt, self._crew.now, self._crew.now)
+        self._running[task.name] = _Running(trial, task, attempt, self._state.now, self._state.now)
         self._health.started(trial.number)
         self._unfinished.add(trial.number)
         self._failures.pop(trial.number, None)
-        self._crew.record(events.TrialAssigned(trial.key, task, attempt))
-        self._crew.send(task.node, messages.Start(attempt, (task,)))
+        self._state.record(events.TrialAssigned(trial.key, task, attempt))
+        self._state.send(task.node, messages.Start(attempt, (task,)))
 
     def _conclude(self) -> events.Outcome:
         if self._unfinished and self._fatal:

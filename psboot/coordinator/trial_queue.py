@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from psboot.coordinator.slot_health import Place, SlotHealth
 from psboot.plan.sweep import Trial
 
 
-@dataclass
-class _Doubt:
+class _Doubt(Struct):
     """A trial whose failure may be its place's fault."""
 
     trial: Trial

@@ -1,4 +1,4 @@
-"""Showing a run as it goes: plain lines, or a live view on a terminal."""
+"""Showing a run as it goes, in plain lines."""
 
 import contextlib
 import os
@@ -22,15 +22,15 @@ def _encoded(text: str) -> bytes:
     return text.encode(sys.stdout.encoding, errors="replace")
 
 
-def _write_out(data: bytes) -> None:
+def _write_out(data: bytes, descriptor: int = 1) -> None:
     """Write to stdout, which may be gone after a hang-up; the run must end in order even then."""
     with contextlib.suppress(OSError):
         while data:
-            data = data[os.write(1, data) :]
+            data = data[os.write(descriptor, data) :]
 
 
-def say(text: str) -> None:
-    write(f"psboot: {printable(text)}\n")
+def say(text: str, descriptor: int = 1) -> None:
+    _write_out(_encoded(f"psboot: {printable(text)}\n"), descriptor)
 
 
 class PlainConsole:
@@ -83,16 +83,3 @@ class PlainConsole:
     def _show_output(self, text: str) -> None:
         self._put(text)
         self._is_mid_line = not text.endswith("\n")
-
-
-def is_terminal() -> bool:
-    is_capable = os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
-    return is_capable and sys.stdout.isatty()
-
-
-def open_console(settings: Settings) -> "contextlib.closing[PlainConsole]":
-    if not is_terminal():
-        return contextlib.closing(PlainConsole(settings))
-    from psboot.display.live import LiveConsole  # rich is slow to import.
-
-    return contextlib.closing(LiveConsole(settings))

@@ -4,34 +4,27 @@ import os
 import shlex
 
 from psboot.base.text import counted
-from psboot.cli.invocation import Invocation
 from psboot.display.table import table
+from psboot.launcher.invocation import Invocation
+from psboot.launcher.prepare import PreparedRun
 from psboot.plan.command import task_command
-from psboot.plan.sweep import grid_size
-from psboot.plan.tasks import Context
-from psboot.slurm.request import Request
-from psboot.spec.settings import Settings
+from psboot.spec.grid import grid_size
 
 _MOST_TASKS = 64
 
 
-def describe(
-    invocation: Invocation, settings: Settings, request: Request, contexts: list[Context]
-) -> list[str]:
+def describe(invocation: Invocation, prepared: PreparedRun) -> list[str]:
+    settings, request, contexts = prepared.settings, prepared.request, prepared.contexts
     assignments = [*invocation.own.assignments.values(), *invocation.trainer]
     rows = dict.fromkeys(
         (f"  {shlex.quote(a.argument)}", f"from {a.word.source}") for a in assignments
     )
     lines = ["Settings (all others are psboot's defaults):", *table(list(rows))]
     lines += ["", f"Run folder: {settings.run_dir}", ""]
-    if settings.backend == "local":
-        lines += [f"Would start {counted(settings.num_nodes, 'agent')} on this machine:"]
-    else:
-        lines += ["Would submit:"]
+    lines.append(f"Would {request.effect}:")
     lines += [f"  {shlex.join(request.argv)}", *(f"    {s}" for s in request.script.splitlines())]
-    what = (
-        f"{counted(grid_size(settings.sweep), 'trial')}, first" if settings.sweep else "these tasks"
-    )
+    trials = grid_size(settings.sweep)
+    what = f"{counted(trials, 'trial')}, first" if trials else "these tasks"
     lines += ["", f"Would run {what} (the nodes will report their names, GPUs and free ports):"]
     for context in contexts[:_MOST_TASKS]:
         task, command = context.task, task_command(settings, context, os.environ)

@@ -10,11 +10,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from psboot.base.text import counted, duration, printable
+from psboot.base.text import duration, printable
 from psboot.display.console import PlainConsole
-from psboot.plan.sweep import grid_size
 from psboot.protocol import events
-from psboot.runs.phase import phase, staging_progress, trial_states
+from psboot.runs.phase import phase, staging_progress
+from psboot.runs.progress import progress_of
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
@@ -104,7 +104,7 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
         parts.append(bar)
-    tasks = [task for task in view.tasks.values() if not settings.sweep or task.ended is None]
+    tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if tasks and view.launch:
         uses = list(view.launch.gpus.values())
         parts += _by_task(tasks, uses) if len(tasks) <= rows else _by_node(tasks, uses, rows)
@@ -118,14 +118,7 @@ def _line(text: str, style: str = "") -> Text:
 def _progress(settings: Settings, view: RunView) -> tuple[str, int, int] | None:
     if view.launch and (staging := staging_progress(settings, view.launch)):
         return "staging", *staging
-    if settings.sweep:
-        states, total = trial_states(view), grid_size(settings.sweep)
-        done = states["succeeded"] + states["failed"]
-        return f"{done:,} of {counted(total, 'trial')}", done, total
-    if progress := view.progress:
-        of = f" of {progress.total:,}" if progress.total else ""
-        return f"step {progress.step:,}{of}", progress.step, progress.total
-    return None
+    return progress_of(settings).bar(view)
 
 
 def _table(*headings: str) -> Table:

@@ -1,12 +1,9 @@
 """The line that each event is worth, if any."""
 
-from collections import Counter
-
 from psboot.base.text import counted, listed, size
-from psboot.display.trials import parameter_words
-from psboot.plan.sweep import grid_size
 from psboot.protocol import events
 from psboot.runs.phase import STOP_WORDS, phase
+from psboot.runs.progress import progress_of
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
@@ -44,23 +41,6 @@ def narrate(settings: Settings, view: RunView, event: events.Event) -> str | Non
         case events.Staging() if view.launch and event.node == view.launch.event.nodes[0]:
             if event.finished or event.done < event.total:
                 return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"
-        case events.AttemptStarted():
-            return _attempt(settings, event)
-        case events.TaskStarted() if not settings.sweep and view.state == "running":
-            released = f"the others are ready; {view.held} started, and " if view.held else ""
-            return f"{released}all tasks are running"
-        case events.TaskEnded() if settings.sweep and (task := view.tasks.get(event.task)):
-            return f"{event.task} {event.state}: {parameter_words(task)}"
+        case events.AttemptStarted() | events.TaskStarted() | events.TaskEnded():
+            return progress_of(settings).news(view, event)
     return None
-
-
-def _attempt(settings: Settings, event: events.AttemptStarted) -> str:
-    if settings.sweep:
-        todo = counted(grid_size(settings.sweep) - event.skipped_trials, "trial")
-        before = f"; {event.skipped_trials:,} succeeded before" if event.skipped_trials else ""
-        return f"running {todo}{before}"
-    roles = Counter(task.role for task in event.tasks)
-    tasks = [f"{n} ps" if role == "ps" else counted(n, role) for role, n in reversed(roles.items())]
-    held = f"; {event.held} is held until the others are ready" if event.held else ""
-    attempt = f" (attempt {event.attempt})" if event.attempt else ""
-    return f"starting {listed(tasks)}{attempt}{held}"

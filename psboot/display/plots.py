@@ -95,15 +95,11 @@ def _over_time(
 
 def _place(view: TaskView) -> tuple[object, ...]:
     task = view.task
-    return (
-        (task.role, task.node, task.slot) if task.role == "trial" else (task.role, "", task.index)
-    )
+    return (task.role, task.node, task.slot) if view.role.is_queued else (task.role, "", task.index)
 
 
 def _row_label(view: TaskView) -> str:
-    return (
-        f"{view.task.node} slot {view.task.slot}" if view.task.role == "trial" else view.task.name
-    )
+    return f"{view.task.node} slot {view.task.slot}" if view.role.is_queued else view.task.name
 
 
 def _unit(span: float) -> tuple[str, int]:

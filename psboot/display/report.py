@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, printable
 from psboot.display.summary import explain, how_to_go_on
-from psboot.display.trials import parameter_words, trial_rows
-from psboot.launcher.run import Run
+from psboot.display.trials import trial_rows
 from psboot.runs.hints import error_line
+from psboot.runs.record import RunRecord
 from psboot.runs.usage import IDLE_BELOW_PERCENT, Usage
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
@@ -32,7 +32,7 @@ table { border-collapse: collapse } th, td { text-align: left; padding: .15rem 1
 """
 
 
-def report_page(run: Run, *, can_plot: bool) -> str:
+def report_page(run: RunRecord, *, can_plot: bool) -> str:
     view, name = run.view, _text(run.settings.run_name)
     if view.live and view.launch and not view.launch.over:
         view.launch.last_seen = time.time()
@@ -73,7 +73,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _figures(run: Run, usage: Usage) -> str:
+def _figures(run: RunRecord, usage: Usage) -> str:
     view = run.view
     figures = {
         "Submitted": time.strftime("%F %R %Z", time.localtime(view.submitted_at)),
@@ -94,7 +94,7 @@ def _hours(hours: float) -> str:
     return f"{hours:,.1f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.001 else f"{hours:.4f}"
 
 
-def _failures(run: Run) -> Iterator[str]:
+def _failures(run: RunRecord) -> Iterator[str]:
     view = run.view
     if view.failure:
         yield _block("Root cause", [view.failure.reason, *explain(view.failure)[1:]])
@@ -106,7 +106,7 @@ def _failures(run: Run) -> Iterator[str]:
         yield _block("Notes", view.notes[-100:])
 
 
-def _plots(run: Run, usage: Usage) -> Iterator[str]:
+def _plots(run: RunRecord, usage: Usage) -> Iterator[str]:
     from psboot.display import plots
 
     def picture(heading: str, png: bytes) -> str:
@@ -121,20 +121,22 @@ def _plots(run: Run, usage: Usage) -> Iterator[str]:
         yield picture("GPU memory", plots.memory(usage))
 
 
-def _sweep(run: Run) -> Iterator[str]:
-    if not run.settings.sweep:
+def _sweep(run: RunRecord) -> Iterator[str]:
+    trials = run.view.all_trials(run.settings)
+    if not trials:
         return
-    trials = run.view.all_tasks(run.settings)
     rows, problems = trial_rows(run.settings, trials[:_MOST_TRIALS])
     yield "<h2>Trials</h2>" + _table(rows)
     yield from (f"<p>{_text(problem)}</p>" for problem in problems)
     if len(trials) > _MOST_TRIALS:
         yield f"<p>These are the first {_MOST_TRIALS:,}; <code>psboot status</code> lists all.</p>"
-    if failed := [f"{parameter_words(t)}: {error_line(t.failure)}" for t in trials if t.failure]:
+    if failed := [
+        f"{t.task.parameter_words}: {error_line(t.failure)}" for t in trials if t.failure
+    ]:
         yield _block("Failed trials", failed[:1000])
 
 
-def _origin(run: Run) -> Iterator[str]:
+def _origin(run: RunRecord) -> Iterator[str]:
     submitted = run.view.submitted
     if submitted is None:
         return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from psboot.base.text import counted, duration, listed, printable, size
 from psboot.display.table import table
-from psboot.display.trials import parameter_words, trial_rows
+from psboot.display.trials import trial_rows
 from psboot.protocol.events import Failure, GpuUse
 from psboot.runs.hints import error_line
 from psboot.runs.usage import IDLE_BELOW_PERCENT
@@ -17,16 +17,15 @@ _MOST_GPU_ROWS = 16
 
 def summary(settings: Settings, view: RunView) -> list[str]:
     lines = _gpus(list(view.launch.gpus.values()) if view.launch else [])
-    trial_failures = []
-    if settings.sweep:
-        trials = view.all_tasks(settings)
+    trials = view.all_trials(settings)
+    if trials:
         rows, problems = trial_rows(settings, [trial for trial in trials if trial.task.node])
         lines += [*table(rows), *(f"psboot: {problem}" for problem in problems)]
-        trial_failures = [
-            f"failed with {parameter_words(trial)}: {error_line(trial.failure)}"
-            for trial in trials
-            if trial.failure
-        ]
+    trial_failures = [
+        f"failed with {trial.task.parameter_words}: {error_line(trial.failure)}"
+        for trial in trials
+        if trial.failure
+    ]
     lines += [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
     took = duration(view.updated_at - view.submitted_at)
     verb = {"cancelled": "was cancelled", "preempted": "was preempted", "timed_out": "timed out"}
@@ -37,7 +36,8 @@ def summary(settings: Settings, view: RunView) -> list[str]:
     if advice := how_to_go_on(settings, view):
         lines.append(advice)
     lines += trial_failures
-    if view.failure and (view.failure.role != "trial" or len(trial_failures) == 1):
+    is_one_of_many = len(trial_failures) > 1 and view.failure and view.failure.role
+    if view.failure and not is_one_of_many:
         lines += explain(view.failure)
     return [printable(line) for line in lines]
 

@@ -10,10 +10,6 @@ from psboot.spec.settings import Settings
 _MOST_PROBLEMS = 5
 
 
-def parameter_words(trial: TaskView) -> str:
-    return " ".join(f"{name}={value}" for name, value in trial.task.parameters.items())
-
-
 def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
     """Return a heading and a row for each trial, and what was wrong with their results."""
     folder, names = RunFolder(settings.run_dir), [axis.name for axis in settings.sweep]

@@ -8,29 +8,26 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from psboot.agent.identity import LOCAL_RANK_VARIABLE
-from psboot.backends.agent_processes import start_process
+from msgspec import to_builtins
+
+from psboot.backends.backend import Backend, Target
 from psboot.base import codec
 from psboot.base.text import counted
-from psboot.cli.backend import Target
 from psboot.display.console import say
 from psboot.doctor.findings import Finding
 from psboot.doctor.probe import Done, Listening
-from psboot.launcher.preflight import granted_request
 from psboot.launcher.streams import Line, Streams
 from psboot.slurm import output
-from psboot.slurm.request import client_environment, srun_request
 
-_SAID: dict[str, type[Finding | Listening | Done]] = codec.by_name(Finding | Listening | Done)
 _ROUND_SECONDS = 60
 
 
-def check_cluster(target: Target, base_folder: str) -> list[Finding]:
+def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Finding]:
     with _token_in(base_folder) as token:
-        probes = _Probes(target, token)
+        probes = _Probes(backend, target, token)
         try:
             probes.wait_for(probes.listening)
-            probes.tell(json.dumps(list(probes.listening.values()), default=vars))
+            probes.tell(json.dumps(to_builtins(list(probes.listening.values()))))
             probes.wait_for(probes.done)
         finally:
             probes.close()
@@ -62,30 +59,17 @@ def _token_in(folder: str) -> Iterator[str]:
 
 
 class _Probes:
-    def __init__(self, target: Target, token: str) -> None:
+    def __init__(self, backend: Backend, target: Target, token: str) -> None:
         self.findings: list[Finding] = []
         self.output: list[str] = []
         self.listening: dict[int, Listening] = {}
         self.done: dict[int, Done] = {}
         settings = target.settings
-        self._is_local = settings.backend == "local"
         self._expected = set(range(settings.num_nodes))
         probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
-        if self._is_local:
-            places = (
-                {
-                    LOCAL_RANK_VARIABLE: f"{rank}/{settings.num_nodes}",
-                    "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-                }
-                for rank, gpus in enumerate(settings.local_gpus)
-            )
-            self._processes = [start_process(probe, {**os.environ, **place}) for place in places]
-        else:
-            srun = granted_request(
-                target, lambda wanted: srun_request(settings, wanted, probe, stdin="all")
-            )
-            env = client_environment(os.environ, new_job=not settings.in_allocation)
-            self._processes = [start_process(srun.argv, env)]
+        request = backend.request(target, probe, stdin="all")
+        self._agents = backend.start(settings, request.argv, backend.environment(os.environ))
+        self._processes = self._agents.processes
         self._streams = Streams(self._processes)
 
     def wait_for(self, answers: dict[int, Listening] | dict[int, Done]) -> None:
@@ -116,11 +100,11 @@ class _Probes:
 
     def _read(self, line: Line) -> None:
         if line.text is None:
-            self._expected -= {line.source} if self._is_local else set()
+            self._expected -= {line.source} if self._agents.node_of(line.source) else set()
             return
         text = line.text.decode(errors="replace")
         try:
-            said = codec.decode(json.loads(text), _SAID)
+            said = codec.decode(text, Finding | Listening | Done)
         except ValueError:
             if job := output.queued_job(text):
                 say(f"job {job} is waiting in the queue; Ctrl-C gives up")

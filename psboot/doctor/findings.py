@@ -1,11 +1,11 @@
 """The result of one check."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from psboot.base.codec import Tagged
 
-@dataclass(frozen=True)
-class Finding:
+
+class Finding(Tagged):
     """`fix` says what to do about a warning or a failure."""
 
     level: Literal["ok", "warn", "FAIL"]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from psboot.agent.hardware.gpus import machine_gpus
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.text import counted, size
 from psboot.doctor.findings import Finding
 from psboot.launcher import checks
@@ -20,7 +20,7 @@ def check_machine(base_folder: str) -> Iterator[Finding]:
     packages = installed_packages()
     versions = f"Python {packages['python']}, psboot {packages['psboot']}"
     yield Finding("ok", "interpreter", f"{sys.executable} ({versions})")
-    for module in ("grpc", "cryptography.x509", "pynvml", "rich"):
+    for module in ("grpc", "cryptography.x509", "pynvml", "rich", "absl.flags"):
         try:
             importlib.import_module(module)
         except ImportError as error:
@@ -30,7 +30,7 @@ def check_machine(base_folder: str) -> Iterator[Finding]:
     try:
         checks.tensorflow_is_installed()
         yield Finding("ok", "TensorFlow", packages.get("tensorflow", "installed"))
-    except UsageError:
+    except Refused:
         fix = "Only the reference trainer needs it; install psboot with the [tensorflow] extra."
         yield Finding("warn", "TensorFlow", "not installed", fix)
     yield Finding("ok", "GPUs", f"{counted(len(machine_gpus(os.environ)), 'GPU')} on this machine")
@@ -40,7 +40,7 @@ def check_machine(base_folder: str) -> Iterator[Finding]:
 def _base_folder(path: str) -> Finding:
     try:
         free = shutil.disk_usage(checks.writable_folder(path)).free
-    except UsageError as error:
+    except Refused as error:
         return Finding("FAIL", "base folder", str(error))
     if free < _LOW_SPACE:
         fix = "Free some space, or choose another --base_folder."

@@ -6,7 +6,6 @@ its address, reads everyone's addresses from stdin, and then tries to reach them
 
 import contextlib
 import importlib
-import json
 import os
 import socket
 import sys
@@ -14,24 +13,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from psboot.agent.hardware.gpus import Card, entries_of
 from psboot.agent.hardware.ports import Ports
 from psboot.agent.identity import check_host, find_hosts, identify
 from psboot.base import codec
-from psboot.base.errors import UsageError
+from psboot.base.codec import Tagged
+from psboot.base.errors import Refused
 from psboot.base.text import counted, listed
 from psboot.doctor.findings import Finding
-from psboot.plan.layout import FIRST_WORKER_PORT, PortWish
+from psboot.plan.layout import PortWish
+from psboot.plan.roles import WORKER_PORTS
 from psboot.spec.settings import Settings
 
 _MOST_PEERS = 32
 _PATIENCE_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Listening:
+class Listening(Tagged):
     """Where a node can be reached."""
 
     rank: int
@@ -40,8 +39,7 @@ class Listening:
     port: int
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(Tagged):
     """A node has tried its peers."""
 
     rank: int
@@ -61,10 +59,10 @@ def main(token: str, host_suffix: str) -> None:
         _name(node, settings, host),
     ):
         _tell(finding)
-    ports = Ports([PortWish(FIRST_WORKER_PORT, None)])
+    ports = Ports([PortWish(WORKER_PORTS.first, None)])
     with _listen(ports.numbers[0]):
         _tell(Listening(identity.rank, node, host, ports.numbers[0]))
-        peers = [codec.build(Listening, peer) for peer in json.loads(sys.stdin.readline() or "[]")]
+        peers = codec.decode(sys.stdin.readline().strip() or "[]", list[Listening])
         # In a large job each node tries the first one, and those that follow itself.
         peers.sort(
             key=lambda peer: (peer.rank != 0, (peer.rank - identity.rank) % len(identity.names))
@@ -139,7 +137,7 @@ def _gpus(node: str) -> Iterator[Finding]:
 def _name(node: str, settings: Settings, host: str) -> Finding:
     try:
         check_host(settings, host)
-    except UsageError as error:
+    except Refused as error:
         return Finding("FAIL", node, str(error))
     return Finding("ok", node, f"its address {host} resolves")
 

@@ -1,33 +1,32 @@
 """Checks of single values, made before anything is created or submitted."""
 
+import importlib.machinery
 import importlib.util
 import os
-import re
 import shutil
-import signal
 import sys
 from collections.abc import Sequence
 
-from psboot.base.errors import UsageError
-from psboot.cli.trainer_flags import importing_from
+from psboot.base.errors import Refused
 from psboot.plan.command import staged_name
 from psboot.plan.placeholders import names_in
 from psboot.plan.python_command import parse_python
+from psboot.spec.kinds import absolute
 
 _MAX_NAME_BYTES = 128
 
 
 def run_name(name: str | None) -> str:
     if not name:
-        raise UsageError("--run_name is required, as in `psboot --run_name first_try`. See --help.")
+        raise Refused("--run_name is required, as in `psboot --run_name first_try`. See --help.")
     if "/" in name or "\\" in name or name in (".", "..") or name.startswith("~"):
-        raise UsageError(
+        raise Refused(
             f"--run_name {name!r} looks like a path. Give a plain name, and the folder "
             "with --base_folder."
         )
     is_odd = not name.isprintable() or name != name.strip() or name.startswith("-")
     if is_odd or len(os.fsencode(name)) > _MAX_NAME_BYTES:
-        raise UsageError(
+        raise Refused(
             f"--run_name {name[:140]!r} cannot name a job and a folder. Use up to "
             f"{_MAX_NAME_BYTES} printable bytes, with no dash in front or space at either end."
         )
@@ -40,9 +39,9 @@ def writable_folder(path: str) -> str:
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)
     if not os.path.isdir(existing):
-        raise UsageError(f"{existing} is not a folder. Choose another --base_folder.")
+        raise Refused(f"{existing} is not a folder. Choose another --base_folder.")
     if not os.access(existing, os.W_OK | os.X_OK):
-        raise UsageError(f"{existing} is not writable. Choose another --base_folder.")
+        raise Refused(f"{existing} is not writable. Choose another --base_folder.")
     return existing
 
 
@@ -59,65 +58,33 @@ def command(words: Sequence[str]) -> None:
             )
         elif " " in program:
             problem = f"the command {program!r} is one word. Leave out the quotes around it."
-        raise UsageError(problem)
+        raise Refused(problem)
     python = parse_python(words)
     if python is None or names_in([python.target]):
         return
     if python.kind == "script" and not os.path.exists(python.target):
-        raise UsageError(f"the script {python.target!r} is not in {os.getcwd()}. Check its path.")
+        raise Refused(f"the script {python.target!r} is not in {os.getcwd()}. Check its path.")
     is_ours = os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable)
     if python.kind == "-m" and is_ours and not has_module(python.target):
-        raise UsageError(f"there is no module {python.target!r} for {found}. Install it.")
+        raise Refused(f"there is no module {python.target!r} for {found}. Install it.")
 
 
 def has_module(name: str) -> bool:
     """Look for the top-level package alone, since going further would import it."""
-    with importing_from(os.getcwd()):
-        try:
-            return importlib.util.find_spec(name.partition(".")[0]) is not None
-        except (ImportError, ValueError):
-            return False
+    top = name.partition(".")[0]
+    try:
+        in_folder = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+        return (in_folder or importlib.util.find_spec(top)) is not None
+    except (ImportError, ValueError):
+        return False
 
 
 def tensorflow_is_installed() -> None:
     if not has_module("tensorflow"):
-        raise UsageError(
+        raise Refused(
             "the reference trainer needs TensorFlow. Install psboot with the [tensorflow] extra "
             "(or `pip install tensorflow`), or give your own command after `--`."
         )
-
-
-def preload(modules: Sequence[str]) -> tuple[str, ...]:
-    for module in modules:
-        if not all(part.isidentifier() for part in module.split(".")):
-            raise UsageError(
-                f"--preload takes module names, as in tensorflow,numpy; not {module!r}."
-            )
-    return tuple(modules)
-
-
-def ready(text: str) -> str:
-    if text not in ("server", "notify") and not re.match(r"log:.", text):
-        raise UsageError(f"--ready cannot be {text!r}. It takes server, notify or log:REGEX.")
-    try:
-        re.compile(text.removeprefix("log:"))
-    except re.error as error:
-        raise UsageError(f"--ready: {text[4:]!r} is not a regular expression: {error}.") from None
-    return text
-
-
-def stop_signal(text: str) -> str:
-    name = "SIG" + text.upper().removeprefix("SIG")
-    for known in set(signal.Signals) - {signal.SIGSTOP}:
-        if name == known.name or text == str(known.value):
-            return known.name
-    raise UsageError(f"--stop_signal cannot be {text!r}. It takes a signal, as TERM, INT or USR1.")
-
-
-def gpus_per_worker(text: str) -> int | None:
-    if text != "all" and not re.fullmatch(r"[1-9][0-9]{0,3}", text):
-        raise UsageError(f"--gpus_per_worker cannot be {text!r}. It takes a number from 1, or all.")
-    return None if text == "all" else int(text)
 
 
 def stage(paths: Sequence[str]) -> tuple[str, ...]:
@@ -126,12 +93,7 @@ def stage(paths: Sequence[str]) -> tuple[str, ...]:
     for source, name in zip(sources, names, strict=True):
         is_copyable = os.path.isfile(source) or os.path.isdir(source)
         if not all(paths) or not name or not is_copyable or not os.access(source, os.R_OK):
-            raise UsageError(f"--stage needs a readable file or folder, and {source} is none.")
+            raise Refused(f"--stage needs a readable file or folder, and {source} is none.")
         if names.count(name) > 1:
-            raise UsageError(f"two --stage paths are called {name}. Stage a folder above them.")
+            raise Refused(f"two --stage paths are called {name}. Stage a folder above them.")
     return sources
-
-
-def absolute(path: str) -> str:
-    # The shell leaves a ~ alone after `=`, and so does a flag file.
-    return os.path.abspath(os.path.expanduser(path))

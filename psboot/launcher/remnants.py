@@ -3,21 +3,12 @@
 import os
 import shutil
 
+from psboot.backends.local import local_agents
 from psboot.base import procfs
 from psboot.runs.folder import RunFolder
-from psboot.runs.ownership import owner_of
 from psboot.slurm import site
 from psboot.slurm.jobs import Claim, Job
-
-
-def local_agents(submission: str) -> list[procfs.ProcessId]:
-    """Return the submission's agents on this machine."""
-
-    def is_agent(pid: int) -> bool:
-        words = procfs.arguments(pid)
-        return words[1:5] == ["-m", "psboot", "--role", "node"] and submission in words
-
-    return [found.id for found in procfs.everyone() if is_agent(found.pid)]
+from psboot.spec.submission import owner_of
 
 
 def remnants(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]:

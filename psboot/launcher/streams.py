@@ -7,7 +7,7 @@ import selectors
 import signal
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _F_SETPIPE_SZ, _F_GETPIPE_SZ = 1031, 1032
 _PIPE_BYTES = 1024 * 1024
@@ -68,9 +68,12 @@ class Streams:
 class Signals:
     """Keeps signals for the main loop, since a handler can interrupt anything."""
 
-    def __init__(self, numbers: Iterable[int]) -> None:
-        self.descriptor, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer)
+    def __init__(self) -> None:
+        self.descriptor, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._earlier: dict[int, Any] = {}
+
+    def catch(self, numbers: Iterable[int]) -> None:
+        signal.set_wakeup_fd(self._writer)
         self._earlier = {number: signal.getsignal(number) for number in numbers}
         for number in self._earlier:
             # Under nohup, a hang-up stays ignored.

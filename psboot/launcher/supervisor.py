@@ -9,15 +9,14 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from typing import Protocol
 
-from psboot.backends.agent_processes import Agents
+from psboot.backends.agent_processes import AgentProcesses
+from psboot.backends.slurm import claim_of
 from psboot.base.pauses import PauseDetector
 from psboot.base.text import exit_words
 from psboot.coordinator.blame import agent_ended, node_failure
-from psboot.launcher.run import claim_of
 from psboot.launcher.streams import Line, Signals, Streams
-from psboot.plan.layout import local_node_name
 from psboot.protocol import events
 from psboot.protocol.agent_lines import NOTE_PREFIX, AgentLine, parse_agent_line
 from psboot.protocol.messages import AgentGone, Credit, Interrupt
@@ -39,22 +38,32 @@ _WAKING_SECONDS = 5
 _LOG_SECONDS = 5
 
 
+class Viewer(Protocol):
+    """Shows a run to somebody. None of this may block."""
+
+    def observe(self, view: RunView, record: events.Record) -> None: ...
+
+    def refresh(self, view: RunView) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+
 class Supervisor:
-    """Call `step` while `running`, then `conclusion`. `observe` sees every record."""
+    """Follows one launch. Call `step` while `running`, and then `conclusion`."""
 
     def __init__(
         self,
         settings: Settings,
         folder: RunFolder,
-        agents: Agents,
+        agents: AgentProcesses,
         signals: Signals,
-        observe: Callable[[RunView, events.Record], object],
+        viewer: Viewer,
     ) -> None:
         self._log = EventLog(folder, settings.submission)
         self.view = RunView(self._log.read())
         self.agents = agents
         self._settings = settings
-        self._observe = observe
+        self.viewer = viewer
         self._streams = Streams(agents.processes)
         self._streams.wake_on(signals.descriptor)
         self._output: deque[str] = deque(maxlen=20)
@@ -86,16 +95,15 @@ class Supervisor:
         self._write(record.line())
         self._apply(record)
 
-    def finish_log(self) -> str | None:
-        """Write what could not be written so far. Returns the problem if it still cannot."""
+    def finish_log(self) -> None:
+        """Write what could not be written so far. If that still fails, say so."""
         deadline = time.monotonic() + _LOG_SECONDS
         while (error := self._write()) and os.path.isdir(self._settings.run_dir):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.2)
-        if error is None:
-            return None
-        return f"the end of this run could not be recorded ({error.strerror}), so `status` lacks it"
+        if error:
+            self.viewer.say(f"the end of this run could not be recorded: {error.strerror}")
 
     def stop(self, why: events.Interrupted) -> None:
         """Begin an orderly stop."""
@@ -109,7 +117,7 @@ class Supervisor:
 
     def step(self) -> None:
         lines = list(self._streams.read(_STEP_SECONDS))
-        if seconds := self._pauses.seconds_to_excuse(time.monotonic()):
+        if seconds := self._pauses.extension(time.monotonic()):
             self._expect_word_by += seconds
             self._end_at += seconds
             self._abandon_at += seconds
@@ -176,13 +184,13 @@ class Supervisor:
 
     def _apply(self, record: events.Record) -> None:
         self.view.apply(record)
-        self._observe(self.view, record)
+        self.viewer.observe(self.view, record)
 
     def _read(self, line: Line) -> None:
         if line.text is None:
-            if self.agents.is_local:
+            if node := self.agents.node_of(line.source):
                 fate = "it " + exit_words(self.agents.processes[line.source].wait())
-                self._agent_ended(line.source, local_node_name(line.source), fate)
+                self._agent_ended(line.source, node, fate)
         elif not line.is_stderr and (record := events.Record.parse(line.text)):
             self._read_record(record)
         elif not line.is_stderr and line.text.startswith(b'{"time":'):

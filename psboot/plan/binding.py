@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from psboot.plan.layout import Slot
 
 _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-@dataclass(frozen=True)
-class Topology:
+class Topology(Struct, frozen=True):
     """A node as the job may use it."""
 
     allowed: frozenset[int]
@@ -18,8 +18,7 @@ class Topology:
     gpu_cpus: Mapping[str, frozenset[int]]
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(Struct, frozen=True):
     """One slot's place. No CPUs means unbound."""
 
     threads: int

@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from psboot.base.errors import UsageError
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan import placeholders
 from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import PS, WORKER
 from psboot.plan.tasks import Context
-from psboot.runs.folder import RunFolder
+from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
 # Linux refuses one argument or variable of this many bytes (MAX_ARG_STRLEN).
@@ -18,8 +20,7 @@ ARGUMENT_LIMIT = 128 * 1024
 CLUSTER_FLAGS = ("job_name", "task", "ps_tasks", "ps_hosts", "worker_hosts", "train_dir")
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     """What to execute. `variables` go on top of the inherited environment."""
 
     argv: tuple[str, ...]
@@ -29,17 +30,17 @@ class Command:
 
 
 def task_command(settings: Settings, context: Context, inherited: Mapping[str, str]) -> Command:
-    """Build a task's command. Raises UsageError if Linux could not start it."""
+    """Build a task's command. Raises Refused if Linux could not start it."""
     framework, task = framework_of(settings), context.task
-    told = _told(settings, context)
+    role, told = framework.role_of(task), _told(settings, context)
     values = {
         **told,
-        "ps_hosts": ",".join(context.cluster.of("ps")),
-        "worker_hosts": ",".join(context.cluster.of("worker")),
+        "ps_hosts": ",".join(context.cluster.of(PS)),
+        "worker_hosts": ",".join(context.cluster.of(WORKER)),
         **{f"sweep.{name}": value for name, value in task.parameters.items()},
     }
-    placed = placeholders.names_in(settings.command)
-    argv = [placeholders.fill(word, values) for word in settings.command]
+    placed = placeholders.names_in(role.command(settings))
+    argv = [placeholders.fill(word, values) for word in role.command(settings)]
     argv += settings.trainer_flags
     argv += [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
     argv = [_staged(word, settings, context.stage_dir) for word in argv]
@@ -54,7 +55,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         **framework.environment(settings, context),
     }
     files = {}
-    if task.role == "trial":
+    if role.is_queued:
         files[os.path.join(told["train_dir"], "params.json")] = json.dumps(task.parameters) + "\n"
     if framework.takes_cluster_flags and settings.append_flags:
         flags = _cluster_flags(values)
@@ -70,15 +71,15 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
 
 
 def _told(settings: Settings, context: Context) -> dict[str, str]:
-    task, folder = context.task, RunFolder(settings.run_dir)
-    is_trial = task.role == "trial"
+    task, folder = context.task, RunPaths(settings.run_dir)
+    is_trial = framework_of(settings).role_of(task).is_queued
     values = {
         "role": task.role,
         "task": task.index,
         "rank": task.rank,
         "local_rank": task.local_rank,
-        "num_workers": 1 if is_trial else len(context.cluster.of("worker")),
-        "num_ps": len(context.cluster.of("ps")),
+        "num_workers": 1 if is_trial else len(context.cluster.of(WORKER)),
+        "num_ps": len(context.cluster.of(PS)),
         "node": task.node,
         "address": task.address,
         "gpu": ",".join(task.gpus),
@@ -142,8 +143,8 @@ def _check_sizes(argv: list[str], variables: Mapping[str, str], context: Context
     long = [name for name, value in variables.items() if _too_long(f"{name}={value}")]
     long += [f"the argument {word[:30]}..." for word in argv if _too_long(word)]
     if long:
-        raise UsageError(
-            f"with {counted(len(context.cluster.of('worker')), 'worker')}, {long[0]} passes "
+        raise Refused(
+            f"with {counted(len(context.cluster.of(WORKER)), 'worker')}, {long[0]} passes "
             "Linux's limit of 128 KiB for one argument or variable. Use fewer workers "
             "(--gpus_per_worker), or tf_ps with --append_flags, which switches to a flag file."
         )

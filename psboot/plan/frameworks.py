@@ -1,10 +1,13 @@
-"""What differs between frameworks: roles, environment and the done rule."""
+"""What differs between frameworks: their roles, and the environment that their tasks get."""
 
+import enum
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from psboot.plan.tasks import Context
+from msgspec import Struct
+
+from psboot.plan.roles import CHIEF, PS, SERVING_WORKER, TRIAL, WORKER, Role
+from psboot.plan.tasks import Context, Task
 from psboot.spec.settings import Settings
 
 
@@ -15,7 +18,7 @@ def _tf_config(_: Settings, context: Context) -> dict[str, str]:
 
 
 def _torchrun(settings: Settings, context: Context) -> dict[str, str]:
-    task, workers = context.task, context.cluster.of("worker")
+    task, workers = context.task, context.cluster.of(WORKER)
     host, _, port = workers[0].rpartition(":")
     # Each worker's first GPU stands at its local rank, so that set_device(LOCAL_RANK) picks it.
     visible = [gpu for position in zip(*context.node_workers, strict=True) for gpu in position]
@@ -46,43 +49,66 @@ def _nothing(_settings: Settings, _context: Context) -> dict[str, str]:
     return {}
 
 
-@dataclass(frozen=True)
-class Framework:
+class Schedule(enum.Enum):
+    """How a framework's tasks are run. The coordinator has a policy for each."""
+
+    TOGETHER = enum.auto()
+    QUEUED = enum.auto()
+
+
+class Framework(Struct, frozen=True):
     """One entry of `--framework`."""
 
+    # In the order of their slots on a node. Exactly one drives.
+    roles: tuple[Role, ...]
     environment: Callable[[Settings, Context], dict[str, str]] = _nothing
-    # The run is done when all tasks of this role exit 0. The other roles serve them.
-    driver: str = "worker"
-    has_ps: bool = False
+    # Its tasks have servers that can be asked whether they are ready.
     can_hold_chief: bool = False
     takes_cluster_flags: bool = False
     can_share_gpus: bool = True
     fresh_ports_on_restart: bool = False
+    # Variables that the user's own overrule.
     defaults: tuple[tuple[str, str], ...] = ()
 
     @property
+    def driver(self) -> Role:
+        return next(role for role in self.roles if role.drives)
+
+    @property
     def chief(self) -> str:
-        return f"{self.driver}-0"
+        return self.driver.task_name(0)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.QUEUED if self.driver.is_queued else Schedule.TOGETHER
+
+    @property
+    def has_ps(self) -> bool:
+        return PS in self.roles
 
     @property
     def uses_tf_config(self) -> bool:
         return self.environment is _tf_config
 
+    def role_of(self, task: Task) -> Role:
+        return next(role for role in self.roles if role.name == task.role)
+
 
 FRAMEWORKS = {
-    "tf_ps": Framework(_tf_config, has_ps=True, can_hold_chief=True, takes_cluster_flags=True),
-    "tf_coordinator": Framework(_tf_config, driver="chief", has_ps=True, can_hold_chief=True),
-    "tf_mirrored": Framework(_tf_config),
+    "tf_ps": Framework((PS, WORKER), _tf_config, can_hold_chief=True, takes_cluster_flags=True),
+    "tf_coordinator": Framework((PS, SERVING_WORKER, CHIEF), _tf_config, can_hold_chief=True),
+    "tf_mirrored": Framework((WORKER,), _tf_config),
     "torch": Framework(
+        (WORKER,),
         _torchrun,
         can_share_gpus=False,
         fresh_ports_on_restart=True,
         defaults=(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),),
     ),
-    "plain": Framework(),
+    "plain": Framework((WORKER,)),
 }
-_SWEEP = Framework(driver="trial")
+SWEEP = Framework((TRIAL,))
 
 
 def framework_of(settings: Settings) -> Framework:
-    return _SWEEP if settings.sweep else FRAMEWORKS[settings.framework]
+    return SWEEP if settings.sweep else FRAMEWORKS[settings.framework]

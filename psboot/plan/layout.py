@@ -2,28 +2,25 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from psboot.base.errors import UsageError
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import PortRange, Role
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.spec.settings import Settings
 
-FIRST_PS_PORT = 2220
-FIRST_WORKER_PORT = 2221
 
-
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """A place for one process on a node."""
 
-    role: str
+    role: Role
     gpus: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class PortWish:
+class PortWish(Struct, frozen=True):
     """The port that a slot wants; `flag` names the flag that made it exact."""
 
     port: int
@@ -32,15 +29,14 @@ class PortWish:
 
 def node_slots(settings: Settings, node_rank: int, gpus: Sequence[str]) -> list[Slot]:
     """Return a node's slots. Agent and coordinator both call this, and so agree."""
-    framework = framework_of(settings)
     shares = _gpu_shares(settings, tuple(gpus))
-    if settings.sweep:
-        return [Slot("trial", share) for share in shares * settings.jobs_per_gpu]
-    slots = [Slot("ps") for _ in range(node_rank, settings.num_ps, settings.num_nodes)]
-    slots += [Slot("worker", share) for share in shares]
-    if framework.driver == "chief" and node_rank == 0:
-        slots.append(Slot("chief"))
-    return slots
+    roles = framework_of(settings).roles
+    return [Slot(role, own) for role in roles for own in role.place(settings, node_rank, shares)]
+
+
+def ranked_gpus(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
+    """Return the GPUs of each worker on a node, by local rank."""
+    return tuple(slot.gpus for slot in slots if slot.role.is_ranked)
 
 
 def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -49,13 +45,13 @@ def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ..
     each = settings.gpus_per_worker or len(gpus)
     groups = [gpus[start : start + each] for start in range(0, len(gpus) - each + 1, each)]
     if not groups:
-        raise UsageError(
+        raise Refused(
             f"--gpus_per_worker is {each}, but a node has {counted(len(gpus), 'GPU')}. "
             "Lower it, or ask for more with --gres."
         )
     workers = settings.workers_per_node or len(groups)
     if workers > len(groups) and not framework_of(settings).can_share_gpus:
-        raise UsageError(
+        raise Refused(
             f"--workers_per_node {workers} would share {counted(len(gpus), 'GPU')}, and "
             f"{settings.framework} needs a GPU for each worker. Use at most {len(groups)}."
         )
@@ -64,19 +60,16 @@ def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ..
 
 def port_wishes(settings: Settings, node_rank: int, slots: Sequence[Slot]) -> list[PortWish]:
     """Return each slot's port. Nodes of the local backend share a host, so they count on."""
-    taken: Counter[bool] = Counter()
+    taken: Counter[PortRange] = Counter()
     for rank, gpus in enumerate(settings.local_gpus[:node_rank]):
-        taken.update(slot.role == "ps" for slot in node_slots(settings, rank, gpus))
+        taken.update(slot.role.ports for slot in node_slots(settings, rank, gpus))
     wishes = []
     for slot in slots:
-        is_ps = slot.role == "ps"
-        exact, first, flag = (
-            (settings.ps_port, FIRST_PS_PORT, "--ps_port")
-            if is_ps
-            else (settings.worker_port_min, FIRST_WORKER_PORT, "--worker_port_min")
-        )
-        wishes.append(PortWish((exact or first) + taken[is_ps], flag if exact else None))
-        taken[is_ps] += 1
+        ports = slot.role.ports
+        exact = getattr(settings, ports.option)
+        flag = f"--{ports.option}" if exact else None
+        wishes.append(PortWish((exact or ports.first) + taken[ports], flag))
+        taken[ports] += 1
     return wishes
 
 
@@ -87,25 +80,24 @@ def address(host: str, port: int) -> str:
 def place_tasks(settings: Settings, reports: Sequence[NodeReport]) -> list[Task]:
     """Return a task for every slot of every node, given the reports in Slurm's host order."""
     tasks = []
-    in_run: Counter[str] = Counter()
+    in_run: Counter[Role] = Counter()
     for node_rank, report in enumerate(reports):
-        on_node: Counter[str] = Counter()
+        on_node: Counter[Role] = Counter()
         for position, slot in enumerate(node_slots(settings, node_rank, report.gpus)):
             index = in_run[slot.role]
-            if slot.role == "ps":
-                index = node_rank + on_node["ps"] * settings.num_nodes
-            is_worker = slot.role == "worker"
+            if slot.role.is_round_robin:
+                index = node_rank + on_node[slot.role] * settings.num_nodes
             tasks.append(
                 Task(
-                    slot.role,
+                    slot.role.name,
                     index,
                     report.name,
                     node_rank,
                     position,
                     address(report.host, report.ports[position]),
                     slot.gpus,
-                    rank=index if is_worker else -1,
-                    local_rank=on_node["worker"] if is_worker else -1,
+                    rank=index if slot.role.is_ranked else -1,
+                    local_rank=on_node[slot.role] if slot.role.is_ranked else -1,
                 )
             )
             in_run[slot.role] += 1
@@ -132,8 +124,8 @@ def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> list[
             while not wish.flag and port in ports:
                 port += 1
             ports[position] = port
-        name = local_node_name(rank) if settings.backend == "local" else f"node{rank}"
-        host = "127.0.0.1" if settings.backend == "local" else name + settings.host_suffix
+        name = local_node_name(rank) if settings.is_local else f"node{rank}"
+        host = "127.0.0.1" if settings.is_local else name + settings.host_suffix
         reports.append(NodeReport(name, host, tuple(node_gpus), tuple(ports)))
     return reports
 
@@ -144,12 +136,19 @@ def local_node_name(rank: int) -> str:
 
 def _check_exact_ports(ports: list[int]) -> None:
     if ports and max(ports) > 65535:
-        raise UsageError(
+        raise Refused(
             f"the tasks would need port {max(ports)}, above 65535. "
             "Lower --worker_port_min or --ps_port."
         )
     for port, uses in Counter(ports).items():
         if uses > 1:
-            raise UsageError(
+            raise Refused(
                 f"--ps_port and --worker_port_min both need port {port}. Move them further apart."
             )
+
+
+def expected_gpus(settings: Settings, count: int | None) -> list[list[str]]:
+    """Return each node's GPUs. Where only the nodes will know, assume enough for each worker."""
+    if count is None:
+        count = (settings.gpus_per_worker or 1) * (settings.workers_per_node or 1)
+    return [[str(gpu) for gpu in range(count)]] * settings.num_nodes

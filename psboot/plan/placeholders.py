@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from psboot.base.errors import UsageError, suggestion
+from psboot.base.errors import Refused, suggestion
 
 _PLACEHOLDER = re.compile(r"\{psboot\.([^{}]*)\}")
 _SHARE = re.compile(r"share:([0-9]{1,18})")
@@ -21,7 +21,7 @@ def fill(word: str, values: Mapping[str, str]) -> str:
         if share := _SHARE.fullmatch(name):
             return str(int(share[1]) // int(values["num_workers"]))
         if name not in values:
-            raise UsageError(
+            raise Refused(
                 f"unknown placeholder {match[0]}.{suggestion(name, values, 'psboot.')} "
                 f"The names are: {', '.join(values)}, share:N."
             )

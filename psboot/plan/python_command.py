@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _INTERPRETER = re.compile(r"python[0-9.]*")
 _PLAIN_OPTIONS = re.compile(r"-[bBdEIOPqsSuv]+|-[XW].+")
 
 
-@dataclass(frozen=True)
-class PythonCommand:
+class PythonCommand(Struct, frozen=True):
     """`interpreter` includes its options. `kind` is "-m", "-c" or "script"."""
 
     interpreter: tuple[str, ...]

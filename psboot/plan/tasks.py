@@ -1,10 +1,12 @@
 """The values that a plan is made of."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
+
+from psboot.base.codec import Tagged
+from psboot.plan.roles import Role
 
 
-@dataclass(frozen=True)
-class NodeReport:
+class NodeReport(Struct, frozen=True):
     """What an agent found on its node."""
 
     name: str
@@ -13,8 +15,7 @@ class NodeReport:
     ports: tuple[int, ...]  # One for each slot, in slot order.
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(Struct, frozen=True):
     """One process to start."""
 
     role: str
@@ -26,26 +27,28 @@ class Task:
     gpus: tuple[str, ...] = ()
     rank: int = -1
     local_rank: int = -1
-    parameters: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, str] = {}
 
     @property
     def name(self) -> str:
         return f"{self.role}-{self.index}"
 
+    @property
+    def parameter_words(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.parameters.items())
 
-@dataclass(frozen=True)
-class Cluster:
+
+class Cluster(Tagged):
     """The addresses of all tasks, the same on every node."""
 
     hosts: dict[str, tuple[str, ...]]
     num_nodes: int
 
-    def of(self, role: str) -> tuple[str, ...]:
-        return self.hosts.get(role, ())
+    def of(self, role: Role) -> tuple[str, ...]:
+        return self.hosts.get(role.name, ())
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(Struct, frozen=True):
     """One task's start, as its agent sees it."""
 
     task: Task

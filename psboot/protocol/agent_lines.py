@@ -1,9 +1,7 @@
 """The lines that an agent prints on stderr, for whoever started it."""
 
 import re
-from typing import Literal, NamedTuple
-
-from psboot.agent.identity import Identity
+from typing import NamedTuple
 
 _LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) (\S*) (\S*)")
 NOTE_PREFIX = "psboot-agent note "
@@ -19,10 +17,8 @@ class AgentLine(NamedTuple):
     job_id: str
     step: str
 
-
-def agent_line(word: Literal["hello", "bye"], who: Identity) -> bytes:
-    place = f"{who.rank} {who.name} {who.names[0]}"
-    return f"psboot-agent {word} {place} {who.job_id} {who.step}\n".encode()
+    def encode(self) -> bytes:
+        return f"psboot-agent {' '.join(map(str, self))}\n".encode()
 
 
 def note_line(text: str) -> bytes:

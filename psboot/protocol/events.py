@@ -1,33 +1,42 @@
 """What can happen in a run. Class and field names are the format of meta/events.jsonl."""
 
-import json
 import os
 import time
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from msgspec import Struct, field
+
 from psboot.base import codec, procfs
+from psboot.base.codec import Tagged
 from psboot.plan.tasks import Task
 
 
-@dataclass
-class Failure:
+class Failure(Struct):
     """A root cause. `role` and `task` are None where a node or the set-up is to blame."""
 
     kind: Literal["task", "hang", "node", "setup"]
+    """What sort of thing is to blame."""
     reason: str
+    """One line, for people."""
     node: str | None = None
+    """Where it happened."""
     role: str | None = None
+    """The role of the task to blame."""
     task: int | None = None
+    """That task's index within its role."""
     exit_code: int | None = None
+    """Negative for a signal."""
     last_lines: tuple[str, ...] = ()
+    """The end of its output."""
     log: str | None = None
+    """The path of its log."""
     hint: str | None = None
+    """What to try."""
     followers: int = 0
+    """How many other tasks failed as a result."""
 
 
-@dataclass
-class Process:
+class Process(Struct):
     """A process, told apart from a later one with the same id."""
 
     host: str
@@ -36,8 +45,12 @@ class Process:
 
     @classmethod
     def current(cls) -> "Process":
-        found = procfs.stat(os.getpid())
-        return cls(os.uname().nodename, os.getpid(), found.started if found else 0)
+        return cls.of(os.getpid())
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        found = procfs.stat(pid)
+        return cls(os.uname().nodename, pid, found.started if found else 0)
 
     def runs_here(self) -> bool:
         return self.state_here() is not None
@@ -52,8 +65,7 @@ class Process:
         return procfs.ProcessId(self.pid, self.started)
 
 
-@dataclass
-class Submitted:
+class Submitted(Tagged):
     """A launcher accepted a command."""
 
     submission: str
@@ -69,8 +81,7 @@ class Submitted:
     uid: int | None = None
 
 
-@dataclass
-class Queued:
+class Queued(Tagged):
     """Slurm gave the run a job, which may be waiting for `reason`."""
 
     job_id: str
@@ -78,8 +89,7 @@ class Queued:
     reason: str = ""
 
 
-@dataclass
-class Launched:
+class Launched(Tagged):
     """A coordinator started. Each requeue is another launch."""
 
     nodes: tuple[str, ...]
@@ -89,16 +99,14 @@ class Launched:
     coordinator: Process
 
 
-@dataclass
-class NodeJoined:
+class NodeJoined(Tagged):
     """An agent reported in."""
 
     node: str
     gpus: int
 
 
-@dataclass
-class Staging:
+class Staging(Tagged):
     """A node has copied `done` of `total` bytes."""
 
     node: str
@@ -107,8 +115,7 @@ class Staging:
     finished: bool = False
 
 
-@dataclass
-class AttemptStarted:
+class AttemptStarted(Tagged):
     """All tasks were ordered to start, apart from the one that is `held`."""
 
     attempt: int
@@ -117,8 +124,7 @@ class AttemptStarted:
     skipped_trials: int = 0
 
 
-@dataclass
-class TrialAssigned:
+class TrialAssigned(Tagged):
     """A trial got a slot."""
 
     key: str
@@ -126,8 +132,7 @@ class TrialAssigned:
     attempt: int
 
 
-@dataclass
-class TaskStarted:
+class TaskStarted(Tagged):
     """A task's process exists."""
 
     task: str
@@ -135,16 +140,14 @@ class TaskStarted:
     pid: int
 
 
-@dataclass
-class TaskReady:
+class TaskReady(Tagged):
     """A task is ready, as `--ready` defines it."""
 
     task: str
     attempt: int
 
 
-@dataclass
-class Progress:
+class Progress(Tagged):
     """A task called `psboot.client.progress`. A total of 0 is unknown."""
 
     task: str
@@ -153,8 +156,7 @@ class Progress:
     total: int
 
 
-@dataclass
-class TaskEnded:
+class TaskEnded(Tagged):
     """A task's process is gone. Only trials carry a failure of their own."""
 
     task: str
@@ -163,8 +165,7 @@ class TaskEnded:
     failure: Failure | None = None
 
 
-@dataclass
-class GpuUse:
+class GpuUse(Struct):
     """One card's latest sample, and its totals since the agent started."""
 
     node: str
@@ -179,30 +180,26 @@ class GpuUse:
     lost: bool = False
 
 
-@dataclass
-class GpuReport:
+class GpuReport(Tagged):
     """The use of some cards. Sent live after each sample, and logged once at the end."""
 
     uses: tuple[GpuUse, ...]
 
 
-@dataclass
-class Note:
+class Note(Tagged):
     """Something the user should know."""
 
     text: str
 
 
-@dataclass
-class Restarting:
+class Restarting(Tagged):
     """An attempt failed, and another follows after `wait` seconds."""
 
     failure: Failure
     wait: float = 0
 
 
-@dataclass
-class Interrupted:
+class Interrupted(Tagged):
     """A stop from outside began: `state` is what the run will end as."""
 
     state: Literal["cancelled", "preempted", "timed_out", "failed"]
@@ -211,16 +208,14 @@ class Interrupted:
     node: str = ""
 
 
-@dataclass
-class Outcome:
+class Outcome(Tagged):
     """The coordinator's last word. Only Slurm can tell why a run was "interrupted"."""
 
     state: Literal["succeeded", "failed", "interrupted"]
     failure: Failure | None = None
 
 
-@dataclass
-class Requeued:
+class Requeued(Tagged):
     """The job is back in the queue. Only requeues that are `counted` use up --max_requeues."""
 
     reason: str
@@ -228,23 +223,20 @@ class Requeued:
     failure: Failure | None = None
 
 
-@dataclass
-class Ended:
+class Ended(Tagged):
     """The last event of a submission."""
 
     state: str
     failure: Failure | None = None
 
 
-@dataclass
-class Output:
+class Output(Tagged):
     """Output of the chief, sent live and never logged. An empty one is a sign of life."""
 
     text: str
 
 
-@dataclass
-class Unlogged:
+class Unlogged(Tagged):
     """Lines that the coordinator could not write to the log, sent live for the launcher to try."""
 
     lines: str
@@ -272,7 +264,6 @@ Event = (
     | Output
     | Unlogged
 )
-_EVENTS: dict[str, type[Event]] = codec.by_name(Event)
 
 
 class Record(NamedTuple):
@@ -295,10 +286,10 @@ class Record(NamedTuple):
     def parse(cls, line: bytes) -> "Record | None":
         """Return None for a torn line, or for an event that this release does not know."""
         try:
-            data = json.loads(line)
-            event = codec.decode(data, _EVENTS)
+            data = codec.parse(line)
+            event = codec.convert(data, Event)
             return cls(
                 float(data["time"]), str(data["launch"]), event, str(data.get("submission", ""))
             )
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (ValueError, KeyError, TypeError):
             return None

@@ -1,23 +1,20 @@
 """What agents, the coordinator and the launcher say to each other, beside plain events."""
 
-from dataclasses import dataclass
 from typing import Literal
 
-from psboot.base import codec
+from psboot.base.codec import Tagged
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.protocol.events import GpuReport, Note, Progress, Staging, TaskReady, TaskStarted
 
 
-@dataclass
-class Hello:
+class Hello(Tagged):
     """Opens every stream."""
 
     launch: str
     node: str
 
 
-@dataclass
-class Heartbeat:
+class Heartbeat(Tagged):
     """A sign of life. It names the tasks that had output or progress since the last one."""
 
     time: float
@@ -26,16 +23,14 @@ class Heartbeat:
     busy: tuple[str, ...] = ()
 
 
-@dataclass
-class Joined:
+class Joined(Tagged):
     """An agent's first message."""
 
     report: NodeReport
     time: float
 
 
-@dataclass
-class TaskExited:
+class TaskExited(Tagged):
     """A task is gone. `asked` means that it had been told to stop by then."""
 
     task: str
@@ -54,37 +49,32 @@ class TaskExited:
     left_processes: bool = False
 
 
-@dataclass
-class NodeFailed:
+class NodeFailed(Tagged):
     """The agent cannot do its part."""
 
     reason: str
 
 
-@dataclass
-class Interrupt:
+class Interrupt(Tagged):
     """Stop the run: in good order, or for "kill" at once."""
 
     cause: Literal["cancel", "signal", "kill"]
 
 
-@dataclass
-class Frozen:
+class Frozen(Tagged):
     """The node's tasks stand still."""
 
     attempt: int
 
 
-@dataclass
-class Cleared:
+class Cleared(Tagged):
     """No process of the attempt is left on the node. The next attempt uses `ports`."""
 
     attempt: int
     ports: tuple[int, ...]
 
 
-@dataclass
-class Start:
+class Start(Tagged):
     """Start these tasks; the one that is `held` only on Release."""
 
     attempt: int
@@ -92,66 +82,56 @@ class Start:
     held: str = ""
 
 
-@dataclass
-class Release:
+class Release(Tagged):
     """Start the held chief."""
 
 
-@dataclass
-class Stop:
+class Stop(Tagged):
     """Ask one driving task, or all, to stop, and kill them after the grace."""
 
     task: str = ""
 
 
-@dataclass
-class PassOn:
+class PassOn(Tagged):
     """Give the trainers a signal that the launcher got."""
 
     signal: int
 
 
-@dataclass
-class WatchWorkload:
+class WatchWorkload(Tagged):
     """From now on, say in each heartbeat which tasks compute."""
 
 
-@dataclass
-class Freeze:
+class Freeze(Tagged):
     """Make all tasks stand still for a Dump, and answer with Frozen."""
 
     attempt: int
 
 
-@dataclass
-class Dump:
+class Dump(Tagged):
     """Save the stacks of one hung task, or of all, and end them."""
 
     task: str = ""
 
 
-@dataclass
-class Clear:
+class Clear(Tagged):
     """Kill whatever is left, and answer with Cleared."""
 
     attempt: int
 
 
-@dataclass
-class Finish:
+class Finish(Tagged):
     """Clean up and exit."""
 
 
-@dataclass
-class AgentGone:
+class AgentGone(Tagged):
     """From the launcher: an agent's process has ended."""
 
     rank: int
     fate: str
 
 
-@dataclass
-class Credit:
+class Credit(Tagged):
     """From the launcher: it has room for the live stream up to this byte."""
 
     limit: int
@@ -175,7 +155,3 @@ Message = (
 )
 Order = Cluster | Start | Release | Stop | Freeze | Dump | Clear | PassOn | WatchWorkload | Finish
 Instruction = Interrupt | AgentGone | PassOn | Credit
-
-MESSAGES: dict[str, type[Message]] = codec.by_name(Message)
-ORDERS: dict[str, type[Order]] = codec.by_name(Order)
-INSTRUCTIONS: dict[str, type[Instruction]] = codec.by_name(Instruction)

@@ -1,14 +1,17 @@
 """How a run ended, from the coordinator's word and from what Slurm did."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from psboot.protocol.events import Ended, Failure
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
 
-EXIT_CODES = {"succeeded": 0, "cancelled": 130}
+
+def exit_status(state: str) -> int:
+    return {"succeeded": 0, "cancelled": 130}.get(state, 1)
 
 
 def needs_slurm(view: RunView) -> bool:

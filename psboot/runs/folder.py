@@ -1,37 +1,21 @@
-"""Where things are in a run folder, and its settings file."""
+"""A run folder on disk: its settings, its key, and finding it."""
 
 import contextlib
 import json
 import os
 import weakref
 
+from msgspec import to_builtins
+
 from psboot.base import codec
-from psboot.base.errors import UsageError, suggestion
+from psboot.base.errors import Refused, suggestion
 from psboot.plan.frameworks import FRAMEWORKS
-from psboot.runs.ownership import OWNER_FILE
+from psboot.spec.paths import RunPaths
 from psboot.spec.settings import FORMAT, Settings
 
 
-class RunFolder:
-    """The paths of one run. Those within it lead through `handle`, where there is one."""
-
-    def __init__(self, path: str, handle: int | None = None) -> None:
-        self.path = path
-        self.name = os.path.basename(path)
-        self._root = path = path if handle is None else f"/proc/self/fd/{handle}"
-        self.train = os.path.join(path, "train")
-        self.trials = os.path.join(path, "trials")
-        self.logs = os.path.join(path, "logs")
-        self.gpu = os.path.join(path, "gpu")
-        self.meta = os.path.join(path, "meta")
-        self.code = os.path.join(path, "code")
-        self.report = os.path.join(path, "report.html")
-        self.batch_log = os.path.join(self.logs, "batch.out")
-        self.settings = os.path.join(self.meta, "settings.json")
-        self.events = os.path.join(self.meta, "events.jsonl")
-        self.credentials = os.path.join(path, OWNER_FILE)
-        self.lock = os.path.join(self.meta, "lock")
-        self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+class RunFolder(RunPaths):
+    """Reads and writes the files that are psboot's own."""
 
     def pinned(self) -> "RunFolder":
         """Return paths that stay with this very folder, and never lead into a later namesake."""
@@ -39,21 +23,6 @@ class RunFolder:
         folder = RunFolder(self.path, handle)
         weakref.finalize(folder, os.close, handle).atexit = False
         return folder
-
-    def trial(self, number: int) -> str:
-        return os.path.join(self.trials, str(number))
-
-    def task_log(self, task: str) -> str:
-        return os.path.join(self.logs, f"{task}.log")
-
-    def stacks(self, task: str, attempt: int) -> str:
-        return os.path.join(self.logs, f"{task}.attempt{attempt}.stacks")
-
-    def agent_log(self, node: str, job_id: str, stream: str) -> str:
-        return os.path.join(self.logs, f"{self.name}_{node}_{job_id or 'local'}.{stream}")
-
-    def samples(self, node: str) -> str:
-        return os.path.join(self.gpu, f"{node}.jsonl")
 
     def exists(self) -> bool:
         return any(map(os.path.lexists, (self.settings, self.events, self.credentials)))
@@ -72,16 +41,16 @@ class RunFolder:
     def read_settings(self) -> Settings:
         try:
             with open(self.settings, "rb") as file:
-                data = json.load(file)
+                data = codec.parse(file.read())
             if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-                raise UsageError(
+                raise Refused(
                     f"{self.path} has format {data['format']}, and this psboot reads format "
                     f"{FORMAT}. Upgrade psboot."
                 )
-            settings = codec.build(Settings, data)
+            settings: Settings = codec.convert(data, Settings)
         except PermissionError as error:
-            raise UsageError(f"cannot read {self.settings}: {error.strerror}.") from None
-        except (OSError, ValueError, RecursionError) as error:
+            raise Refused(f"cannot read {self.settings}: {error.strerror}.") from None
+        except (OSError, ValueError) as error:
             raise DamagedRunError(
                 self, f"settings.json: {getattr(error, 'strerror', error)}"
             ) from None
@@ -92,10 +61,18 @@ class RunFolder:
         return settings
 
     def write_settings(self, settings: Settings) -> None:
-        write_atomically(self.settings, json.dumps(settings, default=vars, indent=1).encode())
+        write_atomically(self.settings, json.dumps(to_builtins(settings), indent=1).encode())
+
+    def write_key(self, submission: str, pem: bytes) -> None:
+        write_atomically(self.credentials, submission.encode() + b"\n" + pem, mode=0o600)
+
+    def read_key(self, submission: str) -> bytes | None:
+        """Return None while a network file system still shows an earlier submission's key."""
+        with open(self.credentials, "rb") as file:
+            return file.read() if file.readline().strip() == submission.encode() else None
 
 
-class DamagedRunError(UsageError):
+class DamagedRunError(Refused):
     """A run's `meta/` does not say what it should."""
 
     def __init__(self, folder: RunFolder, problem: str) -> None:
@@ -123,7 +100,7 @@ def runs_in(base_folder: str) -> list[RunFolder]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise UsageError(f"cannot list the runs in {base_folder}: {error.strerror}.") from None
+        raise Refused(f"cannot list the runs in {base_folder}: {error.strerror}.") from None
     folders = (RunFolder(os.path.abspath(os.path.join(base_folder, name))) for name in names)
     return [folder for folder in folders if folder.exists()]
 
@@ -134,7 +111,7 @@ def find_run(base_folder: str, name: str) -> RunFolder:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.listdir(folder.meta)  # "No such run" would be untrue of one that we may not read.
         near = suggestion(name, (run.name for run in runs_in(base_folder)))
-        raise UsageError(
+        raise Refused(
             f"there is no run {name!r} in {os.path.abspath(base_folder)}.{near} "
             "See `psboot list`, or give --base_folder."
         )

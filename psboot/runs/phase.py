@@ -1,9 +1,7 @@
 """One line on where a run stands and what it waits for."""
 
-from collections import Counter
-
-from psboot.base.text import counted, listed, size
-from psboot.plan.sweep import grid_size
+from psboot.base.text import listed, size
+from psboot.runs.progress import progress_of
 from psboot.runs.view import Launch, RunView
 from psboot.spec.settings import Settings
 
@@ -27,7 +25,7 @@ def phase(settings: Settings, view: RunView) -> str:
         )
     if view.interrupted:
         return f"stopping: {STOP_WORDS[view.interrupted.state]}"
-    return _before_tasks(settings, launch) or _with_tasks(settings, view)
+    return _before_tasks(settings, launch) or progress_of(settings).phase(view)
 
 
 def _before_tasks(settings: Settings, launch: Launch) -> str | None:
@@ -38,24 +36,6 @@ def _before_tasks(settings: Settings, launch: Launch) -> str | None:
     return None
 
 
-def _with_tasks(settings: Settings, view: RunView) -> str:
-    if settings.sweep:
-        states = trial_states(view)
-        done = ", ".join(
-            f"{states[state]:,} {state}" for state in ("running", "succeeded", "failed")
-        )
-        return f"{counted(grid_size(settings.sweep), 'trial')}: {done}"
-    tasks = view.tasks
-    if failed := [name for name, task in tasks.items() if task.state == "failed"]:
-        return f"stopping: {listed(failed, 2)} failed"
-    if view.state == "running":
-        return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
-    unready = [name for name, task in tasks.items() if task.state != "ready" and name != view.held]
-    if view.held and unready:
-        return f"holding {view.held}; waiting for {listed(unready, 2)} to be ready"
-    return "starting the tasks"
-
-
 def staging_progress(settings: Settings, launch: Launch) -> tuple[int, int] | None:
     """Return the bytes done and to do over all nodes, while staging is under way."""
     nodes = launch.staging.values()
@@ -63,11 +43,3 @@ def staging_progress(settings: Settings, launch: Launch) -> tuple[int, int] | No
         return None
     each = max((node.total for node in nodes), default=0)
     return sum(node.done for node in nodes), each * settings.num_nodes
-
-
-def trial_states(view: RunView) -> Counter[str]:
-    states = Counter(task.state for task in view.tasks.values())
-    states["running"] += states.pop("waiting", 0)  # Assigned, and about to start.
-    if view.launch:
-        states["succeeded"] += view.launch.skipped
-    return states

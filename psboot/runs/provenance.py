@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from psboot import __version__
+from psboot.base.version import VERSION
 from psboot.protocol.events import Process, Submitted
 from psboot.spec.settings import Settings
 
@@ -47,5 +47,5 @@ def installed_packages() -> dict[str, str]:
     return {
         **dict(sorted(packages.items())),
         "python": sys.version.split()[0],
-        "psboot": __version__,
+        "psboot": VERSION,
     }

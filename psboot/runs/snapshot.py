@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
-from psboot.base.errors import UsageError
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
 from psboot.runs.folder import RunFolder
 from psboot.runs.snapshot_copy import CodeFolder
 from psboot.spec.settings import Settings
@@ -18,9 +19,7 @@ class Snapshot:
 
     def __init__(self, folder: RunFolder) -> None:
         if not shutil.which("git"):
-            raise UsageError(
-                "--snapshot needs git, to follow .gitignore. Install it, or go without."
-            )
+            raise Refused("--snapshot needs git, to follow .gitignore. Install it, or go without.")
         self._folder = folder
         self._root = _git(".", "rev-parse", "--show-toplevel").rstrip("\n") or os.getcwd()
         self._files = list(self._list(self._root))
@@ -115,7 +114,5 @@ class Snapshot:
 def _git(folder: str, *arguments: str) -> str:
     done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
     if done.returncode and "ls-files" in arguments:
-        raise UsageError(
-            f"--snapshot: git cannot list {folder}: {os.fsdecode(done.stderr).strip()}"
-        )
+        raise Refused(f"--snapshot: git cannot list {folder}: {os.fsdecode(done.stderr).strip()}")
     return os.fsdecode(done.stdout)

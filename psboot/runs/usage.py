@@ -1,8 +1,9 @@
 """A run's GPU samples, boiled down to a size that does not depend on its length."""
 
 import bisect
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from psboot.runs.folder import RunFolder
 from psboot.runs.samples import parse_samples, sampled_nodes
@@ -12,14 +13,13 @@ IDLE_BELOW_PERCENT = 5
 BINS = 400
 
 
-@dataclass
-class CardUsage:
+class CardUsage(Struct):
     """One card's samples, by time bin."""
 
     name: str
-    utilization_sums: dict[int, float] = field(default_factory=dict)
-    utilization_counts: dict[int, int] = field(default_factory=dict)
-    peak_memory: dict[int, float] = field(default_factory=dict)
+    utilization_sums: dict[int, float] = {}
+    utilization_counts: dict[int, int] = {}
+    peak_memory: dict[int, float] = {}
     # When the last sample was taken, if the card was busy then.
     busy_since: float | None = None
 

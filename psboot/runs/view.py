@@ -1,8 +1,10 @@
 """The state of a run, as a fold over its events."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+from msgspec import Struct
+
+from psboot.plan.roles import TRIAL, Role, role_named
 from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Task
 from psboot.protocol import events
@@ -13,8 +15,7 @@ LIVE_STATES = ("pending", "starting", "running")
 _ACTIVE = ("running", "ready")
 
 
-@dataclass
-class TaskView:
+class TaskView(Struct):
     """One task in one attempt."""
 
     task: Task
@@ -27,12 +28,15 @@ class TaskView:
     failure: Failure | None = None
 
     @property
+    def role(self) -> Role:
+        return role_named(self.task.role)
+
+    @property
     def active(self) -> bool:
         return self.state in _ACTIVE
 
 
-@dataclass
-class Launch:
+class Launch(Struct):
     """One stay on the nodes."""
 
     name: str
@@ -41,9 +45,9 @@ class Launch:
     last_seen: float
     over: bool = False
     skipped: int = 0
-    gpu_counts: dict[str, int] = field(default_factory=dict)
-    staging: dict[str, events.Staging] = field(default_factory=dict)
-    gpus: dict[tuple[str, str], events.GpuUse] = field(default_factory=dict)
+    gpu_counts: dict[str, int] = {}
+    staging: dict[str, events.Staging] = {}
+    gpus: dict[tuple[str, str], events.GpuUse] = {}
     outcome: events.Outcome | None = None
 
 
@@ -54,6 +58,8 @@ class RunView:
         self.attempt = -1
         self.history: list[TaskView] = []
         self.launches: list[Launch] = []
+        # How each earlier submission ended, as far as that was recorded.
+        self.endings: dict[str, str] = {}
         self.trial_numbers: dict[str, int] = {}
         self.trials: dict[int, TaskView] = {}
         self._begin(None, 0)
@@ -86,11 +92,12 @@ class RunView:
 
     def all_tasks(self, settings: Settings) -> list[TaskView]:
         """Return the current attempt's tasks, or every trial of the grid."""
-        if not settings.sweep:
-            return list(self.tasks.values())
+        return self.all_trials(settings) or list(self.tasks.values())
+
+    def all_trials(self, settings: Settings) -> list[TaskView]:
         return [
             self.trials.get(trial.number)
-            or TaskView(Task("trial", trial.number, "", parameters=trial.parameters))
+            or TaskView(Task(TRIAL.name, trial.number, "", parameters=trial.parameters))
             for trial in trials_of(settings, self.trial_numbers)
         ]
 
@@ -116,6 +123,8 @@ class RunView:
     def _from_outside(self, event: events.Event, time: float) -> None:
         match event:
             case events.Submitted():
+                if self.submitted:
+                    self.endings[self.submitted.submission] = self.state
                 self._leave_nodes(self.updated_at)
                 self._begin(event, time)
             case events.Queued():

@@ -3,7 +3,8 @@
 import contextlib
 import re
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from psboot.slurm import hostlist
 from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
@@ -35,8 +36,7 @@ def tag(submission: str) -> str:
     return _TAG + submission
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """What tells a submission's job from another that has its id: ids come round again."""
 
     submission: str
@@ -49,8 +49,7 @@ class Claim:
     is_enclosing: bool = False
 
 
-@dataclass(frozen=True)
-class JobInfo:
+class JobInfo(Struct, frozen=True):
     """What Slurm says about a job."""
 
     state: str
@@ -73,8 +72,7 @@ class JobInfo:
         return self.state in WAITING_STATES
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     """A job, and its cluster where sbatch named one.
 
     Give a `claim` unless this process runs in the job. One that fails it counts as forgotten: it

@@ -4,12 +4,13 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from psboot.runs.folder import RunFolder
+from msgspec import Struct
+
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.jobs import tag
-from psboot.slurm.resources import Resources
+from psboot.slurm.resources import passed_on
+from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
 # These would redirect or garble the stream that carries live events.
@@ -20,12 +21,13 @@ _STREAM_VARIABLES = re.compile(
 _KEPT_FOR_NEW_JOB = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|TIME_FORMAT)")
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What to run. With `script`, `argv` is sbatch and reads it from stdin."""
 
     argv: tuple[str, ...]
     script: str = ""
+    # What running it does, for `--dry_run`.
+    effect: str = "submit"
 
     def test_only(self) -> list[str]:
         return [self.argv[0], "--test-only", *self.argv[1:]]
@@ -36,37 +38,35 @@ def role_command(settings: Settings, role: str) -> list[str]:
     return [settings.python, "-m", "psboot", "--role", role, *place]
 
 
-def srun_request(
-    settings: Settings, resources: Resources, program: Sequence[str], *, stdin: str = "0"
-) -> Request:
+def srun_request(settings: Settings, program: Sequence[str], *, stdin: str = "0") -> Request:
     """Run `program` once on each node, in a new job or in the allocation that we are in."""
     if not settings.in_allocation:
-        options = _job_options(settings, resources)
+        options = _job_options(settings)
     else:
-        cpus = resources.cpus_per_node
+        cpus = settings.cpus_per_node
         options = [*_shape(settings), f"--cpus-per-task={cpus}" if cpus else "--whole"]
-        options += _named(resources, "gres", "mem", "time") + list(resources.slurm_arg)
+        options += _named(settings, "gres", "mem", "time") + list(settings.slurm_arg)
     return Request(("srun", *_step_options(stdin), *options, *program))
 
 
-def sbatch_request(settings: Settings, resources: Resources) -> Request:
+def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
     step = ["srun", *_step_options("0"), *_shape(settings), "--whole"]
     script = (
         "#!/bin/bash\n"
         "trap '' USR1  # The time-limit signal may come before psboot listens for it.\n"
         f"exec {shlex.join(role_command(settings, 'batch'))} -- \\\n"
-        f"  {shlex.join([*step, *role_command(settings, 'node')])}\n"
+        f"  {shlex.join([*step, *program])}\n"
     )
-    limit = parse_duration(resources.time) if resources.time else None
+    limit = parse_duration(settings.time) if settings.time else None
     warning = min(math.ceil(warning_seconds(settings.warn_before, limit)), 65535)
     options = [
         "--parsable",
         "--requeue",
         "--open-mode=append",
-        f"--output={_literal_path(RunFolder(settings.run_dir).batch_log)}",
+        f"--output={_literal_path(RunPaths(settings.run_dir).batch_log)}",
         f"--signal=B:USR1@{warning}",
     ]
-    return Request(("sbatch", *options, *_job_options(settings, resources)), script)
+    return Request(("sbatch", *options, *_job_options(settings)), script)
 
 
 def _literal_path(path: str) -> str:
@@ -85,25 +85,25 @@ def _step_options(stdin: str) -> list[str]:
     return [f"--input={stdin}", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none"]
 
 
-def _job_options(settings: Settings, resources: Resources) -> list[str]:
+def _job_options(settings: Settings) -> list[str]:
     options = [*_shape(settings), f"--comment={tag(settings.submission)}"]
-    if resources.gres != "none":
-        options += _named(resources, "gres")
-    options += _named(resources, "partition", "account", "qos", "time", "constraint", "mem")
-    if resources.cpus_per_node:
-        options.append(f"--cpus-per-task={resources.cpus_per_node}")
-    if resources.exclusive:
+    if settings.gres != "none":
+        options += _named(settings, "gres")
+    options += _named(settings, "partition", "account", "qos", "time", "constraint", "mem")
+    if settings.cpus_per_node:
+        options.append(f"--cpus-per-task={settings.cpus_per_node}")
+    if settings.exclusive:
         options.append("--exclusive")
         if (
-            not resources.mem
-            and resources.passed_on("--mem", "--mem-per-cpu", "--mem-per-gpu") is None
+            not settings.mem
+            and passed_on(settings, "--mem", "--mem-per-cpu", "--mem-per-gpu") is None
         ):
             options.append("--mem=0")
-    return [*options, *resources.slurm_arg]
+    return [*options, *settings.slurm_arg]
 
 
-def _named(resources: Resources, *names: str) -> list[str]:
-    return [f"--{name}={value}" for name in names if (value := getattr(resources, name))]
+def _named(settings: Settings, *names: str) -> list[str]:
+    return [f"--{name}={value}" for name in names if (value := getattr(settings, name))]
 
 
 def client_environment(environ: Mapping[str, str], *, new_job: bool) -> dict[str, str]:

@@ -4,9 +4,10 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from psboot.slurm.commands import TIMEOUT, ask, fields
+from msgspec import Struct
+
+from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -16,8 +17,7 @@ _CONFIGURATIONS = (
 )
 
 
-@dataclass(frozen=True)
-class NodeKind:
+class NodeKind(Struct, frozen=True):
     """Nodes of one partition that look alike."""
 
     partition: str
@@ -43,6 +43,13 @@ def cluster_name() -> str:
     """Return the name of the cluster that this host belongs to."""
     match = re.search(r"^ClusterName *= *(\S+)", ask(["scontrol", "show", "config"]), re.MULTILINE)
     return match[1] if match else ""
+
+
+def cluster_name_if_known() -> str:
+    try:
+        return cluster_name()
+    except SlurmError:
+        return ""
 
 
 def node_kinds(cluster_options: Sequence[str] = ()) -> list[NodeKind]:

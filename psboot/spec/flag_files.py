@@ -1,12 +1,12 @@
 """Flag files, as people and their editors write them."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 
 COMMAND_LINE = "the command line"
 _FLAG_LINE = re.compile(r"(--?[\w.\-]+)(?:\s*=\s*|\s+|$)(.*)")
@@ -24,8 +24,8 @@ class Word(NamedTuple):
     def is_default(self) -> bool:
         return self.layer < 2
 
-    def error(self, problem: str) -> UsageError:
-        return UsageError(problem if self.source == COMMAND_LINE else f"{self.source}: {problem}")
+    def error(self, problem: str) -> Refused:
+        return Refused(problem if self.source == COMMAND_LINE else f"{self.source}: {problem}")
 
 
 def with_defaults(arguments: Sequence[str]) -> list[Word]:
@@ -59,8 +59,7 @@ def _expand(words: Sequence[Word], reading: tuple[str, ...]) -> Iterator[Word]:
 
 
 def _words(content: bytes, path: str, layer: int) -> list[Word]:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="replace")
     words = []
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), start=1):
         word = Word(raw.replace("\ufeff", "").strip(), f"{path}, line {number}", layer)
@@ -90,3 +89,9 @@ def _argument(line: Word) -> str:
             "Give each its own line, or put the value in quotes."
         )
     return f"{flag}={value}"
+
+
+def site_default(name: str, otherwise: str) -> str:
+    """Return the text that the default files give one flag."""
+    pairs = (word.text.partition("=") for word in with_defaults([]))
+    return [otherwise, *(value for flag, _, value in pairs if flag.lstrip("-") == name)][-1]

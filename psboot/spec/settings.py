@@ -1,73 +1,205 @@
-"""Everything that the nodes need to know about one submission."""
+"""Every option, declared once, and the checked settings that the nodes read.
 
-from dataclasses import dataclass
+A field with an `Option` is a flag, an API keyword and a Hydra field. It is also stored in
+meta/settings.json, so a new one needs a default, and an old one keeps its name and type.
+"""
+
+from typing import Annotated
+
+from msgspec import Struct
+
+from psboot.spec.grid import Axis, parse_axes
+from psboot.spec.kinds import (
+    COUNT_OR_ALL,
+    FOLDER,
+    MODULES,
+    NAMES,
+    READINESS,
+    SIGNAL,
+    SWITCH,
+    TEXT,
+    TEXT_OR_UNSET,
+    TEXTS,
+    Kind,
+    seconds,
+    whole,
+)
+from psboot.spec.options import Option
 
 FORMAT = 1
+_PORT = whole(1024, 65535)
+_AXES = Kind(str, list, collect=parse_axes)
 
 
-@dataclass(frozen=True)
-class Axis:
-    """One `--sweep NAME=V1,V2`."""
+class Resources(Struct, frozen=True, kw_only=True):
+    """The options that say what to ask Slurm for."""
 
-    name: str
-    values: tuple[str, ...]
+    num_nodes: Annotated[int, Option(whole(1, 100_000), "Nodes to run on.")] = 1
+    gres: Annotated[
+        str | None,
+        Option(TEXT_OR_UNSET, "Per node, as gpu:2 or none. Unset: the GPUs that every node has."),
+    ] = None
+    partition: Annotated[
+        str | None,
+        Option(TEXT_OR_UNSET, "Slurm partition. Unset: the default one, if it has GPUs."),
+    ] = None
+    account: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm account.")] = None
+    qos: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm quality of service.")] = None
+    time: Annotated[str | None, Option(TEXT_OR_UNSET, "Time limit, in Slurm's syntax.")] = None
+    constraint: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm node features.")] = None
+    mem: Annotated[str | None, Option(TEXT_OR_UNSET, "Memory per node, in Slurm's syntax.")] = None
+    cpus_per_node: Annotated[int | None, Option(whole(), "CPUs per node.")] = None
+    exclusive: Annotated[
+        bool, Option(SWITCH, "Take whole nodes, with all their CPUs and memory.")
+    ] = True
+    slurm_arg: Annotated[tuple[str, ...], Option(TEXTS, "Any other Slurm option, as is.")] = ()
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Checked flags, stored as meta/settings.json. A field added later needs a default."""
+class Predecessor(Struct, frozen=True):
+    """The submission that `--after` waits for."""
 
-    run_name: str
     run_dir: str
+    submission: str
+
+
+class Settings(Resources, frozen=True):
+    """One submission: its options, and what the launcher has worked out from them."""
+
+    run_name: Annotated[
+        str, Option(TEXT, "Job and folder name. Used again, it continues that run.")
+    ]
+    run_dir: str
+
+    # The run.
+    resume: Annotated[
+        bool, Option(SWITCH, "Continue a run although its command or trainer flags changed.")
+    ] = False
+    base_folder: Annotated[str, Option(TEXT, "Where run folders go; all nodes must share it.")] = (
+        "./runs"
+    )
+    backend: Annotated[str, Option(TEXT, "Where the nodes run.")] = "auto"
+    detach: Annotated[bool, Option(SWITCH, "Submit with sbatch, print the job id and return.")] = (
+        False
+    )
+    after: Annotated[
+        str | None, Option(TEXT_OR_UNSET, "With --detach: start when that run has succeeded.")
+    ] = None
+    dry_run: Annotated[bool, Option(SWITCH, "Print what would be submitted and started.")] = False
+    snapshot: Annotated[
+        bool, Option(SWITCH, "Run from a copy of the code taken at submission.")
+    ] = False
+    role: Annotated[str, Option(TEXT, "The launcher starts itself on each node as `node`.")] = (
+        "launcher"
+    )
+
+    # Tasks.
+    framework: Annotated[str, Option(TEXT, "Which tasks run, and what they are told.")] = "tf_ps"
+    num_ps: Annotated[
+        int, Option(whole(1, 10_000), "Parameter servers, round-robin from the first node.")
+    ] = 1
+    workers_per_node: Annotated[
+        int | None, Option(whole(1, 1024), "Unset: one per GPU, or 1 without GPUs.")
+    ] = None
+    gpus_per_worker: Annotated[
+        int | None, Option(COUNT_OR_ALL, "A number, or all for one process per node.")
+    ] = 1
+    ps_port: Annotated[int | None, Option(_PORT, "Exact first ps port. Unset: free from 2220.")] = (
+        None
+    )
+    worker_port_min: Annotated[
+        int | None, Option(_PORT, "Exact first worker port. Unset: free from 2221.")
+    ] = None
+    host_suffix: Annotated[
+        str, Option(TEXT, "Added to host names in the cluster spec, as -ib.")
+    ] = ""
+    network_interface: Annotated[str, Option(TEXT, "The interface for NCCL and gloo.")] = ""
+    flag_modules: Annotated[
+        tuple[str, ...],
+        Option(NAMES, "Python modules that define the trainer's absl flags.", is_derived=True),
+    ] = ()
+    append_flags: Annotated[bool, Option(SWITCH, "Under tf_ps, append the cluster flags.")] = True
+    synchronous: Annotated[
+        bool, Option(SWITCH, "Hold the chief until every other task is ready.")
+    ] = False
+    ready: Annotated[str, Option(READINESS, "What ready means: server, log:REGEX or notify.")] = (
+        "server"
+    )
+    ready_timeout: Annotated[
+        float, Option(seconds(), "Seconds for nodes to join, and for tasks to be ready.")
+    ] = 600
+    gpu_log_interval: Annotated[float, Option(seconds(), "Seconds between GPU samples.")] = 10
+    sweep: Annotated[
+        tuple[Axis, ...], Option(_AXES, "NAME=V1,V2: run the grid as trials over all GPUs.")
+    ] = ()
+    jobs_per_gpu: Annotated[int, Option(whole(1, 1024), "Trials that share a GPU.")] = 1
+
+    # Recovery.
+    max_restarts: Annotated[
+        int, Option(whole(0), "Restarts of all tasks inside the allocation.")
+    ] = 0
+    max_requeues: Annotated[
+        int,
+        Option(
+            whole(0), "With --detach: requeues after a time limit or lost node.", is_derived=True
+        ),
+    ] = 0
+    stop_signal: Annotated[str, Option(SIGNAL, "The signal that asks workers to stop.")] = "SIGTERM"
+    grace: Annotated[float, Option(seconds(0), "Seconds from the stop signal to SIGKILL.")] = 20
+    warn_before: Annotated[
+        float | None, Option(seconds(1), "With --detach: stop this long before the time limit.")
+    ] = None
+    node_timeout: Annotated[
+        float, Option(seconds(1), "Seconds of silence after which a node is lost.")
+    ] = 15
+    hang_timeout: Annotated[
+        float | None,
+        Option(
+            seconds(0, zero_is_off=True), "Seconds without output or progress that mean a hang."
+        ),
+    ] = None
+
+    # Tuning.
+    preload: Annotated[
+        tuple[str, ...],
+        Option(
+            MODULES,
+            "Modules that each node imports once, before forking its tasks.",
+            is_derived=True,
+        ),
+    ] = ()
+    bind: Annotated[bool, Option(SWITCH, "Bind each worker to its GPU's CPUs and memory node.")] = (
+        True
+    )
+    jemalloc: Annotated[bool, Option(SWITCH, "Preload jemalloc in the tasks.")] = False
+    stage: Annotated[
+        tuple[str, ...], Option(TEXTS, "A file or folder to copy to each node's own disk.")
+    ] = ()
+    stage_dir: Annotated[
+        str, Option(FOLDER, "Where --stage copies go. Unset: the node's temp folder.")
+    ] = ""
+    base_seed: Annotated[
+        int, Option(whole(0), "A worker's seed is (base_seed + rank) * seed_stride.")
+    ] = 0
+    seed_stride: Annotated[int, Option(whole(0), "See --base_seed.")] = 1
+
+    # Worked out by the launcher.
     submission: str = ""
     format: int = FORMAT
-    backend: str = "local"
-    detach: bool = False
     in_allocation: bool = False
     # The CUDA_VISIBLE_DEVICES entries of each node of the local backend.
     local_gpus: tuple[tuple[str, ...], ...] = ()
     use_gpus: bool = True
-
     python: str = "python"
     work_dir: str = "."
     # The command and trainer flags as typed, to compare when a run is continued.
     given: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     trainer_flags: tuple[str, ...] = ()
-    append_flags: bool = True
-    framework: str = "tf_ps"
+    predecessor: Predecessor | None = None
 
-    num_nodes: int = 1
-    num_ps: int = 1
-    workers_per_node: int | None = None
-    gpus_per_worker: int | None = 1  # None is `all`.
-    ps_port: int | None = None
-    worker_port_min: int | None = None
-    host_suffix: str = ""
-    network_interface: str = ""
-
-    synchronous: bool = False
-    ready: str = "server"
-    ready_timeout: float = 600
-    gpu_log_interval: float = 10
-
-    max_restarts: int = 0
-    max_requeues: int = 0
-    stop_signal: str = "SIGTERM"
-    grace: float = 20
-    warn_before: float | None = None
-    node_timeout: float = 15
-    hang_timeout: float | None = None
-
-    bind: bool = True
-    jemalloc: bool = False
-    stage: tuple[str, ...] = ()
-    stage_dir: str = ""
-    base_seed: int = 0
-    seed_stride: int = 1
-    preload: tuple[str, ...] = ()
-    sweep: tuple[Axis, ...] = ()
-    jobs_per_gpu: int = 1
+    @property
+    def is_local(self) -> bool:
+        return self.backend == "local"
 
     @property
     def heartbeat_interval(self) -> float:

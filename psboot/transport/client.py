@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import time
 from collections.abc import Callable, Sequence
 
@@ -26,7 +25,7 @@ CHANNEL_OPTIONS = (
 _NEXT_PORT_SECONDS = 0.3
 
 
-class Link:
+class Client:
     """Carries messages up and orders down, and loses none when a connection drops."""
 
     def __init__(
@@ -110,7 +109,7 @@ class Link:
             while isinstance(frame := await call.read(), bytes):
                 self.connected, self.last_heard = True, time.monotonic()
                 if payload := self._mailbox.accept(frame):
-                    self._on_order(codec.decode(json.loads(payload), messages.ORDERS))
+                    self._on_order(codec.decode(payload, messages.Order))
         finally:
             writer.cancel()
 

@@ -1,7 +1,5 @@
 """The key that a run's agents show each other."""
 
-from psboot.runs.folder import RunFolder, write_atomically
-
 # The name in the certificate. It is the key that is checked, not where a node stands.
 SUBJECT = "psboot"
 _CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
@@ -32,16 +30,6 @@ def generate() -> bytes:
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     return private + certificate.public_bytes(pem)
-
-
-def store(folder: RunFolder, submission: str, pem: bytes) -> None:
-    write_atomically(folder.credentials, submission.encode() + b"\n" + pem, mode=0o600)
-
-
-def load(folder: RunFolder, submission: str) -> bytes | None:
-    """Return None while a network file system still shows an earlier submission's key."""
-    with open(folder.credentials, "rb") as file:
-        return file.read() if file.readline().strip() == submission.encode() else None
 
 
 def split(pem: bytes) -> tuple[bytes, bytes]:

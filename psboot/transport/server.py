@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import grpc
 
-from psboot.agent.hardware.ports import is_free
 from psboot.base import codec
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
+from psboot.base.ports import is_free
 from psboot.protocol import messages
 from psboot.transport import credentials, wire
 
@@ -48,7 +47,7 @@ class Server:
                 self._server.add_secure_port(f"{host}:{port}", tls)
                 await self._server.start()
                 return port
-        raise UsageError(f"the coordinator's ports {ports} are all taken. Submit the run again.")
+        raise Refused(f"the coordinator's ports {ports} are all taken. Submit the run again.")
 
     def send(self, nodes: Sequence[str], order: messages.Order) -> None:
         payload = codec.encode(order)
@@ -79,7 +78,7 @@ class Server:
             async for frame in frames:
                 try:
                     payload = mailbox.accept(frame)
-                    message = _parse(payload) if payload else None
+                    message = codec.decode(payload, messages.Message) if payload else None
                 except ValueError:
                     async with writing:  # gRPC cannot abort a call in the middle of a write.
                         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "malformed message")
@@ -96,17 +95,10 @@ class Server:
 
     def _identify(self, frame: bytes) -> str | None:
         with contextlib.suppress(ValueError):
-            match _parse(wire.split_frame(frame)[2]):
+            match codec.decode(wire.split_frame(frame)[2], messages.Message):
                 case messages.Hello(self._launch, node) if node in self._mailboxes:
                     return node
         return None
-
-
-def _parse(payload: bytes) -> messages.Message:
-    try:
-        return codec.decode(json.loads(payload), messages.MESSAGES)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
 
 
 async def _write(

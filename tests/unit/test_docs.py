@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from psboot.cli.definitions import FlagSet, launcher_flags
-from psboot.cli.invocation import VERBS
+from psboot.cli.names import VERBS
+from psboot.spec.options import options_of
+from psboot.spec.settings import Settings
 from tests.lab.hosts import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -23,27 +24,26 @@ def assert_documented(heading, values):
     rows = documented(heading)
     assert sorted(rows) == sorted(values)
     for name, said in rows.items():
-        default = values[name].default
-        if default == []:
+        option = values[name]
+        if option.kind.collect:
             assert said == "repeatable", name
-        elif default is None:
+        elif option.is_derived or option.default in (None, ""):
             assert "`" not in said, name
         else:
-            assert said.lower() == f"`{str(default).removesuffix('.0')}`".lower(), name
+            assert option.kind.parse(re.fullmatch("`(.*)`", said)[1]) == option.default, name
 
 
 def test_the_launchers_flags():
-    assert_documented("## psboot", launcher_flags().values)
+    assert_documented("## psboot", options_of(Settings))
 
 
 @pytest.mark.parametrize("name", VERBS)
 def test_a_verbs_flags(name):
-    own = FlagSet()
-    importlib.import_module(f"psboot.cli.verbs.{name}").VERB.add_flags(own)
+    options = importlib.import_module(f"psboot.cli.verbs.{name}").VERB.options
     if name == "doctor":
-        assert set(own.values) == {*documented("### Slurm"), "backend", "host_suffix"}
+        assert set(options) == {*documented("### Slurm"), "backend", "host_suffix"}
     else:
-        assert_documented(f"## psboot {name}", own.values)
+        assert_documented(f"## psboot {name}", options)
 
 
 def test_the_readme_lists_every_page():

@@ -3,32 +3,9 @@
 import socket
 from collections.abc import Sequence
 
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
+from psboot.base.ports import hold
 from psboot.plan.layout import PortWish
-
-
-def _bind(port: int, *, despite_time_wait: bool = False) -> socket.socket | None:
-    try:
-        holder = socket.socket(socket.AF_INET6)
-        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    except OSError:
-        holder = socket.socket(socket.AF_INET)
-    try:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, despite_time_wait)
-        holder.bind(("", port))
-    except OSError:
-        holder.close()
-        return None
-    # From here on a server that sets SO_REUSEADDR may bind too, as long as we do not listen.
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return holder
-
-
-def is_free(port: int) -> bool:
-    holder = _bind(port)
-    if holder:
-        holder.close()
-    return holder is not None
 
 
 class Ports:
@@ -47,7 +24,7 @@ class Ports:
 
     def _take_exact(self, wish: PortWish) -> int:
         if not self._take(wish.port, despite_time_wait=True):
-            raise UsageError(
+            raise Refused(
                 f"port {wish.port} is in use. Choose another {wish.flag}, or leave it unset."
             )
         return wish.port
@@ -56,14 +33,14 @@ class Ports:
         for port in range(first, 65536):
             if self._take(port):
                 return port
-        raise UsageError(f"no port from {first} up is free")
+        raise Refused(f"no port from {first} up is free")
 
     def _take(self, port: int, *, despite_time_wait: bool = False) -> bool:
         # A lenient bind succeeds beside another agent's holder, so agents also claim a name.
         claim = socket.socket(socket.AF_UNIX)
         try:
             claim.bind(f"\0psboot-port-{port}")
-            holder = _bind(port, despite_time_wait=despite_time_wait)
+            holder = hold(port, despite_time_wait=despite_time_wait)
         except OSError:
             holder = None
         if holder is None:

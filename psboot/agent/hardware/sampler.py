@@ -5,8 +5,9 @@ import json
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from psboot.agent.hardware.gpus import Card
 from psboot.base.text import size

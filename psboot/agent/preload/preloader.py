@@ -6,7 +6,9 @@ import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from psboot.agent.module_command import helper_arguments
+from msgspec.structs import asdict
+
+from psboot.agent.module_arguments import module_arguments
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
@@ -40,7 +42,7 @@ class Preloader:
         python = parse_python(command)
         if python is None or (python.kind == "script" and not python.target.endswith(".py")):
             raise OSError("the command is not `python FILE.py`, `python -m` or `python -c`")
-        arguments = [*helper_arguments("preload.forkserver"), python.kind, python.target, *modules]
+        arguments = [*module_arguments("preload.forkserver"), python.kind, python.target, *modules]
         descriptors = {1: output.writer, 2: output.writer, 3: self._their_end.fileno()}
         with self._their_end:
             start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
@@ -62,7 +64,13 @@ class Preloader:
         python = parse_python(argv)
         if not (python and self._command and python.interpreter == self._command.interpreter):
             return None
-        request = {**vars(python), **vars(binding), "env": env, "argv": argv, "shielded": shielded}
+        request = {
+            **asdict(python),
+            **asdict(binding),
+            "env": env,
+            "argv": argv,
+            "shielded": shielded,
+        }
         with self._lock:
             try:
                 socket.send_fds(self._socket, [b"\n"], [out])

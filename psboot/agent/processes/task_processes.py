@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from psboot.base import procfs
 from psboot.base.procfs import ProcessId, Stat
 
 
-@dataclass(frozen=True)
-class TaskProcesses:
+class TaskProcesses(Struct, frozen=True):
     """Finds a task's processes among the agent's descendants, and so never a stranger's."""
 
     leader: ProcessId

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterable
 
-from psboot.agent.module_command import helper_arguments
+from psboot.agent.module_arguments import module_arguments
 from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.procfs import ProcessId, Stat
@@ -27,7 +27,7 @@ class Watchdog:
 
     def __init__(self, workspace: Workspace, stderr: int) -> None:
         reader, self._pipe = os.pipe()
-        command = [sys.executable, "-I", "-S", *helper_arguments("processes.watchdog"), *workspace]
+        command = [sys.executable, "-I", "-S", *module_arguments("processes.watchdog"), *workspace]
         subprocess.run(
             ["/bin/sh", "-c", _SCRIPT, "watchdog", *command],
             stdin=reader,

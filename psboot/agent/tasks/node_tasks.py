@@ -4,43 +4,44 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from psboot.agent.briefing import Startup
+from psboot.agent.briefing import Briefing
 from psboot.agent.hardware.sampler import Sampler
-from psboot.agent.inventory import NodeSetup
+from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
 from psboot.agent.tasks.notices import Notices
-from psboot.agent.tasks.process_factory import Starter
+from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.task_run import Outlets, TaskRun
 from psboot.agent.tasks.workload import report_busy
 from psboot.agent.workspace import Workspace
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
 from psboot.plan.frameworks import framework_of
+from psboot.plan.layout import ranked_gpus
 from psboot.plan.tasks import Cluster, Context, Task
 from psboot.protocol import events, messages
 
 
-class Runner:
+class NodeTasks:
     """The tasks of one node."""
 
     def __init__(
         self,
-        startup: Startup,
-        setup: NodeSetup,
+        briefing: Briefing,
+        inventory: Inventory,
         workspace: Workspace,
         children: Children,
         outlets: Outlets,
     ) -> None:
-        self._settings = settings = startup.settings
-        self._setup = setup
+        self._settings = settings = briefing.settings
+        self._inventory = inventory
         self._workspace = workspace
         self._outlets = outlets
         notices = Notices(workspace.scratch, self._noticed)
-        self._starter = Starter(startup, setup, workspace, children, notices)
-        samples = startup.folder.samples(setup.report.name)
-        self._sampler = Sampler(setup.report.name, setup.cards, samples, outlets.send)
+        self._factory = ProcessFactory(briefing, inventory, workspace, children, notices)
+        samples = briefing.folder.samples(inventory.report.name)
+        self._sampler = Sampler(inventory.report.name, inventory.cards, samples, outlets.send)
         self._stager = Stager(settings.stage, workspace.stage)
         self._cluster = Cluster({}, 0)
         self._runs: set[TaskRun] = set()
@@ -50,7 +51,7 @@ class Runner:
         self._busy: set[str] = set()
 
     def begin(self, log: str) -> None:
-        self._starter.begin(log, self._outlets.note)
+        self._factory.begin(log, self._outlets.note)
         if self._settings.stage:
             self._sampler.start(self._settings.gpu_log_interval)
             in_background(self._stage())
@@ -96,7 +97,7 @@ class Runner:
         self._busy.clear()
         for run in self._runs:
             # A task that waits for the preloading has had no chance to print.
-            if run.output.is_active or not self._starter.warm.done():
+            if run.output.is_active or not self._factory.warm.done():
                 run.output.is_active = False
                 active.add(run.task.name)
         return messages.Heartbeat(time.time(), tuple(active), busy)
@@ -112,7 +113,7 @@ class Runner:
         await self._kill_tasks(timeout=5)
 
     def _drivers(self) -> list[TaskRun]:
-        return [run for run in self._runs if not run.is_server]
+        return [run for run in self._runs if run.role.drives]
 
     def _start(self, order: messages.Start) -> None:
         for task in order.tasks:
@@ -125,12 +126,12 @@ class Runner:
         self._sampler.start(self._settings.gpu_log_interval)
 
     def _context(self, task: Task, attempt: int) -> Context:
-        workers = tuple(slot.gpus for slot in self._setup.slots if slot.role == "worker")
+        workers = ranked_gpus(self._inventory.slots)
         stage_dir = self._stager.destination if self._settings.stage else ""
         return Context(task, self._cluster, attempt, workers, stage_dir, self._workspace.scratch)
 
     def _run(self, context: Context) -> None:
-        run = TaskRun(self._starter, context, self._outlets)
+        run = TaskRun(self._factory, context, self._outlets)
         self._runs.add(run)
         run.done.add_done_callback(lambda _: self._forget(run))
         if self._signalled:
@@ -160,21 +161,21 @@ class Runner:
     async def _clear(self, attempt: int) -> None:
         self._held = None
         await self._kill_tasks(timeout=None)
-        if await self._starter.children.kill_all(helpers_too=False):
+        if await self._factory.children.kill_all(helpers_too=False):
             return  # The coordinator will name this node.
         if framework_of(self._settings).fresh_ports_on_restart:
-            self._setup.ports.renew_first()
+            self._inventory.ports.renew_first()
         self._sampler.start(self._settings.gpu_log_interval)
         await in_thread(self._sampler.sampled_once.wait, 2)
-        self._outlets.send(messages.Cleared(attempt, self._setup.ports.numbers))
+        self._outlets.send(messages.Cleared(attempt, self._inventory.ports.numbers))
 
     async def _stage(self) -> None:
-        node, send = self._setup.report.name, self._outlets.send
+        node, send = self._inventory.report.name, self._outlets.send
         try:
             total = await in_thread(
                 self._stager.copy, lambda done, total: send(events.Staging(node, done, total))
             )
-        except UsageError as error:
+        except Refused as error:
             send(messages.NodeFailed(str(error)))
         else:
             for note in self._stager.notes:

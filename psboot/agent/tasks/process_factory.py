@@ -4,8 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from psboot.agent.briefing import Startup
-from psboot.agent.inventory import NodeSetup
+from psboot.agent.briefing import Briefing
+from psboot.agent.inventory import Inventory
 from psboot.agent.preload.preloader import Preloader
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
@@ -21,25 +21,25 @@ from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
 
 
-class Starter:
-    """`warm` completes when tasks can start."""
+class ProcessFactory:
+    """Makes the processes of a node's tasks. `warm` completes when tasks can start."""
 
     def __init__(
         self,
-        startup: Startup,
-        setup: NodeSetup,
+        briefing: Briefing,
+        inventory: Inventory,
         workspace: Workspace,
         children: Children,
         notices: Notices,
     ) -> None:
-        self.settings = startup.settings
-        self.folder = startup.folder
-        self.cards = setup.cards
+        self.settings = briefing.settings
+        self.folder = briefing.folder
+        self.cards = inventory.cards
         self.children = children
         self.notices = notices
         self.warm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.warm.set_result(None)
-        self._setup = setup
+        self._inventory = inventory
         self._workspace = workspace
         self._preloader: Preloader | None = None
         self._note: Callable[[str], object] = print
@@ -49,18 +49,18 @@ class Starter:
         self._note = note
         if not self.settings.preload:
             return
-        inherited = self._setup.environment
+        inherited = self._inventory.environment
         # Libraries size their thread pools at import, so give them a worker's share.
         share = next(
             binding
-            for slot, binding in zip(self._setup.slots, self._setup.bindings, strict=True)
-            if slot.role != "ps"
+            for slot, binding in zip(self._inventory.slots, self._inventory.bindings, strict=True)
+            if not slot.role.is_passive
         )
         env = {
             **inherited,
             **default_variables(self.settings, inherited),
             **thread_variables(share, inherited),
-            "CUDA_VISIBLE_DEVICES": ",".join(self._setup.report.gpus),
+            "CUDA_VISIBLE_DEVICES": ",".join(self._inventory.report.gpus),
             # With room for a forked task to write its own.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
@@ -74,13 +74,16 @@ class Starter:
         return f"{self._workspace.marker}/{context.task.name}/{context.attempt}/"
 
     async def start(self, context: Context, out: int, *, shielded: bool) -> Child:
-        """Raises OSError or UsageError."""
+        """Raises OSError or Refused."""
         return await self.children.adopt(
             in_thread(lambda: self._start(context, out, shielded=shielded))
         )
 
     def _start(self, context: Context, out: int, *, shielded: bool) -> int:
-        inherited, binding = self._setup.environment, self._setup.bindings[context.task.slot]
+        inherited, binding = (
+            self._inventory.environment,
+            self._inventory.bindings[context.task.slot],
+        )
         command = task_command(self.settings, context, inherited)
         if framework_of(self.settings).uses_tf_config and "TF_CONFIG" not in command.variables:
             self._note("TF_CONFIG is left unset: it would pass Linux's limit of 128 KiB")

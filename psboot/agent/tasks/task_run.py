@@ -5,16 +5,17 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
-from psboot.agent.tasks.process_factory import Starter
+from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import server_answers
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import in_background, in_thread, sleep_awake
 from psboot.plan.frameworks import framework_of
@@ -24,8 +25,7 @@ from psboot.protocol import events, messages
 _DRIVER_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Outlets:
+class Outlets(Struct, frozen=True):
     """Where a task's news go. All may be called from any thread."""
 
     send: Callable[[messages.Message], object]
@@ -38,13 +38,14 @@ class Outlets:
 class TaskRun:
     """One start of one task. It begins at once; `done` completes when nothing of it is left."""
 
-    def __init__(self, starter: Starter, context: Context, outlets: Outlets) -> None:
+    def __init__(self, factory: ProcessFactory, context: Context, outlets: Outlets) -> None:
         self.task, self.attempt = context.task, context.attempt
         # Set as soon as the task has reason to exit, so that its exit is not held against it.
         self.asked = False
+        self.role = framework_of(factory.settings).role_of(context.task)
         self.processes: TaskProcesses | None = None
-        self._starter = starter
-        self._settings = starter.settings
+        self._factory = factory
+        self._settings = factory.settings
         self._context = context
         self._outlets = outlets
         self._stop: asyncio.Future[None] = asyncio.Future()
@@ -54,12 +55,8 @@ class TaskRun:
         self._dump: asyncio.Future[None] | None = None
         self._dumped: list[bytes] = []
         header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
-        self.output = Output(starter.folder.task_log(self.task.name), header, outlets.note)
+        self.output = Output(factory.folder.task_log(self.task.name), header, outlets.note)
         self.done = in_background(self._run())
-
-    @property
-    def is_server(self) -> bool:
-        return self.task.role != framework_of(self._settings).driver
 
     def expect_exit(self) -> None:
         """Note that the task has reason to exit, and whether it had raised an error before."""
@@ -103,29 +100,29 @@ class TaskRun:
 
     async def _run(self) -> None:
         self._listen()
-        await _first_of(self._starter.warm, self._stop)
+        await _first_of(self._factory.warm, self._stop)
         child = None if self._stop.done() else await self._start()
         if child is None:
             self._exited.time, self._exited.asked = time.time(), self.asked
             await self._report()
             return
-        marker = self._starter.marker(self._context)
+        marker = self._factory.marker(self._context)
         self.processes = processes = TaskProcesses(child.id, marker, self.output.inode)
         self._outlets.send(events.TaskStarted(self.task.name, self.attempt, child.id.pid))
         await self._watch(child, processes)
         self.processes = None
         killing = in_thread(processes.kill)
-        if self.task.role == "trial":  # Its slot is given away as soon as we report.
+        if self.role.is_queued:  # Its slot is given away as soon as we report.
             self._exited.left_processes = bool(await killing)
         await self._report()
         await killing
-        self._starter.children.forget(child.id)
+        self._factory.children.forget(child.id)
 
     async def _start(self) -> Child | None:
         try:
             out = self.output.writer
-            return await self._starter.start(self._context, out, shielded=self.is_server)
-        except (OSError, UsageError) as error:
+            return await self._factory.start(self._context, out, shielded=not self.role.drives)
+        except (OSError, Refused) as error:
             said = f"psboot: cannot start {self.task.name}: {error}\n"
             os.write(self.output.writer, said.encode(errors="replace"))
             self._exited.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
@@ -161,9 +158,9 @@ class TaskRun:
 
     def _listen(self) -> None:
         settings = self._settings
-        if self.task.name == framework_of(settings).chief and not settings.sweep:
+        if self.task.name == framework_of(settings).chief and not self.role.is_queued:
             self.output.listeners.append(echo(self._outlets.show))
-        if settings.ready.startswith("log:") and self.task.role != "ps":
+        if settings.ready.startswith("log:") and not self.role.is_passive:
             self.output.listeners.append(match_once(settings.ready[4:], self._ready))
 
     def _ready(self) -> None:
@@ -172,7 +169,7 @@ class TaskRun:
     async def _probe(self) -> None:
         settings = self._settings
         if settings.ready != "server":
-            if self.task.role == "ps":
+            if self.role.is_passive:
                 self._ready()
         elif settings.synchronous and self.task.name != framework_of(settings).chief:
             await server_answers(self.task)
@@ -181,12 +178,12 @@ class TaskRun:
     async def _report(self) -> None:
         exited = self._exited
         await self.output.close()
-        self._starter.notices.drain()
+        self._factory.notices.drain()
         if self._dump:
             text = b"".join(self._dumped).decode(errors="replace")
             exited.stood_at = stacks.main_thread_frames(text)
             exited.was_frozen = bool(self._was_frozen)
-            path = self._starter.folder.stacks(self.task.name, self.attempt)
+            path = self._factory.folder.stacks(self.task.name, self.attempt)
             await in_thread(stacks.save, path, text)
         if self._dump or (exited.exit_code and not exited.last_lines):
             exited.last_lines = self.output.last_lines()
@@ -195,7 +192,7 @@ class TaskRun:
         self._outlets.send(exited)
 
     async def _lost_gpus(self) -> tuple[str, ...]:
-        cards = [card for card in self._starter.cards if card.entry in self.task.gpus]
+        cards = [card for card in self._factory.cards if card.entry in self.task.gpus]
         lost = in_thread(lambda: tuple(card.entry for card in cards if card.is_lost()))
         await asyncio.wait([lost], timeout=_DRIVER_SECONDS)
         return lost.result() if lost.done() else ()

@@ -2,19 +2,20 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 
-from psboot.base.errors import UsageError
+from msgspec.structs import replace
+
+from psboot.backends import registry
+from psboot.base.errors import Refused
 from psboot.base.text import counted, printable
-from psboot.cli.backend import choose_target
-from psboot.cli.definitions import add_resources
 from psboot.cli.verbs.verb import Verb
 from psboot.doctor.cluster import check_cluster
 from psboot.doctor.findings import Finding
 from psboot.doctor.machine import check_machine
-from psboot.launcher.checks import absolute
 from psboot.spec.arguments import Given
-from psboot.spec.settings import Settings
+from psboot.spec.kinds import absolute
+from psboot.spec.options import options_of
+from psboot.spec.settings import Resources, Settings
 
 _JOB_MINUTES = "5"
 
@@ -38,23 +39,15 @@ def _findings(given: Given) -> Iterator[Finding]:
     base_folder = absolute(given["base_folder"])
     here = list(check_machine(base_folder))
     yield from here
-    settings = Settings(
-        "psboot-doctor",
-        base_folder,
-        python=sys.executable,
-        framework="plain",
-        num_ps=0,
-        num_nodes=given["num_nodes"],
-        host_suffix=given["host_suffix"] or "",
-    )
+    values = {**given.values, "framework": "plain", "num_ps": 0, "python": sys.executable}
     try:
-        target = choose_target(settings, given)
+        backend, target = registry.choose(Settings("psboot-doctor", base_folder, **values), given)
         yield Finding("ok", "backend", target.notes[0])
         if given.on_command_line("num_nodes") and all(finding.level != "FAIL" for finding in here):
             if not given.on_command_line("time") and not target.settings.in_allocation:
-                target = replace(target, resources=replace(target.resources, time=_JOB_MINUTES))
-            yield from check_cluster(target, base_folder)
-    except UsageError as error:
+                target = replace(target, settings=replace(target.settings, time=_JOB_MINUTES))
+            yield from check_cluster(backend, target, base_folder)
+    except Refused as error:
         yield Finding("FAIL", "backend", str(error))
     except OSError as error:
         yield Finding("FAIL", "base folder", str(error), "Choose another --base_folder.")
@@ -64,6 +57,9 @@ VERB = Verb(
     "doctor",
     "Check this machine, and with --num_nodes each node of a short job.",
     _doctor,
-    add_resources,
+    {
+        name: options_of(Settings)[name]
+        for name in ("backend", *options_of(Resources), "host_suffix")
+    },
     takes_run=False,
 )

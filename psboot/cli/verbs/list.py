@@ -2,21 +2,23 @@
 
 import json
 import time
-from typing import Any
+from typing import Annotated, Any
 
-from psboot.base.errors import UsageError
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.base.text import duration
-from psboot.cli.definitions import FlagSet
 from psboot.cli.verbs.verb import Verb
 from psboot.display.table import table
-from psboot.launcher.checks import absolute
-from psboot.launcher.run import Run
+from psboot.launcher.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
 from psboot.spec.arguments import Given
+from psboot.spec.kinds import SWITCH, absolute
+from psboot.spec.options import Option, options_of
 
 
-def _add_flags(own: FlagSet) -> None:
-    own.switch("json", "Print a JSON list.")
+class _Flags(Struct):
+    json: Annotated[bool, Option(SWITCH, "Print a JSON list.")] = False
 
 
 def _list(given: Given) -> int:
@@ -37,8 +39,8 @@ def _list(given: Given) -> int:
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     try:
-        run = Run(folder)
-    except (OSError, UsageError):  # One damaged run must not hide the others.
+        run = TrackedRun(folder)
+    except (OSError, Refused):  # One damaged run must not hide the others.
         unknown = dict.fromkeys(("job_id", "num_nodes", "submitted", "seconds"))
         return {"run_name": folder.name, "state": "unreadable", **unknown}
     view = run.view
@@ -59,4 +61,4 @@ def _row(run: dict[str, Any]) -> tuple[object, ...]:
     return run["run_name"], run["state"], run["job_id"], run["num_nodes"], *times
 
 
-VERB = Verb("list", "Show the runs in a base folder.", _list, _add_flags, takes_run=False)
+VERB = Verb("list", "Show the runs in a base folder.", _list, options_of(_Flags), takes_run=False)

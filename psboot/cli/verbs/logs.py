@@ -3,18 +3,21 @@
 import codecs
 import contextlib
 import os
-import re
 import sys
 import time
+from typing import Annotated
 
-from psboot.base.errors import UsageError, suggestion
-from psboot.base.text import listed
-from psboot.cli.definitions import FlagSet
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.launcher.run import Run
+from psboot.launcher.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
+from psboot.runs.logs import failed_tasks, task_called, task_names
 from psboot.runs.tail import start_of_last_lines
 from psboot.spec.arguments import Given
+from psboot.spec.kinds import SWITCH, TEXT, whole
+from psboot.spec.options import Option, options_of
 
 _CHUNK = 1024 * 1024
 _FOLLOW_SECONDS = 0.2
@@ -59,23 +62,29 @@ class _Log:
             sys.stdout.buffer.writelines((self._prefix, prefixed, newline))
 
 
-def _add_flags(own: FlagSet) -> None:
-    own.text("task", None, "The task to show, as worker-3. Unset: the chief.")
-    own.switch("all", "Show every task, each line prefixed with its name.")
-    own.switch("failed", "Show the task to blame, or each failed trial.")
-    own.number("tail", None, "Show only the last N lines of each log.", least=0)
-    own.switch("follow", "Keep printing until the run ends.")
+class _Flags(Struct):
+    task: Annotated[
+        str | None, Option(TEXT, "The task to show, as worker-3. Unset: the chief.")
+    ] = None
+    all: Annotated[bool, Option(SWITCH, "Show every task, each line prefixed with its name.")] = (
+        False
+    )
+    failed: Annotated[bool, Option(SWITCH, "Show the task to blame, or each failed trial.")] = False
+    tail: Annotated[int | None, Option(whole(0), "Show only the last N lines of each log.")] = None
+    follow: Annotated[bool, Option(SWITCH, "Keep printing until the run ends.")] = False
 
 
 def _logs(given: Given) -> int:
     if sum(bool(given[name]) for name in ("task", "all", "failed")) > 1:
-        raise UsageError("--task, --all and --failed each choose the logs. Give one of them.")
+        raise Refused("--task, --all and --failed each choose the logs. Give one of them.")
     run, tail = open_run(given), given["tail"]
     logs: dict[str, _Log] = {}
     while True:
         is_last = not (given["follow"] and run.view.live)
         names = _chosen(run, given)
-        has_prefix = given["all"] or (given["failed"] and bool(run.settings.sweep))
+        has_prefix = given["all"] or (
+            given["failed"] and framework_of(run.settings).driver.is_queued
+        )
         for name in names:
             if name not in logs:
                 logs[name] = _Log(
@@ -93,32 +102,10 @@ def _logs(given: Given) -> int:
     return 0
 
 
-def _chosen(run: Run, given: Given) -> list[str]:
+def _chosen(run: TrackedRun, given: Given) -> list[str]:
     if given["failed"]:
-        view = run.view
-        failures = [view.failure or next(reversed(view.earlier_failures), None)]
-        if run.settings.sweep:
-            failures = [trial.failure for trial in view.all_tasks(run.settings)]
-        return [f"{each.role}-{each.task}" for each in failures if each and each.role]
-    if not given["all"] and not given["task"]:
-        return [framework_of(run.settings).chief]
-    files = os.listdir(run.folder.logs) if os.path.isdir(run.folder.logs) else []
-    written = (
-        name.removesuffix(".log") for name in files if re.fullmatch(r"[a-z]+-\d+\.log", name)
-    )
-    names = sorted({*written, *run.view.tasks}, key=lambda name: (name[0], len(name), name))
-    if given["all"]:
-        return names
-    task = given["task"]
-    if task.isdecimal():
-        task = f"{'trial' if run.settings.sweep else 'worker'}-{task}"
-    may_come = run.view.live and (run.settings.sweep or not run.view.tasks)
-    if task not in names and not (may_come and re.fullmatch(r"[a-z]+-\d+", task)):
-        near = suggestion(task, names)
-        raise UsageError(
-            f"there is no task {task!r}.{near} The tasks are: {listed(names) or 'none'}."
-        )
-    return [task]
+        return failed_tasks(run)
+    return task_names(run) if given["all"] else [task_called(run, given["task"])]
 
 
-VERB = Verb("logs", "Print a run's logs.", _logs, _add_flags)
+VERB = Verb("logs", "Print a run's logs.", _logs, options_of(_Flags))

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from psboot.base.errors import UsageError
+from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.report import NO_PLOTS, TITLE_END, report_page
 from psboot.launcher.checks import has_module
@@ -17,11 +17,11 @@ def _report(given: Given) -> int:
         print(f"psboot: {NO_PLOTS}", file=sys.stderr)
     page = report_page(run, can_plot=can_plot)
     if os.path.lexists(run.folder.report) and not _is_ours(run.folder.report):
-        raise UsageError(f"psboot did not write {run.folder.report}. Move it, and try again.")
+        raise Refused(f"psboot did not write {run.folder.report}. Move it, and try again.")
     try:
         write_atomically(run.folder.report, page.encode(errors="replace"))
     except OSError as error:
-        raise UsageError(f"cannot write {run.folder.report}: {error.strerror}.") from None
+        raise Refused(f"cannot write {run.folder.report}: {error.strerror}.") from None
     print(run.folder.report)
     return 0
 

@@ -2,88 +2,64 @@
 
 import json
 import time
-from dataclasses import asdict
-from typing import Any
+from typing import Annotated
 
-from psboot.base.errors import UsageError
+from msgspec import Struct
+
+from psboot.base.errors import Refused
 from psboot.base.text import printable
-from psboot.cli.definitions import FlagSet
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.display.console import is_terminal, open_console
 from psboot.display.summary import summary
 from psboot.display.table import table
-from psboot.launcher.run import Run
+from psboot.display.terminal import is_terminal, open_console
+from psboot.launcher.status import status_of, task_status
+from psboot.launcher.tracking import TrackedRun
 from psboot.runs.phase import phase
 from psboot.runs.samples import latest_use
-from psboot.runs.view import TaskView
 from psboot.spec.arguments import Given
+from psboot.spec.kinds import SWITCH
+from psboot.spec.options import Option, options_of
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2
 
 
-def _add_flags(own: FlagSet) -> None:
-    own.switch("json", "Print one JSON object.")
-    own.switch("watch", "Follow the run until it ends.")
+class _Flags(Struct):
+    json: Annotated[bool, Option(SWITCH, "Print one JSON object.")] = False
+    watch: Annotated[bool, Option(SWITCH, "Follow the run until it ends.")] = False
 
 
 def _status(given: Given) -> int:
     if given["json"] and given["watch"]:
-        raise UsageError("--json prints one object, so it cannot go with --watch. Choose one.")
+        raise Refused("--json prints one object, so it cannot go with --watch. Choose one.")
     run = open_run(given)
     if given["watch"]:
         _watch(run)
-    print(json.dumps(as_json(run), indent=1) if given["json"] else "\n".join(_lines(run)))
+    print(
+        json.dumps(status_of(run).as_dict(), indent=1) if given["json"] else "\n".join(_lines(run))
+    )
     return 0
 
 
-def as_json(run: Run) -> dict[str, Any]:
-    view, settings = run.view, run.settings
-    return {
-        "run_name": settings.run_name,
-        "run_dir": run.folder.path,
-        "backend": settings.backend,
-        "state": view.state,
-        "phase": phase(settings, view),
-        "doubt": run.doubt or None,
-        "job_id": view.job.job_id if view.job else None,
-        "attempt": max(view.attempt, 0),
-        "tasks": [_task(task) for task in view.all_tasks(settings)],
-        "failure": asdict(view.failure) if view.failure else None,
-    }
-
-
-def _task(view: TaskView) -> dict[str, Any]:
-    task = view.task
-    found = {
-        "role": task.role,
-        "task": task.index,
-        "node": task.node or None,
-        "address": task.address or None,
-        "gpu": ",".join(task.gpus) or None,
-        "pid": view.pid,
-        "exit_code": view.exit_code,
-        "state": view.state,
-    }
-    return {**found, "parameters": task.parameters} if task.role == "trial" else found
-
-
-def _lines(run: Run) -> list[str]:
+def _lines(run: TrackedRun) -> list[str]:
     view, settings = run.view, run.settings
     job = f", job {view.job.job_id}" if view.job else ""
     lines = [f"{settings.run_name}: {view.state}{job}, attempt {max(view.attempt, 0)}"]
     if view.live:
         lines.append(phase(settings, view))
-    if view.tasks and (view.live or not settings.sweep):
+    # Once trials have ended, the summary has their table.
+    if view.tasks and (view.live or not view.trials):
         columns = ("node", "address", "gpu", "pid", "state", "exit_code")
-        tasks = {name: _task(task) for name, task in view.tasks.items()}
-        rows = [(name, *(task[column] for column in columns)) for name, task in tasks.items()]
+        tasks = {name: task_status(task) for name, task in view.tasks.items()}
+        rows = [
+            (name, *(getattr(task, column) for column in columns)) for name, task in tasks.items()
+        ]
         lines += table([("task", *columns), *rows])
     lines += [f"note: {note}" for note in (*view.notes, run.doubt) if note]
     return [*map(printable, lines), *([] if view.live else summary(settings, view))]
 
 
-def _watch(run: Run) -> None:
+def _watch(run: TrackedRun) -> None:
     """Poll the event log: file notifications do not cross a network file system."""
     view, shown, next_samples = run.view, "", 0.0
     with open_console(run.settings) as console:
@@ -100,4 +76,6 @@ def _watch(run: Run) -> None:
             run.refresh()
 
 
-VERB = Verb("status", "Show a run's state, its tasks and what went wrong.", _status, _add_flags)
+VERB = Verb(
+    "status", "Show a run's state, its tasks and what went wrong.", _status, options_of(_Flags)
+)

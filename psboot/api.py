@@ -1,0 +1,150 @@
+"""The Python API. Import these names from `psboot`."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import os
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from psboot.base.errors import Refused
+from psboot.launcher import cancel, keywords
+from psboot.launcher.deputy import submit_with_deputy
+from psboot.launcher.prepare import PreparedRun, prepare
+from psboot.launcher.status import Status, status_of
+from psboot.launcher.tracking import TrackedRun
+from psboot.plan.command import task_command
+from psboot.runs.folder import RunFolder, find_run, runs_in
+from psboot.runs.logs import task_called
+from psboot.runs.tail import start_of_last_lines
+from psboot.spec.flag_files import site_default
+from psboot.spec.kinds import absolute
+from psboot.spec.options import options_of
+from psboot.spec.settings import Settings
+
+_PathLike = str | os.PathLike[str]
+_log = logging.getLogger("psboot")
+
+
+class Run:
+    """A run folder, and through it the latest submission of that name."""
+
+    def __init__(self, path: str) -> None:
+        self._folder = RunFolder(path)
+
+    @property
+    def name(self) -> str:
+        return self._folder.name
+
+    @property
+    def path(self) -> str:
+        """The run folder."""
+        return self._folder.path
+
+    def status(self) -> Status:
+        return status_of(TrackedRun(self._folder))
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Return the status at the end, whatever that is. After `timeout`, raise TimeoutError."""
+        run = TrackedRun(self._folder)
+        if not run.wait(timeout):
+            raise TimeoutError(f"{self.name} is still {run.view.state} after {timeout:g} s")
+        return status_of(run)
+
+    def logs(self, task: str | int | None = None, tail: int | None = None) -> str:
+        """Return what a task has printed so far, or its last lines. The default is the chief."""
+        name = task_called(TrackedRun(self._folder), None if task is None else str(task))
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(self._folder.task_log(name), "rb") as file,
+        ):
+            file.seek(0 if tail is None else start_of_last_lines(file, tail))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def cancel(self) -> Status:
+        """Stop the run in good order, and wait for it to end. Raises Unreachable."""
+        _log.info("%s", cancel.cancel(self._folder))
+        return self.status()
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"psboot.Run({self.path!r})"
+
+
+class DryRun(Struct, frozen=True):
+    """What `submit` would do."""
+
+    run_dir: str
+    """The run folder that it would use."""
+    argv: tuple[str, ...]
+    """The srun or sbatch command, or under the local backend each agent's."""
+    script: str
+    """The batch script, if there is one."""
+    tasks: dict[str, tuple[str, ...]]
+    """The command of each task that would start first, if the nodes are as expected."""
+    notes: list[str]
+    """What the launcher would say."""
+
+    def __str__(self) -> str:
+        return "\n".join([shlex.join(self.argv), *self.script.splitlines()])
+
+
+def submit(*, command: Iterable[object] | None = None, **flags: Any) -> Run:
+    """Submit a run. Each flag is a keyword, and `command` is what would follow `--`.
+
+    Without `detach=True`, the run ends with this process. Raises Refused, or Unreachable.
+    """
+    prepared = _prepare(command, flags)
+    if prepared.settings.dry_run:
+        raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
+    for note in prepared.notes:
+        _log.info("%s", note)
+    submit_with_deputy(prepared, functools.partial(_log.warning, "%s"))
+    return Run(prepared.settings.run_dir)
+
+
+def dry_run(*, command: Iterable[object] | None = None, **flags: Any) -> DryRun:
+    """Make all the checks of `submit`, and create nothing."""
+    prepared = _prepare(command, flags)
+    settings, request = prepared.settings, prepared.request
+    tasks = {c.task.name: task_command(settings, c, os.environ).argv for c in prepared.contexts}
+    return DryRun(settings.run_dir, request.argv, request.script, tasks, prepared.notes)
+
+
+def open_run(run_name: _PathLike, base_folder: _PathLike | None = None) -> Run:
+    """Return a run that exists. Raises Refused."""
+    return Run(find_run(_base(base_folder), os.fspath(run_name)).path)
+
+
+def list_runs(base_folder: _PathLike | None = None) -> list[Run]:
+    """Return the runs in a base folder, by name."""
+    return [Run(folder.path) for folder in runs_in(_base(base_folder))]
+
+
+def _base(folder: _PathLike | None) -> str:
+    default = options_of(Settings)["base_folder"].default
+    return absolute(site_default("base_folder", default) if folder is None else os.fspath(folder))
+
+
+def _prepare(command: Iterable[object] | None, flags: dict[str, Any]) -> PreparedRun:
+    with keywords.read_keywords(flags, command) as invocation:
+        return prepare(invocation)
+
+
+def _list_keywords(function: Any) -> None:
+    """Let `help` and a notebook's completion show the flags."""
+    signature, only = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+    command, rest = signature.parameters.values()
+    named = (inspect.Parameter(n, only, default=o.default) for n, o in options_of(Settings).items())
+    function.__signature__ = signature.replace(parameters=[command, *named, rest])
+
+
+_list_keywords(submit)
+_list_keywords(dry_run)

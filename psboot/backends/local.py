@@ -1,0 +1,120 @@
+"""The local backend: each node is a process on this machine."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from psboot.agent.hardware.gpus import machine_gpus
+from psboot.agent.identity import LOCAL_RANK_VARIABLE
+from psboot.backends.agent_processes import AgentProcesses, start_process
+from psboot.backends.backend import Backend, Sighting, Target
+from psboot.base import procfs
+from psboot.base.errors import Refused
+from psboot.base.signals import CANCEL_SIGNAL
+from psboot.base.text import counted
+from psboot.plan.layout import local_node_name
+from psboot.protocol.events import Process
+from psboot.runs.record import RunRecord
+from psboot.slurm.request import Request
+from psboot.spec.arguments import Given
+from psboot.spec.options import options_of
+from psboot.spec.settings import Resources, Settings
+
+_MAX_NODES = 256
+
+
+class _LocalAgents(AgentProcesses):
+    def node_of(self, process: int) -> str:
+        return local_node_name(process)
+
+    def ask_to_leave(self) -> None:
+        for process in self.processes:
+            process.send_signal(CANCEL_SIGNAL)
+
+    def end(self) -> None:
+        self.abandon()
+
+
+class LocalBackend(Backend):
+    """Divides this machine's GPUs among the nodes. It is the last resort of `--backend=auto`."""
+
+    name = "local"
+
+    def target(self, settings: Settings, own: Given) -> Target:
+        names = [name for name in options_of(Resources) if name != "num_nodes"]
+        for_slurm = [
+            f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)
+        ]
+        for_slurm += ["--detach"] if settings.detach else []
+        if for_slurm and not settings.is_local:
+            raise no_cluster(for_slurm[0])
+        if settings.detach:
+            raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
+        count = settings.num_nodes
+        if count > _MAX_NODES:
+            raise Refused(f"--num_nodes is at most {_MAX_NODES} on one machine. Lower it.")
+        gpus = machine_gpus(os.environ) if settings.gres != "none" else ()
+        bounds = [-(-len(gpus) * rank // count) for rank in range(count + 1)]
+        shares = tuple(gpus[bounds[rank] : bounds[rank + 1]] for rank in range(count))
+        why = "as asked" if settings.is_local else "no Slurm cluster is configured here"
+        notes = [
+            f"using the local backend ({why}): {counted(count, 'node')} on this machine, "
+            f"with {counted(len(gpus), 'GPU')} in all"
+        ]
+        if for_slurm:
+            notes.append(f"the local backend ignores {', '.join(for_slurm)}")
+        return Target(replace(settings, backend=self.name, local_gpus=shares), shares, notes)
+
+    def has_run(self, settings: Settings) -> bool:
+        return settings.is_local
+
+    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
+        where = f"start {counted(target.settings.num_nodes, 'agent')} on this machine"
+        return Request(tuple(program), effect=where)
+
+    def start(
+        self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
+    ) -> AgentProcesses:
+        places = (
+            {
+                LOCAL_RANK_VARIABLE: f"{rank}/{settings.num_nodes}",
+                "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            }
+            for rank, gpus in enumerate(settings.local_gpus)
+        )
+        return _LocalAgents([start_process(argv, {**env, **place}) for place in places])
+
+    def look(self, run: RunRecord) -> Sighting:
+        launch = run.view.launch
+        return Sighting(launch is not None and launch.event.coordinator.runs_here())
+
+    def check_can_stop(self, run: RunRecord) -> None:
+        host = run.view.submitted.launcher.host if run.view.submitted else None
+        if host not in (None, Process.current().host):
+            raise Refused(f"{run.folder.name} runs on {host}. Cancel it there.")
+
+    def ask_to_stop(self, run: RunRecord) -> bool:
+        has_launcher = self.signal_launcher(run, signal.SIGTERM)
+        agents = local_agents(run.settings.submission)
+        for agent in agents:
+            procfs.send(agent, CANCEL_SIGNAL)
+        return has_launcher or bool(agents)
+
+
+def local_agents(submission: str) -> list[procfs.ProcessId]:
+    """Return the submission's agents on this machine."""
+
+    def is_agent(pid: int) -> bool:
+        words = procfs.arguments(pid)
+        return words[1:5] == ["-m", "psboot", "--role", "node"] and submission in words
+
+    return [found.id for found in procfs.everyone() if is_agent(found.pid)]
+
+
+def no_cluster(asked: str) -> Refused:
+    return Refused(
+        f"{asked} needs Slurm, and no cluster is configured here. "
+        "Run this on a login node, or use --backend=local."
+    )

@@ -1,0 +1,37 @@
+"""All backends, and choosing among them."""
+
+from psboot.backends.allocation import AllocationBackend
+from psboot.backends.backend import Backend, Target
+from psboot.backends.local import LocalBackend, no_cluster
+from psboot.backends.sbatch import SbatchBackend
+from psboot.backends.srun import SrunBackend
+from psboot.base.errors import Refused
+from psboot.slurm.resources import checked
+from psboot.spec.arguments import Given
+from psboot.spec.settings import Settings
+
+# In the order in which they are offered a run.
+BACKENDS: tuple[Backend, ...] = (
+    AllocationBackend(),
+    SbatchBackend(),
+    SrunBackend(),
+    LocalBackend(),
+)
+BACKEND_CHOICES = ("auto", *dict.fromkeys(backend.name for backend in BACKENDS))
+
+
+def choose(settings: Settings, own: Given) -> tuple[Backend, Target]:
+    """Return the first backend that takes the run. Raises Refused."""
+    settings = checked(settings, own)
+    for backend in BACKENDS:
+        if settings.backend in ("auto", backend.name) and (target := backend.target(settings, own)):
+            return backend, target
+    raise no_cluster(f"--backend={settings.backend}")
+
+
+def backend_of(settings: Settings) -> Backend:
+    """Return the backend that a submitted run is on."""
+    for backend in BACKENDS:
+        if backend.has_run(settings):
+            return backend
+    raise Refused(f"this psboot has no backend {settings.backend!r}. Upgrade it.")

@@ -1,0 +1,91 @@
+"""A detached run: sbatch queues a script, and that supervises srun on the first node."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from psboot.backends.agent_processes import AgentProcesses
+from psboot.backends.backend import Target
+from psboot.backends.new_job import granted_request, new_job_target
+from psboot.backends.slurm import SlurmBackend, SrunAgents
+from psboot.base.errors import Refused, Unreachable
+from psboot.runs.record import RunRecord
+from psboot.runs.tail import last_lines
+from psboot.slurm.commands import SlurmError, call
+from psboot.slurm.jobs import Claim, Job
+from psboot.slurm.request import Request, sbatch_request
+from psboot.spec.arguments import Given
+from psboot.spec.settings import Settings
+
+_SBATCH_SECONDS = 120
+# A controller that is slow to answer sbatch may still be working on the request.
+_SEARCH_SECONDS = 10
+# Slurm may requeue a job whose batch script has already given up on it.
+_MAY_COME_BACK = ("failed", "preempted", "timed_out")
+_COMEBACK_SECONDS = 30 * 86400
+
+
+class SbatchBackend(SlurmBackend):
+    """The job outlives the launcher, and can be requeued."""
+
+    is_attached = False
+
+    def target(self, settings: Settings, _own: Given) -> Target | None:
+        return new_job_target(settings) if settings.detach else None
+
+    def has_run(self, settings: Settings) -> bool:
+        return settings.backend == self.name and settings.detach
+
+    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
+        return granted_request(target, lambda wanted: sbatch_request(wanted, program))
+
+    def start(
+        self, _settings: Settings, argv: Sequence[str], env: Mapping[str, str]
+    ) -> AgentProcesses:
+        """Start the agents from the batch script, which must live on to requeue the job."""
+        agents = SrunAgents(argv, env, owns_job=False)
+        agents.job = Job(env["SLURM_JOB_ID"])
+        return agents
+
+    def submit(self, settings: Settings, request: Request, env: Mapping[str, str]) -> Job:
+        try:
+            return Job.from_sbatch(call(request.argv, env, request.script, _SBATCH_SECONDS))
+        except SlurmError as failure:
+            if job := _search(settings, is_uncertain=failure.unanswered):
+                return job
+            raise Refused(f"sbatch did not take the job: {failure}") from None
+
+    def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
+        # The launcher has a say only while it waits for sbatch.
+        view = run.view
+        is_recent = time.time() - view.submitted_at < _SBATCH_SECONDS
+        return not view.job and (
+            is_locked or (is_recent and super().is_watched(run, is_locked=False))
+        )
+
+    def may_return(self, run: RunRecord) -> bool:
+        is_recent = time.time() - run.view.updated_at < _COMEBACK_SECONDS
+        return run.view.job is not None and is_recent and run.view.state in _MAY_COME_BACK
+
+    def last_words(self, run: RunRecord) -> list[str]:
+        return last_lines(run.folder.batch_log, 10)
+
+
+def _search(settings: Settings, *, is_uncertain: bool) -> Job | None:
+    """Look for the job that a failed sbatch may have left."""
+    claim = Claim(settings.submission, settings.run_name, os.geteuid())
+    deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain
+    while True:
+        is_last = time.monotonic() >= deadline
+        try:
+            if (job := Job.find(claim)) or is_last:
+                return job
+        except SlurmError:
+            if not is_uncertain:
+                return None
+            if time.monotonic() >= deadline:
+                raise Unreachable(
+                    "Slurm stopped answering, and may have taken the job all the same. Once it is "
+                    "back, `psboot status` and `psboot cancel` will find it."
+                ) from None
+        time.sleep(1)

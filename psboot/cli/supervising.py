@@ -1,0 +1,76 @@
+"""The processes that stay with a run and print its story: launcher, deputy and batch script."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from psboot.agent.briefing import read_submission
+from psboot.backends.agent_processes import AgentProcesses
+from psboot.backends.registry import backend_of
+from psboot.base import codec
+from psboot.base.errors import Refused
+from psboot.display.console import PlainConsole
+from psboot.display.summary import summary
+from psboot.display.terminal import open_console
+from psboot.launcher import batch, foreground
+from psboot.launcher.deputy import Handover
+from psboot.launcher.streams import Signals
+from psboot.launcher.submit import Submission
+from psboot.launcher.supervisor import Supervisor
+from psboot.runs.conclusion import exit_status
+from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
+
+
+def show_until_end(
+    settings: Settings,
+    submission: Submission,
+    agents: AgentProcesses,
+    signals: Signals,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> int:
+    """Supervise and show an attached run, and return the exit status."""
+    with open_console(settings) as console:
+        supervisor = Supervisor(settings, submission.folder, agents, signals, console)
+        foreground.stay_with(supervisor, signals, submission.lock, is_wanted)
+        _sum_up(console, settings, supervisor.view)
+        signals.restore()  # All that is left is to wait for the reader.
+    return exit_status(supervisor.view.state)
+
+
+def run_deputy(run_dir: str, submission: str) -> int:
+    """`--role deputy`."""
+    signals = Signals()
+    signals.catch(foreground.SIGNALS)
+    if not (text := sys.stdin.buffer.read()):
+        return 2  # The submission failed after all.
+    handover: Handover = codec.decode(text, Handover)
+    settings, _, folder = read_submission(run_dir, submission)
+    agents = backend_of(settings).start(settings, handover.argv, os.environ)
+    with open(handover.lock, "ab") as lock:
+        claimed = Submission(folder, lock, None)
+        return show_until_end(settings, claimed, agents, signals, handover.caller.runs_here)
+
+
+def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
+    """`--role batch`."""
+    signals = Signals()
+    signals.catch(batch.SIGNALS)
+    try:
+        if "SLURM_JOB_ID" not in os.environ:
+            raise Refused("it is not in a Slurm job")  # noqa: TRY301
+        settings, _, folder = read_submission(run_dir, submission)
+    except Refused as error:
+        print(f"psboot: the batch script cannot start: {error}", file=sys.stderr)
+        return 2
+    console = PlainConsole(settings, shows_output=False)
+    view, status = batch.run_batch(settings, folder, srun, signals, console)
+    if not view.live:
+        _sum_up(console, settings, view)
+    console.close()
+    return status
+
+
+def _sum_up(console: PlainConsole, settings: Settings, view: RunView) -> None:
+    console.end_view()
+    console.write("".join(f"{line}\n" for line in summary(settings, view)))

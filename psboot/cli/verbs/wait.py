@@ -1,0 +1,19 @@
+"""`psboot wait`."""
+
+from psboot.cli.verbs.verb import Verb, open_run
+from psboot.display.console import say, write
+from psboot.display.summary import summary
+from psboot.runs.conclusion import exit_status
+from psboot.spec.arguments import Given
+
+
+def _wait(given: Given) -> int:
+    run, doubt = open_run(given), ""
+    while not run.wait(1):
+        if doubt != (doubt := run.doubt) and doubt:
+            say(doubt, descriptor=2)
+    write("".join(f"{line}\n" for line in summary(run.settings, run.view)))
+    return exit_status(run.view.state)
+
+
+VERB = Verb("wait", "Wait for a run to end, and exit as its launcher would: 0, 1 or 130.", _wait)

@@ -1,0 +1,21 @@
+"""Choosing between plain lines and the live view."""
+
+import contextlib
+import os
+import sys
+
+from psboot.display.console import PlainConsole
+from psboot.spec.settings import Settings
+
+
+def is_terminal() -> bool:
+    is_capable = os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
+    return is_capable and sys.stdout.isatty()
+
+
+def open_console(settings: Settings) -> "contextlib.closing[PlainConsole]":
+    if not is_terminal():
+        return contextlib.closing(PlainConsole(settings))
+    from psboot.display.live import LiveConsole  # rich is slow to import.
+
+    return contextlib.closing(LiveConsole(settings))

@@ -1,0 +1,111 @@
+"""A run as seen from outside: its record, checked against what is really alive."""
+
+import time
+
+from psboot.backends.registry import backend_of
+from psboot.base import locks
+from psboot.base.errors import Refused, Unreachable
+from psboot.protocol import events
+from psboot.runs.conclusion import conclude
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.runs.record import RunRecord
+from psboot.slurm.jobs import JobInfo
+from psboot.spec.settings import Settings
+
+_SLURM_SECONDS = 10
+_POLL_SECONDS = 0.1
+
+
+class TrackedRun(RunRecord):
+    """Follows a run; never writes to it. Say `holds_lock` if the run's lock is the caller's own."""
+
+    def __init__(self, folder: RunFolder, *, holds_lock: bool = False) -> None:
+        super().__init__(folder)
+        # Set while the backend cannot be asked about the run.
+        self.no_answer = ""
+        self._holds_lock = holds_lock
+        self._next_look = 0.0
+        self.refresh()
+
+    @property
+    def doubt(self) -> str:
+        """Return why the state may not be the true one, if there is a reason."""
+        if self.no_answer:
+            return f"{self.no_answer}; this is the last recorded state"
+        if self.view.live and self.original:
+            return f"this folder is a copy of {self.original}, where the run goes on"
+        if self.view.live and self.moved_from:
+            return f"this folder was moved from {self.moved_from}, and its job needs it there"
+        return ""
+
+    def refresh(self, *, look_now: bool = False) -> list[events.Record]:
+        """Catch up with the run, and return its new records."""
+        records, view = self.read(), self.view
+        backend = backend_of(self.settings)
+        is_locked = not self._holds_lock and locks.is_locked(self.folder.lock)
+        is_watched = view.live and backend.is_watched(self, is_locked=is_locked)
+        if is_watched or not (view.live or backend.may_return(self)):
+            self.no_answer = ""
+        elif look_now or time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + (_SLURM_SECONDS if view.job else 1)
+            try:
+                sighting, self.no_answer = backend.look(self), ""
+            except Unreachable as error:
+                self.no_answer = str(error)
+            else:
+                records += [] if sighting.is_alive else self._settle(sighting.job)
+        return records
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the run's end, and tell if it came. Raises Refused if the run is removed."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while self.view.live and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+            if not self.folder.exists():
+                raise Refused(f"{self.folder.path} was removed or moved before its run ended.")
+            self.refresh()
+        return not self.view.live
+
+    def _settle(self, job: JobInfo | None) -> list[events.Record]:
+        """Nothing runs any more: conclude, unless the last event came in meanwhile."""
+        records, view = self.read(), self.view
+        if not view.live:
+            return records
+        if view.submitted is None:
+            raise DamagedRunError(self.folder, "events.jsonl holds no submission")
+        backend = backend_of(self.settings)
+        if not (view.launch or view.cancel_requested) and (
+            unmet := unmet_predecessor(self.settings)
+        ):
+            ended = unmet
+        elif job or view.launch or self.is_log_damaged or (view.job and not backend.is_attached):
+            ended = conclude(view, job, output=backend.last_words(self))
+        else:
+            ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
+        if self.is_log_damaged:
+            view.notes.append("the event log has damaged lines, so its end may be missing")
+        records.append(events.Record(view.updated_at, "", ended))
+        view.apply(records[-1])
+        return records
+
+
+def unmet_predecessor(settings: Settings) -> events.Ended | None:
+    """Return the ending of a run whose `--after` run has ended in any way but success."""
+    awaited = settings.predecessor
+    if awaited is None:
+        return None
+    try:
+        record = RunRecord(RunFolder(awaited.run_dir))
+        record.read()
+        # A later submission of that run is none of our business.
+        is_latest = record.settings.submission == awaited.submission
+        view = TrackedRun(record.folder).view if is_latest else record.view
+    except Refused:
+        return None  # Slurm has judged by its exit status, and that must do.
+    state = view.state if is_latest else view.endings.get(awaited.submission)
+    if state in (None, "succeeded") or (is_latest and view.live):
+        return None
+    ending = {"cancelled": "was cancelled", "failed": "failed"}.get(str(state), "did not succeed")
+    why = f": {view.failure.reason}" if is_latest and view.failure else ""
+    reason = f"it was to start after {record.folder.name}, which {ending}{why}"
+    return events.Ended("cancelled", events.Failure("setup", reason))

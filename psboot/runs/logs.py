@@ -1,0 +1,41 @@
+"""Which logs a run has."""
+
+import os
+import re
+
+from psboot.base.errors import Refused, suggestion
+from psboot.base.text import listed
+from psboot.plan.frameworks import framework_of
+from psboot.runs.record import RunRecord
+
+_TASK = r"[a-z]+-\d+"
+
+
+def task_names(run: RunRecord) -> list[str]:
+    """Return the tasks that have a log, or are about to."""
+    files = os.listdir(run.folder.logs) if os.path.isdir(run.folder.logs) else []
+    written = (name.removesuffix(".log") for name in files if re.fullmatch(rf"{_TASK}\.log", name))
+    return sorted({*written, *run.view.tasks}, key=lambda name: (name[0], len(name), name))
+
+
+def failed_tasks(run: RunRecord) -> list[str]:
+    """Return each failed trial, or the task to blame."""
+    view = run.view
+    failures = [trial.failure for trial in view.all_trials(run.settings)]
+    failures = failures or [view.failure or next(reversed(view.earlier_failures), None)]
+    return [f"{each.role}-{each.task}" for each in failures if each and each.role]
+
+
+def task_called(run: RunRecord, name: str | None) -> str:
+    """Return the task that a name or a bare number means: the chief, if there is none."""
+    framework = framework_of(run.settings)
+    if not name:
+        return framework.chief
+    if name.isdecimal():
+        name = next(r for r in framework.roles if r.is_ranked or r.is_queued).task_name(name)
+    names = task_names(run)
+    may_come = run.view.live and (framework.driver.is_queued or not run.view.tasks)
+    if name not in names and not (may_come and re.fullmatch(_TASK, name)):
+        near = suggestion(name, names)
+        raise Refused(f"there is no task {name!r}.{near} The tasks are: {listed(names) or 'none'}.")
+    return name

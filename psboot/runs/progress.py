@@ -1,0 +1,103 @@
+"""How far a run has got, in the terms that suit its schedule: steps of a cluster, or trials."""
+
+from collections import Counter
+from typing import NamedTuple, Protocol
+
+from psboot.base.text import counted, listed
+from psboot.plan.frameworks import Schedule, framework_of
+from psboot.plan.roles import role_named
+from psboot.protocol import events
+from psboot.runs.view import RunView
+from psboot.spec.grid import grid_size
+from psboot.spec.settings import Settings
+
+
+class Bar(NamedTuple):
+    """A progress bar. A total of 0 is unknown."""
+
+    label: str
+    done: int
+    total: int
+
+
+class Progress(Protocol):
+    """The words for one schedule."""
+
+    def phase(self, view: RunView) -> str:
+        """Say where the run stands, once it has tasks."""
+
+    def bar(self, view: RunView) -> Bar | None: ...
+
+    def news(self, view: RunView, event: events.Event) -> str | None:
+        """Return the line that an event about tasks is worth, if any."""
+
+
+class _ClusterProgress:
+    def phase(self, view: RunView) -> str:
+        tasks = view.tasks
+        if failed := [name for name, task in tasks.items() if task.state == "failed"]:
+            return f"stopping: {listed(failed, 2)} failed"
+        if view.state == "running":
+            return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
+        unready = [name for name in tasks if tasks[name].state != "ready" and name != view.held]
+        if view.held and unready:
+            return f"holding {view.held}; waiting for {listed(unready, 2)} to be ready"
+        return "starting the tasks"
+
+    def bar(self, view: RunView) -> Bar | None:
+        if progress := view.progress:
+            of = f" of {progress.total:,}" if progress.total else ""
+            return Bar(f"step {progress.step:,}{of}", progress.step, progress.total)
+        return None
+
+    def news(self, view: RunView, event: events.Event) -> str | None:
+        if isinstance(event, events.AttemptStarted):
+            roles = Counter(role_named(task.role) for task in event.tasks)
+            tasks = (f"{n:,} {r.name if n == 1 else r.plural}" for r, n in reversed(roles.items()))
+            held = f"; {event.held} is held until the others are ready" if event.held else ""
+            attempt = f" (attempt {event.attempt})" if event.attempt else ""
+            return f"starting {listed(tasks)}{attempt}{held}"
+        if isinstance(event, events.TaskStarted) and view.state == "running":
+            released = f"the others are ready; {view.held} started, and " if view.held else ""
+            return f"{released}all tasks are running"
+        return None
+
+
+class _SweepProgress:
+    def __init__(self, total: int) -> None:
+        self._total = total
+
+    def phase(self, view: RunView) -> str:
+        states = _trial_states(view)
+        done = ", ".join(f"{states[each]:,} {each}" for each in ("running", "succeeded", "failed"))
+        return f"{counted(self._total, 'trial')}: {done}"
+
+    def bar(self, view: RunView) -> Bar:
+        states = _trial_states(view)
+        done = states["succeeded"] + states["failed"]
+        return Bar(f"{done:,} of {counted(self._total, 'trial')}", done, self._total)
+
+    def news(self, view: RunView, event: events.Event) -> str | None:
+        if isinstance(event, events.AttemptStarted):
+            skipped = event.skipped_trials
+            before = f"; {skipped:,} succeeded before" if skipped else ""
+            return f"running {counted(self._total - skipped, 'trial')}{before}"
+        if isinstance(event, events.TaskEnded) and (trial := view.tasks.get(event.task)):
+            return f"{event.task} {event.state}: {trial.task.parameter_words}"
+        return None
+
+
+def _trial_states(view: RunView) -> Counter[str]:
+    states = Counter(task.state for task in view.tasks.values())
+    states["running"] += states.pop("waiting", 0)  # Assigned, and about to start.
+    if view.launch:
+        states["succeeded"] += view.launch.skipped
+    return states
+
+
+def progress_of(settings: Settings) -> Progress:
+    kinds: dict[Schedule, Progress] = {
+        Schedule.TOGETHER: _ClusterProgress(),
+        Schedule.QUEUED: _SweepProgress(grid_size(settings.sweep)),
+    }
+    return kinds[framework_of(settings).schedule]

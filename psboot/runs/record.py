@@ -1,0 +1,63 @@
+"""A run as its folder tells it."""
+
+import contextlib
+import os
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.protocol import events
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.runs.view import RunView
+from psboot.spec.submission import owner_of
+
+
+class RunRecord:
+    """A run's settings and the view over its log. It never writes. Raises Refused."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.view = RunView()
+        self._log = EventLog(folder)
+        self._read_settings()
+
+    @property
+    def is_log_damaged(self) -> bool:
+        return self._log.damaged_lines > 0
+
+    @property
+    def moved_from(self) -> str | None:
+        with contextlib.suppress(OSError):
+            if os.path.samefile(self._first_path, self.folder.path):
+                return None
+        return self._first_path
+
+    @property
+    def original(self) -> str | None:
+        """Return the folder that this one is a copy of, if that still holds the submission."""
+        first = self.moved_from
+        return first if first and owner_of(first) == self.settings.submission else None
+
+    def read(self) -> list[events.Record]:
+        """Catch up with the log, and return its new records."""
+        try:
+            records = list(self._log.read())
+        except PermissionError as error:
+            raise Refused(f"cannot read {self.folder.events}: {error.strerror}.") from None
+        except OSError as error:
+            raise DamagedRunError(self.folder, f"events.jsonl: {error.strerror}") from None
+        self.view.update(records)
+        submitted = self.view.submitted
+        if submitted and submitted.submission != self.settings.submission:
+            self._read_settings()  # The run has been submitted again.
+        if submitted and submitted.run_dir not in ("", self.folder.path):
+            for failure in (getattr(record.event, "failure", None) for record in records):
+                if failure and failure.log:
+                    failure.log = os.path.join(self.folder.logs, os.path.basename(failure.log))
+        return records
+
+    def _read_settings(self) -> None:
+        settings = self.folder.read_settings()
+        self._first_path = settings.run_dir
+        self.settings = replace(settings, run_dir=self.folder.path)

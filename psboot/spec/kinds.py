@@ -1,0 +1,113 @@
+"""The kinds of value that an option can take. They read text as absl's flags do."""
+
+import csv
+import os
+import re
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+
+class Kind(Struct, frozen=True):
+    """How an option's text becomes its value. `parse` raises ValueError with the problem."""
+
+    parse: Callable[[str], Any]
+    # What a typed caller, such as Hydra, gives for it.
+    given_as: type = str
+    # For an option that may be repeated: makes one value of all that were parsed.
+    collect: Callable[[list[Any]], Any] | None = None
+
+    @property
+    def is_switch(self) -> bool:
+        return self.given_as is bool
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "t", "1", "false", "f", "0"):
+        raise ValueError("it takes true or false")
+    return text.lower() in ("true", "t", "1")
+
+
+def _names(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(name.strip() for name in next(csv.reader([text], strict=True), ()))
+    except csv.Error as error:
+        raise ValueError(f"it takes a list with commas ({error})") from None
+
+
+def _modules(text: str) -> tuple[str, ...]:
+    if not all(part.isidentifier() for name in _names(text) for part in name.split(".")):
+        raise ValueError("it takes module names, as in tensorflow,numpy")
+    return _names(text)
+
+
+def _signal(text: str) -> str:
+    name = "SIG" + text.upper().removeprefix("SIG")
+    for known in set(signal.Signals) - {signal.SIGSTOP}:
+        if name == known.name or text == str(known.value):
+            return known.name
+    raise ValueError("it takes a signal, as TERM, INT or USR1")
+
+
+def _readiness(text: str) -> str:
+    if text not in ("server", "notify") and not re.match(r"log:.", text):
+        raise ValueError("it takes server, notify or log:REGEX")
+    try:
+        re.compile(text.removeprefix("log:"))
+    except re.error as error:
+        raise ValueError(f"{text[4:]!r} is not a regular expression: {error}") from None
+    return text
+
+
+def _count_or_all(text: str) -> int | None:
+    if text != "all" and not re.fullmatch(r"[1-9][0-9]{0,3}", text):
+        raise ValueError("it takes a number from 1, or all")
+    return None if text == "all" else int(text)
+
+
+def absolute(path: str) -> str:
+    # The shell leaves a ~ alone after `=`, and so does a flag file.
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def whole(least: int = 1, most: int | None = None) -> Kind:
+    def parse(text: str) -> int:
+        try:
+            number = int(text, {"0o": 8, "0x": 16}.get(text[:2], 10))
+        except ValueError:
+            raise ValueError("it takes a whole number") from None
+        if number < least or (most is not None and number > most):
+            raise ValueError(
+                f"it takes a whole number from {least}" + (f" to {most}" if most else "")
+            )
+        return number
+
+    return Kind(parse, int)
+
+
+def seconds(least: float = 0.01, *, zero_is_off: bool = False) -> Kind:
+    def parse(text: str) -> float | None:
+        try:
+            number = float(text)
+        except ValueError:
+            raise ValueError("it takes a number") from None
+        if not least <= number < 1e9:  # Also true for nan.
+            raise ValueError(f"it takes a number of seconds from {least:g}")
+        return None if zero_is_off and not number else number
+
+    return Kind(parse, float)
+
+
+SWITCH = Kind(_switch, bool)
+TEXT = Kind(str)
+# An empty value takes back what a site's default file set.
+TEXT_OR_UNSET = Kind(lambda text: text or None)
+TEXTS = Kind(str, list, collect=tuple)
+NAMES = Kind(_names)
+MODULES = Kind(_modules)
+FOLDER = Kind(lambda text: text and absolute(text))
+SIGNAL = Kind(_signal)
+READINESS = Kind(_readiness)
+COUNT_OR_ALL = Kind(_count_or_all)

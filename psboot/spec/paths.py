@@ -1,0 +1,43 @@
+"""Where things are in a run folder."""
+
+import os
+
+from psboot.spec.submission import OWNER_FILE
+
+
+class RunPaths:
+    """The paths of one run. Those within it lead through `handle`, where there is one."""
+
+    def __init__(self, path: str, handle: int | None = None) -> None:
+        self.path = path
+        self.name = os.path.basename(path)
+        self._root = path = path if handle is None else f"/proc/self/fd/{handle}"
+        self.train = os.path.join(path, "train")
+        self.trials = os.path.join(path, "trials")
+        self.logs = os.path.join(path, "logs")
+        self.gpu = os.path.join(path, "gpu")
+        self.meta = os.path.join(path, "meta")
+        self.code = os.path.join(path, "code")
+        self.report = os.path.join(path, "report.html")
+        self.batch_log = os.path.join(self.logs, "batch.out")
+        self.launcher_log = os.path.join(self.logs, "launcher.out")
+        self.settings = os.path.join(self.meta, "settings.json")
+        self.events = os.path.join(self.meta, "events.jsonl")
+        self.credentials = os.path.join(path, OWNER_FILE)
+        self.lock = os.path.join(self.meta, "lock")
+        self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+
+    def trial(self, number: int) -> str:
+        return os.path.join(self.trials, str(number))
+
+    def task_log(self, task: str) -> str:
+        return os.path.join(self.logs, f"{task}.log")
+
+    def stacks(self, task: str, attempt: int) -> str:
+        return os.path.join(self.logs, f"{task}.attempt{attempt}.stacks")
+
+    def agent_log(self, node: str, job_id: str, stream: str) -> str:
+        return os.path.join(self.logs, f"{self.name}_{node}_{job_id or 'local'}.{stream}")
+
+    def samples(self, node: str) -> str:
+        return os.path.join(self.gpu, f"{node}.jsonl")

@@ -1,0 +1,51 @@
+"""A submission's name, and whether a folder is still its own. The watchdog imports this too."""
+
+import enum
+import os
+import re
+import time
+
+# The first line of this file names the submission that the folder belongs to.
+OWNER_FILE = os.path.join("meta", "credentials.pem")
+_SUBMISSION = re.compile(r"(?:([0-9a-f]{11})-)?[0-9a-f]{12}")
+
+
+class Ownership(enum.Enum):
+    """What has become of a submission's folder."""
+
+    OURS = enum.auto()
+    GONE = enum.auto()  # Removed or moved.
+    TAKEN = enum.auto()  # Another submission's now.
+
+
+def new_submission() -> str:
+    return f"{time.time_ns() // 10**6:011x}-{os.urandom(6).hex()}"
+
+
+def made_at(submission: str) -> float:
+    """Return the Unix time in a submission's name, or 0 for a name that has none."""
+    match = _SUBMISSION.fullmatch(submission)
+    return int(match[1], 16) / 1000 if match and match[1] else 0
+
+
+def owner_of(run_dir: str) -> str | None:
+    """Return the submission that a folder belongs to, where that can be read."""
+    try:
+        with open(os.path.join(run_dir, OWNER_FILE), "rb") as file:
+            name = os.fsdecode(file.readline(64)).strip()
+    except OSError:
+        return None
+    return name if _SUBMISSION.fullmatch(name) else None
+
+
+def ownership(run_dir: str, submission: str) -> Ownership:
+    """Look at a folder. A damaged file or a disk that fails for now is no reason to give it up."""
+    if owner := owner_of(run_dir):
+        return Ownership.OURS if owner == submission else Ownership.TAKEN
+    try:
+        os.stat(os.path.join(run_dir, "meta"))
+    except (FileNotFoundError, NotADirectoryError):
+        return Ownership.GONE
+    except OSError:
+        pass
+    return Ownership.OURS

@@ -1,0 +1,1 @@
+"""Reading and checking a trainer's absl flags, which live in absl's global FLAGS."""

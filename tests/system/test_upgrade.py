@@ -1,0 +1,68 @@
+"""Runs that the first release began, and this one must carry on."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.lab.hosts import REPOSITORY, wait_for
+
+FIRST_RELEASE = "5cad4d1"
+
+
+@pytest.fixture
+def installed(tmp_path_factory):
+    """A link to the first release's code, which `upgrade` points at ours."""
+    place = tmp_path_factory.mktemp("installed")
+    archive = subprocess.run(
+        ["git", "-C", REPOSITORY, "archive", "--prefix=old/", FIRST_RELEASE, "psboot"],
+        capture_output=True,
+        check=False,
+    )
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the git history")
+    subprocess.run(["tar", "-x", "-C", place], input=archive.stdout, check=True)
+    (place / "link").symlink_to("old")
+    return place / "link"
+
+
+def upgrade(installed):
+    installed.unlink()
+    installed.symlink_to(REPOSITORY)
+
+
+def queue_with_old_code(slurm, installed, *words):
+    flags = ("--detach", "--slurm_arg=--hold", "--num_nodes=2")
+    assert slurm.launch(*flags, *words, PYTHONPATH=str(installed)).wait().code == 0
+    assert "partition" not in slurm.path("meta", "settings.json").read_text()
+    upgrade(installed)
+    return slurm.status()["job_id"]
+
+
+@pytest.mark.parametrize("flags", [("--max_restarts=1",), ("--max_restarts=1", "--sweep=a=1,2")])
+def test_a_queued_job_runs_after_the_upgrade(slurm, installed, flags):
+    probe = slurm.probe("""
+        import psboot
+        mark("new code", hasattr(psboot, "submit"))
+        ROLE == "ps" and forever()
+        sys.exit(ATTEMPT == 0)
+    """)
+    job = queue_with_old_code(slurm, installed, *flags, *probe)
+    assert slurm.status()["state"] == "pending"
+    slurm.run("scontrol", "release", job)
+    assert slurm.psboot("wait", "x").code == 0
+    assert set(slurm.marks("new code").values()) == {True}
+
+
+def test_a_queued_job_can_be_cancelled_after_the_upgrade(slurm, installed):
+    queue_with_old_code(slurm, installed, "--", "true")
+    assert slurm.psboot("cancel", "x") == (0, "psboot: x is cancelled\n")
+    wait_for(lambda: not slurm.queue())
+
+
+def test_a_snapshot_of_the_first_release_keeps_its_checkpoints(local, installed):
+    words = ("--framework=plain", "--snapshot", "--", "sh", "train.sh")
+    for version, env in (("old", {"PYTHONPATH": str(installed)}), ("new", {})):
+        (local.folder / "train.sh").write_text(f"echo {version} >> ckpt")
+        assert local.launch(*words, **env).wait().code == 0
+    assert local.path("code", "ckpt").read_text() == "old\nnew\n"

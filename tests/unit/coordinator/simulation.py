@@ -1,0 +1,122 @@
+"""Model agents around the real coordinator, with a made-up clock and seeded delays."""
+
+import random
+from collections import deque
+
+from psboot.coordinator.machine import TICK_SECONDS, Coordinator
+from psboot.plan.frameworks import framework_of
+from psboot.plan.layout import expected_reports
+from psboot.protocol import events, messages
+from psboot.runs.view import RunView
+
+
+class Node:
+    """Its streams keep their order, as gRPC's do; all else may come at any time."""
+
+    def __init__(self, world, report):
+        self.world, self.report = world, report
+        self.up, self.down = deque([messages.Joined(report, 0)]), deque()
+        self.running, self.ready, self.asked = {}, set(), set()
+        self.held = None
+
+    def obey(self, order):
+        match order:
+            case messages.Start():
+                for task in order.tasks:
+                    if task.name == order.held:
+                        self.held = task.name, order.attempt
+                    else:
+                        self.start(task.name, order.attempt)
+            case messages.Release():
+                self.world.releases.append((self.held[1], set(self.world.said_ready)))
+                self.start(*self.held)
+            case messages.Stop():
+                drivers = filter(self.world.is_driver, self.running)
+                self.asked |= {name for name in drivers if order.task in ("", name)}
+            case messages.Freeze():
+                self.up.append(messages.Frozen(order.attempt))
+            case messages.Dump():
+                self.asked |= {name for name in self.running if order.task in ("", name)}
+            case messages.Clear():
+                self.asked |= self.running.keys()
+                for name in list(self.running):
+                    self.exit(name, -9)
+                self.up.append(messages.Cleared(order.attempt, self.report.ports))
+
+    def start(self, name, attempt):
+        assert name not in self.running
+        self.running[name] = attempt
+        self.up.append(events.TaskStarted(name, attempt, 1))
+
+    def become_ready(self, name):
+        self.ready.add(name)
+        self.world.said_ready.add((name, self.running[name]))
+        self.up.append(events.TaskReady(name, self.running[name]))
+
+    def exit(self, name, code, *lines):
+        attempt, asked = self.running.pop(name), name in self.asked
+        self.up.append(messages.TaskExited(name, attempt, code, self.world.now, asked, lines))
+        self.world.exits.append((self, self.up[-1]))
+        self.asked.discard(name)
+        self.ready.discard(name)
+
+
+class World:
+    def __init__(self, settings, gpus, seed=0):
+        self.random, self.now, self.settings = random.Random(seed), 0.0, settings
+        self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus)}
+        self.silent, self.said_ready, self.busy = set(), set(), set()
+        self.events, self.releases, self.exits = [], [], []
+
+        self.coordinator = Coordinator(settings, list(self.nodes), 0, RunView())
+
+    def is_driver(self, name):
+        return name.startswith(framework_of(self.settings).driver.name)
+
+    def reachable(self):
+        return [node for name, node in self.nodes.items() if name not in self.silent]
+
+    def node_of(self, task):
+        return next(node for node in self.nodes.values() if task in node.running)
+
+    def of_kind(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def deliver(self, chance=1.0):
+        """Pass on waiting messages and orders, stopping at random unless `chance` is 1."""
+        while self.random.random() < chance:
+            self.collect()
+            busy = [(n, box) for n in self.reachable() for box in (n.up, n.down) if box]
+            if not busy:
+                return
+            node, box = self.random.choice(busy)
+            if box is node.up:
+                self.coordinator.receive(self.now, node.report.name, box.popleft())
+            else:
+                node.obey(box.popleft())
+
+    def tick(self, seconds=TICK_SECONDS):
+        for _ in range(round(seconds / TICK_SECONDS)):
+            self.now += TICK_SECONDS
+            for node in self.reachable():
+                beat = messages.Heartbeat(self.now, busy=tuple(self.busy & node.running.keys()))
+                self.coordinator.receive(self.now, node.report.name, beat)
+            self.coordinator.tick(self.now)
+            self.collect()
+
+    def collect(self):
+        state = self.coordinator.state
+        for names, order in state.orders:
+            for name in names:
+                self.nodes[name].down.append(order)
+        self.events += state.events
+        state.orders.clear()
+        state.events.clear()
+
+    def wind_down(self):
+        """Let the tasks that were asked to stop do so."""
+        self.deliver()
+        for node in self.reachable():
+            for name in sorted(node.asked):
+                node.exit(name, -15)
+        self.deliver()

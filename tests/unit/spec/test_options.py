@@ -1,0 +1,60 @@
+"""Options read their text as absl would, and new ones give way to a trainer's."""
+
+import pytest
+from absl import flags
+
+from psboot.base.errors import Refused
+from psboot.launcher.invocation import read_invocation
+from psboot.spec import kinds
+from psboot.spec.trainer_flags import NoFlags, TrainerFlag
+
+TEXTS = [
+    *("", " ", "0", "1", "7", "-1", " 7 ", "+7", "007", "1_0", "0x1f", "0o17", "0x", "1e3", "2.5"),
+    *("t", "T", "True", "FALSE", "f", "yes", "a,b", " a , b ", 'a,"b,c"', 'a,"b', "a,,b", "٣"),
+]
+
+
+def outcome(parse, text):
+    try:
+        return parse(text)
+    except ValueError:
+        return "refused"
+
+
+@pytest.mark.parametrize(
+    ("kind", "parse"),
+    [
+        (kinds.SWITCH, flags.BooleanParser().parse),
+        (kinds.whole(1, 500), flags.IntegerParser(1, 500).parse),
+        (kinds.seconds(1), flags.FloatParser(1).parse),
+        (kinds.NAMES, lambda text: tuple(flags.ListParser().parse(text))),
+    ],
+)
+def test_values_read_as_in_absl(kind, parse):
+    assert [outcome(kind.parse, text) for text in TEXTS] == [outcome(parse, text) for text in TEXTS]
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+
+    def read(theirs, *words):
+        class Flags(NoFlags):
+            by_name = {name: TrainerFlag(name, False, False, False, False, "") for name in theirs}  # noqa: RUF012
+
+        found = read_invocation([*words, "--flag_modules=m", "--", "true"], lambda *_: Flags())
+        return found.own["after"], [assignment.argument for assignment in found.trainer]
+
+    return read
+
+
+def test_a_new_flag_yields_to_the_trainers(read):
+    assert read([], "--after=a") == read([], "--psboot_after=a") == ("a", [])
+    assert read(["after"], "--after", "a") == (None, ["--after=a"])
+    assert read(["after"], "--after=a", "--psboot_after=b") == ("b", ["--after=a"])
+
+
+def test_a_flag_of_the_first_release_does_not(read):
+    with pytest.raises(Refused, match="--grace is ambiguous"):
+        read(["grace"], "--grace=1")
