@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps
 
-.PHONY: demo test lint bench bench-faults bench-scale lab
+.PHONY: demo test lint bench bench-faults bench-scale bench-sites lab
 
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
@@ -30,6 +30,9 @@ bench-faults: .venv/development lab
 bench-scale: .venv/development lab
 	"$(BIN)/python" -m benchmarks.scale
 	"$(BIN)/python" -m benchmarks.large_files
+
+bench-sites: .venv/development lab
+	"$(BIN)/python" -m benchmarks.sites
 
 # The Slurm lab needs root. Without it, its tests skip and say so.
 lab:

@@ -15,6 +15,7 @@ from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.plan.tasks import Cluster, NodeReport
 from psboot.protocol import events, messages
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
@@ -38,7 +39,7 @@ async def _coordinate(run_dir: str, size: int) -> None:
     folder = RunFolder(run_dir)
     recorder = Recorder(run_dir, EventLog(folder), len)
     service = CoordinatorRuntime(
-        _settings(run_dir, size), run_dir, _names(size), recorder, RunView()
+        _settings(run_dir, size), _names(size), recorder, RunView(), NodeFacts()
     )
     print(await service.server.listen("127.0.0.1", folder.read_key("") or b""), flush=True)
     await service.finished()

@@ -37,6 +37,10 @@ def main() -> None:
             from psboot.cli.supervising import run_deputy
 
             sys.exit(run_deputy(run_dir, submission))
+        case ["--role", "allocate", wish, "salloc", *words]:
+            from psboot.backends.allocate import allocate_and_run
+
+            allocate_and_run(wish, ["salloc", *words])
         case ["--role", "flags", "--serve"]:
             from psboot.trainer_flags.apart import serve
 

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.launcher import cancel, keywords
 from psboot.launcher.deputy import submit_with_deputy
 from psboot.launcher.prepare import PreparedRun, prepare
@@ -22,7 +23,6 @@ from psboot.runs.folder import RunFolder, find_run, runs_in
 from psboot.runs.logs import task_called
 from psboot.runs.tail import start_of_last_lines
 from psboot.spec.flag_files import site_default
-from psboot.spec.kinds import absolute
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
 

@@ -13,7 +13,7 @@ _NOT_FOR_HYDRA = {
     *("run_name", "base_folder", "sweep", "detach", "after", "dry_run", "resume", "role"),
     *("framework", "num_ps", "ps_port", "synchronous", "ready", "append_flags", "flag_modules"),
 }
-_TYPES: dict[type, Any] = {list: list[str]}
+_TYPES: dict[type, Any] = {list: list[str], object: Any}
 _FIELDS: list[Any] = [
     (name, Optional[_TYPES.get(option.kind.given_as, option.kind.given_as)], None)  # noqa: UP045
     for name, option in options_of(Settings).items()

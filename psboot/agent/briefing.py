@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from psboot.agent.identity import Identity, find_hosts
 from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.folder import RunFolder
 from psboot.spec.settings import Settings
 from psboot.spec.submission import made_at
@@ -35,6 +36,10 @@ class Briefing(Struct, frozen=True):
     @property
     def launch(self) -> str:
         return f"{self.settings.submission}.{self.identity.restarts}"
+
+    @property
+    def facts(self) -> NodeFacts:
+        return NodeFacts.read(self.environ)
 
     def log(self, stream: str) -> str:
         return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)

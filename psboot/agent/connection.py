@@ -55,7 +55,9 @@ class Connection:
     async def run(self, coordinator_port: int | None) -> str | None:
         """Serve until the run ends. Returns the problem if it did not end by order."""
         ports = (
-            [coordinator_port] if coordinator_port else wire.candidate_ports(self._briefing.launch)
+            [coordinator_port]
+            if coordinator_port
+            else wire.candidate_ports(self._briefing.launch, self._settings.control_ports)
         )
         coordinator, host = await asyncio.wrap_future(self._briefing.hosts)
         for work in (self._link.run(coordinator, ports), self._join(host), self._keep_in_touch()):
@@ -101,9 +103,7 @@ class Connection:
             notes = await in_thread(workspace.remove_abandoned)
             if briefing.identity.job_id:
                 await self._witness.start()
-            inventory = await in_thread(
-                take_inventory, self._settings, briefing.identity, host, briefing.environ
-            )
+            inventory = await in_thread(take_inventory, briefing, host)
             self._tasks = NodeTasks(briefing, inventory, workspace, self._children, self._outlets)
         except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))

@@ -41,13 +41,15 @@ class FirstNode:
             )
         )
         self._runtime = CoordinatorRuntime(
-            briefing.settings, briefing.launch, identity.names, self._recorder, self._past
+            briefing.settings, identity.names, self._recorder, self._past, briefing.facts
         )
 
     async def listen(self) -> int:
         """Start serving, and return the port."""
         host = "[::]" if self._briefing.identity.job_id else LOOPBACK
-        port = await self._runtime.server.listen(host, self._briefing.credentials)
+        port = await self._runtime.server.listen(
+            host, self._briefing.credentials, self._briefing.settings.control_ports
+        )
         if self._past.cancel_requested:
             self._runtime.instruct(messages.Interrupt("cancel"))
         in_background(in_thread(self._follow_launcher))

@@ -11,8 +11,8 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.plan.layout import local_node_name
 from psboot.protocol.agent_lines import AgentLine
+from psboot.protocol.node_facts import NodeFacts
 from psboot.slurm import hostlist, site
-from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings
 
 LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
@@ -42,10 +42,13 @@ def identify(environ: Mapping[str, str]) -> Identity:
         return Identity(rank, tuple(map(local_node_name, range(count))))
     try:
         # The step's list, since the job may hold more nodes than this run uses.
-        names = tuple(hostlist.expand(environ["SLURM_STEP_NODELIST"]))
+        facts = NodeFacts.read(environ)
+        names = facts.order or tuple(hostlist.expand(environ["SLURM_STEP_NODELIST"]))
         rank = names.index(environ["SLURMD_NODENAME"])
         restarts = int(environ.get("SLURM_RESTART_COUNT", "0"))
-        return Identity(rank, names, environ["SLURM_JOB_ID"], environ["SLURM_STEP_ID"], restarts)
+        return Identity(
+            rank, names, facts.job_id or environ["SLURM_JOB_ID"], environ["SLURM_STEP_ID"], restarts
+        )
     except KeyError:
         raise Refused(
             "--role node is what the launcher starts inside a Slurm job. Leave --role out."
@@ -61,13 +64,15 @@ def find_hosts(
     if not identity.job_id:
         return LOOPBACK, LOOPBACK
     first, own = identity.names[0], identity.name
-    records = {}
-    with contextlib.suppress(SlurmError):  # Containers often lack scontrol; names must do then.
-        records = site.node_records(",".join({first, own}), timeout=5)
-    coordinator = records.get(first, {}).get("NodeAddr", first) if identity.rank else LOOPBACK
-    host = records.get(own, {}).get("NodeAddr", own)
+    known = NodeFacts.read(environ).addresses
+    if known is None:  # Only then does each agent ask. Containers often lack sinfo; names must do.
+        known = site.addresses_of([first, own]) or {}
+    coordinator = known.get(first, (first,))[0] if identity.rank else LOOPBACK
+    if identity.rank and not _is_routable(coordinator):
+        raise Refused(f"the first node, {coordinator}, has no address here. Check its NodeAddr.")
+    host, host_name = known.get(own, (own, own))
     if settings.host_suffix:
-        host = records.get(own, {}).get("NodeHostName", own) + settings.host_suffix
+        host = host_name + settings.host_suffix
     elif not _is_routable(host):
         peers = [name for name in identity.names[:2] if name != own]
         host = _own_address([*peers, environ.get("SLURM_LAUNCH_NODE_IPADDR", "")]) or host

@@ -14,6 +14,7 @@ from psboot.agent.connection import Connection, forward_signals
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.watchdog import Watchdog
 from psboot.agent.workspace import Workspace
+from psboot.base.errors import Refused
 from psboot.base.threads import in_thread
 from psboot.protocol.agent_lines import note_line
 
@@ -23,7 +24,9 @@ def live_and_exit(briefing: Briefing, live: int, errors: int) -> NoReturn:
 
     def crash(error: BaseException) -> NoReturn:
         # The watchdog cleans up, and the launcher shows what we print here.
-        text = "".join(traceback.format_exception(error)).encode(errors="replace")
+        said = f"psboot: {briefing.identity.name}: {error}\n"
+        lines = [said] if isinstance(error, Refused) else traceback.format_exception(error)
+        text = "".join(lines).encode(errors="replace")
         for descriptor in (errors, 2):
             with contextlib.suppress(OSError):
                 os.write(descriptor, text)

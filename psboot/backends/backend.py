@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.base import procfs
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.record import RunRecord
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.request import Request
-from psboot.slurm.site import NodeKind
+from psboot.slurm.site import Site
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -24,10 +25,12 @@ class Target(Struct, frozen=True):
     # What each node is expected to have.
     gpus: Sequence[Sequence[str]]
     notes: list[str]
-    # The Slurm cluster that this host belongs to.
-    site: str = ""
-    # The nodes whose CPU count we took for `settings.cpus_per_node`.
-    whole_nodes: Sequence[NodeKind] = ()
+    site: Site = Site()
+    # Where a new job is expected to land.
+    partitions: Sequence[str] = ()
+    # What is known of the nodes before they are asked for, and the step's options for them.
+    facts: NodeFacts | None = None
+    step_options: Sequence[str] = ()
 
 
 class Sighting(Struct, frozen=True):
@@ -55,7 +58,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
-        """Return what would run `program` once on each node. Raises Refused if it never could."""
+        """Return what would run `program` once on each node."""
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         """Return the environment to carry out a request in."""

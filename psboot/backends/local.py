@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from psboot.agent.hardware.gpus import machine_gpus
+from psboot.agent.hardware.visibility import machine_gpus, machine_variable
 from psboot.agent.identity import LOCAL_RANK_VARIABLE
 from psboot.backends.agent_processes import AgentProcesses, start_process
 from psboot.backends.backend import Backend, Sighting, Target
@@ -16,9 +16,11 @@ from psboot.base.signals import CANCEL_SIGNAL
 from psboot.base.text import counted
 from psboot.plan.layout import local_node_name
 from psboot.protocol.events import Process
+from psboot.protocol.node_facts import VARIABLE as FACTS_VARIABLE
 from psboot.runs.record import RunRecord
 from psboot.slurm.request import Request
 from psboot.spec.arguments import Given
+from psboot.spec.kinds import ALL_NODES
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings
 
@@ -53,6 +55,8 @@ class LocalBackend(Backend):
         if settings.detach:
             raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
         count = settings.num_nodes
+        if count == ALL_NODES:
+            raise Refused("--num_nodes all is for use inside salloc or sbatch. Give a number.")
         if count > _MAX_NODES:
             raise Refused(f"--num_nodes is at most {_MAX_NODES} on one machine. Lower it.")
         gpus = machine_gpus(os.environ) if settings.gres != "none" else ()
@@ -80,7 +84,8 @@ class LocalBackend(Backend):
         places = (
             {
                 LOCAL_RANK_VARIABLE: f"{rank}/{settings.num_nodes}",
-                "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+                machine_variable(env): ",".join(gpus),
+                FACTS_VARIABLE: "{}",
             }
             for rank, gpus in enumerate(settings.local_gpus)
         )

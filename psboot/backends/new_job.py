@@ -1,7 +1,6 @@
-"""Settling what a new job asks for, for srun and sbatch alike."""
+"""Settling what a new job asks for, in the foreground and detached alike."""
 
 import os
-from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -9,48 +8,58 @@ from psboot.backends.backend import Target
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.layout import expected_gpus, node_slots
-from psboot.slurm import site
-from psboot.slurm.commands import SlurmError, call
-from psboot.slurm.request import Request, client_environment
-from psboot.slurm.resources import candidates, complete, gpus_per_node, passed_on
+from psboot.slurm import site as slurm_site
+from psboot.slurm.commands import SlurmError, run
+from psboot.slurm.environment import (
+    client_environment,
+    host_file_order,
+    job_in,
+    with_choices,
+    without_job,
+)
+from psboot.slurm.negotiation import Grant, Negotiation
+from psboot.slurm.options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
+from psboot.slurm.request import sbatch_request, srun_request
+from psboot.slurm.site import Site
+from psboot.slurm.wishes import fitting
+from psboot.spec.arguments import Given
+from psboot.spec.kinds import ALL_NODES
 from psboot.spec.settings import Settings
 
 
-def new_job_target(settings: Settings) -> Target | None:
-    kinds = _ask_site(settings)
-    if kinds is None:
+def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:
+    """Return the request that Slurm will take, or None where there is no cluster."""
+    settings, variables = with_choices(replace(asked, backend="slurm"), os.environ)
+    if (site := _read_site(settings)) is None:
         return None
-    settings, notes = complete(replace(settings, backend="slurm"), kinds)
-    eligible = candidates(settings, kinds)
-    gpus = expected_gpus(settings, gpus_per_node(settings))
-    whole_nodes: Sequence[site.NodeKind] = ()
-    cpu_options = ("--cpus-per-task", "-c", "--cpus-per-gpu")
-    if settings.cpus_per_node is None and passed_on(settings, *cpu_options) is None:
-        if not settings.exclusive:
-            most = max((kind.gpus for kind in eligible), default=0)
-            on_first = ["?"] * most if gpus_per_node(settings) is None else gpus[0]
-            settings = replace(settings, cpus_per_node=len(node_slots(settings, 0, on_first)))
-        elif eligible and not settings.detach:
-            # `srun --exclusive` alone confines the step to one CPU, and refuses --whole.
-            whole_nodes = eligible
-            settings = replace(settings, cpus_per_node=min(kind.cpus for kind in eligible))
-    notes = ["; ".join(["using Slurm", *notes])]
-    return Target(settings, gpus, notes, site.cluster_name_if_known(), whole_nodes)
+    settings = _with_nodes(settings)
+    negotiation = Negotiation(site, _test, must_be_whole="exclusive" in own.assignments)
+    grant = _with_cpu_for_each_task(negotiation, negotiation.settle(settings), site)
+    granted = grant.settings
+    notes = ["; ".join(["using Slurm", *_remarks(settings, grant, site)])]
+    if variables:
+        notes.append(f"following {', '.join(f'${name}' for name in variables)}")
+    if (job := job_in(os.environ)) and not settings.detach:
+        notes.append(
+            f"$SLURM_JOB_ID is {job}, which is no running job of yours, so this is a new job"
+        )
+    count = None if granted.has_unlisted_gpus else gpus_per_node(granted)
+    target = Target(granted, expected_gpus(granted, count), notes, site, grant.partitions)
+    return negotiation, grant, target
 
 
-def _ask_site(settings: Settings) -> list[site.NodeKind] | None:
+def _read_site(settings: Settings) -> Site | None:
     """Return None only where there is no cluster. A login node must never train by accident."""
-    configured = site.configuration(os.environ)
-    if not site.has_client():
+    configured = slurm_site.configuration(os.environ)
+    if not slurm_site.has_client():
         if configured:
             raise Refused(
                 f"Slurm is configured here ({configured}), but srun is not on PATH. Load your "
                 "site's Slurm module, or use --backend=local to really run on this machine."
             )
         return None
-    cluster = passed_on(settings, "--clusters", "--cluster", "-M")
     try:
-        return site.node_kinds(("-M", cluster) if cluster else ())
+        return slurm_site.read_site(cluster_asked_for(settings))
     except SlurmError as error:
         if not configured and "configuration source" in str(error):
             return None
@@ -60,33 +69,71 @@ def _ask_site(settings: Settings) -> list[site.NodeKind] | None:
         ) from None
 
 
-def granted_request(target: Target, build: Callable[[Settings], Request]) -> Request:
-    """Return the request, once Slurm has said that it could grant it some day."""
-    settings = target.settings
-    request = build(settings)
-    refusal = _refusal(request)
-    if refusal and target.whole_nodes:
-        try:
-            usable = site.usable_cpus(target.whole_nodes)
-        except SlurmError:
-            usable = None
-        if usable and usable != settings.cpus_per_node:
-            request = build(replace(settings, cpus_per_node=usable))
-            refusal = _refusal(request)
-    if refusal:
-        gres = f" with {settings.gres} each" if settings.gres not in (None, "none") else ""
+def _with_nodes(settings: Settings) -> Settings:
+    if settings.num_nodes == ALL_NODES:
         raise Refused(
-            f"Slurm will not grant {counted(settings.num_nodes, 'node')}{gres}: {refusal}. "
-            "Compare --num_nodes, --gres, --partition and the other Slurm options with `sinfo -Nl`."
+            "--num_nodes all is for use inside salloc or sbatch. A new job needs a number."
         )
-    return request
+    order = host_file_order(without_job(os.environ))
+    if order and len(order) < settings.num_nodes:
+        raise Refused(
+            f"--num_nodes is {settings.num_nodes}, but $SLURM_HOSTFILE names "
+            f"{counted(len(order), 'node')}. Lower it, or unset that."
+        )
+    return replace(settings, node_order=order[: settings.num_nodes])
 
 
-def _refusal(request: Request) -> str | None:
-    try:
-        call(request.test_only(), client_environment(os.environ, new_job=True), request.script)
-    except SlurmError as error:
-        # Nodes that are down or reserved come back, so that job may wait for them.
-        if "Required node not available" not in str(error):
-            return str(error)
-    return None
+def _test(settings: Settings) -> str:
+    build = sbatch_request if settings.detach else srun_request
+    request = build(settings, ["true"])
+    argv = [request.argv[0], "--test-only", *request.argv[1:]]
+    done = run(argv, client_environment(os.environ, new_job=True), request.script)
+    return done.stderr + done.stdout
+
+
+def _with_cpu_for_each_task(negotiation: Negotiation, grant: Grant, site: Site) -> Grant:
+    """On shared nodes, ask for CPUs only where the site's default is less than one for each task."""
+    settings = grant.settings
+    if (
+        settings.exclusive
+        or settings.cpus_per_node
+        or passed_on(settings, *CPU_OPTIONS) is not None
+    ):
+        return grant
+    most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
+    count = gpus_per_node(settings)
+    tasks = len(node_slots(settings, 0, ["?"] * (most if count is None else count)))
+    defaults = [site.config, *(site.partitions.get(name, {}) for name in grant.partitions)]
+    has_default = count != 0 and any(
+        "DefCpuPerGPU" in own.get("JobDefaults", "") for own in defaults
+    )
+    if (grant.cpus >= tasks * settings.num_nodes if grant.cpus else has_default) or tasks == 1:
+        return grant
+    more = replace(settings, cpus_per_node=tasks)
+    answer = (
+        negotiation.tried(more, grant.partitions) if grant.cpus else replace(grant, settings=more)
+    )
+    return grant if isinstance(answer, str) else answer
+
+
+def _remarks(asked: Settings, grant: Grant, site: Site) -> list[str]:
+    granted, remarks = grant.settings, []
+    if granted.partition != asked.partition:
+        remarks.append(f"the default partition has no GPUs; using partition {granted.partition}")
+    if granted.has_unlisted_gpus:
+        whose = "whole nodes come with theirs" if granted.exclusive else "shared nodes give none"
+        remarks.append(f"Slurm lists no GPUs here, so {whose}")
+    elif granted.takes_all_gpus:
+        count = gpus_per_node(granted) or 0
+        most = max(
+            (kind.gpus for kind in fitting(granted, site.kinds_in(grant.partitions))), default=0
+        )
+        more = ", and using all that the nodes have" if most != count else ""
+        remarks.append(f"asking for {counted(count, 'GPU')} per node{more}")
+    elif granted.gres != asked.gres:
+        remarks.append("asking for no GPUs, since none were found there")
+    if asked.exclusive and not granted.exclusive:
+        remarks.append("the site does not give whole nodes, so these are shared")
+    if grant.cpus is None:
+        remarks.append("Slurm cannot say when it will start")
+    return remarks

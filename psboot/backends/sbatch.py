@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
-from psboot.backends.new_job import granted_request, new_job_target
+from psboot.backends.new_job import negotiate
 from psboot.backends.slurm import SlurmBackend, SrunAgents
 from psboot.base.errors import Refused, Unreachable
 from psboot.runs.record import RunRecord
@@ -14,6 +14,7 @@ from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.jobs import Claim, Job
 from psboot.slurm.request import Request, sbatch_request
+from psboot.slurm.step import StepWish, in_own_job
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -30,21 +31,24 @@ class SbatchBackend(SlurmBackend):
 
     is_attached = False
 
-    def target(self, settings: Settings, _own: Given) -> Target | None:
-        return new_job_target(settings) if settings.detach else None
+    def target(self, settings: Settings, own: Given) -> Target | None:
+        found = negotiate(settings, own) if settings.detach else None
+        return found[2] if found else None
 
     def has_run(self, settings: Settings) -> bool:
         return settings.backend == self.name and settings.detach
 
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
-        return granted_request(target, lambda wanted: sbatch_request(wanted, program))
+        return sbatch_request(target.settings, program)
 
     def start(
-        self, _settings: Settings, argv: Sequence[str], env: Mapping[str, str]
+        self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
     ) -> AgentProcesses:
         """Start the agents from the batch script, which must live on to requeue the job."""
-        agents = SrunAgents(argv, env, owns_job=False)
-        agents.job = Job(env["SLURM_JOB_ID"])
+        job = Job(env["SLURM_JOB_ID"])
+        argv, variables = in_own_job(StepWish.of(settings), argv, job)
+        agents = SrunAgents(argv, {**env, **variables}, owns_job=False)
+        agents.job = job
         return agents
 
     def submit(self, settings: Settings, request: Request, env: Mapping[str, str]) -> Job:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
 from psboot.backends.backend import Backend, Sighting
@@ -17,8 +17,8 @@ from psboot.runs.record import RunRecord
 from psboot.runs.view import RunView
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError
+from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Claim, Job
-from psboot.slurm.request import client_environment
 from psboot.spec.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -44,6 +44,12 @@ def job_of(run: RunRecord) -> Job | None:
     return Job(queued.job_id, queued.cluster, claim_of(run.settings, run.view, run.folder))
 
 
+def on_parents_death(number: int) -> Callable[[], object]:
+    """Return what a new process calls to be sent a signal when its parent ends."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
+
+
 class SrunAgents(AgentProcesses):
     """One srun. `owns_job` says whether its job may be cancelled, or only its step."""
 
@@ -51,10 +57,7 @@ class SrunAgents(AgentProcesses):
         # If we are killed, ALRM makes a waiting srun leave the queue. A running one ignores it, and
         # the coordinator, whose stdin has closed, stops the run in good order. INT would not do:
         # the signal can come once for each of our threads, and a second INT kills the tasks.
-        prctl = ctypes.CDLL(None).prctl
-        super().__init__(
-            [start_process(argv, env, lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGALRM)))]
-        )
+        super().__init__([start_process(argv, env, on_parents_death(signal.SIGALRM))])
         self._owns_job = owns_job
 
     def ask_to_leave(self) -> None:

@@ -2,28 +2,90 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
-from psboot.backends.new_job import granted_request, new_job_target
+from psboot.backends.new_job import negotiate
 from psboot.backends.slurm import SlurmBackend, SrunAgents
-from psboot.slurm.request import Request, srun_request
+from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
+from psboot.slurm import site
+from psboot.slurm.negotiation import Grant, Negotiation
+from psboot.slurm.options import cluster_asked_for, gpus_passed_on, gpus_per_node, grouped
+from psboot.slurm.request import Request, salloc_request, srun_request
+from psboot.slurm.wishes import fitting
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
+# With one of these, a whole node's CPUs are not simply all that it has.
+_CPU_SHAPES = (
+    "-c",
+    "--cpus-per",
+    "--threads-per",
+    "--hint",
+    "--core-spec",
+    "--thread-spec",
+    "-S",
+    "-B",
+)
+
 
 class SrunBackend(SlurmBackend):
-    """The job ends with srun."""
+    """The job ends with srun.
 
-    def target(self, settings: Settings, _own: Given) -> Target | None:
-        return None if settings.detach else new_job_target(settings)
+    `srun --exclusive` gives its step one CPU, unless told a number. Where that number or the GPUs
+    depend on which nodes come, salloc gets the job first: see `allocate`.
+    """
+
+    def target(self, settings: Settings, own: Given) -> Target | None:
+        found = None if settings.detach else negotiate(settings, own)
+        if found is None:
+            return None
+        negotiation, grant, target = found
+        return _in_one_request(negotiation, grant, target) or target
 
     def has_run(self, settings: Settings) -> bool:
         return settings.backend == self.name and not (settings.detach or settings.in_allocation)
 
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
-        return granted_request(target, lambda wanted: srun_request(wanted, program, stdin=stdin))
+        if target.facts is None:
+            return salloc_request(target.settings, program, stdin=stdin)
+        request = srun_request(target.settings, program, stdin=stdin)
+        return replace(request, variables=target.facts.variables())
 
     def start(
         self, _settings: Settings, argv: Sequence[str], env: Mapping[str, str]
     ) -> AgentProcesses:
         return SrunAgents(argv, env, owns_job=True)
+
+
+def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> Target | None:
+    """Return the target with all that is known of its nodes, if they are all alike."""
+    settings = grant.settings
+    kinds = fitting(settings, target.site.kinds_in(grant.partitions))
+    # A node that is powered down may wake with another address.
+    is_settled = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
+    if not is_settled or gpus_passed_on(settings) or settings.node_order:
+        return None
+    asked = held = gpus_per_node(settings) or 0
+    if settings.exclusive:
+        held, cpus = kinds[0].gpus, kinds[0].cpus
+        is_shaped = any(name.startswith(_CPU_SHAPES) for name, _ in grouped(settings.slurm_arg))
+        if is_shaped or any((kind.gpus, kind.cpus) != (held, cpus) for kind in kinds):
+            return None
+        if (settings.takes_all_gpus and asked != held) or grant.cpus != cpus * settings.num_nodes:
+            return None
+        settings = replace(settings, cpus_per_node=settings.cpus_per_node or cpus)
+        answer = negotiation.tried(settings, grant.partitions)
+        if isinstance(answer, str) or (answer.partitions, answer.cpus) != (
+            grant.partitions,
+            grant.cpus,
+        ):
+            return None
+    facts = NodeFacts(
+        site.addresses([f"--partition={','.join(grant.partitions)}"], cluster_asked_for(settings)),
+        gpus_held={EVERY_NODE: held},
+        gpus_asked={EVERY_NODE: asked},
+        owns_unlisted_gpus=settings.has_unlisted_gpus and settings.exclusive,
+    )
+    return replace(target, settings=settings, facts=facts) if facts.fits else None

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
 from psboot.base.text import listed
+from psboot.coordinator import gpu_check
 from psboot.coordinator.blame import Suspect, agent_ended, node_failure
 from psboot.coordinator.membership import Standing
 from psboot.coordinator.policies import POLICIES
 from psboot.coordinator.state import Policy, SharedState
 from psboot.plan.frameworks import framework_of
 from psboot.protocol import events, messages
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -21,10 +23,12 @@ TICK_SECONDS = 0.5
 class Coordinator:
     """Keeps track of the nodes, and leaves the tasks to a policy. `past` is the run so far."""
 
-    def __init__(self, settings: Settings, names: Sequence[str], now: float, past: RunView) -> None:
+    def __init__(
+        self, settings: Settings, names: Sequence[str], now: float, past: RunView, facts: NodeFacts
+    ) -> None:
         self.state = SharedState(settings, names, now)
         self.outcome: events.Outcome | None = None
-        self._past = past
+        self._past, self._facts = past, facts
         self._policy: Policy | None = None
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
@@ -75,6 +79,7 @@ class Coordinator:
         elif isinstance(instruction, messages.Credit):
             return
         elif self._policy:
+            self.state.grace = instruction.grace or self.state.grace
             self._policy.interrupt(instruction.cause)
         else:
             self._finish(events.Outcome("interrupted"))
@@ -125,8 +130,14 @@ class Coordinator:
     def _prepared(self, node: str) -> None:
         self._unprepared.discard(node)
         if not self._unprepared and not self._policy:
+            settings, reports = self.state.settings, self.state.nodes.usable_reports()
+            if shortage := gpu_check.shortage(self._facts, reports):
+                self._finish(events.Outcome("failed", shortage))
+                return
             try:
-                schedule = framework_of(self.state.settings).schedule
+                if unused := gpu_check.unused(settings, self._facts, reports):
+                    self.state.record(events.Note(unused, is_warning=True))
+                schedule = framework_of(settings).schedule
                 self._policy = POLICIES[schedule](self.state, self._past)
                 self._policy.start()
             except Refused as error:

@@ -27,7 +27,7 @@ class Recorder:
 
     def __init__(self, launch: str, log: EventLog, live: Callable[[bytes], int]) -> None:
         self.credited_at = 0.0
-        self._launch = launch
+        self.launch = launch
         self._log, self._write_live = log, live
         self._loop = asyncio.get_running_loop()
         self._log_has_failed = False
@@ -44,14 +44,14 @@ class Recorder:
     def record(self, event: events.Event) -> None:
         if isinstance(event, events.Outcome) and self._unlogged_progress:
             self.record(self._unlogged_progress)
-        line = events.Record.now(event, self._launch).line()
+        line = events.Record.now(event, self.launch).line()
         self._to_log.put(line)
         self._to_launcher.put(line)
 
     def show(self, event: events.Event) -> None:
         """Send an event live only, unless the reader is too far behind to take it."""
         if self._to_launcher.backlog <= _MAX_BACKLOG_BYTES:
-            self._to_launcher.put(events.Record.now(event, self._launch).line())
+            self._to_launcher.put(events.Record.now(event, self.launch).line())
 
     def progress(self, event: events.Progress) -> None:
         """Log progress ever more rarely, so that a week of it stays small."""
@@ -74,7 +74,7 @@ class Recorder:
         await in_thread(self._to_log.close, _SLOW_DISK_SECONDS)
         if lines := self._log.unwritten:
             unlogged = events.Unlogged(lines.decode())
-            self._to_launcher.put(events.Record.now(unlogged, self._launch).line())
+            self._to_launcher.put(events.Record.now(unlogged, self.launch).line())
         await in_thread(self._to_launcher.close, _SLOW_LAUNCHER_SECONDS)
 
     def _append(self, lines: bytes) -> None:

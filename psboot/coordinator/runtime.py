@@ -10,6 +10,7 @@ from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.coordinator.recorder import Recorder
 from psboot.plan.frameworks import framework_of
 from psboot.protocol import events, messages
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport.server import Server
@@ -21,16 +22,16 @@ class CoordinatorRuntime:
     def __init__(
         self,
         settings: Settings,
-        launch: str,
         names: Sequence[str],
         recorder: Recorder,
         past: RunView,
+        facts: NodeFacts,
     ) -> None:
         self.recorder = recorder
-        self.server = Server(launch, names, self._receive)
+        self.server = Server(recorder.launch, names, self._receive)
         self._settings = settings
         self._has_one_progress = not framework_of(settings).driver.is_queued
-        self._coordinator = Coordinator(settings, names, time.monotonic(), past)
+        self._coordinator = Coordinator(settings, names, time.monotonic(), past, facts)
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
         self._progress_from = ""

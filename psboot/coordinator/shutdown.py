@@ -30,7 +30,7 @@ class Shutdown:
 
     def begin(self) -> None:
         if not self.begun:
-            self._end_tasks(messages.Stop())
+            self._end_tasks(messages.Stop(grace=self._state.grace))
 
     def begin_with_stacks(self) -> None:
         """Freeze all tasks first: the death of one would wake those that wait for it."""
@@ -78,6 +78,6 @@ class Shutdown:
 
     def _end_tasks(self, order: messages.Stop | messages.Dump) -> None:
         self.begun = True
-        self.deadline = self._state.now + self._state.settings.grace + CLEAR_SECONDS
+        self.deadline = self._state.now + self._state.grace + CLEAR_SECONDS
         self._unfrozen.clear()
         self._state.broadcast(order)

@@ -20,6 +20,7 @@ class SharedState:
         self.settings = settings
         self.nodes = Membership(names)
         self.now = now
+        self.grace = settings.grace
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}

@@ -26,6 +26,7 @@ def summary(settings: Settings, view: RunView) -> list[str]:
         for trial in trials
         if trial.failure
     ]
+    lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
     lines += [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
     took = duration(view.updated_at - view.submitted_at)
     verb = {"cancelled": "was cancelled", "preempted": "was preempted", "timed_out": "timed out"}

@@ -18,6 +18,7 @@ from psboot.doctor.findings import Finding
 from psboot.doctor.probe import Done, Listening
 from psboot.launcher.streams import Line, Streams
 from psboot.slurm import output
+from psboot.transport.wire import candidate_ports
 
 _ROUND_SECONDS = 60
 
@@ -67,8 +68,11 @@ class _Probes:
         settings = target.settings
         self._expected = set(range(settings.num_nodes))
         probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
+        probe += map(str, candidate_ports(token, settings.control_ports))
         request = backend.request(target, probe, stdin="all")
-        self._agents = backend.start(settings, request.argv, backend.environment(os.environ))
+        self._agents = backend.start(
+            settings, request.argv, {**backend.environment(os.environ), **request.variables}
+        )
         self._processes = self._agents.processes
         self._streams = Streams(self._processes)
 
@@ -107,7 +111,8 @@ class _Probes:
             said = codec.decode(text, Finding | Listening | Done)
         except ValueError:
             if job := output.queued_job(text):
-                say(f"job {job} is waiting in the queue; Ctrl-C gives up")
+                if "queued" in text:
+                    say(f"job {job} is waiting in the queue; Ctrl-C gives up")
             elif not output.is_routine(text):
                 self.output.append(text)
                 self._expected -= {rank for rank, _, _ in output.ended_agents(text)}

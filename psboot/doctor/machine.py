@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from psboot.agent.hardware.gpus import machine_gpus
+from psboot.agent.hardware.visibility import machine_gpus
 from psboot.base.errors import Refused
 from psboot.base.text import counted, size
 from psboot.doctor.findings import Finding

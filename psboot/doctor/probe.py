@@ -1,4 +1,4 @@
-"""Runs on each node for `psboot doctor --num_nodes`: python -m psboot.doctor.probe TOKEN SUFFIX.
+"""Runs on each node for `psboot doctor --num_nodes`: python -m psboot.doctor.probe TOKEN SUFFIX PORT...
 
 It needs no run folder, since that may be the very thing that is broken. It prints its findings and
 its address, reads everyone's addresses from stdin, and then tries to reach them.
@@ -11,19 +11,22 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from psboot.agent.hardware.gpus import Card, entries_of
+from psboot.agent.hardware import visibility
+from psboot.agent.hardware.gpus import Card
 from psboot.agent.hardware.ports import Ports
 from psboot.agent.identity import check_host, find_hosts, identify
 from psboot.base import codec
 from psboot.base.codec import Tagged
 from psboot.base.errors import Refused
+from psboot.base.ports import is_free
 from psboot.base.text import counted, listed
 from psboot.doctor.findings import Finding
 from psboot.plan.layout import PortWish
 from psboot.plan.roles import WORKER_PORTS
+from psboot.protocol.node_facts import NodeFacts, per_node
 from psboot.spec.settings import Settings
 
 _MOST_PEERS = 32
@@ -37,6 +40,8 @@ class Listening(Tagged):
     node: str
     host: str
     port: int
+    # 0 if none of the coordinator's ports is free.
+    control_port: int
 
 
 class Done(Tagged):
@@ -45,29 +50,45 @@ class Done(Tagged):
     rank: int
 
 
-def main(token: str, host_suffix: str) -> None:
+def main(token: str, host_suffix: str, *control_ports: str) -> None:
     identity = identify(os.environ)
     node, backend = identity.name, "slurm" if identity.job_id else "local"
     settings = Settings(
         "", "", backend=backend, num_nodes=len(identity.names), host_suffix=host_suffix
     )
-    host = find_hosts(settings, identity, os.environ)[1]
+    try:
+        host = find_hosts(settings, identity, os.environ)[1]
+    except Refused as refusal:
+        host = node
+        _tell(Finding("FAIL", node, str(refusal)))
     for finding in (
         _interpreter(node),
         _folder(node, token),
-        *_gpus(node),
+        *_gpus(node, is_local=settings.is_local),
         _name(node, settings, host),
     ):
         _tell(finding)
     ports = Ports([PortWish(WORKER_PORTS.first, None)])
-    with _listen(ports.numbers[0]):
-        _tell(Listening(identity.rank, node, host, ports.numbers[0]))
+    with contextlib.ExitStack() as listeners:
+        listeners.enter_context(_listen(ports.numbers[0]))
+        # Any node can be a job's first, but local ones share a machine and so its ports.
+        control_port = 0
+        if not (settings.is_local and identity.rank):
+            control_port = next(filter(is_free, map(int, control_ports)), 0)
+            if control_port:
+                listeners.enter_context(_listen(control_port))
+            else:
+                _tell(Finding("FAIL", node, "no control port is free", "Widen --control_ports."))
+        _tell(Listening(identity.rank, node, host, ports.numbers[0], control_port))
         peers = codec.decode(sys.stdin.readline().strip() or "[]", list[Listening])
         # In a large job each node tries the first one, and those that follow itself.
         peers.sort(
             key=lambda peer: (peer.rank != 0, (peer.rank - identity.rank) % len(identity.names))
         )
-        _tell(_reach(node, [peer for peer in peers if peer.node != node][:_MOST_PEERS]))
+        others = [peer for peer in peers if peer.node != node][:_MOST_PEERS]
+        _tell(_reach(node, others))
+        if coordinators := [peer for peer in others if peer.control_port]:
+            _tell(_reach_control_ports(node, coordinators))
         _tell(Done(identity.rank))
         sys.stdin.readline()  # The others may still be trying to reach us.
 
@@ -117,9 +138,24 @@ def _folder(node: str, token: str) -> Finding:
     return Finding("ok", node, "the base folder is shared and writable")
 
 
-def _gpus(node: str) -> Iterator[Finding]:
-    entries = entries_of(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    if lost := [entry for entry in entries if Card(entry).is_lost()]:
+def _gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
+    facts = NodeFacts.read(os.environ)
+    visible = (
+        visibility.of_local_node(os.environ)
+        if is_local
+        else visibility.granted(os.environ, owns_unlisted=facts.owns_unlisted_gpus)
+    )
+    entries = visible.entries
+    asked = max(per_node(facts.gpus_asked, [node])[node], len(entries) + visible.missing)
+    if len(entries) < asked:
+        had = f"it has {len(entries)} of the {counted(asked, 'GPU')} asked for"
+        yield Finding("FAIL", node, had, "Compare nvidia-smi there with `scontrol show node`.")
+    elif visible.other_variables:
+        through = listed(visible.other_variables)
+        yield Finding(
+            "ok", node, f"{counted(len(entries), 'GPU')} granted, pinned through {through}"
+        )
+    elif lost := [entry for entry in entries if Card(entry).is_lost()]:
         yield Finding(
             "FAIL", node, f"GPU {listed(lost)} has fallen off the bus", "Tell your admins."
         )
@@ -142,17 +178,29 @@ def _name(node: str, settings: Settings, host: str) -> Finding:
     return Finding("ok", node, f"its address {host} resolves")
 
 
-def _reach(node: str, peers: list[Listening]) -> Finding:
+def _unreachable(peers: list[Listening], port_of: Callable[[Listening], int]) -> list[str]:
     def problem(peer: Listening) -> str | None:
         try:
-            socket.create_connection((peer.host, peer.port), _PATIENCE_SECONDS).close()
+            socket.create_connection((peer.host, port_of(peer)), _PATIENCE_SECONDS).close()
         except OSError as error:
-            return f"{peer.node} at {peer.host}:{peer.port} ({error.strerror or error})"
+            return f"{peer.node} at {peer.host}:{port_of(peer)} ({error.strerror or error})"
         return None
 
     with ThreadPoolExecutor(_MOST_PEERS) as pool:
-        problems = list(filter(None, pool.map(problem, peers)))
-    if problems:
+        return list(filter(None, pool.map(problem, peers)))
+
+
+def _reach_control_ports(node: str, peers: list[Listening]) -> Finding:
+    if problems := _unreachable(peers, lambda peer: peer.control_port):
+        fix = (
+            "Ask your admins which ports are open between nodes, and give --control_ports LOW-HIGH."
+        )
+        return Finding("FAIL", node, f"cannot reach the control port of {listed(problems, 3)}", fix)
+    return Finding("ok", node, "the control ports are open")
+
+
+def _reach(node: str, peers: list[Listening]) -> Finding:
+    if problems := _unreachable(peers, lambda peer: peer.port):
         fix = (
             "Tasks need TCP between nodes: try another network (--host_suffix), or ask your admins."
         )

@@ -5,10 +5,10 @@ import os
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.launcher.tracking import TrackedRun
 from psboot.runs.folder import find_run
-from psboot.slurm.resources import passed_on
-from psboot.spec.kinds import absolute
+from psboot.slurm.options import passed_on
 from psboot.spec.settings import Predecessor, Settings
 
 

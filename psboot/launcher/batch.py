@@ -17,14 +17,16 @@ from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.slurm.durations import warning_seconds
+from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Job, JobInfo
-from psboot.slurm.request import client_environment
 from psboot.spec.settings import Settings
 
 # Slurm's TERM reaches the agents too, and they act on it; we stay to write the last event.
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
+# What is kept back from a preempted job's grace time, to clean up.
+_REQUEUE_SECONDS = 5
 
 
 def run_batch(
@@ -58,8 +60,12 @@ def _supervise(settings: Settings, supervisor: Supervisor, signals: Signals) -> 
             supervisor.agents.tell(PassOn(signal.SIGUSR2))
         was_warned = signal.SIGUSR1 in taken
         if (was_warned or time.monotonic() >= next_check) and not supervisor.view.interrupted:
-            seconds = _seconds_to_warning(settings, job.info_if_known(), was_warned=was_warned)
-            if seconds <= 0:
+            info = job.info_if_known()
+            seconds = _seconds_to_warning(settings, info, was_warned=was_warned)
+            if info and info.preempted:  # The site has sent the warning at the start of its grace.
+                grace = max(settings.grace, info.grace_left - _REQUEUE_SECONDS)
+                supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
+            elif seconds <= 0:
                 supervisor.stop(events.Interrupted("timed_out", by="psboot"))
             next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
     # Requeueing makes Slurm signal this script's children too.

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.plan.command import staged_name
 from psboot.plan.placeholders import names_in
 from psboot.plan.python_command import parse_python
-from psboot.spec.kinds import absolute
 
 _MAX_NAME_BYTES = 128
 

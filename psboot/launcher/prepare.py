@@ -58,16 +58,17 @@ def prepare(invocation: Invocation) -> PreparedRun:
         settings, contexts = target.settings, _expected_contexts(target)
         task_command(settings, contexts[-1], os.environ)  # Placeholders and sizes are checked here.
         request = backend.request(target, role_command(settings, "node"))
+    environ = snapshot.environment(os.environ) if snapshot else os.environ
     return PreparedRun(
         settings,
         backend,
         request,
-        backend.environment(snapshot.environment(os.environ) if snapshot else dict(os.environ)),
+        {**backend.environment(environ), **request.variables},
         contexts,
         [*target.notes, *_warnings(invocation, settings)],
         snapshot,
         key.result(),
-        replace(submitted.result(), site=target.site),
+        replace(submitted.result(), site=target.site.name),
     )
 
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from psboot import reference
 from psboot.backends.registry import BACKEND_CHOICES
 from psboot.base.errors import Refused, suggestion
+from psboot.base.linked_paths import absolute, as_user_has_it, current_folder
 from psboot.launcher import checks
 from psboot.launcher.invocation import SHARED, Invocation
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.frameworks import FRAMEWORKS, SWEEP, framework_of
 from psboot.plan.placeholders import names_in
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import absolute
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
@@ -41,16 +41,18 @@ def settings_from(invocation: Invocation) -> Settings:
     paths = RunPaths(os.path.join(absolute(own["base_folder"]), checks.run_name(own["run_name"])))
     for path in (paths.path, paths.meta, paths.logs):
         checks.writable_folder(path)
+    python, here = as_user_has_it(sys.executable), current_folder()
     by_name = sorted(invocation.trainer, key=lambda assignment: assignment.name)
     settings = Settings(
         **own.values,
         run_dir=paths.path,
         submission=new_submission(),
         use_gpus=own["gres"] != "none",
-        python=sys.executable,
-        work_dir=os.getcwd(),
+        python=python,
+        work_dir=here,
+        linked_folder="" if here == os.getcwd() else here,
         given=(*invocation.command, *(assignment.argument for assignment in by_name)),
-        command=invocation.command or (sys.executable, "-m", reference.__name__),
+        command=invocation.command or (python, "-m", reference.__name__),
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
     _check_trainer(invocation, settings)

@@ -26,6 +26,7 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.slurm import hostlist, output
 from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.options import cluster_asked_for
 from psboot.spec.settings import Settings
 
 # What agents get, beyond the grace, to clean up and leave.
@@ -105,11 +106,11 @@ class Supervisor:
         if error:
             self.viewer.say(f"the end of this run could not be recorded: {error.strerror}")
 
-    def stop(self, why: events.Interrupted) -> None:
-        """Begin an orderly stop."""
+    def stop(self, why: events.Interrupted, grace: float | None = None) -> None:
+        """Begin an orderly stop. `grace` takes the place of --grace."""
         self.record(why)
-        self.agents.tell(Interrupt("cancel"))
-        self._end_within(self._settings.grace + _LEAVE_SECONDS if self._launched else 0)
+        self.agents.tell(Interrupt("cancel", grace))
+        self._end_within((grace or self._settings.grace) + _LEAVE_SECONDS if self._launched else 0)
 
     def kill(self) -> None:
         self.agents.tell(Interrupt("kill"))
@@ -235,10 +236,11 @@ class Supervisor:
 
     def _learn_job(self, job_id: str) -> None:
         if job_id and not self.agents.job:
+            cluster = cluster_asked_for(self._settings)
             if not self.view.job:
-                self.record(events.Queued(job_id))
+                self.record(events.Queued(job_id, cluster))
             claim = claim_of(self._settings, self.view, self._log.folder)
-            self.agents.job = Job(job_id, claim=claim)
+            self.agents.job = Job(job_id, cluster, claim)
 
     def _agent_said(self, said: AgentLine) -> None:
         if said.word == "bye":

@@ -13,6 +13,8 @@ class NodeReport(Struct, frozen=True):
     host: str
     gpus: tuple[str, ...]
     ports: tuple[int, ...]  # One for each slot, in slot order.
+    # Cards that Slurm granted, and that the driver does not have.
+    missing_gpus: int = 0
 
 
 class Task(Struct, frozen=True):

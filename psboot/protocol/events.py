@@ -187,9 +187,10 @@ class GpuReport(Tagged):
 
 
 class Note(Tagged):
-    """Something the user should know."""
+    """Something the user should know. A warning is repeated in the summary."""
 
     text: str
+    is_warning: bool = False
 
 
 class Restarting(Tagged):

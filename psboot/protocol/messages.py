@@ -59,6 +59,8 @@ class Interrupt(Tagged):
     """Stop the run: in good order, or for "kill" at once."""
 
     cause: Literal["cancel", "signal", "kill"]
+    # In place of --grace.
+    grace: float | None = None
 
 
 class Frozen(Tagged):
@@ -90,6 +92,7 @@ class Stop(Tagged):
     """Ask one driving task, or all, to stop, and kill them after the grace."""
 
     task: str = ""
+    grace: float | None = None
 
 
 class PassOn(Tagged):

@@ -1,5 +1,6 @@
 """How a run ended, from the coordinator's word and from what Slurm did."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,6 +9,8 @@ from psboot.protocol.events import Ended, Failure
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
+
+_REFUSAL = re.compile(r"Unable to (allocate resources|create step)|submit/allocate failed")
 
 
 def exit_status(state: str) -> int:
@@ -46,6 +49,12 @@ def conclude(
         node = view.interrupted.node
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
     failure = failure or _unexplained(job, node_failed=stopped_as is not None)
+    if (
+        refusal := next((line for line in output if _REFUSAL.search(line)), None)
+        if not view.launch
+        else None
+    ):
+        failure = Failure("setup", f"Slurm refused the request: {refusal.rpartition('error: ')[2]}")
     if failure.role is None and output:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
     return Ended("failed", failure)

@@ -17,7 +17,7 @@ def describe_submission(settings: Settings, arguments: Sequence[str]) -> Submitt
         settings.submission,
         Process.current(),
         ("psboot", *arguments),
-        os.getcwd(),
+        settings.work_dir,
         commit,
         None if changes is None else bool(changes),
         installed_packages(),

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import as_user_has_it, current_folder
 from psboot.runs.folder import RunFolder
 from psboot.runs.snapshot_copy import CodeFolder
 from psboot.spec.settings import Settings
@@ -58,7 +59,7 @@ class Snapshot:
             elif (real := os.path.realpath(source)) in self._copied and self._is_within(real):
                 links[name] = os.path.relpath(real, os.path.dirname(source))
             else:
-                links[name] = real
+                links[name] = as_user_has_it(real)
         notes = CodeFolder(self._folder, copied_at).update(files, links)
         os.makedirs(self._inside(os.getcwd()), exist_ok=True)
         return notes
@@ -75,10 +76,13 @@ class Snapshot:
         path = os.path.abspath(value)
         if not value or not os.path.exists(path):
             return word
+        here = current_folder()
+        if os.path.commonpath([path, here]) == here:  # git knows it by its real name.
+            path = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(path, here)))
         is_copied = path in self._copied and self._is_within(path)
         if os.path.isabs(value):
             return flag + equals + self._inside(path) if is_copied else word
-        return word if is_copied else flag + equals + path
+        return word if is_copied else flag + equals + as_user_has_it(path)
 
     def _list(self, root: str) -> Iterator[str]:
         listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")

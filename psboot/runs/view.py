@@ -80,6 +80,7 @@ class RunView:
         self.earlier_failures: list[Failure] = []
         self.interrupted: events.Interrupted | None = None
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.requeues = 0
 
     @property
@@ -185,6 +186,7 @@ class RunView:
                 self.progress = event
             case events.Note():
                 self.notes.append(event.text)
+                self.warnings += [event.text] if event.is_warning else []
             case events.Restarting():
                 self.earlier_failures.append(event.failure)
             case events.Outcome():

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 TIMEOUT = 20
-_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
+_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_DEBUG")
 
 
 class SlurmError(Exception):
@@ -31,6 +31,12 @@ def call(
     timeout: float = TIMEOUT,
 ) -> str:
     """Return the command's output, or raise SlurmError."""
+    return run(argv, env, stdin, timeout).stdout
+
+
+def run(
+    argv: Sequence[str], env: Mapping[str, str] | None, stdin: str, timeout: float = TIMEOUT
+) -> "subprocess.CompletedProcess[str]":
     try:
         done = subprocess.run(
             argv,
@@ -51,12 +57,13 @@ def call(
     if done.returncode or (not done.stdout.strip() and _NO_ANSWER.search(done.stderr)):
         said = " ".join((done.stderr or done.stdout).split())
         raise SlurmError(said or f"{argv[0]} exited with code {done.returncode}")
-    return done.stdout
+    return done
 
 
-def ask(argv: Sequence[str], timeout: float = TIMEOUT) -> str:
+def ask(argv: Sequence[str], timeout: float = TIMEOUT, cluster: str = "") -> str:
     """Call a command that reads or acts on what exists, untouched by the user's preferences."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
+    argv = [argv[0], *(("-M", cluster) if cluster else ()), *argv[1:]]
     return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
 
 

@@ -9,6 +9,8 @@ from msgspec import Struct
 from psboot.slurm import hostlist
 from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
+from psboot.slurm.gres import gpu_count
+from psboot.slurm.site import node_kinds
 
 WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"})
 # What a job's final state says about a run that left no last word of its own.
@@ -62,6 +64,10 @@ class JobInfo(Struct, frozen=True):
     excluded: str = ""
     # When it was last suspended or resumed, as Slurm writes it.
     suspended_at: str = ""
+    # For a job that is being preempted: how long its grace time still lasts.
+    grace_left: float = 0
+    gpus_per_node: int = 0
+    required: str = ""
 
     @property
     def over(self) -> bool:
@@ -98,39 +104,53 @@ class Job(Struct, frozen=True):
 
     @classmethod
     def from_sbatch(cls, output: str) -> "Job":
-        found = re.findall(r"^([0-9]+)(?:;(\S+))?\s*$", output, re.MULTILINE)
+        # A site's wrapper may add lines of its own, and may ignore --parsable.
+        found = re.findall(r"Submitted batch job ([0-9]+)(?:(?:;| on cluster )(\S+))?", output)
+        found = found or re.findall(r"^([0-9]+)(?:;(\S+))?\s*$", output, re.MULTILINE)
         if not found:
             raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
         return cls(*found[-1])
 
     def _call(self, program: str, *arguments: str, timeout: float = TIMEOUT) -> str:
-        cluster = ("-M", self.cluster) if self.cluster else ()
-        return ask([program, *cluster, *arguments], timeout=timeout)
+        return ask([program, *arguments], timeout, self.cluster)
 
-    def info(self, timeout: float = TIMEOUT) -> JobInfo | None:
-        """Return None if Slurm has forgotten the job. Raises SlurmError if it gave no answer."""
+    def describe(self, *options: str, timeout: float = TIMEOUT) -> str | None:
+        """Return scontrol's line on the job, or None if Slurm has forgotten it."""
         try:
-            record = fields(
-                self._call("scontrol", "--oneliner", "show", "job", self.id, timeout=timeout)
+            said = self._call(
+                "scontrol", "--oneliner", *options, "show", "job", self.id, timeout=timeout
             )
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return None
             raise
-        if "JobState" not in record:
+        # The id of an array or of a heterogeneous job brings all their parts.
+        lines = [line for line in said.splitlines() if line.startswith(f"JobId={self.id} ")]
+        if not lines and "JobState=" not in said:
             raise SlurmError(f"scontrol gave no answer about job {self.id}")
+        return lines[0] if lines else None
+
+    def info(self, timeout: float = TIMEOUT) -> JobInfo | None:
+        """Return None if Slurm has forgotten the job. Raises SlurmError if it gave no answer."""
+        if (line := self.describe(timeout=timeout)) is None:
+            return None
+        record = fields(line)
         if self.claim and not self._meets(self.claim, record):
             return None
+        preempted, end = bool(_text(record, "PreemptTime")), record.get("EndTime", "")
         return JobInfo(
             state=record["JobState"],
             reason=_text(record, "Reason"),
             restarts=int(record.get("Restarts", 0)),
-            preempted=bool(_text(record, "PreemptTime")),
+            preempted=preempted,
             limit=_seconds(record, "TimeLimit"),
             elapsed=_seconds(record, "RunTime") or 0,
             partition=_text(record, "Partition"),
             excluded=_text(record, "ExcNodeList"),
             suspended_at=_text(record, "SuspendTime"),
+            grace_left=max(0, int(end) - time.time()) if preempted and end.isdecimal() else 0,
+            gpus_per_node=gpu_count(record.get("TresPerNode", "")),
+            required=_text(record, "ReqNodeList"),
         )
 
     def _meets(self, claim: Claim, record: dict[str, str]) -> bool:
@@ -195,8 +215,15 @@ class Job(Struct, frozen=True):
         """Keep the requeued job off `node`, unless it could then never start."""
         with contextlib.suppress(SlurmError, ValueError):
             avoided = {node, *(hostlist.expand(info.excluded) if info.excluded else ())}
-            nodes = self._call("sinfo", "-h", "-N", f"--partition={info.partition}", "--format=%N")
-            if len(set(nodes.split()) - avoided) >= nodes_needed:
+            able = {
+                name
+                for kind in node_kinds(self.cluster)
+                if kind.partition in info.partition.split(",")
+                if kind.is_available and kind.gpus >= info.gpus_per_node
+                for name in hostlist.expand(kind.nodes)
+            }
+            is_required = info.required and node in hostlist.expand(info.required)
+            if len(able - avoided) >= nodes_needed and not is_required:
                 names = ",".join(sorted(avoided))
                 self._call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={names}")
                 return True

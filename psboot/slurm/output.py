@@ -7,12 +7,18 @@ from psboot.slurm import hostlist
 
 StopState = Literal["cancelled", "preempted", "timed_out", "failed"]
 
-_QUEUED = re.compile(r"srun: job ([0-9]+) queued and waiting")
+_QUEUED = re.compile(
+    r"(?:srun|salloc): (?:job|Granted job allocation) ([0-9]+)(?: queued and waiting|$)"
+)
 _TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? ([0-9,\-]+): (.+)")
 _STOPPED = re.compile(
     r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT \S+(?: DUE (?i:to) (.+?))? ?\*\*\*"
 )
-_ROUTINE = re.compile(r"srun: (job [0-9]+ has been allocated|Job step aborted|got SIGCONT)")
+_ROUTINE = re.compile(
+    r"(srun|salloc): (job [0-9]+ has been allocated|Job step aborted|got SIGCONT|Pending job alloc"
+    r"|Relinquishing|Waiting for resource conf|Nodes .* are ready for job|Hangup"
+    r"|cluster configuration lacks support for cpu binding)"
+)
 _STOP_CAUSES: dict[str, StopState] = {
     "PREEMPTION": "preempted",
     "TIME LIMIT": "timed_out",
@@ -28,7 +34,7 @@ def queued_job(line: str) -> str | None:
 
 def failed_nodes(line: str) -> str | None:
     """Return the host list of the nodes that Slurm has taken from the job as failed."""
-    match = re.match(r"srun: error: Node failure on (\S+)", line)
+    match = re.match(r"(?:srun|salloc): error: Node failure on (\S+)", line)
     return match[1] if match else None
 
 

@@ -1,13 +1,16 @@
-"""What this site's Slurm has: whether it is there, its partitions and their nodes."""
+"""What this site's Slurm shows of itself. It may show nothing, and its filters have the last word."""
 
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import Struct
 
-from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
+from psboot.slurm.commands import SlurmError, ask, fields
+from psboot.slurm.durations import parse_duration
+from psboot.slurm.gres import gpu_count
 
 _CONFIGURATIONS = (
     "/etc/slurm/slurm.conf",
@@ -17,14 +20,71 @@ _CONFIGURATIONS = (
 )
 
 
+_KINDS = ("sinfo", "--all", "--noheader", "--exact", "--format=%P|%G|%c|%m|%D|%T|%N")
+_AVAILABLE = re.compile(r"(idle|alloc|mix|comp|plan|resv|reserved)\w*[+~#%!^@-]*")
+
+
 class NodeKind(Struct, frozen=True):
-    """Nodes of one partition that look alike."""
+    """Nodes of one partition that look alike, and are in the same state."""
 
     partition: str
     is_default: bool
-    gpus: int
+    gres: str
     cpus: int
+    megabytes: int
+    count: int
+    state: str
     nodes: str
+
+    @property
+    def gpus(self) -> int:
+        return gpu_count(self.gres)
+
+    @property
+    def is_available(self) -> bool:
+        """Tell whether jobs can start there with no help from the admins."""
+        return bool(_AVAILABLE.fullmatch(self.state))
+
+
+class Site(Struct, frozen=True):
+    """A cluster's settings, partitions and nodes, as Slurm words them."""
+
+    config: Mapping[str, str] = {}
+    partitions: Mapping[str, Mapping[str, str]] = {}
+    kinds: Sequence[NodeKind] = ()
+
+    @property
+    def name(self) -> str:
+        return self.config.get("ClusterName", "")
+
+    @property
+    def default_partition(self) -> str | None:
+        named = (name for name, own in self.partitions.items() if own.get("Default") == "YES")
+        return next(named, next((kind.partition for kind in self.kinds if kind.is_default), None))
+
+    @property
+    def lists_no_gpus(self) -> bool:
+        """Tell whether Slurm is known to have no GPU GRES anywhere."""
+        if self.kinds and "nodes" not in self.config.get("PrivateData", ""):
+            return not any(kind.gpus for kind in self.kinds)
+        return "GresTypes" in self.config and "gpu" not in self.config["GresTypes"].split(",")
+
+    def kinds_in(self, partitions: Sequence[str]) -> list[NodeKind]:
+        return [kind for kind in self.kinds if kind.partition in partitions]
+
+    def limits(self, partitions: Sequence[str], key: str) -> list[int | None]:
+        """Return each partition's limit of that name, or the cluster's. None is no limit."""
+        found: list[int | None] = []
+        for name in partitions or [""]:
+            texts = (self.partitions.get(name, {}).get(key, ""), self.config.get(key, ""))
+            if key == "MaxTime":
+                found.append(parse_duration(texts[0] or "0"))
+            else:
+                found.append(next((int(t) for t in texts if t.isdecimal() and int(t)), None))
+        return found
+
+    def tightest(self, partitions: Sequence[str], key: str) -> int | None:
+        return min(filter(None, self.limits(partitions, key)), default=None)
 
 
 def configuration(environ: Mapping[str, str]) -> str | None:
@@ -39,51 +99,67 @@ def has_client() -> bool:
     return shutil.which("srun") is not None
 
 
+def read_site(cluster: str = "") -> Site:
+    """Ask Slurm. What it keeps private stays empty. Raises SlurmError if it does not answer."""
+    queries = (
+        ("scontrol", "show", "config"),
+        ("scontrol", "-a", "-o", "show", "partition"),
+        _KINDS,
+    )
+    with ThreadPoolExecutor() as pool:
+        return parse_site(*pool.map(lambda query: _ask_if_shown(query, cluster), queries))
+
+
+def parse_site(config: str, partitions: str, kinds: str) -> Site:
+    records = map(fields, partitions.splitlines())
+    by_name = {record["PartitionName"]: record for record in records if "PartitionName" in record}
+    return Site(_parse_config(config), by_name, parse_node_kinds(kinds))
+
+
 def cluster_name() -> str:
     """Return the name of the cluster that this host belongs to."""
-    match = re.search(r"^ClusterName *= *(\S+)", ask(["scontrol", "show", "config"]), re.MULTILINE)
-    return match[1] if match else ""
+    return _parse_config(ask(["scontrol", "show", "config"])).get("ClusterName", "")
 
 
-def cluster_name_if_known() -> str:
-    try:
-        return cluster_name()
-    except SlurmError:
-        return ""
-
-
-def node_kinds(cluster_options: Sequence[str] = ()) -> list[NodeKind]:
-    query = ["sinfo", *cluster_options, "--all", "--noheader", "--exact", "--format=%P|%G|%c|%N"]
-    return parse_node_kinds(ask(query))
+def node_kinds(cluster: str = "") -> list[NodeKind]:
+    return parse_node_kinds(_ask_if_shown(_KINDS, cluster))
 
 
 def parse_node_kinds(output: str) -> list[NodeKind]:
     kinds = []
     for line in output.splitlines():
         match line.strip().split("|"):
-            case [partition, gres, cpus, nodes] if nodes:
-                name, count = partition.removesuffix("*"), int(cpus.rstrip("+"))
-                kinds.append(NodeKind(name, name != partition, gpu_count(gres), count, nodes))
+            case [partition, gres, *numbers, state, nodes] if nodes and len(numbers) == 3:
+                name = partition.removesuffix("*")
+                cpus, megabytes, count = (int(number.rstrip("+")) for number in numbers)
+                kinds.append(
+                    NodeKind(name, name != partition, gres, cpus, megabytes, count, state, nodes)
+                )
     return kinds
 
 
-def gpu_count(gres: str) -> int:
-    """Count the GPUs in text such as `gpu:a100:4(S:0-1),shard:8` or `gpu`."""
-    count = 0
-    for item in re.sub(r"\([^)]*\)", "", gres).split(","):
-        name, *rest = item.removeprefix("gres/").removeprefix("gres:").split(":")
-        if name == "gpu":
-            count += int(rest[-1]) if rest and rest[-1].isdecimal() else 1
-    return count
+def addresses_of(nodes: Sequence[str], cluster: str = "") -> dict[str, tuple[str, str]] | None:
+    return addresses(("--all", f"--nodes={','.join(nodes)}"), cluster)
 
 
-def node_records(nodes: str, timeout: float = TIMEOUT) -> dict[str, dict[str, str]]:
-    output = ask(["scontrol", "--oneliner", "show", "node", nodes], timeout=timeout)
-    records = map(fields, output.splitlines())
-    return {record["NodeName"]: record for record in records if "NodeName" in record}
+def addresses(selection: Sequence[str], cluster: str = "") -> dict[str, tuple[str, str]] | None:
+    """Return the address and host name of each selected node where either is not its name."""
+    query = ("sinfo", "--noheader", "--Node", *selection, "--format=%N|%o|%n")
+    try:
+        rows = [line.strip().split("|") for line in _ask_if_shown(query, cluster).splitlines()]
+    except SlurmError:
+        return None
+    return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3 and len(set(row)) > 1}
 
 
-def usable_cpus(kinds: Sequence[NodeKind]) -> int:
-    """Return the CPUs that a job can have on every such node, less those the site keeps back."""
-    records = node_records(",".join(kind.nodes for kind in kinds)).values()
-    return min((int(record.get("CPUEfctv") or record["CPUTot"]) for record in records), default=1)
+def _parse_config(output: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= *(\S*)", output, re.MULTILINE))
+
+
+def _ask_if_shown(query: Sequence[str], cluster: str) -> str:
+    try:
+        return ask(query, cluster=cluster)
+    except SlurmError as error:
+        if error.unanswered or "configuration source" in str(error):
+            raise
+        return ""

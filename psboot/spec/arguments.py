@@ -14,7 +14,7 @@ from psboot.spec.flag_files import COMMAND_LINE, Word
 from psboot.spec.options import Option
 
 # Slurm takes the last of two equal options, so the command line wins although these add up.
-_ADDS_UP = ("slurm_arg",)
+_ADDS_UP = ("slurm_arg", "srun_arg")
 
 
 class Spelling(NamedTuple):
@@ -74,7 +74,12 @@ def match_flags(
 def winning(assignments: Sequence[Assignment]) -> list[Assignment]:
     """Drop the assignments that a later file or the command line overrules."""
     top = {(a.name, a.is_ours): a.word.layer for a in assignments}
-    return [a for a in assignments if a.word.layer == top[a.name, a.is_ours] or a.name in _ADDS_UP]
+    return [
+        each
+        for each in assignments
+        if each.word.layer == top[each.name, each.is_ours]
+        or (each.is_ours and each.name in _ADDS_UP)
+    ]
 
 
 class Given:

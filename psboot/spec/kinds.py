@@ -1,13 +1,17 @@
 """The kinds of value that an option can take. They read text as absl's flags do."""
 
 import csv
-import os
 import re
 import signal
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+
+from psboot.base.linked_paths import absolute
+
+# `--num_nodes all`, until the backend has counted them.
+ALL_NODES = 0
 
 
 class Kind(Struct, frozen=True):
@@ -67,9 +71,18 @@ def _count_or_all(text: str) -> int | None:
     return None if text == "all" else int(text)
 
 
-def absolute(path: str) -> str:
-    # The shell leaves a ~ alone after `=`, and so does a flag file.
-    return os.path.abspath(os.path.expanduser(path))
+def _port_range(text: str) -> tuple[int, int] | None:
+    match = re.fullmatch(r" *([0-9]{1,5}) *(?:[-:] *([0-9]{1,5}) *)?", text)
+    if text and not (match and 1024 <= int(match[1]) <= int(match[2] or match[1]) <= 65535):
+        raise ValueError("it takes LOW-HIGH, from 1024 to 65535, as in 50000-50100")
+    return (int(match[1]), int(match[2] or match[1])) if match else None
+
+
+def _node_count(text: str) -> int:
+    try:
+        return ALL_NODES if text == "all" else int(whole(1, 100_000).parse(text))
+    except ValueError as error:
+        raise ValueError(f"{error}, or all") from None
 
 
 def whole(least: int = 1, most: int | None = None) -> Kind:
@@ -111,3 +124,5 @@ FOLDER = Kind(lambda text: text and absolute(text))
 SIGNAL = Kind(_signal)
 READINESS = Kind(_readiness)
 COUNT_OR_ALL = Kind(_count_or_all)
+NODE_COUNT = Kind(_node_count, object)
+PORT_RANGE = Kind(_port_range)

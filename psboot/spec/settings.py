@@ -14,6 +14,8 @@ from psboot.spec.kinds import (
     FOLDER,
     MODULES,
     NAMES,
+    NODE_COUNT,
+    PORT_RANGE,
     READINESS,
     SIGNAL,
     SWITCH,
@@ -34,14 +36,16 @@ _AXES = Kind(str, list, collect=parse_axes)
 class Resources(Struct, frozen=True, kw_only=True):
     """The options that say what to ask Slurm for."""
 
-    num_nodes: Annotated[int, Option(whole(1, 100_000), "Nodes to run on.")] = 1
+    num_nodes: Annotated[
+        int, Option(NODE_COUNT, "Nodes to run on; inside an allocation also all.")
+    ] = 1
     gres: Annotated[
         str | None,
-        Option(TEXT_OR_UNSET, "Per node, as gpu:2 or none. Unset: the GPUs that every node has."),
+        Option(TEXT_OR_UNSET, "Per node, as gpu:2 or none. Unset: all GPUs of the nodes."),
     ] = None
     partition: Annotated[
         str | None,
-        Option(TEXT_OR_UNSET, "Slurm partition. Unset: the default one, if it has GPUs."),
+        Option(TEXT_OR_UNSET, "Slurm partition. Unset: Slurm's choice, if it has GPUs."),
     ] = None
     account: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm account.")] = None
     qos: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm quality of service.")] = None
@@ -52,7 +56,12 @@ class Resources(Struct, frozen=True, kw_only=True):
     exclusive: Annotated[
         bool, Option(SWITCH, "Take whole nodes, with all their CPUs and memory.")
     ] = True
-    slurm_arg: Annotated[tuple[str, ...], Option(TEXTS, "Any other Slurm option, as is.")] = ()
+    slurm_arg: Annotated[
+        tuple[str, ...], Option(TEXTS, "Any other option for the job, as is.")
+    ] = ()
+    srun_arg: Annotated[
+        tuple[str, ...], Option(TEXTS, "An option for the step, in every mode.")
+    ] = ()
 
 
 class Predecessor(Struct, frozen=True):
@@ -112,6 +121,9 @@ class Settings(Resources, frozen=True):
     host_suffix: Annotated[
         str, Option(TEXT, "Added to host names in the cluster spec, as -ib.")
     ] = ""
+    control_ports: Annotated[
+        tuple[int, int] | None, Option(PORT_RANGE, "LOW-HIGH: where the coordinator may listen.")
+    ] = None
     network_interface: Annotated[str, Option(TEXT, "The interface for NCCL and gloo.")] = ""
     flag_modules: Annotated[
         tuple[str, ...],
@@ -189,6 +201,14 @@ class Settings(Resources, frozen=True):
     # The CUDA_VISIBLE_DEVICES entries of each node of the local backend.
     local_gpus: tuple[tuple[str, ...], ...] = ()
     use_gpus: bool = True
+    # `gres` is only psboot's way to reach nodes with GPUs, and all that the job holds are used.
+    takes_all_gpus: bool = False
+    # The site's Slurm knows of no GPUs, so a whole node comes with the cards that it has.
+    has_unlisted_gpus: bool = False
+    # The order of the nodes, from $SLURM_HOSTFILE.
+    node_order: tuple[str, ...] = ()
+    # Where the launcher was started, if Slurm would know that folder by another name.
+    linked_folder: str = ""
     python: str = "python"
     work_dir: str = "."
     # The command and trainer flags as typed, to compare when a run is continued.

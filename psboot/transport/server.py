@@ -38,16 +38,18 @@ class Server:
             ],
         )
 
-    async def listen(self, host: str, pem: bytes) -> int:
+    async def listen(self, host: str, pem: bytes, allowed: tuple[int, int] | None = None) -> int:
         key, certificate = credentials.split(pem)
         tls = grpc.ssl_server_credentials([(key, certificate)], certificate, True)  # noqa: FBT003
-        ports = wire.candidate_ports(self._launch)
+        ports = wire.candidate_ports(self._launch, allowed)
         for port in filter(is_free, ports):
             with contextlib.suppress(RuntimeError):
                 self._server.add_secure_port(f"{host}:{port}", tls)
                 await self._server.start()
                 return port
-        raise Refused(f"the coordinator's ports {ports} are all taken. Submit the run again.")
+        raise Refused(
+            f"the coordinator's ports {ports} are all taken. Submit the run again, or widen --control_ports."
+        )
 
     def send(self, nodes: Sequence[str], order: messages.Order) -> None:
         payload = codec.encode(order)

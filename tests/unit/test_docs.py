@@ -41,7 +41,7 @@ def test_the_launchers_flags():
 def test_a_verbs_flags(name):
     options = importlib.import_module(f"psboot.cli.verbs.{name}").VERB.options
     if name == "doctor":
-        assert set(options) == {*documented("### Slurm"), "backend", "host_suffix"}
+        assert set(options) == {*documented("### Slurm"), "backend", "host_suffix", "control_ports"}
     else:
         assert_documented(f"## psboot {name}", options)
 

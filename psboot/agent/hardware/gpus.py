@@ -1,26 +1,16 @@
-"""The GPUs that are ours, and NVML's readings of them."""
+"""NVML's readings of the cards."""
 
 import functools
-import itertools
 import os
-from collections.abc import Mapping
 from typing import Any
 
-_NO_GPU = ("", "-1", "NoDevFiles")
 _MASK_WORDS = 64
 
 
-def entries_of(visible: str) -> tuple[str, ...]:
-    """Split CUDA_VISIBLE_DEVICES. Like CUDA, stop at the first entry that names no GPU."""
-    entries = (entry.strip() for entry in visible.split(","))
-    return tuple(itertools.takewhile(lambda entry: entry not in _NO_GPU, entries))
-
-
-def machine_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Return the GPUs that the local backend may use."""
-    if "CUDA_VISIBLE_DEVICES" in environ:
-        return entries_of(environ["CUDA_VISIBLE_DEVICES"])
-    return tuple(map(str, range(_ask("nvmlDeviceGetCount") or 0)))
+def nvidia_count() -> int | None:
+    """Return how many cards NVIDIA's driver has, or None if it cannot be asked."""
+    count: int | None = _ask("nvmlDeviceGetCount")
+    return count
 
 
 @functools.cache
@@ -57,16 +47,16 @@ def _ask(function: str, *arguments: object) -> Any:
 
 
 class Card:
-    """One entry of CUDA_VISIBLE_DEVICES."""
+    """One entry of CUDA_VISIBLE_DEVICES. Another vendor's card has no readings."""
 
-    def __init__(self, entry: str) -> None:
-        self.entry = entry
-        self.uuid = _uuid_of(entry)
+    def __init__(self, entry: str, *, is_nvidia: bool = True) -> None:
+        self.entry, self._is_nvidia = entry, is_nvidia
+        self.uuid = _uuid_of(entry) if is_nvidia else None
         self._handle = _ask("nvmlDeviceGetHandleByUUID", self.uuid)
 
     def is_lost(self) -> bool:
         """Tell whether the driver says that the card has fallen off the bus."""
-        if self._handle:
+        if self._handle or not self._is_nvidia:
             return _is_lost("nvmlDeviceGetMemoryInfo", self._handle)
         if self.entry.isdecimal():
             return _is_lost("nvmlDeviceGetHandleByIndex", int(self.entry))

@@ -66,7 +66,7 @@ class NodeTasks:
                 self._run(self._held)
             case messages.Stop():
                 for run in _named(order.task, self._drivers()):
-                    run.stop()
+                    run.stop(order.grace)
             case messages.PassOn():
                 in_background(self.pass_on(order.signal))
             case messages.WatchWorkload():

@@ -64,6 +64,7 @@ class ProcessFactory:
             # With room for a forked task to write its own.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
+        env = self._inventory.visible.pinned(env)
         self._preloader = Preloader(self.children, note)
         command, modules = self.settings.command, self.settings.preload
         self.warm = in_background(
@@ -99,6 +100,7 @@ class ProcessFactory:
             **self.notices.variable(context.task.name, context.attempt),
             procfs.MARKER: self.marker(context),
         }
+        env = self._inventory.visible.pinned(env)
         if self._preloader and (
             pid := self._preloader.fork(command.argv, env, out, binding, shielded=shielded)
         ):

@@ -48,7 +48,8 @@ class TaskRun:
         self._settings = factory.settings
         self._context = context
         self._outlets = outlets
-        self._stop: asyncio.Future[None] = asyncio.Future()
+        # Its result is the grace.
+        self._stop: asyncio.Future[float] = asyncio.Future()
         self._kill: asyncio.Future[None] = asyncio.Future()
         self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
         self._was_frozen: bool | None = None
@@ -64,10 +65,10 @@ class TaskRun:
             self.asked, self._exited.raised_at = True, self.output.raised_at
             self._exited.last_lines = self.output.last_lines() if self.output.raised_at else ()
 
-    def stop(self) -> None:
+    def stop(self, grace: float | None = None) -> None:
         self.expect_exit()
         if not self._stop.done():
-            self._stop.set_result(None)
+            self._stop.set_result(self._settings.grace if grace is None else grace)
 
     def kill(self) -> None:
         self.stop()
@@ -146,11 +147,11 @@ class TaskRun:
         stopping.cancel()
 
     async def _obey_stop(self, processes: TaskProcesses) -> None:
-        await asyncio.shield(self._stop)
+        seconds = await asyncio.shield(self._stop)
         if not self._kill.done():
             number = signal.Signals[self._settings.stop_signal]
             asking = in_background(signalling.ask_to_stop(processes, number))
-            grace = in_background(sleep_awake(self._settings.grace))
+            grace = in_background(sleep_awake(seconds))
             await _first_of(asking, grace, self._kill)
             asking.cancel()
             grace.cancel()

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from psboot.backends import registry
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute, as_user_has_it
 from psboot.base.text import counted, printable
 from psboot.cli.verbs.verb import Verb
 from psboot.doctor.cluster import check_cluster
 from psboot.doctor.findings import Finding
 from psboot.doctor.machine import check_machine
+from psboot.doctor.site import check_site, flag_file_lines
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import absolute
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings
 
@@ -39,14 +40,22 @@ def _findings(given: Given) -> Iterator[Finding]:
     base_folder = absolute(given["base_folder"])
     here = list(check_machine(base_folder))
     yield from here
-    values = {**given.values, "framework": "plain", "num_ps": 0, "python": sys.executable}
+    values = {
+        **given.values,
+        "framework": "plain",
+        "num_ps": 0,
+        "python": as_user_has_it(sys.executable),
+    }
     try:
         backend, target = registry.choose(Settings("psboot-doctor", base_folder, **values), given)
-        yield Finding("ok", "backend", target.notes[0])
+        yield Finding("ok", "backend", "; ".join(target.notes))
+        yield from check_site(target)
         if given.on_command_line("num_nodes") and all(finding.level != "FAIL" for finding in here):
             if not given.on_command_line("time") and not target.settings.in_allocation:
                 target = replace(target, settings=replace(target.settings, time=_JOB_MINUTES))
             yield from check_cluster(backend, target, base_folder)
+        if lines := flag_file_lines(target):
+            yield Finding("ok", "flag file", "for ~/.config/psboot/flags:", "\n      ".join(lines))
     except Refused as error:
         yield Finding("FAIL", "backend", str(error))
     except OSError as error:
@@ -59,7 +68,7 @@ VERB = Verb(
     _doctor,
     {
         name: options_of(Settings)[name]
-        for name in ("backend", *options_of(Resources), "host_suffix")
+        for name in ("backend", *options_of(Resources), "host_suffix", "control_ports")
     },
     takes_run=False,
 )

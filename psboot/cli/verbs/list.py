@@ -7,13 +7,14 @@ from typing import Annotated, Any
 from msgspec import Struct
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.base.text import duration
 from psboot.cli.verbs.verb import Verb
 from psboot.display.table import table
 from psboot.launcher.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import SWITCH, absolute
+from psboot.spec.kinds import SWITCH
 from psboot.spec.options import Option, options_of
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.cli.help import option_lines
 from psboot.cli.names import HELP_FLAGS
 from psboot.launcher.settings import check_choices
@@ -12,7 +13,6 @@ from psboot.launcher.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, find_run
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
 from psboot.spec.flag_files import Word, with_defaults
-from psboot.spec.kinds import absolute
 from psboot.spec.options import Option, options_of
 from psboot.spec.settings import Settings
 

@@ -7,6 +7,7 @@ from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import expected_reports
 from psboot.protocol import events, messages
+from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 
 
@@ -68,7 +69,7 @@ class World:
         self.silent, self.said_ready, self.busy = set(), set(), set()
         self.events, self.releases, self.exits = [], [], []
 
-        self.coordinator = Coordinator(settings, list(self.nodes), 0, RunView())
+        self.coordinator = Coordinator(settings, list(self.nodes), 0, RunView(), NodeFacts())
 
     def is_driver(self, name):
         return name.startswith(framework_of(self.settings).driver.name)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from psboot.agent.hardware.gpus import entries_of
+from psboot.agent.hardware.visibility import entries_of
 from psboot.base.errors import Refused
 from psboot.plan.command import task_command
 from psboot.plan.layout import cluster_of, expected_reports, place_tasks

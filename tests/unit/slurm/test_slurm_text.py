@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from psboot.slurm import hostlist, output, site
+from psboot.slurm import hostlist, output
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.durations import parse_duration, warning_seconds
+from psboot.slurm.gres import gpu_count
 from psboot.slurm.jobs import Job
 
 
@@ -67,7 +68,7 @@ def test_the_warning_is_shorter_for_short_limits():
     ],
 )
 def test_gpu_counts(gres, count):
-    assert site.gpu_count(gres) == count
+    assert gpu_count(gres) == count
 
 
 @pytest.mark.parametrize(

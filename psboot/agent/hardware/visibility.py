@@ -1,0 +1,73 @@
+"""Which GPUs are ours, and the variables that show a task only its own, for each vendor."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from psboot.agent.hardware.gpus import nvidia_count
+
+CUDA = "CUDA_VISIBLE_DEVICES"
+# AMD's and Intel's. By default Slurm sets every vendor's variable at once.
+_OTHERS = ("ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+# ROCm applies these, and CUDA's, on top of its own, counting from 0 again.
+_ON_TOP = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_NO_GPU = ("", "-1", "NoDevFiles")
+
+
+class Visible(NamedTuple):
+    """The GPUs of one agent."""
+
+    entries: tuple[str, ...]
+    # The variables that pin them, unless they are NVIDIA's.
+    other_variables: tuple[str, ...] = ()
+    # How many more Slurm has granted, which the driver does not have.
+    missing: int = 0
+
+    def pinned(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Turn a task's CUDA_VISIBLE_DEVICES into what this node's cards obey."""
+        if not self.other_variables:
+            return dict(env)
+        renumbered = ",".join(map(str, range(len(entries_of(env[CUDA])))))
+        on_top = (CUDA, *(name for name in _ON_TOP if name in env))
+        return {
+            **env,
+            **dict.fromkeys(self.other_variables, env[CUDA]),
+            **dict.fromkeys(on_top, renumbered),
+        }
+
+
+def entries_of(visible: str) -> tuple[str, ...]:
+    """Split such a variable. Like CUDA, stop at the first entry that names no GPU."""
+    entries = (entry.strip() for entry in visible.split(","))
+    return tuple(itertools.takewhile(lambda entry: entry not in _NO_GPU, entries))
+
+
+def granted(environ: Mapping[str, str], *, owns_unlisted: bool = False) -> Visible:
+    """Return the GPUs that Slurm has given this process. Blocks on the driver."""
+    others = tuple(name for name in _OTHERS if entries_of(environ.get(name, "")))
+    entries = entries_of(environ.get(CUDA, ""))
+    if others and not (entries and (nvidia_count() or os.path.exists("/proc/driver/nvidia"))):
+        return Visible(entries_of(environ[others[0]]), others)
+    if not entries:
+        return Visible(tuple(map(str, range(nvidia_count() or 0))) if owns_unlisted else ())
+    count = nvidia_count()
+    there = tuple(e for e in entries if count is None or not e.isdecimal() or int(e) < count)
+    return Visible(there, missing=len(entries) - len(there))
+
+
+def machine_variable(environ: Mapping[str, str]) -> str:
+    """Return the variable through which the local backend finds and divides GPUs."""
+    return next((name for name in (CUDA, *_OTHERS) if name in environ), CUDA)
+
+
+def machine_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the GPUs that the local backend may use."""
+    if (name := machine_variable(environ)) in environ:
+        return entries_of(environ[name])
+    return tuple(map(str, range(nvidia_count() or 0)))
+
+
+def of_local_node(environ: Mapping[str, str]) -> Visible:
+    name = machine_variable(environ)
+    return Visible(machine_gpus(environ), () if name == CUDA else (name,))

@@ -1,0 +1,48 @@
+"""`--role allocate`: gets a job with salloc, and then becomes the srun of a step that fits it.
+
+To the launcher this is one srun, which waits in the queue and runs. salloc stays behind as its
+child, and gives the job up when that ends.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from psboot.backends.slurm import on_parents_death
+from psboot.base import codec
+from psboot.slurm.environment import client_environment
+from psboot.slurm.jobs import Job
+from psboot.slurm.options import value_of
+from psboot.slurm.step import StepWish, in_own_job
+
+# It hands us the job's environment, and waits until our end of its stdin closes.
+_HOLDER = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")
+
+
+def allocate_and_run(wish: str, words: Sequence[str]) -> NoReturn:
+    """`words` are salloc's command, `--`, and srun's."""
+    salloc, srun = words[: words.index("--")], words[words.index("--") + 1 :]
+    holder = subprocess.Popen(
+        [*salloc, *_HOLDER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        preexec_fn=on_parents_death(signal.SIGHUP),  # noqa: PLW1509 - there is no other thread
+    )
+    said = b""
+    while holder.stdout and not said.endswith(b"\0\0") and (more := holder.stdout.read(65536)):
+        said += more
+    if not said.endswith(b"\0\0") or not holder.stdin:
+        sys.exit(holder.wait() or 1)
+    # A site's wrapper may have printed lines before the first variable.
+    entries = (os.fsdecode(entry).partition("=") for entry in said[:-2].split(b"\0"))
+    environ = {name.rpartition("\n")[2]: value for name, _, value in entries}
+    job = Job(environ["SLURM_JOB_ID"], value_of(salloc, "--clusters", "--cluster", "-M") or "")
+    argv, variables = in_own_job(codec.decode(wish, StepWish), srun, job)
+    for pipe in filter(None, (holder.stdin, holder.stdout)):
+        os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, client_environment(environ, new_job=False) | variables)  # noqa: S606

@@ -1,0 +1,79 @@
+"""What kind of site this is, and what psboot will ask for there."""
+
+import shlex
+from collections.abc import Iterator
+
+from psboot.backends.backend import Target
+from psboot.base.text import counted, duration, listed
+from psboot.doctor.findings import Finding
+from psboot.slurm.gres import gpu_types
+from psboot.slurm.request import job_options
+from psboot.slurm.site import Site
+
+_SHAPE = ("--job-name", "--comment", "--ntasks", "--chdir")
+_CAPS = ("MaxCPUsPerNode", "MaxMemPerCPU", "MaxMemPerNode", "MaxNodes")
+
+
+def check_site(target: Target) -> Iterator[Finding]:
+    site, settings = target.site, target.settings
+    if settings.is_local:
+        return
+    version = site.config.get("SLURM_VERSION", "of unknown version")
+    yield Finding("ok", "site", "; ".join([f"{site.name}, Slurm {version}", *_traits(site)]))
+    for name in target.partitions:
+        yield Finding("ok", f"partition {name}", "; ".join(_partition(site, name)))
+    if settings.in_allocation:
+        options = [f"--nodes={settings.num_nodes}", *target.step_options]
+        yield Finding("ok", "request", f"a step with {shlex.join(options)}")
+        return
+    options = [word for word in job_options(settings) if not word.startswith(_SHAPE)]
+    yield Finding("ok", "request", shlex.join(options))
+
+
+def flag_file_lines(target: Target) -> list[str]:
+    """Return the flags that were given or worked out for this site, and are worth keeping."""
+    settings = target.settings
+    values = {
+        name: getattr(settings, name)
+        for name in ("partition", "account", "qos", "constraint", "host_suffix")
+    }
+    values["gres"] = None if settings.takes_all_gpus else settings.gres
+    values["control_ports"] = settings.control_ports and "-".join(map(str, settings.control_ports))
+    lines = [f"--{name}={value}" for name, value in values.items() if value]
+    lines += [f"--srun_arg={word}" for word in settings.srun_arg if not settings.in_allocation]
+    # The rest is worked out anew for each run, so it is better left out.
+    return [] if settings.is_local else lines or ["# The defaults suit this site."]
+
+
+def _traits(site: Site) -> Iterator[str]:
+    if site.lists_no_gpus:
+        yield "no GPU GRES, so whole nodes come with their cards"
+    elif not site.kinds:
+        yield "nodes are hidden, so Slurm's answers decide"
+    if site.config.get("JobSubmitPlugins", "(null)") != "(null)":
+        yield "a submit filter may change or refuse requests"
+    if "send_user_signal" in "".join(
+        site.config.get(k, "") for k in ("PreemptParameters", "SlurmctldParameters")
+    ):
+        yield "preemption is announced, and its grace time is used to save"
+    if "cgroup" not in site.config.get("ProctrackType", "cgroup"):
+        yield "Slurm's signals reach every process"
+
+
+def _partition(site: Site, name: str) -> Iterator[str]:
+    shapes: dict[str, int] = {}
+    for kind in site.kinds_in([name]):
+        types = f" ({', '.join(sorted(found))})" if (found := gpu_types(kind.gres)) else ""
+        shape = f"{counted(kind.gpus, 'GPU')}{types} and {counted(kind.cpus, 'CPU')}"
+        shapes[shape] = shapes.get(shape, 0) + kind.count
+    yield (
+        listed((f"{counted(n, 'node')} of {shape}" for shape, n in shapes.items()), 4)
+        or "not shown"
+    )
+    for key in _CAPS:
+        if cap := site.tightest([name], key):
+            yield f"{key}={cap}"
+    if seconds := site.tightest([name], "MaxTime"):
+        yield f"at most {duration(seconds)}"
+    if (defaults := site.partitions.get(name, {}).get("JobDefaults", "(null)")) != "(null)":
+        yield defaults

@@ -1,0 +1,48 @@
+"""What Slurm says of a step's nodes. It is asked once, and all agents get the answer."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from psboot.base import codec
+
+VARIABLE = "PSBOOT_NODES"
+EVERY_NODE = "*"
+# Linux allows 128 KiB for one variable.
+_MOST_BYTES = 100_000
+
+
+class NodeFacts(Struct, frozen=True, omit_defaults=True):
+    """The nodes, in a variable. Counts go by names joined with commas, or by EVERY_NODE."""
+
+    # Address and host name, where either is not the node's name. None if that is not known.
+    addresses: dict[str, tuple[str, str]] | None = None
+    # The order of the ranks, where it is not the step's.
+    order: tuple[str, ...] = ()
+    # The job that has the step, where that is a later component than $SLURM_JOB_ID.
+    job_id: str = ""
+    gpus_held: dict[str, int] = {}
+    gpus_asked: dict[str, int] = {}
+    gpus_asked_in_all: int = 0
+    # Slurm knows nothing of the cards, and they come with the whole node.
+    owns_unlisted_gpus: bool = False
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> "NodeFacts":
+        facts: NodeFacts = codec.decode(environ.get(VARIABLE, "{}"), cls)
+        return facts
+
+    @property
+    def fits(self) -> bool:
+        return len(codec.encode(self)) <= _MOST_BYTES
+
+    def variables(self) -> dict[str, str]:
+        facts = self if self.fits else replace(self, addresses=None)
+        return {VARIABLE: codec.encode(facts).decode()}
+
+
+def per_node(counts: Mapping[str, int], nodes: Iterable[str]) -> dict[str, int]:
+    """Spell out counts of `NodeFacts`."""
+    named = {node: count for names, count in counts.items() for node in names.split(",")}
+    return {node: named.get(node, named.get(EVERY_NODE, 0)) for node in nodes}

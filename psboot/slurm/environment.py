@@ -1,0 +1,150 @@
+"""Slurm's input variables: each is an option, and the user's shell may have any of them set.
+
+A variable is one of three things. A *choice* becomes an option of the new job, whichever of srun,
+sbatch and salloc it was meant for. A *hidden* one would bend our call, so Slurm does not see it,
+though the tasks do. All others are left for Slurm to honour. The query commands' own variables are
+dealt with in `commands.ask`.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.slurm import hostlist
+from psboot.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
+from psboot.spec.settings import Settings
+
+HIDDEN_VARIABLE = "PSBOOT_HIDDEN"
+# Slurm sets these where it grants GPUs; ours would claim somebody else's.
+GPU_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
+    *("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
+)
+# By the name after the prefix: the field of the settings that it fills, or else its option.
+_FIELDS = {
+    "PARTITION": "partition",
+    "ACCOUNT": "account",
+    "QOS": "qos",
+    "TIMELIMIT": "time",
+    "CONSTRAINT": "constraint",
+    "GRES": "gres",
+    "MEM_PER_NODE": "mem",
+}
+_OPTIONS = (
+    *("RESERVATION", "CLUSTERS", "WCKEY", "HINT", "THREADS_PER_CORE", "CPUS_PER_GPU"),
+    *("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "MEM_PER_CPU", "MEM_PER_GPU"),
+)
+_PREFIX = "(?:SLURM|SRUN|SBATCH|SALLOC)_"
+_HIDDEN = re.compile(
+    rf"{_PREFIX}(?:"
+    # The streams that carry live events, and the messages that we read.
+    r"LABELIO|STD(?:IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR|OPEN_MODE|UNBUFFEREDIO|DEBUG|DEBUG_FLAGS"
+    r"|DISABLE_STATUS|STEP_KILLED_MSG_NODE_ID|SRUN_REDUCE_TASK_EXIT_MSG|EXIT_ERROR|EXIT_IMMEDIATE"
+    # One agent on each node, with all that the job holds there.
+    r"|NTASKS\w*|NPROCS|CPUS_PER_\w+|TRES_\w+|GPUS(?:_PER_\w+)?|GRES|STEP_GRES|MEM_PER_\w+"
+    r"|(?:CPU|GPU|MEM)_BIND\w*|HINT|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|ARBITRARY_NODELIST"
+    r"|EXCLUSIVE|EXACT|OVERLAP|OVERCOMMIT|CLUSTERS"
+    # What runs, where, and with which environment.
+    r"|ARRAY_INX|SRUN_MULTI|BCAST\w*|COMPRESS|SEND_LIBS|TEST_EXEC|REMOTE_CWD|WORKING_DIR"
+    r"|EXPORT|EXPORT_ENV|GET_USER_ENV"
+    # When the call returns, and what ends the job.
+    r"|WAIT|IMMEDIATE|KILL_BAD_EXIT|KILL_CMD|(?:NO_)?BELL|NO_KILL|SIGNAL|(?:NO_)?REQUEUE"
+    r")(?:_(?:HET|PACK)_GROUP_\d+)?|SLURMD_DEBUG|SBATCH_JOB_NAME"
+)
+# Settings of the user or the site, which are no part of a job that we were started in.
+_NOT_OF_A_JOB = re.compile(
+    r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|TIME_FORMAT|PARTITION|ACCOUNT|QOS|RESERVATION|TIMELIMIT)"
+)
+
+
+def job_in(environ: Mapping[str, str]) -> str | None:
+    """Return the id of the job that the environment says it is in. It may be long over."""
+    return environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
+
+
+def without_job(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment less all that an enclosing or earlier job put there."""
+    if not job_in(environ):
+        return dict(environ)
+    return {
+        name: value
+        for name, value in environ.items()
+        if not name.startswith(("SLURM_", "SLURMD_", "SRUN_")) or _NOT_OF_A_JOB.fullmatch(name)
+    }
+
+
+def is_hidden(name: str) -> bool:
+    return bool(_HIDDEN.fullmatch(name))
+
+
+def client_environment(environ: Mapping[str, str], *, new_job: bool) -> dict[str, str]:
+    """Return the environment for srun, sbatch or salloc."""
+    env = without_job(environ) if new_job else dict(environ)
+    earlier = env.pop(HIDDEN_VARIABLE, "{}")
+    hidden = {} if new_job else json.loads(earlier)
+    hidden |= {name: env.pop(name) for name in list(filter(is_hidden, env))}
+    hidden.pop("SLURM_EXPORT_ENV", None)
+    env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
+    # Left alone, a job started with --export=NONE would hand its agents an empty environment.
+    env["SLURM_EXPORT_ENV"] = "ALL"
+    return env | ({HIDDEN_VARIABLE: json.dumps(hidden)} if hidden else {})
+
+
+def with_hidden(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an agent's environment as its tasks should have it."""
+    env = dict(environ)
+    return dict(json.loads(env.pop(HIDDEN_VARIABLE, "{}"))) | env
+
+
+def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Fill in what the flags leave open for a new job. Also returns the variables that did."""
+    environ, used = without_job(environ), []
+    prefixes = ("SBATCH", "SLURM", "SALLOC") if settings.detach else ("SLURM", "SALLOC", "SBATCH")
+    for key in (*_FIELDS, *_OPTIONS):
+        name = next((f"{p}_{key}" for p in prefixes if environ.get(f"{p}_{key}")), None)
+        if name is None or _is_settled(settings, key):
+            continue
+        used.append(name)
+        if key in _FIELDS:
+            settings = replace(settings, **{_FIELDS[key]: environ[name]})
+        else:
+            settings = replace(
+                settings, slurm_arg=(f"{_option(key)}={environ[name]}", *settings.slurm_arg)
+            )
+    return replace(settings, use_gpus=settings.gres != "none"), used
+
+
+def _option(key: str) -> str:
+    return "--" + _FIELDS.get(key, key.lower().replace("_", "-"))
+
+
+def _is_settled(settings: Settings, key: str) -> bool:
+    if key.startswith(("GPUS", "GRES")):
+        return settings.gres is not None or gpus_passed_on(settings)
+    if key.startswith("MEM_"):
+        return settings.mem is not None or passed_on(settings, *MEMORY_OPTIONS) is not None
+    if key == "CPUS_PER_GPU":
+        return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
+    is_set = key in _FIELDS and getattr(settings, _FIELDS[key]) is not None
+    return is_set or passed_on(settings, _option(key)) is not None
+
+
+def host_file_order(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the nodes of $SLURM_HOSTFILE, each once. Raises Refused."""
+    if not (path := environ.get("SLURM_HOSTFILE")):
+        return ()
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            # A line may hold several hosts, a comment, or a count as in `node*4`.
+            words = re.sub(r"#.*|\*[0-9]+", "", file.read()).split()
+        return tuple(
+            dict.fromkeys(name for word in words for name in hostlist.expand(word.strip(",")))
+        )
+    except (OSError, ValueError) as error:
+        problem = getattr(error, "strerror", error)
+        raise Refused(
+            f"cannot read $SLURM_HOSTFILE, {path}: {problem}. Mend or unset it."
+        ) from None

@@ -1,0 +1,18 @@
+"""Slurm's ways of writing GPUs and other generic resources."""
+
+import re
+
+
+def items(gres: str) -> list[list[str]]:
+    """Split text such as `gpu:a100:4(S:0-1),shard:8` or `gres/gpu=2` into names, types and counts."""
+    words = re.sub(r"\([^)]*\)", "", gres).split(",")
+    return [re.split("[:=]", re.sub(r"^gres[/:]", "", word)) for word in words if word]
+
+
+def gpu_count(gres: str) -> int:
+    counts = (rest[-1] if rest else "" for name, *rest in items(gres) if name == "gpu")
+    return sum(int(count) if count.isdecimal() else 1 for count in counts)
+
+
+def gpu_types(gres: str) -> set[str]:
+    return {item[1] for item in items(gres) if item[0] == "gpu" and len(item) > 2}

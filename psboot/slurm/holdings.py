@@ -1,0 +1,47 @@
+"""What a running job holds on each of its nodes, whatever header asked for it."""
+
+import re
+
+from msgspec import Struct
+
+from psboot.slurm import hostlist
+from psboot.slurm.commands import fields
+from psboot.slurm.gres import gpu_count, items
+
+_NODES = re.compile(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
+
+
+class Holdings(Struct, frozen=True):
+    """One job, or one component of a heterogeneous job."""
+
+    is_running: bool
+    uid: int | None
+    # In Slurm's order.
+    gpus: dict[str, int]
+    # What the job asked for, which on whole nodes can be less than it holds. 0 if it did not.
+    asked_per_node: int
+    asked_in_all: int
+    # What else it asked for on each node, as `nvme:100`.
+    other_gres: tuple[str, ...]
+    has_whole_nodes: bool
+
+
+def parse_holdings(line: str) -> Holdings:
+    """Read a line of `scontrol --oneliner --details show job`."""
+    record = fields(line)
+    counts = {
+        n: gpu_count(gres) for nodes, gres in _NODES.findall(line) for n in hostlist.expand(nodes)
+    }
+    listed = record.get("NodeList", "")
+    nodes = hostlist.expand(listed) if listed not in ("", "(null)") else []
+    per_node = record.get("TresPerNode", "")
+    uid = re.search(r"\(([0-9]+)\)$", record.get("UserId", ""))
+    return Holdings(
+        record.get("JobState") in ("RUNNING", "CONFIGURING", "SUSPENDED", "RESIZING"),
+        int(uid[1]) if uid else None,
+        {node: counts.get(node, 0) for node in nodes},
+        gpu_count(per_node),
+        gpu_count(record.get("TresPerJob", "")),
+        tuple(":".join(item) for item in items(per_node) if item[0] != "gpu"),
+        record.get("OverSubscribe") == "NO" or record.get("Exclusive") == "NODE",
+    )

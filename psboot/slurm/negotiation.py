@@ -1,0 +1,176 @@
+"""Finding the request that Slurm will grant. What psboot adds is dropped where it is in the way."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused, suggestion
+from psboot.base.text import counted, duration, listed
+from psboot.slurm.commands import SlurmError
+from psboot.slurm.durations import parse_duration
+from psboot.slurm.options import passed_on
+from psboot.slurm.site import Site
+from psboot.slurm.wishes import fitting, leaves_gpus_open, wishes
+from psboot.spec.settings import Settings
+
+# Returns what Slurm says to `--test-only`, or raises SlurmError.
+Test = Callable[[Settings], str]
+_START = re.compile(r"using ([0-9]+) processors on nodes .*? in partition (\S+)")
+# Slurm says the first also of nodes that are only drained for now.
+_NO_NODES = "node configuration is not available"
+_LATER = re.compile(r"Required node not available|Required partition not available|nodes are busy")
+
+
+class Grant(Struct, frozen=True):
+    """A request that can run, now or later."""
+
+    settings: Settings
+    partitions: Sequence[str]
+    # The CPUs that Slurm would give it in all, where it has said.
+    cpus: int | None = None
+
+
+class Negotiation:
+    """Tries requests on one site. `must_be_whole` says that the user asked for whole nodes."""
+
+    def __init__(self, site: Site, test: Test, *, must_be_whole: bool = False) -> None:
+        self._site, self._test, self._must_be_whole = site, test, must_be_whole
+        self._answers: dict[Settings, Grant | str] = {}
+
+    def settle(self, asked: Settings) -> Grant:
+        """Return the best request that Slurm takes. Raises Refused if none could ever run."""
+        site = self._site
+        named = passed_on(asked, "--partition", "-p") or asked.partition
+        partitions = named.split(",") if named else list(filter(None, [site.default_partition]))
+        visible = site.kinds_in(partitions)
+        may_have_gpus = not visible or any(kind.gpus for kind in visible)
+        if leaves_gpus_open(asked) and not site.lists_no_gpus:
+            if named and not may_have_gpus:
+                asked = replace(asked, gres="none")
+            elif not asked.exclusive:
+                raise Refused(
+                    "--noexclusive shares nodes, so say how many GPUs to take on each: "
+                    "--gres=gpu:1, or --gres=none."
+                )
+        found = self._best(asked, partitions)
+        if isinstance(found, str) and not named and not may_have_gpus and asked.gres != "none":
+            found = self._in_a_gpu_partition(asked) or found
+        if isinstance(found, str) and leaves_gpus_open(asked) and not site.kinds_in(partitions):
+            # Nothing shows that there are GPUs to be had.
+            without = self._best(replace(asked, gres="none"), partitions)
+            found = found if isinstance(without, str) else without
+        if isinstance(found, str):
+            raise self._refusal(asked, partitions, found)
+        return found
+
+    def tried(self, wish: Settings, partitions: Sequence[str]) -> Grant | str:
+        """Return the grant for one request, or why there is none. Raises Refused."""
+        if wish not in self._answers:
+            try:
+                start = _START.search(self._test(wish))
+            except SlurmError as error:
+                if error.unanswered:
+                    raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
+                self._answers[wish] = str(error)
+            else:
+                chosen = [start[2]] if start and start[2] not in partitions else partitions
+                self._answers[wish] = Grant(wish, chosen, int(start[1]) if start else None)
+        return self._answers[wish]
+
+    def _best(
+        self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
+    ) -> Grant | str:
+        refusal = ""
+        for wish in wishes(asked, self._site, partitions, must_be_whole=self._must_be_whole):
+            answer = self.tried(wish, partitions)
+            if isinstance(answer, str) and self._can_run_later(wish, partitions, answer):
+                answer = Grant(wish, partitions)
+            if isinstance(answer, str):
+                refusal = answer  # The last is the one with least of ours in it.
+            elif answer.partitions != partitions and may_move:
+                # A filter sends it elsewhere, where the nodes and the caps are others.
+                there = self._best(asked, answer.partitions, may_move=False)
+                return answer if isinstance(there, str) else there
+            else:
+                return self._beyond_limits(wish, answer.partitions) or answer
+        return refusal
+
+    def _can_run_later(self, wish: Settings, partitions: Sequence[str], refusal: str) -> bool:
+        if _LATER.search(refusal):
+            return True
+        if _NO_NODES not in refusal:
+            return False
+        if not (kinds := self._site.kinds_in(partitions)):
+            return not wish.takes_all_gpus and not self._site.kinds  # The submission will show.
+        cpus = wish.cpus_per_node or 0
+        able = [kind for kind in fitting(wish, kinds) if kind.cpus >= cpus]
+        is_enough = sum(kind.count for kind in able) >= wish.num_nodes
+        return is_enough and not all(kind.is_available for kind in able)
+
+    def _beyond_limits(self, wish: Settings, partitions: Sequence[str]) -> str | None:
+        """Slurm queues such a job for ever. A QOS can lift the limits, so with those we wait."""
+        site, name = self._site, ",".join(partitions)
+        totals = site.limits(partitions, "TotalNodes")
+        if all(total and total < wish.num_nodes for total in totals) and len(totals) == 1:
+            return f"partition {name} has {counted(totals[0] or 0, 'node')}"
+        if "qos" in site.config.get("AccountingStorageEnforce", ""):
+            return None
+        most_nodes, most_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
+        if all(most and most < wish.num_nodes for most in most_nodes):
+            return f"partition {name} allows a job {counted(most_nodes[0] or 0, 'node')}"
+        seconds = 0
+        with contextlib.suppress(ValueError):
+            seconds = parse_duration(wish.time or "0") or 0
+        has_minimum = passed_on(wish, "--time-min") is not None
+        if not has_minimum and all(most and most < seconds for most in most_time):
+            return f"partition {name} allows a job {duration(most_time[0] or 0)} (--time)"
+        return None
+
+    def _in_a_gpu_partition(self, asked: Settings) -> Grant | None:
+        """Return the grant in the one partition with GPUs that takes the job."""
+        site = self._site
+        names = sorted({kind.partition for kind in site.kinds if kind.gpus})
+        shown = [name for name in names if site.partitions.get(name, {}).get("Hidden") != "YES"]
+        tries = {
+            name: self._best(replace(asked, partition=name), [name]) for name in shown or names
+        }
+        grants = {name: found for name, found in tries.items() if isinstance(found, Grant)}
+        if len(grants) > 1:
+            raise Refused(
+                f"the default partition has no GPUs, and several others do: {', '.join(grants)}. "
+                "Choose one with --partition, or run on CPUs with --gres=none."
+            )
+        if not grants and len(tries) == 1:
+            ((name, refusal),) = tries.items()
+            raise self._refusal(asked, [name], str(refusal))
+        return next(iter(grants.values()), None)
+
+    def _refusal(self, asked: Settings, partitions: Sequence[str], said: str) -> Refused:
+        site = self._site
+        known = sorted({*site.partitions, *(kind.partition for kind in site.kinds)})
+        unknown = [name for name in partitions if name not in known]
+        if unknown and known and "partition" in said.lower():
+            return Refused(
+                f"there is no partition {unknown[0]!r}.{suggestion(unknown[0], known)} "
+                f"--partition can be: {listed(known, 20)}."
+            )
+        gres = f" with {asked.gres} each" if asked.gres not in (None, "none") else ""
+        advice = (
+            "Compare --num_nodes, --gres, --partition and the other Slurm options with `sinfo -Nl`."
+        )
+        kinds = site.kinds_in(partitions)
+        with_gpus = sum(kind.count for kind in kinds if kind.gpus)
+        if gres and site.lists_no_gpus:
+            advice = "Slurm knows of no GPUs here, and a whole node comes with its own: leave --gres out."
+        elif leaves_gpus_open(asked) and 0 < with_gpus < asked.num_nodes <= sum(
+            k.count for k in kinds
+        ):
+            advice = (
+                f"Only {with_gpus:,} have GPUs: lower --num_nodes, or run on CPUs with --gres=none."
+            )
+        return Refused(
+            f"Slurm will not grant {counted(asked.num_nodes, 'node')}{gres}: {said}. {advice}"
+        )

@@ -1,0 +1,91 @@
+"""The user's own options for Slurm: finding one among them, and checking them."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.slurm.durations import parse_duration
+from psboot.slurm.gres import gpu_count
+from psboot.spec.arguments import Given
+from psboot.spec.settings import Resources, Settings
+
+GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
+MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
+CPU_OPTIONS = ("--cpus-per-task", "-c", "--cpus-per-gpu")
+# psboot needs these for itself.
+_RESERVED = {
+    ("--nodes", "-N"): "Use --num_nodes.",
+    ("--ntasks", "-n", "--ntasks-per-node", "--ntasks-per-gpu"): "Use --workers_per_node.",
+    ("--output", "-o", "--error", "-e", "--input", "-i", "--label", "-l", "--pty"): (
+        "Logs go to the run folder."
+    ),
+    ("--array", "-a"): "Use --sweep.",
+    ("--wrap", "--multi-prog"): "Put the command after `--`.",
+    ("--test-only",): "Use --dry_run.",
+}
+_OPTION = re.compile(r"(--[^=]+|-[^-])=?(.*)", re.DOTALL)
+
+
+def grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Return each option's name, with its words: a value may stand in the next one."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in words:
+        if (match := _OPTION.match(word)) or not groups:
+            groups.append((match[1] if match else "", []))
+        groups[-1][1].append(word)
+    return groups
+
+
+def value_of(words: Sequence[str], *options: str) -> str | None:
+    """Return the value of the last of `options` among the words."""
+    found = None
+    for name, (first, *rest) in grouped(words):
+        if name in options:
+            found = first.removeprefix(name).removeprefix("=") or "".join(rest[:1])
+    return found
+
+
+def passed_on(resources: Resources, *options: str) -> str | None:
+    """Return the value of the last `--slurm_arg` that is one of `options`."""
+    return value_of(resources.slurm_arg, *options)
+
+
+def gpus_passed_on(resources: Resources) -> bool:
+    typed = (passed_on(resources, option) or "" for option in ("--gres", "--tres-per-task"))
+    return passed_on(resources, *GPU_OPTIONS) is not None or any("gpu" in ask for ask in typed)
+
+
+def gpus_per_node(resources: Resources) -> int | None:
+    """Return the GPU count that `--gres` asks for, or None where only the nodes will know."""
+    return (
+        None if resources.gres is None or gpus_passed_on(resources) else gpu_count(resources.gres)
+    )
+
+
+def cluster_asked_for(resources: Resources) -> str:
+    """Return the other cluster that the job goes to, if it is exactly one."""
+    clusters = passed_on(resources, "--clusters", "--cluster", "-M") or ""
+    return "" if "," in clusters or clusters == "all" else clusters
+
+
+def checked(settings: Settings, own: Given) -> Settings:
+    """Check the Slurm options as far as that can be done without Slurm. Raises Refused."""
+    for flag, words, example in (
+        ("slurm_arg", settings.slurm_arg, "--exclude=n7"),
+        ("srun_arg", settings.srun_arg, "--mpi=none"),
+    ):
+        for options, instead in _RESERVED.items():
+            if value_of(words, *options) is not None:
+                raise own.error(flag, f"--{flag} cannot set {options[0]}. {instead}")
+        if words and not words[0].startswith("-"):
+            raise own.error(flag, f"--{flag} takes an option, as in --{flag}={example}.")
+    try:
+        limit = parse_duration(settings.time) if settings.time else None
+    except ValueError as error:
+        raise own.error("time", f"--time: {error}. Write minutes, H:MM:SS or DAYS-H:MM.") from None
+    if limit and (settings.warn_before or 0) >= limit:
+        raise Refused("--warn_before is as long as --time, so nothing would run. Lower it.")
+    is_overruled = gpus_passed_on(settings) and not own.on_command_line("gres")
+    return replace(settings, gres=None, use_gpus=True) if is_overruled else settings

@@ -1,0 +1,127 @@
+"""Shaping the agents' step to what its job holds, once that is known."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from psboot.base.errors import Refused
+from psboot.base.text import counted, listed
+from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
+from psboot.slurm import hostlist, site
+from psboot.slurm.commands import SlurmError
+from psboot.slurm.gres import gpu_count
+from psboot.slurm.holdings import Holdings, parse_holdings
+from psboot.slurm.jobs import Job
+from psboot.slurm.options import GPU_OPTIONS, value_of
+from psboot.spec.settings import Settings
+
+
+class StepWish(Struct, frozen=True, omit_defaults=True):
+    """The part of the settings that shapes a step."""
+
+    num_nodes: int
+    use_gpus: bool = True
+    takes_all_gpus: bool = False
+    has_unlisted_gpus: bool = False
+    node_order: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "StepWish":
+        return cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+
+
+class Step(Struct, frozen=True):
+    """Options for srun, and what the agents are told."""
+
+    options: list[str]
+    # The GPUs that each of its nodes will have, in rank order, where that is known.
+    gpus: dict[str, int | None]
+    facts: NodeFacts
+
+
+def plan_step(wish: StepWish, held: Holdings, srun: Sequence[str], job: Job | None = None) -> Step:
+    """Plan a step for the command `srun`, whose own options come later, and win."""
+    nodes = _choose_nodes(wish, held, srun)
+    counts = {node: held.gpus[node] for node in nodes}
+    others = [node for node in held.gpus if node not in counts]
+    options = [f"--nodelist={','.join(nodes)}"] if wish.node_order or others else []
+    # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
+    options += [f"--exclude={','.join(others)}"] if others else []
+    options += ["--distribution=arbitrary"] if wish.node_order else []
+    asks, each, in_all = _gpus(wish, held, counts, srun)
+    facts = NodeFacts(
+        site.addresses_of(nodes, job.cluster) if job else None,
+        tuple(nodes) if wish.node_order else (),
+        gpus_held=_by_count(counts),
+        gpus_asked=_by_count(each),
+        gpus_asked_in_all=in_all,
+        owns_unlisted_gpus=wish.has_unlisted_gpus and held.has_whole_nodes,
+    )
+    is_known = not (facts.owns_unlisted_gpus or in_all or (each == {} and any(counts.values())))
+    return Step([*options, *asks], {n: each.get(n, 0) if is_known else None for n in nodes}, facts)
+
+
+def in_own_job(wish: StepWish, srun: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:
+    """Return srun's command and further variables, for a job that psboot submitted itself."""
+    try:
+        step = plan_step(wish, parse_holdings(job.describe("--details") or ""), srun, job)
+    except (SlurmError, Refused):
+        return list(srun), {}  # The step then takes after the job's request.
+    return [srun[0], *step.options, *srun[1:]], step.facts.variables()
+
+
+def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[str]:
+    named, shunned = (
+        hostlist.expand(text) if (text := value_of(srun, *options)) else []
+        for options in (("--nodelist", "-w"), ("--exclude", "-x"))
+    )
+    if strangers := [node for node in (*wish.node_order, *named) if node not in held.gpus]:
+        where = "$SLURM_HOSTFILE" if strangers[0] in wish.node_order else "--nodelist"
+        raise Refused(f"{where} names {listed(strangers, 3)}, which the job does not have.")
+    with_gpus_first = sorted(held.gpus, key=lambda node: wish.use_gpus and not held.gpus[node])
+    offered = wish.node_order or dict.fromkeys([*named, *with_gpus_first])
+    nodes = [node for node in offered if node not in shunned][: wish.num_nodes]
+    if len(nodes) < wish.num_nodes:
+        raise Refused(
+            f"--num_nodes is {wish.num_nodes}, but only {listed(nodes) or 'none'} can be used."
+        )
+    return nodes if wish.node_order else [node for node in held.gpus if node in nodes]
+
+
+def _gpus(
+    wish: StepWish, held: Holdings, counts: Mapping[str, int], srun: Sequence[str]
+) -> tuple[list[str], dict[str, int], int]:
+    """Return the options, the GPUs asked for on each node, and those asked for in all."""
+    least, total = min(counts.values()), sum(counts.values())
+    if (own := value_of(srun, "--gres")) is not None:
+        return [], dict.fromkeys(counts, gpu_count(own)), 0
+    if not total or value_of(srun, *GPU_OPTIONS) is not None:
+        return [], {}, 0
+    if not wish.use_gpus:
+        return ["--gres=none"], dict.fromkeys(counts, 0), 0
+    # A step with no options of its own takes after the job's request, with types and all.
+    if held.asked_per_node and (
+        not wish.takes_all_gpus or total == held.asked_per_node * len(counts)
+    ):
+        return [], dict.fromkeys(counts, held.asked_per_node), 0
+    if len(counts) == len(held.gpus) and 0 < held.asked_in_all < total:
+        return [], {}, held.asked_in_all
+    if not least:
+        bare = [node for node, count in counts.items() if not count]
+        raise Refused(
+            f"{listed(bare, 3)} in this job has no GPU, and Slurm would then give a step none. "
+            f"Use the {counted(len(counts) - len(bare), 'node')} with GPUs (--num_nodes), or --gres=none."
+        )
+    # In an overlapping step, Slurm 22.05 leaves most of a total unassigned.
+    if total == least * len(counts) or "--overlap" in srun:
+        gres = ",".join((f"gpu:{least}", *held.other_gres))
+        return [f"--gres={gres}"], dict.fromkeys(counts, least), 0
+    others = [f"--gres={','.join(held.other_gres)}"] if held.other_gres else []
+    return [f"--gpus={total}", *others], dict(counts), 0
+
+
+def _by_count(counts: Mapping[str, int]) -> dict[str, int]:
+    nodes: dict[int, list[str]] = {}
+    for node, count in counts.items():
+        nodes.setdefault(count, []).append(node)
+    return {EVERY_NODE if len(nodes) == 1 else ",".join(own): count for count, own in nodes.items()}
