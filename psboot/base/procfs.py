@@ -92,6 +92,34 @@ def everyone() -> list[Stat]:
     return sorted(filter(None, map(stat, pids)), key=lambda found: (found.started, found.pid))
 
 
+def descendants() -> list[Stat]:
+    """Return this process's descendants, parents first, without looking at all the others."""
+    own = os.getpid()
+    if not os.path.exists(f"/proc/{own}/task/{own}/children"):  # The kernel was built without.
+        return family(lambda found: found.parent == own)
+    members: list[Stat] = []
+    seen: set[int] = set()
+    # An orphan may come to us while we look, so go on until we have no new child.
+    while pids := [pid for pid in _children(own) if pid not in seen]:
+        for pid in pids:
+            if pid not in seen and (found := stat(pid)):
+                members.append(found)
+                pids += _children(pid)
+            seen.add(pid)
+    # The pid of one that has just exited could be a stranger's by now.
+    return family(lambda found: found.parent == own, among=members)
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [
+        int(child) for thread in threads for child in read(pid, f"task/{thread}/children").split()
+    ]
+
+
 def family(
     is_root: Callable[[Stat], bool],
     spare: Collection[ProcessId] = (),

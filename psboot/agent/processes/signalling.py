@@ -64,9 +64,11 @@ async def _session_emptied(task: TaskProcesses) -> None:
 
 
 async def _gone(processes: Sequence[Stat]) -> None:
+    pause = 0.001
     for process in processes:
-        while procfs.find(process.id):  # noqa: ASYNC110 - only our own children can be awaited
-            await asyncio.sleep(0.01)
+        while procfs.find(process.id):
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.05)
 
 
 def _topmost_handlers(members: Sequence[Stat], number: int) -> Iterator[Stat]:

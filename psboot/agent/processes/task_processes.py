@@ -20,7 +20,7 @@ class TaskProcesses(Struct, frozen=True):
     def members(self) -> list[Stat]:
         """Return them, parents first. Blocks."""
         agent = os.getpid()
-        ours = procfs.family(lambda found: found.parent == agent)
+        ours = procfs.descendants()
         # Once a session is empty, its number can go to another task.
         is_reused = any(found.pid == self.leader.pid and found.id != self.leader for found in ours)
 
