@@ -56,9 +56,9 @@ class Workspace(NamedTuple):
             theirs = _written_by_others(folder)
             if theirs and ownership(self.run_dir, self.submission) is not Ownership.OURS:
                 raise FileNotFoundError("the run folder is gone")
-            for name in theirs:
+            for path, name in theirs.items():
                 os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
-                shutil.move(os.path.join(data, name), os.path.join(target, name))
+                shutil.move(path, os.path.join(target, name))
         except (OSError, ValueError) as error:
             return [f"what the trainer wrote in {data} stays there on {self.node}: {error}"]
         shutil.rmtree(folder, ignore_errors=True)
@@ -89,13 +89,18 @@ def fingerprint(path: str) -> list[int]:
     return [found.st_size, found.st_mtime_ns]
 
 
-def _written_by_others(folder: str) -> list[str]:
-    """Return the files of a staged copy that are new or changed, by their paths within it."""
+def _written_by_others(folder: str) -> dict[str, str]:
+    """Return the paths in a stage folder that are new or changed, each with a name to keep it by."""
     data = os.path.join(folder, STAGED_DATA)
     if not os.path.isdir(data):
-        return []
+        return {}
     with open(os.path.join(folder, STAGED_LIST), "rb") as file:
         ours = json.load(file)
-    paths = (os.path.join(parent, name) for parent, _, names in os.walk(data) for name in names)
-    by_name = ((os.path.relpath(path, data), path) for path in paths)
-    return [name for name, path in by_name if ours.get(name) != fingerprint(path)]
+    beside = set(os.listdir(folder)) - {STAGED_DATA, STAGED_LIST}
+    theirs = {os.path.join(folder, name): os.path.join("beside the copy", name) for name in beside}
+    for parent, folders, files in os.walk(data):
+        links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
+        for path in (os.path.join(parent, name) for name in (*files, *links)):
+            if ours.get(name := os.path.relpath(path, data)) != fingerprint(path):
+                theirs[path] = name
+    return theirs

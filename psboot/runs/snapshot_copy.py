@@ -50,9 +50,10 @@ class CodeFolder:
         wanted, found = f"-> {source}" if is_link else _digest(source), _digest(target)
         if wanted == self._ours.get(name) and found is not None:
             return True
+        if not self._is_inside(target) or not self._may_replace(name, target, found):
+            # The working tree may hold a copy of the trainer's file, which does not make it ours.
+            return found == wanted
         if found != wanted:
-            if not self._is_inside(target) or not self._may_replace(name, target, found):
-                return False
             try:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
             except (FileExistsError, NotADirectoryError):

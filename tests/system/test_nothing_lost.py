@@ -158,3 +158,24 @@ def test_the_launcher_logs_what_the_first_node_cannot(own_slurm):
     assert run.wait().code == 0
     assert "the event log cannot be written (Read-only file system)" in run.text
     assert [task["state"] for task in slurm.status()["tasks"]] == ["succeeded"]
+
+
+def test_a_copy_in_the_working_tree_does_not_make_a_checkpoint_ours(local):
+    script = "[ -e ../once ] || echo weights > best.ckpt; touch ../once"
+    snapshot(local, script)
+    (local.folder / "best.ckpt").write_text("weights\n")
+    snapshot(local, script)
+    (local.folder / "best.ckpt").write_text("other\n")
+    snapshot(local, script)
+    (local.folder / "best.ckpt").unlink()
+    snapshot(local, script)
+    assert local.path("code", "best.ckpt").read_text() == "weights\n"
+
+
+def test_links_in_the_staged_copy_and_files_beside_it_are_kept(local):
+    (local.folder / "data").mkdir()
+    script = "cd $0; mkdir ck1; touch ck1/w ../../side; ln -s ck1 latest"
+    assert local.launch(PLAIN, "--stage=data", "--", "sh", "-c", script, "data").wait().code == 0
+    (kept,) = local.path("staged").iterdir()
+    assert (kept / "data" / "latest" / "w").exists()
+    assert (kept / "beside the copy" / "side").exists()
