@@ -71,6 +71,73 @@ def test_the_ranks_of_a_parent_without_a_handler_save(local):
     assert (run.wait().code, local.marks("saved")) == (130, {"worker-0": True})
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_ranks_whose_parent_keeps_the_signal_to_itself_save(local, name):
+    probe = local.probe(f"""
+        import multiprocessing
+        def rank():
+            signal.signal(signal.{name}, lambda *_: mark("saved") or sys.exit())
+            mark("up")
+            forever()
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        multiprocessing.Process(target=rank).start()
+    """)
+    run = local.launch(PLAIN, f"--stop_signal={name}", "--grace=6", *probe)
+    local.wait_for_marks("up", 1)
+    run.process.terminate()
+    assert (run.wait().code, list(local.marks("saved"))) == (130, ["worker-0"])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "trap 'cp ckpt kept' EXIT; python task.py; touch next",
+        "python task.py | while read line; do echo $line > kept; done; touch next",
+    ],
+    ids=["an EXIT trap", "a reader"],
+)
+def test_a_shells_work_comes_after_the_save(local, script):
+    local.probe("""
+        def save(*_):
+            time.sleep(0.5)
+            open("ckpt", "w").write("saved\\n")
+            print("saved")
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        mark("up")
+        forever()
+    """)
+    run = local.launch(PLAIN, "--", "bash", "-c", script)
+    local.wait_for_marks("up", 1)
+    run.process.terminate()
+    assert (run.wait().code, (local.folder / "kept").read_text()) == (130, "saved\n")
+    assert not (local.folder / "next").exists()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "trap 'echo bye' EXIT; python task.py; echo done",
+        "python task.py & trap 'sleep 0.1; kill -USR1 $!' USR1; wait; wait",
+    ],
+    ids=["an EXIT trap", "a trap that forwards"],
+)
+def test_a_user_signal_passes_a_shell_by(local, script):
+    local.probe("""
+        got = []
+        signal.signal(signal.SIGUSR1, lambda *_: got.append(1))
+        mark("up")
+        while not got:
+            time.sleep(0.01)
+        time.sleep(0.5)  # For a second one to come.
+        mark("total", len(got))
+    """)
+    run = local.launch(PLAIN, "--", "bash", "-c", script)
+    local.wait_for_marks("up", 1)
+    run.process.send_signal(signal.SIGUSR1)
+    assert (run.wait().code, local.marks("total")) == (0, {"worker-0": 1})
+
+
 def test_what_a_shells_trap_starts_is_left_to_finish(local):
     script = "trap 'sleep 2 && touch saved; exit' TERM; touch up; sleep 300"
     run = local.launch(PLAIN, "--", "sh", "-c", script)

@@ -4,12 +4,12 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Sequence
 
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.base import procfs
 from psboot.base.procfs import Stat
-from psboot.base.threads import in_background, in_thread
+from psboot.base.threads import in_background, in_thread, sleep_awake
 
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"})
 # These catch signals only to pass them on badly, or hold the trainer's output and must outlive it.
@@ -24,68 +24,114 @@ _FLUSH_SECONDS = 1
 
 
 def pass_on(task: TaskProcesses, number: int) -> bool:
-    """Signal the trainers and the shells that have a handler. Returns whether any has. Blocks."""
+    """Signal the trainers, or else the shells with a trap. Returns whether there are any. Blocks."""
     members = task.members()
-    trainers = list(_topmost_handlers(members, number))
-    found = trainers + [shell for shell in _shells(members, trainers) if _handles(shell, number)]
-    for process in found:
-        procfs.send(process.id, number)
+    found = _topmost(_handlers(members, number), members) or [
+        shell for shell in _shells(members) if _handles(shell, number) and not _traps_exit(shell)
+    ]
+    _send(found, number)
     return bool(found)
 
 
-async def ask_to_stop(task: TaskProcesses, number: int) -> None:
+async def ask_to_stop(
+    task: TaskProcesses, number: int, grace: float, leader_exit: "asyncio.Future[int]"
+) -> None:
     """Signal the trainers, and the rest once those are gone. Returns when the session is empty.
 
-    Shells are told at once, so that they run their traps and start no further command. Where no
-    process has a handler, nobody can be saving, and all are told at once.
+    The shells above a trainer are told at once, so that they run their traps and start no further
+    command. Where no process has a handler, nobody can be saving, and all are told at once.
     """
     members = await in_thread(task.members)
-    trainers = list(_topmost_handlers(members, number))
-    first = [*trainers, *_shells(members, trainers)] if trainers else members
-    for process in first:
+    handlers = _handlers(members, number)
+    trainers = _topmost(handlers, members)
+    shells = _shells(_above(trainers, members))
+    # Such a shell would clean up, or copy the checkpoint, before the trainer has saved it.
+    held = list(filter(_traps_exit, shells))
+    told = [each for each in (*trainers, *shells) if each not in held] if trainers else members
+    _send(held, signal.SIGSTOP)
+    _send(told, number)
+    _send([each for each in members if each not in held], signal.SIGCONT)
+    if not await _within(grace / 2, _gone(trainers, leader_exit)):
+        # It may only be waiting for ranks of its own, which it has not told.
+        _send([each for each in handlers if each not in told], number)
+        told = [*told, *handlers]
+        await _gone(trainers, leader_exit)
+    _send(held, number)
+    _send(held, signal.SIGCONT)
+    if not await _within(_FLUSH_SECONDS, _session_emptied(task, members, leader_exit)):
+        _send([each for each in members if each not in (*told, *held)], number)
+        await _session_emptied(task, members, leader_exit)
+
+
+def _send(processes: Sequence[Stat], number: int) -> None:
+    for process in processes:
         procfs.send(process.id, number)
-    for process in members:
-        procfs.send(process.id, signal.SIGCONT)
-    await _gone(trainers)
-    emptied = in_background(_session_emptied(task))
+
+
+async def _within(seconds: float, work: Coroutine[object, object, None]) -> bool:
+    """Tell whether the work ended in time. Otherwise it is cancelled."""
+    working, timer = in_background(work), in_background(sleep_awake(seconds))
     try:
-        await asyncio.wait([emptied], timeout=_FLUSH_SECONDS)
-        for process in members:
-            if process not in first:
-                procfs.send(process.id, number)
-        await emptied
+        await asyncio.wait([working, timer], return_when=asyncio.FIRST_COMPLETED)
+        return working.done()
     finally:
-        emptied.cancel()
+        working.cancel()
+        timer.cancel()
 
 
-async def _session_emptied(task: TaskProcesses) -> None:
-    while left := [m for m in await in_thread(task.members) if m.session == task.leader.pid]:
-        await _gone(left)
+async def _session_emptied(
+    task: TaskProcesses, members: Sequence[Stat], leader_exit: "asyncio.Future[int]"
+) -> None:
+    while left := [member for member in members if member.session == task.leader.pid]:
+        await _gone(left, leader_exit)
+        members = await in_thread(task.members)
 
 
-async def _gone(processes: Sequence[Stat]) -> None:
-    pause = 0.001
+async def _gone(processes: Sequence[Stat], leader_exit: "asyncio.Future[int]") -> None:
+    """Only the leader is our child and announces its exit, so the others are polled."""
+    pause = 0.002
     for process in processes:
         while procfs.find(process.id):
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.05)
+            if leader_exit.done():
+                await asyncio.sleep(pause)
+            else:
+                await asyncio.wait([leader_exit], timeout=10 * pause)
+            pause = min(2 * pause, 0.02)
 
 
-def _topmost_handlers(members: Sequence[Stat], number: int) -> Iterator[Stat]:
-    def is_trainer(process: Stat) -> bool:
-        is_helper = _program(process) in _SHELLS | _WRAPPERS
-        is_loader = procfs.read(process.pid, "comm") == _LOADER
-        return _handles(process, number) and not is_helper and not is_loader
+def _handlers(members: Sequence[Stat], number: int) -> list[Stat]:
+    """Return the processes that may save on this signal."""
+    return [
+        member
+        for member in members
+        if _handles(member, number)
+        and _program(member) not in _SHELLS | _WRAPPERS
+        and procfs.read(member.pid, "comm") != _LOADER
+    ]
 
-    handlers = {member.pid for member in members if is_trainer(member)}
-    below = procfs.family(lambda found: found.parent in handlers, among=members)
-    return (member for member in members if member.pid in handlers and member not in below)
+
+def _topmost(handlers: Sequence[Stat], members: Sequence[Stat]) -> list[Stat]:
+    pids = {handler.pid for handler in handlers}
+    below = procfs.family(lambda found: found.parent in pids, among=members)
+    return [handler for handler in handlers if handler not in below]
 
 
-def _shells(members: Sequence[Stat], trainers: Sequence[Stat]) -> list[Stat]:
-    """Return the shells, less those that a trainer started itself."""
-    theirs = procfs.family(lambda found: found in trainers, among=members)
-    return [member for member in members if _program(member) in _SHELLS and member not in theirs]
+def _above(trainers: Sequence[Stat], members: Sequence[Stat]) -> list[Stat]:
+    parents, found = {trainer.parent for trainer in trainers}, []
+    for member in reversed(members):
+        if member.pid in parents:
+            parents.add(member.parent)
+            found.append(member)
+    return found
+
+
+def _traps_exit(shell: Stat) -> bool:
+    """For an EXIT trap, bash catches every fatal signal, only to run the trap and die."""
+    return procfs.has_signal(shell.pid, "SigCgt", signal.SIGVTALRM)
+
+
+def _shells(members: Sequence[Stat]) -> list[Stat]:
+    return [member for member in members if _program(member) in _SHELLS]
 
 
 def _handles(process: Stat, number: int) -> bool:

@@ -131,7 +131,10 @@ class TaskRun:
 
     async def _watch(self, child: Child, processes: TaskProcesses) -> None:
         """Return when the first process has exited, and the others have had their grace."""
-        probe, stopping = in_background(self._probe()), in_background(self._obey_stop(processes))
+        probe, stopping = (
+            in_background(self._probe()),
+            in_background(self._obey_stop(child, processes)),
+        )
         exited = self._exited
         exited.exit_code = code = await child.exit_code
         exited.time, exited.asked = time.time(), self.asked
@@ -146,15 +149,18 @@ class TaskRun:
             await stopping
         stopping.cancel()
 
-    async def _obey_stop(self, processes: TaskProcesses) -> None:
+    async def _obey_stop(self, child: Child, processes: TaskProcesses) -> None:
         seconds = await asyncio.shield(self._stop)
         if not self._kill.done():
             number = signal.Signals[self._settings.stop_signal]
-            asking = in_background(signalling.ask_to_stop(processes, number))
+            asking = in_background(
+                signalling.ask_to_stop(processes, number, seconds, child.exit_code)
+            )
             grace = in_background(sleep_awake(seconds))
             await _first_of(asking, grace, self._kill)
-            asking.cancel()
             grace.cancel()
+            if not asking.cancel() and child.exit_code.done():
+                return
         await in_thread(processes.kill)
 
     def _listen(self) -> None:
