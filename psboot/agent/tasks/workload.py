@@ -1,30 +1,43 @@
 """Telling tasks that compute from tasks that only wait."""
 
 import asyncio
-import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 
 from psboot.agent.tasks.task_run import TaskRun
 from psboot.base.threads import in_thread
 
-_WINDOW_SECONDS = 5
-# A task that polls for its chief stays far below both.
-_BUSY_CPU_SHARE = 0.03
-_BUSY_BYTES_PER_SECOND = 100_000
+_WINDOW_SECONDS, _WINDOWS_IN_A_MINUTE = 5, 12
+# CPU seconds and bytes, for each second. A task that polls for its chief stays below both.
+_BUSY_RATES = (0.03, 100_000)
+
+
+class Workload:
+    """One task's work over the last minute."""
+
+    def __init__(self) -> None:
+        self._totals: tuple[float, int] | None = None
+        self._windows: deque[list[float]] = deque(maxlen=_WINDOWS_IN_A_MINUTE)
+
+    def is_busy(self, totals: tuple[float, int]) -> bool:
+        """Take one window's closing totals. A burst, such as one poll, is not yet work."""
+        before, self._totals = self._totals or totals, totals
+        # A total that fell lost a process, which is activity too.
+        self._windows.append([abs(now - then) for now, then in zip(totals, before, strict=True)])
+        return any(
+            amounts[-1] > rate * _WINDOW_SECONDS
+            and sum(amounts) > rate * _WINDOW_SECONDS * _WINDOWS_IN_A_MINUTE
+            for rate, amounts in zip(_BUSY_RATES, zip(*self._windows, strict=True), strict=True)
+        )
 
 
 async def report_busy(runs: Collection[TaskRun], is_busy: Callable[[str], object]) -> None:
     """Call back for each task that worked in the last window, until none is left."""
-    before: dict[str, tuple[float, float, int]] = {}
+    workloads: dict[str, Workload] = defaultdict(Workload)
     while runs:
         for run in list(runs):
             if run.processes:
-                name, now = run.task.name, time.monotonic()
-                seconds, count = await in_thread(run.processes.work_done)
-                then, earlier_seconds, earlier_count = before.get(name, (now, seconds, count))
-                before[name] = now, seconds, count
-                # A total that fell lost a process, which is activity too.
-                computes = abs(seconds - earlier_seconds) > _BUSY_CPU_SHARE * (now - then)
-                if computes or abs(count - earlier_count) > _BUSY_BYTES_PER_SECOND * (now - then):
-                    is_busy(name)
+                totals = await in_thread(run.processes.work_done)
+                if workloads[run.task.name].is_busy(totals):
+                    is_busy(run.task.name)
         await asyncio.sleep(_WINDOW_SECONDS)

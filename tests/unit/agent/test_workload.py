@@ -1,0 +1,24 @@
+"""Which tasks count as working, once their chief has succeeded."""
+
+import itertools
+
+import pytest
+
+from psboot.agent.tasks.workload import Workload
+
+
+def busy_windows(cpu_seconds):
+    workload = Workload()
+    totals = itertools.accumulate([0, *cpu_seconds])
+    return [number for number, total in enumerate(totals) if workload.is_busy((total, 0))]
+
+
+def test_a_poll_twice_a_minute_is_no_work():
+    assert busy_windows([0.3, 0, 0, 0, 0, 0] * 10) == []
+
+
+@pytest.mark.parametrize("share", [0.04, 1])
+def test_steady_work_shows_within_the_minute_and_ends_with_its_last_window(share):
+    windows = busy_windows([5 * share] * 20 + [0] * 20)
+    assert windows[0] < 12
+    assert windows == list(range(windows[0], 21))
