@@ -105,8 +105,9 @@ class FirstNode:
                 if not has_said:
                     said = f"stopping: the run folder {settings.run_dir} was removed or moved"
                     self._loop.call_soon_threadsafe(self._recorder.record, events.Note(said))
-                # A trainer that saved now would write into the other run.
-                self._instruct(messages.Interrupt("kill" if now is Ownership.TAKEN else "cancel"))
+                # A save would land in the other run, or bring a removed run back for the next.
+                was_moved = now is Ownership.GONE and self._briefing.folder.exists()
+                self._instruct(messages.Interrupt("cancel" if was_moved else "kill"))
                 has_said = True
             with contextlib.suppress(OSError):
                 self._past.update(self._log.read(containing=b'"Interrupted"'))

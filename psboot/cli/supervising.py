@@ -20,6 +20,7 @@ from psboot.launcher.supervisor import Supervisor
 from psboot.runs.conclusion import exit_status
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
+from psboot.spec.submission import Ownership, ownership
 
 
 def show_until_end(
@@ -61,7 +62,8 @@ def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
             raise Refused("it is not in a Slurm job")  # noqa: TRY301
         settings, _, folder = read_submission(run_dir, submission)
     except Refused as error:
-        print(f"psboot: the batch script cannot start: {error}", file=sys.stderr)
+        if ownership(run_dir, submission) is not Ownership.TAKEN:  # Or the log is another run's.
+            print(f"psboot: the batch script cannot start: {error}", file=sys.stderr)
         return 2
     console = PlainConsole(settings, shows_output=False)
     view, status = batch.run_batch(settings, folder, srun, signals, console)

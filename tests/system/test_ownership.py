@@ -107,6 +107,18 @@ def test_a_run_whose_folder_is_gone_stops(host, fate):
     assert fate == "removed" or host.status("y")["state"] == "cancelled"
 
 
+def test_a_removed_run_does_not_save_itself_back(local):
+    probe = local.probe("""
+        signal.signal(15, lambda *_: os.makedirs(os.environ["PSBOOT_TRAIN_DIR"]) or sys.exit())
+        mark("up")
+        forever()
+    """)
+    run = local.launch(PLAIN, *probe)
+    local.wait_for_marks("up", 1)
+    wait_for(lambda: not local.run("rm", "-rf", local.path()).code)
+    assert (run.wait(60).code, local.path().exists()) == (130, False)
+
+
 def test_a_queued_job_whose_folder_was_taken_leaves_at_once(slurm):
     slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", "--", "touch", "old").wait()
     job = slurm.view().job.job_id
@@ -115,6 +127,7 @@ def test_a_queued_job_whose_folder_was_taken_leaves_at_once(slurm):
     slurm.run("scontrol", "release", job)
     wait_for(lambda: not slurm.queue(), 30)
     assert (slurm.status()["state"], (slurm.folder / "old").exists()) == ("failed", False)
+    assert [log for log in slurm.path("logs").glob("batch*") if log.read_text()] == []
 
 
 def test_the_watchdog_takes_no_orders_from_the_environment(local):
