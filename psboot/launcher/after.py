@@ -36,6 +36,6 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
     dependency = ",".join(filter(None, (theirs, f"afterok:{view.job.job_id}")))
     return replace(
         settings,
-        predecessor=Predecessor(run.folder.path, run.settings.submission),
+        predecessor=Predecessor(run.folder.path, run.settings.submission, not run.settings.detach),
         slurm_arg=(*settings.slurm_arg, f"--dependency={dependency}", "--kill-on-invalid-dep=yes"),
     )

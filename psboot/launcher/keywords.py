@@ -25,6 +25,7 @@ def read_keywords(
     if isinstance(command, str | bytes):
         raise Refused('command takes a list of words, as in ["python", "train.py"].')
     words = [] if command is None else ["--", *map(_text, command)]
+    keywords = {name: _rereadable(value) for name, value in keywords.items()}
     with contextlib.ExitStack() as stack:
         load = functools.cache(functools.partial(FlagsApart, stack))
         # Which flags repeat is known only once the trainer's are.
@@ -34,6 +35,13 @@ def read_keywords(
         repeating = {"flagfile", *(name for name, flag in theirs.items() if flag.repeats)}
         repeating |= {name for name, option in ours.items() if option.kind.collect}
         yield read_invocation([*_flags_for(keywords, repeating), *flags, *words], load)
+
+
+def _rereadable(value: object) -> object:
+    """Return the value with a list in the place of each iterator."""
+    if isinstance(value, Mapping):
+        return {key: _rereadable(each) for key, each in value.items()}
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _flags_for(keywords: Mapping[str, object], repeating: Collection[str]) -> list[str]:

@@ -10,7 +10,7 @@ from psboot.runs.conclusion import conclude
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord
 from psboot.slurm.jobs import JobInfo
-from psboot.spec.settings import Settings
+from psboot.spec.settings import Predecessor, Settings
 
 _SLURM_SECONDS = 10
 _POLL_SECONDS = 0.1
@@ -101,11 +101,28 @@ def unmet_predecessor(settings: Settings) -> events.Ended | None:
         is_latest = record.settings.submission == awaited.submission
         view = TrackedRun(record.folder).view if is_latest else record.view
     except Refused:
-        return None  # Slurm has judged by its exit status, and that must do.
-    state = view.state if is_latest else view.endings.get(awaited.submission)
-    if state in (None, "succeeded") or (is_latest and view.live):
+        return _without_proof(awaited)
+    state, failure = view.endings.get(awaited.submission), None
+    if is_latest and not view.live:
+        state, failure = view.state, view.failure
+    elif is_latest:  # The job ends a moment before its launcher records that.
+        outcome = view.launch.outcome if view.launch and awaited.is_attached else None
+        if outcome is None:
+            return None
+        state, failure = outcome.state, outcome.failure
+    if state is None:
+        return _without_proof(awaited)
+    if state == "succeeded":
         return None
     ending = {"cancelled": "was cancelled", "failed": "failed"}.get(str(state), "did not succeed")
-    why = f": {view.failure.reason}" if is_latest and view.failure else ""
-    reason = f"it was to start after {record.folder.name}, which {ending}{why}"
+    return _unmet(awaited, f"which {ending}" + (f": {failure.reason}" if failure else ""))
+
+
+def _without_proof(awaited: Predecessor) -> events.Ended | None:
+    """For a detached run, Slurm has judged by the exit status, and that must do."""
+    return _unmet(awaited, "whose record is gone") if awaited.is_attached else None
+
+
+def _unmet(awaited: Predecessor, fate: str) -> events.Ended:
+    reason = f"it was to start after {RunFolder(awaited.run_dir).name}, {fate}"
     return events.Ended("cancelled", events.Failure("setup", reason))

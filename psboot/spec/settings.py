@@ -69,6 +69,8 @@ class Predecessor(Struct, frozen=True):
 
     run_dir: str
     submission: str
+    # Then its job's exit status is that of its agents, which says nothing of the run.
+    is_attached: bool = False
 
 
 class Settings(Resources, frozen=True):

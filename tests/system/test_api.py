@@ -192,3 +192,32 @@ def test_a_chain_after_a_failure_is_cancelled_and_says_why(slurm, how):
     assert "to start after second, which was cancelled" in third.text
     refused = slurm.launch(*DETACHED, "--after=x", "--", "true", name="fourth").wait()
     assert (refused.code, "x has already ended (failed)" in refused.text) == (2, True)
+
+
+@pytest.mark.parametrize("fate", ["moved", "its launcher stopped"])
+def test_after_a_foreground_run_needs_proof_of_success(slurm, fate):
+    first = slurm.launch(DETACHED[0], *slurm.probe("await_file('go'); sys.exit(3)"))
+    slurm.wait_for_state("running")
+    held = ("--after=x", "--slurm_arg=--hold")
+    slurm.launch(*DETACHED, *held, "--", "touch", "ran", name="next").wait()
+    if fate != "moved":
+        first.process.suspend()
+    (slurm.folder / "go").touch()
+    wait_for(lambda: slurm.queue() in ([], ["PENDING"]), every=0.2)
+    if fate == "moved":
+        first.wait()
+        slurm.path().rename(slurm.path(name="old"))
+    slurm.run("scontrol", "release", slurm.view("next").job.job_id)
+    assert (slurm.psboot("wait", "next").code, (slurm.folder / "ran").exists()) == (130, False)
+
+
+def test_keywords_may_be_iterators(local):
+    run_program(
+        local,
+        """
+        grid = {"n": map(str, [1, 2])}
+        run = psboot.submit(run_name="x", command=["touch", "{psboot.sweep.n}"], sweep=grid, **PLAIN)
+        assert run.wait(timeout=60).state == "succeeded"
+        """,
+    )
+    assert [(local.folder / name).exists() for name in "12"] == [True, True]
