@@ -17,6 +17,7 @@ from psboot.slurm.environment import (
     with_choices,
     without_job,
 )
+from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
 from psboot.slurm.request import sbatch_request, srun_request
@@ -32,7 +33,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     settings, variables = with_choices(replace(asked, backend="slurm"), os.environ)
     if (site := _read_site(settings)) is None:
         return None
-    settings = _with_nodes(settings)
+    settings = _with_gpus_left_open(_with_nodes(settings))
     negotiation = Negotiation(site, _test, must_be_whole="exclusive" in own.assignments)
     grant = _with_cpu_for_each_task(negotiation, negotiation.settle(settings), site)
     granted = grant.settings
@@ -83,6 +84,13 @@ def _with_nodes(settings: Settings) -> Settings:
     return replace(settings, node_order=order[: settings.num_nodes])
 
 
+def _with_gpus_left_open(settings: Settings) -> Settings:
+    """A --gres such as `nvme:10` says nothing of the GPUs that whole nodes come with."""
+    if not settings.gres or not settings.exclusive or speaks_of_gpus(settings.gres):
+        return settings
+    return replace(settings, gres=None, slurm_arg=(f"--gres={settings.gres}", *settings.slurm_arg))
+
+
 def _test(settings: Settings) -> str:
     build = sbatch_request if settings.detach else srun_request
     request = build(settings, ["true"])
@@ -128,7 +136,7 @@ def _remarks(asked: Settings, grant: Grant, site: Site) -> list[str]:
         most = max(
             (kind.gpus for kind in fitting(granted, site.kinds_in(grant.partitions))), default=0
         )
-        more = ", and using all that the nodes have" if most != count else ""
+        more = ", and using all that the nodes have" if most != count and granted.exclusive else ""
         remarks.append(f"asking for {counted(count, 'GPU')} per node{more}")
     elif granted.gres != asked.gres:
         remarks.append("asking for no GPUs, since none were found there")

@@ -220,11 +220,14 @@ class Supervisor:
             self._node_failed(hostlist.expand(nodes)[0])
         elif job_id := output.queued_job(text):
             self._learn_job(job_id)
+        elif output.step_waits(text):
+            self.record(events.Note("waiting for the job's other steps to free their nodes"))
         elif not self._ending and not output.is_routine(text):
             self._output.append(text)
             for rank, node, fate in output.ended_agents(text):
                 self._agent_ended(rank, node, fate)
-            if (state := output.stop_cause(text)) and not self.view.interrupted:
+            state = output.stop_cause(text, was_queued=self.agents.job is not None)
+            if state and not self.view.interrupted:
                 self.record(events.Interrupted(state, by="slurm"))
                 self.agents.tell(Interrupt("signal"))
 

@@ -14,5 +14,10 @@ def gpu_count(gres: str) -> int:
     return sum(int(count) if count.isdecimal() else 1 for count in counts)
 
 
+def speaks_of_gpus(gres: str) -> bool:
+    """Tell whether a request asks for GPUs, for shares of them, or for none."""
+    return any(name in ("gpu", "shard", "mps", "none") for name, *_ in items(gres))
+
+
 def gpu_types(gres: str) -> set[str]:
     return {item[1] for item in items(gres) if item[0] == "gpu" and len(item) > 2}

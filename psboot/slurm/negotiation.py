@@ -13,7 +13,7 @@ from psboot.slurm.commands import SlurmError
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.options import passed_on
 from psboot.slurm.site import Site
-from psboot.slurm.wishes import fitting, leaves_gpus_open, wishes
+from psboot.slurm.wishes import fitting, has_cpus, leaves_gpus_open, wishes
 from psboot.spec.settings import Settings
 
 # Returns what Slurm says to `--test-only`, or raises SlurmError.
@@ -83,32 +83,57 @@ class Negotiation:
     def _best(
         self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
-        refusal = ""
+        refusal, reserve = "", None
         for wish in wishes(asked, self._site, partitions, must_be_whole=self._must_be_whole):
             answer = self.tried(wish, partitions)
-            if isinstance(answer, str) and self._can_run_later(wish, partitions, answer):
-                answer = Grant(wish, partitions)
+            if isinstance(answer, str):
+                answer = self._later(wish, partitions, answer) or answer
             if isinstance(answer, str):
                 refusal = answer  # The last is the one with least of ours in it.
             elif answer.partitions != partitions and may_move:
                 # A filter sends it elsewhere, where the nodes and the caps are others.
                 there = self._best(asked, answer.partitions, may_move=False)
                 return answer if isinstance(there, str) else there
-            else:
-                return self._beyond_limits(wish, answer.partitions) or answer
-        return refusal
+            elif beyond := self._beyond_limits(wish, answer.partitions):
+                return beyond
+            elif self._is_doubtful(answer):
+                reserve = reserve or answer
+            elif not (reserve and reserve.cpus) or (answer.cpus or 0) > reserve.cpus:
+                return answer
+        return reserve or refusal
 
-    def _can_run_later(self, wish: Settings, partitions: Sequence[str], refusal: str) -> bool:
+    def _later(self, wish: Settings, partitions: Sequence[str], refusal: str) -> Grant | None:
+        """Return a grant if the request may run once drained or reserved nodes are back."""
         if _LATER.search(refusal):
-            return True
+            return Grant(wish, partitions)
         if _NO_NODES not in refusal:
-            return False
-        if not (kinds := self._site.kinds_in(partitions)):
-            return not wish.takes_all_gpus and not self._site.kinds  # The submission will show.
-        cpus = wish.cpus_per_node or 0
-        able = [kind for kind in fitting(wish, kinds) if kind.cpus >= cpus]
+            return None
+        on_one = self._on_one_node(wish, partitions)
+        partitions = on_one.partitions if isinstance(on_one, Grant) else partitions
+        if not (kinds := self._site.kinds_in(partitions)):  # The submission will show.
+            may_run = isinstance(on_one, Grant) or not (wish.takes_all_gpus or self._site.kinds)
+            return Grant(wish, partitions) if may_run else None
+        able = [kind for kind in fitting(wish, kinds) if kind.cpus >= (wish.cpus_per_node or 0)]
         is_enough = sum(kind.count for kind in able) >= wish.num_nodes
-        return is_enough and not all(kind.is_available for kind in able)
+        may_run = is_enough and not all(kind.is_available for kind in able)
+        return Grant(wish, partitions) if may_run else None
+
+    def _on_one_node(self, wish: Settings, partitions: Sequence[str]) -> Grant | str:
+        """With too few nodes up, this still shows if a request is sound, and where it goes."""
+        if wish.node_order or passed_on(wish, "--nodelist", "-w"):
+            return ""
+        return self.tried(replace(wish, num_nodes=1), partitions)
+
+    def _is_doubtful(self, grant: Grant) -> bool:
+        """Tell whether a later wish may serve better."""
+        wish = grant.settings
+        kinds = fitting(wish, self._site.kinds_in(grant.partitions))
+        if grant.cpus is None:
+            is_one_up = any(kind.is_available for kind in kinds)
+            return is_one_up and _NO_NODES in str(self._on_one_node(wish, grant.partitions))
+        # A filter or --exclusive=user has undone --exclusive, which leaves one core a node.
+        is_one_core = grant.cpus / wish.num_nodes <= 2 < min((k.cpus for k in kinds), default=0)
+        return wish.exclusive and is_one_core and not has_cpus(wish)
 
     def _beyond_limits(self, wish: Settings, partitions: Sequence[str]) -> str | None:
         """Slurm queues such a job for ever. A QOS can lift the limits, so with those we wait."""
@@ -123,7 +148,7 @@ class Negotiation:
             return f"partition {name} allows a job {counted(most_nodes[0] or 0, 'node')}"
         seconds = 0
         with contextlib.suppress(ValueError):
-            seconds = parse_duration(wish.time or "0") or 0
+            seconds = parse_duration(passed_on(wish, "--time", "-t") or wish.time or "0") or 0
         has_minimum = passed_on(wish, "--time-min") is not None
         if not has_minimum and all(most and most < seconds for most in most_time):
             return f"partition {name} allows a job {duration(most_time[0] or 0)} (--time)"

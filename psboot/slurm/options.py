@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.slurm.durations import parse_duration
-from psboot.slurm.gres import gpu_count
+from psboot.slurm.gres import gpu_count, speaks_of_gpus
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Resources, Settings
 
@@ -54,7 +54,7 @@ def passed_on(resources: Resources, *options: str) -> str | None:
 
 def gpus_passed_on(resources: Resources) -> bool:
     typed = (passed_on(resources, option) or "" for option in ("--gres", "--tres-per-task"))
-    return passed_on(resources, *GPU_OPTIONS) is not None or any("gpu" in ask for ask in typed)
+    return passed_on(resources, *GPU_OPTIONS) is not None or any(map(speaks_of_gpus, typed))
 
 
 def gpus_per_node(resources: Resources) -> int | None:

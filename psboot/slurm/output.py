@@ -16,7 +16,7 @@ _STOPPED = re.compile(
 )
 _ROUTINE = re.compile(
     r"(srun|salloc): (job [0-9]+ has been allocated|Job step aborted|got SIGCONT|Pending job alloc"
-    r"|Relinquishing|Waiting for resource conf|Nodes .* are ready for job|Hangup"
+    r"|Relinquishing|Waiting for resource conf|Nodes .* are ready for job|Hangup|Step created"
     r"|cluster configuration lacks support for cpu binding)"
 )
 _STOP_CAUSES: dict[str, StopState] = {
@@ -38,6 +38,10 @@ def failed_nodes(line: str) -> str | None:
     return match[1] if match else None
 
 
+def step_waits(line: str) -> bool:
+    return "step creation temporarily disabled" in line
+
+
 def is_routine(line: str) -> bool:
     return bool(_ROUTINE.match(line))
 
@@ -50,10 +54,10 @@ def ended_agents(line: str) -> list[tuple[int, str, str]]:
     return [(int(rank), match[1], match[3]) for rank in hostlist.expand(f"[{match[2]}]")]
 
 
-def stop_cause(line: str) -> StopState | None:
+def stop_cause(line: str, *, was_queued: bool = True) -> StopState | None:
     """Return the run state that Slurm's notice of stopping the job stands for."""
-    if "has been revoked" in line:
-        return "cancelled"
+    if "has been revoked" in line:  # salloc says this also of a request that it was refused.
+        return "cancelled" if was_queued else None
     match = _STOPPED.search(line)
     if not match:
         return None

@@ -1,6 +1,7 @@
 """The srun, sbatch and salloc command lines, as printable values."""
 
 import math
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -9,16 +10,17 @@ from msgspec import Struct
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.jobs import tag
-from psboot.slurm.options import grouped
+from psboot.slurm.options import grouped, passed_on
 from psboot.slurm.step import StepWish
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
 # In the foreground --slurm_arg may hold options that srun has and salloc has not.
-_STEP_ONLY = (
-    *("--cpu-bind", "--mpi", "--export", "--task-", "--prolog", "--epilog", "--propagate"),
-    *("--container-", "--no-container-", "--accel-bind", "--unbuffered", "--kill-on-bad-exit"),
-    *("--resv-ports", "--bcast", "--msg-timeout", "--preserve-env", "--slurmd-debug", "--whole"),
+_STEP_ONLY = re.compile(
+    r"--(cpu[-_]bind|mpi|export|task-.*|prolog|epilog|propagate|(no-)?container-.*|accel-bind"
+    r"|unbuffered|kill-on-bad-exit|resv-ports|bcast.*|msg-timeout|preserve-env|slurmd-debug|whole"
+    r"|exact|overlap|compress|disable-status|open-mode|quit-on-interrupt|relative|send-libs"
+    r"|threads|wait)|-[EKTWXru]"
 )
 
 
@@ -48,19 +50,16 @@ def srun_request(settings: Settings, program: Sequence[str], *, stdin: str = "0"
 def step_command(settings: Settings, stdin: str, more: Sequence[str] = ()) -> list[str]:
     """Return srun for a step in a job that exists, with all CPUs unless a number was given."""
     cpus = settings.cpus_per_node if settings.in_allocation else None
-    options = [
-        *_step_options(stdin),
-        *_shape(settings),
-        f"--cpus-per-task={cpus}" if cpus else "--whole",
-    ]
-    return ["srun", *options, *more, *settings.srun_arg]
+    theirs = [*more, *settings.srun_arg]
+    share = [f"--cpus-per-task={cpus}"] if cpus else [] if "--exact" in theirs else ["--whole"]
+    return ["srun", *_step_options(stdin), *_shape(settings), *share, *theirs]
 
 
 def salloc_request(settings: Settings, program: Sequence[str], *, stdin: str = "0") -> Request:
     """Get a job first, and then shape the step to the nodes that came."""
     groups = grouped(job_options(settings))
-    job = [word for name, words in groups if not name.startswith(_STEP_ONLY) for word in words]
-    step = [word for name, words in groups if name.startswith(_STEP_ONLY) for word in words]
+    job = [word for name, words in groups if not _STEP_ONLY.fullmatch(name) for word in words]
+    step = [word for name, words in groups if _STEP_ONLY.fullmatch(name) for word in words]
     role = (settings.python, "-m", "psboot", "--role", "allocate")
     wish = codec.encode(StepWish.of(settings)).decode()
     return Request(
@@ -98,7 +97,11 @@ def job_options(settings: Settings) -> list[str]:
         options.append("--exclusive")
     if settings.node_order:
         options.append(f"--nodelist={','.join(settings.node_order)}")
-    return [*options, *named(settings, "mem"), *settings.slurm_arg]
+    options += [*named(settings, "mem"), *settings.slurm_arg]
+    others = passed_on(settings, "--gres")
+    if others and others != "none" and settings.takes_all_gpus:  # Only the last --gres counts.
+        options.append(f"--gres={settings.gres},{others}")
+    return options
 
 
 def named(settings: Settings, *names: str) -> list[str]:

@@ -80,11 +80,32 @@ class Site(Struct, frozen=True):
             if key == "MaxTime":
                 found.append(parse_duration(texts[0] or "0"))
             else:
-                found.append(next((int(t) for t in texts if t.isdecimal() and int(t)), None))
+                found.append(_positive(texts[0]) or _positive(texts[1]))
         return found
+
+    def memory(self, partitions: Sequence[str], kind: str) -> tuple[int | None, int | None]:
+        """Return the least `Max` or `Def` megabytes per CPU, and per node.
+
+        Slurm keeps the two in one value, so either on a partition replaces both of the cluster's.
+        """
+        found = []
+        for name in partitions or [""]:
+            pairs = (
+                [_positive(own.get(f"{kind}MemPer{unit}", "")) for unit in ("CPU", "Node")]
+                for own in (self.partitions.get(name, {}), self.config)
+            )
+            found.append(next(filter(any, pairs), [None, None]))
+        per_cpu, per_node = (
+            min(filter(None, each), default=None) for each in zip(*found, strict=True)
+        )
+        return per_cpu, per_node
 
     def tightest(self, partitions: Sequence[str], key: str) -> int | None:
         return min(filter(None, self.limits(partitions, key)), default=None)
+
+
+def _positive(text: str) -> int | None:
+    return int(text) or None if text.isdecimal() else None
 
 
 def configuration(environ: Mapping[str, str]) -> str | None:

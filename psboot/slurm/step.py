@@ -43,14 +43,16 @@ def plan_step(wish: StepWish, held: Holdings, srun: Sequence[str], job: Job | No
     """Plan a step for the command `srun`, whose own options come later, and win."""
     nodes = _choose_nodes(wish, held, srun)
     counts = {node: held.gpus[node] for node in nodes}
-    others = [node for node in held.gpus if node not in counts]
-    options = [f"--nodelist={','.join(nodes)}"] if wish.node_order or others else []
+    eligible = _eligible(wish, held, srun, nodes)
+    others = [node for node in held.gpus if node not in eligible]
+    is_pinned = wish.node_order or (others and eligible == nodes)
+    options = [f"--nodelist={','.join(nodes)}"] if is_pinned else []
     # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
     options += [f"--exclude={','.join(others)}"] if others else []
     options += ["--distribution=arbitrary"] if wish.node_order else []
     asks, each, in_all = _gpus(wish, held, counts, srun)
     facts = NodeFacts(
-        site.addresses_of(nodes, job.cluster) if job else None,
+        site.addresses_of(eligible, job.cluster) if job else None,
         tuple(nodes) if wish.node_order else (),
         gpus_held=_by_count(counts),
         gpus_asked=_by_count(each),
@@ -63,10 +65,15 @@ def plan_step(wish: StepWish, held: Holdings, srun: Sequence[str], job: Job | No
 
 def in_own_job(wish: StepWish, srun: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:
     """Return srun's command and further variables, for a job that psboot submitted itself."""
+    # Without a plan, the step takes after the job's request.
     try:
-        step = plan_step(wish, parse_holdings(job.describe("--details") or ""), srun, job)
-    except (SlurmError, Refused):
-        return list(srun), {}  # The step then takes after the job's request.
+        held = parse_holdings(job.describe("--details") or "")
+    except SlurmError:
+        return list(srun), {}
+    try:
+        step = plan_step(wish, held, srun, job)
+    except Refused:
+        return list(srun), NodeFacts(gpus_held=_by_count(held.gpus)).variables()
     return [srun[0], *step.options, *srun[1:]], step.facts.variables()
 
 
@@ -86,6 +93,15 @@ def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[s
             f"--num_nodes is {wish.num_nodes}, but only {listed(nodes) or 'none'} can be used."
         )
     return nodes if wish.node_order else [node for node in held.gpus if node in nodes]
+
+
+def _eligible(wish: StepWish, held: Holdings, srun: Sequence[str], nodes: list[str]) -> list[str]:
+    """Return the nodes that would do as well, so that Slurm can put runs side by side."""
+    counts = {held.gpus[node] for node in nodes}
+    is_chosen = wish.node_order or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
+    if is_chosen or len(counts) > 1:
+        return nodes
+    return [node for node, count in held.gpus.items() if count in counts]
 
 
 def _gpus(

@@ -1,10 +1,12 @@
 """What psboot would add to a new job's request, best first. Slurm then picks: see `negotiation`."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from psboot.plan.frameworks import framework_of
+from psboot.slurm import hostlist
 from psboot.slurm.gres import gpu_types
 from psboot.slurm.options import (
     CPU_OPTIONS,
@@ -32,7 +34,7 @@ def wishes(
     asked: Settings, site: Site, partitions: Sequence[str], *, must_be_whole: bool
 ) -> Iterator[Settings]:
     """Yield the requests to try for a job that is expected to land in `partitions`."""
-    kinds = site.kinds_in(partitions)
+    kinds = _not_ruled_out(asked, site.kinds_in(partitions))
     with_gpus = list(_with_gpus(asked, site, kinds))
     cpu_cap = site.tightest(partitions, "MaxCPUsPerNode")
     if not asked.exclusive:
@@ -46,12 +48,28 @@ def wishes(
     for wish in () if must_be_whole else with_gpus:
         shared, nodes = replace(wish, exclusive=False), fitting(wish, kinds)
         cpus = min(filter(None, [cpu_cap, *(kind.cpus for kind in nodes)]), default=None)
-        if cpus and not _has_cpus(shared):
+        if cpus and not has_cpus(shared):
             yield from _with_memory(replace(shared, cpus_per_node=cpus), site, partitions, nodes)
         yield shared
 
 
-def _has_cpus(settings: Settings) -> bool:
+def _not_ruled_out(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
+    """Return the kinds of node that the user's --nodelist and --exclude leave."""
+    try:
+        named, shunned = (
+            set(hostlist.expand(text)) if (text := passed_on(asked, *options)) else set()
+            for options in (("--nodelist", "-w"), ("--exclude", "-x"))
+        )
+    except ValueError:  # Slurm will say what is wrong with it.
+        return kinds
+    if not (named or shunned):
+        return kinds
+    only = named if len(named) >= asked.num_nodes else None
+    nodes = ((kind, set(hostlist.expand(kind.nodes)) - shunned) for kind in kinds)
+    return [kind for kind, own in nodes if own & (only or own)] or kinds
+
+
+def has_cpus(settings: Settings) -> bool:
     return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
 
 
@@ -84,15 +102,23 @@ def _with_memory(
     """Ask for all the memory that the site allows, and else for none, which gives its default."""
     if wish.mem is None and passed_on(wish, *MEMORY_OPTIONS) is None:
         # Under these caps Slurm passes --mem=0 in a test, and then never starts the job.
-        per_cpu, per_node = (site.tightest(partitions, f"MaxMemPer{x}") for x in ("CPU", "Node"))
+        per_cpu, per_node = site.memory(partitions, "Max")
+        default_per_cpu, default = site.memory(partitions, "Def")
+        cpus = [wish.cpus_per_node or kind.cpus for kind in nodes] or [1]
+        if wish.exclusive and not (per_cpu or per_node):
+            yield replace(wish, mem="0")
         # A site may keep some memory back, which sinfo does not show.
-        for share in (1, 0.9):
+        for share in (1, 0.9, 0.8):
+            sizes = [int(share * kind.megabytes) for kind in nodes]
             if per_cpu:
-                most = min([per_cpu, *(int(share * k.megabytes) // k.cpus for k in nodes)])
-                yield replace(wish, slurm_arg=(f"--mem-per-cpu={most}M", *wish.slurm_arg))
-            elif per_node:
-                most = min([per_node, *(int(share * kind.megabytes) for kind in nodes)])
-                yield replace(wish, mem=f"{most}M")
-            elif wish.exclusive:
-                yield replace(wish, mem="0")
+                most = min(
+                    [per_cpu, *(size // k.cpus for size, k in zip(sizes, nodes, strict=True))]
+                )
+                if most >= (default_per_cpu or 0) and most * min(cpus) >= (default or 0):
+                    yield replace(wish, slurm_arg=(f"--mem-per-cpu={most}M", *wish.slurm_arg))
+            elif per_node or (wish.exclusive and sizes and (default or default_per_cpu)):
+                most = min(filter(None, [per_node, *sizes]))
+                # A default above the cap is one that no job could get.
+                if most >= min(default or (default_per_cpu or 0) * max(cpus), per_node or math.inf):
+                    yield replace(wish, mem=f"{most}M")
     yield wish

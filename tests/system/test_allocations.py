@@ -137,3 +137,13 @@ def test_a_job_id_counts_only_if_the_job_is_alive_and_ours(slurm, stale):
     ).wait()
     assert "no running job of yours" in result.text
     assert (result.code, sum(workers(slurm).values())) == (0, 4), result.text
+
+
+def test_two_runs_share_a_jobs_nodes(slurm):
+    slurm.probe("open(os.environ['PSBOOT_NODE'], 'w'); await_file('gpu01'); await_file('gpu02')")
+    run = "psboot --framework=plain --run_name=$name -- python task.py"
+    script = f"for name in a b; do {run} & done; wait"
+    header = ("-N2", "--nodelist=gpu0[1-2]", "--exclusive", "--gres=gpu:2")
+    slurm.run("sbatch", "-oout", *header, f"--wrap={script}", SLURM_CONSTRAINT="absent")
+    wait_for(lambda: not slurm.queue(), 60, every=0.2)
+    assert [slurm.status(name)["state"] for name in "ab"] == ["succeeded"] * 2
