@@ -1,5 +1,6 @@
 """The processes that stay with a run and print its story: launcher, deputy and batch script."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ def show_until_end(
         foreground.stay_with(supervisor, signals, submission.lock, is_wanted)
         _sum_up(console, settings, supervisor.view)
         signals.restore()  # All that is left is to wait for the reader.
+    gc.freeze()  # The caller waits for our exit, and the last collections are slow.
     return exit_status(supervisor.view.state)
 
 
