@@ -1,5 +1,6 @@
 """What the coordinator shares with its policy, and what it asks of one."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from psboot.spec.settings import Settings
 
 # How long past the grace a node may take to get rid of its tasks.
 CLEAR_SECONDS = 30
+# A node's first messages wait behind its start-up, which looks like a clock that is behind.
+_FIRST_MESSAGES, _FIRST_DELAY_SECONDS = 5, 0.25
 
 
 class SharedState:
@@ -24,6 +27,7 @@ class SharedState:
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}
+        self._comparisons: Counter[str] = Counter()
 
     def send(self, node: str, order: Order) -> None:
         self.orders.append(((node,), order))
@@ -37,10 +41,15 @@ class SharedState:
     def compare_clocks(self, node: str, sent: float) -> None:
         """Learn a node's clock: the quickest message so far had the least delay."""
         offset = self.now - sent
+        self._comparisons[node] += 1
         self._clock_offsets[node] = min(offset, self._clock_offsets.get(node, offset))
 
     def own_time(self, node: str, time: float) -> float:
-        return time + self._clock_offsets.get(node, self.now - time)
+        offset = self._clock_offsets.get(node, self.now - time)
+        shared = self._clock_offsets.get(self.nodes.names[0], offset)
+        is_unproven = self._comparisons[node] < _FIRST_MESSAGES
+        is_in_step = is_unproven and abs(offset - shared) < _FIRST_DELAY_SECONDS
+        return time + (shared if is_in_step else offset)
 
     def is_overdue(self, node: str) -> bool:
         return self.now - self.nodes.heard[node] > 2 * self.settings.heartbeat_interval

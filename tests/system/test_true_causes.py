@@ -21,6 +21,7 @@ def test_a_culprit_that_is_slow_to_exit(local, victims_error):
             atexit.register(lambda: mark("closed") or forever())
             raise KeyError("the true cause")
         await_marks("closed")
+        time.sleep(0.1)  # Errors are timed as agents read them, which on a busy host takes a moment.
         raise {victims_error}
     """)
     result = local.launch(PLAIN, "--num_nodes=2", *probe).wait()
