@@ -2,7 +2,9 @@
 
 from absl import flags
 
-JOB_NAME = flags.DEFINE_enum("job_name", "worker", ["worker", "ps"], "This task's role.")
+JOB_NAME = flags.DEFINE_enum(
+    "job_name", "worker", ["worker", "ps", "evaluator"], "This task's role."
+)
 TASK = flags.DEFINE_integer("task", 0, "This task's index within its role.", lower_bound=0)
 PS_TASKS = flags.DEFINE_integer("ps_tasks", 0, "The number of parameter servers.", lower_bound=0)
 PS_HOSTS = flags.DEFINE_list("ps_hosts", [], "host:port of each ps. None: train in one process.")

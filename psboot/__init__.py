@@ -11,7 +11,7 @@ TYPE_CHECKING = False  # Importing `typing` would cost every trainer that import
 if TYPE_CHECKING:
     from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
-    from psboot.launcher.status import Status, TaskStatus
+    from psboot.launcher.status import Status, TaskStatus, TrialStatus
     from psboot.protocol.events import Failure
 
 __version__ = VERSION
@@ -22,6 +22,7 @@ __all__ = [
     "Run",
     "Status",
     "TaskStatus",
+    "TrialStatus",
     "Unreachable",
     "dry_run",
     "list_runs",

@@ -41,6 +41,10 @@ def main() -> None:
             from psboot.backends.allocate import allocate_and_run
 
             allocate_and_run(wish, ["salloc", *words])
+        case ["--role", "visit", question, *doors] if doors:
+            from psboot.agent.visitor import visit
+
+            sys.exit(visit(question, doors))
         case ["--role", "flags", "--serve"]:
             from psboot.trainer_flags.apart import serve
 

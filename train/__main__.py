@@ -7,7 +7,7 @@ import tensorflow as tf
 from absl import app
 
 from flags import cluster
-from train import data, loop
+from train import data, evaluator, loop
 from train.replica import Replica
 
 
@@ -20,6 +20,9 @@ def main(_: list[str]) -> None:
     if not train_dir:
         raise app.UsageError("--train_dir is required outside psboot.")
     job, task, ps_hosts = cluster.JOB_NAME.value, cluster.TASK.value, cluster.PS_HOSTS.value
+    if job == "evaluator":
+        evaluator.evaluate(data.load(), train_dir)
+        return
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
     config.gpu_options.allow_growth = True  # Workers and trials may share a GPU.
     # Rewriting so small a graph takes longer than it saves.

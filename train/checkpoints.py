@@ -1,6 +1,7 @@
 """TensorFlow checkpoints, written by the chief alone."""
 
 import itertools
+import json
 import os
 import re
 import sys
@@ -17,6 +18,21 @@ _OWN_FILE = re.compile(
 )
 
 
+# The evaluator's scores. While it runs, a checkpoint that it has yet to score is kept.
+SCORED = os.path.join("eval", "scores.jsonl")
+_MOST_UNSCORED = 1000
+
+
+def checkpoints_in(folder: str) -> dict[int, str]:
+    """Return the path of each whole checkpoint by its step, oldest first."""
+    state = tf.train.get_checkpoint_state(folder)
+    return {_step_of(path): path for path in (state.all_model_checkpoint_paths if state else ())}
+
+
+def _step_of(path: str) -> int:
+    return int(path.rpartition("-")[2])
+
+
 class Checkpoints:
     """The `checkpoint` file moves to a new one only once that is whole, so a kill loses none."""
 
@@ -29,8 +45,7 @@ class Checkpoints:
         }
         self._first_step = self._saved_step = 0
         self._earlier_gradients: list[int] = []
-        state = tf.train.get_checkpoint_state(folder)
-        self._kept: list[str] = list(state.all_model_checkpoint_paths) if state else []
+        self._kept = list(checkpoints_in(folder).values())
         # Built now, because a graph must not grow while another thread runs it.
         with tf.device(f"{replica.device}/device:CPU:0"):
             self._inputs = [v1.placeholder(kind) for kind in (tf.string, tf.int64, tf.int64)]
@@ -63,6 +78,16 @@ class Checkpoints:
         pairs = itertools.zip_longest(self._earlier_gradients, gradients, fillvalue=0)
         return self._first_step + updates, [earlier + new for earlier, new in pairs]
 
+    def _count_unscored(self, paths: list[str]) -> int:
+        if os.environ.get("PSBOOT_NUM_EVALUATORS", "0") == "0":
+            return 0
+        try:
+            with open(os.path.join(self._folder, SCORED), encoding="utf-8") as scores:
+                scored = json.loads(scores.readlines()[-1])["step"]
+        except (OSError, ValueError, IndexError):
+            scored = 0
+        return sum(_step_of(path) > scored for path in paths)
+
     def save(self) -> int:
         step, gradients = self.totals()
         if step == self._saved_step:
@@ -71,7 +96,8 @@ class Checkpoints:
         feed = (os.fsencode(prefix), step, gradients)
         self._session.run(self._save, dict(zip(self._inputs, feed, strict=True)))
         kept = [*self._kept, prefix]
-        self._saved_step, self._kept, dropped = step, kept[-_KEPT:], kept[:-_KEPT]
+        count = max(_KEPT, min(_MOST_UNSCORED, self._count_unscored(kept)))
+        self._saved_step, self._kept, dropped = step, kept[-count:], kept[:-count]
         names = [os.path.basename(path) for path in self._kept]
         v1.train.update_checkpoint_state(self._folder, names[-1], names)
         # Only our own files go: older checkpoints, and what a killed attempt left half written.

@@ -1,9 +1,11 @@
 """The training loops of the chief and of the other workers."""
 
+import contextlib
 import json
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +23,12 @@ from train.replica import STOP_TOKEN, Replica
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
+# How long the chief waits for the others to come, and for their last steps to be applied.
+_ROLL_MS, _LAST_STEPS_SECONDS = 60_000, 5
+
+
 def _feeds(replica: Replica, rows: Rows) -> Iterator[dict[Tensor, Any]]:
-    seed = [int(os.environ.get("PSBOOT_SEED", "0")), int(os.environ.get("PSBOOT_ATTEMPT", "0"))]
+    seed = [int(os.environ.get(f"PSBOOT_{name}", "0")) for name in ("SEED", "ATTEMPT", "RESTARTS")]
     for x, y in rows.batches([*seed, replica.task]):
         yield {replica.x: x, replica.y: y}
 
@@ -30,7 +36,6 @@ def _feeds(replica: Replica, rows: Rows) -> Iterator[dict[Tensor, Any]]:
 def _asynchronous_steps(
     session: Tensor, replica: Replica, rows: Rows
 ) -> Iterator[tuple[int, float]]:
-    session.run(replica.token)
     for feed in _feeds(replica, rows):
         try:
             ticket, loss, _ = session.run([replica.ticket, replica.loss, replica.step], feed)
@@ -47,9 +52,10 @@ def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
             if session.run([replica.token, replica.step], feed)[0] == STOP_TOKEN:
                 return
     session.run(replica.answer_roll)
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        session.run(replica.pass_gate)
     for step, _ in _asynchronous_steps(session, replica, rows):
         client.progress(step, training.MAX_STEPS.value)
-    session.run(replica.answer_roll)
 
 
 class Chief:
@@ -62,7 +68,7 @@ class Chief:
         self._checkpoints = Checkpoints(session, replica, self._folder)
         with tf.device(replica.device):
             self._logits = model.logits(replica.weights, replica.x)
-        self._summaries = tf.compat.v1.summary.FileWriter(self._folder)
+        self._summaries = tf.compat.v1.summary.FileWriter(self._folder, flush_secs=2)
         # Held while the variables change or are saved, so that a checkpoint is of one step.
         self._lock = threading.Lock()
 
@@ -104,10 +110,21 @@ class Chief:
         session, replica = self._session, self._replica
         tickets = replica.tickets.initializer
         session.run(tickets, {tickets.inputs[1]: first})
-        session.run(replica.call_roll)  # Or a short run could end before some workers begin.
-        session.run(replica.hand_out, {replica.value: 0})
-        yield from _asynchronous_steps(session, replica, self._rows)
-        session.run(replica.call_roll)
+        # Or a short run could end before some workers begin.
+        with contextlib.suppress(tf.errors.DeadlineExceededError):
+            session.run(replica.call_roll, options=tf.compat.v1.RunOptions(timeout_in_ms=_ROLL_MS))
+        session.run(replica.open_gate)
+        while True:
+            yield from _asynchronous_steps(session, replica, self._rows)
+            deadline = time.monotonic() + _LAST_STEPS_SECONDS
+            while (step := self._checkpoints.totals()[0]) < training.MAX_STEPS.value:
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+            else:
+                return
+            # A worker died between drawing a ticket and using it, so that step is offered again.
+            session.run(tickets, {tickets.inputs[1]: step})
 
     def _save_on_stop_signal(self) -> None:
         """Save from a thread: this one may be blocked on a worker that has already stopped."""

@@ -2,7 +2,8 @@
 
 Synchronous: a worker needs a token from its own queue for each gradient, and the chief hands out
 one token each per step. So every worker contributes exactly once, and all waiting is blocking.
-Asynchronous: one token starts a worker, which then applies its own gradients.
+Asynchronous: the chief opens a gate, and each worker applies its own gradients. The gate stays open
+and nobody counts the workers at the end, so one may leave, or come back, at any time.
 """
 
 import tensorflow as tf
@@ -42,10 +43,7 @@ class Replica:
             # Updates applied since this start, then the gradients of each worker among them.
             self.tally = tf.Variable(tf.zeros([1 + self.workers], tf.int64), name="session/tally")
             self.token = _queue(f"tokens{self.task}", 1).dequeue()
-            roll = _queue("roll", self.workers)
-            self.answer_roll = roll.enqueue(0)
             if self.task == 0:
-                self.call_roll = roll.dequeue_many(self.workers - 1)
                 self._all_tokens = [_queue(f"tokens{n}", 1) for n in range(self.workers)]
                 self.hand_out = self._tokens_for_all()
 
@@ -83,13 +81,24 @@ class Replica:
 
     def _build_asynchronous(self) -> None:
         with tf.device(self._home):
+            # Waiting on a queue ends, now and for all who come later, when it is closed.
+            gate, roll = _queue("gate", 1), _queue("roll", -1)
+            self.pass_gate, self.open_gate = gate.dequeue(), gate.close()
+            self.answer_roll, self.call_roll = roll.enqueue(0), roll.dequeue_many(self.workers - 1)
             self.tickets = tf.Variable(0, dtype=tf.int64, name="session/tickets")
+        gradients = self._gradients(tf.no_op())
+        # Drawn when the gradients have arrived, so that a worker that dies seldom takes one along.
+        with tf.device(self._home), tf.control_dependencies(gradients):
             # Raises OutOfRangeError once all steps are taken, so that none is taken twice.
             self.ticket = tf.raw_ops.ResourceCountUpTo(
                 resource=self.tickets.handle, limit=training.MAX_STEPS.value, T=tf.int64
             )
+        allowed = []
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            with tf.device(weight.device), tf.control_dependencies([self.ticket]):
+                allowed.append(tf.identity(gradient))
         own = tf.constant([int(n == self.task) for n in range(self.workers)], tf.int64)
-        self.step = self._apply(self._gradients(self.ticket), own)
+        self.step = self._apply(allowed, own)
 
     def _apply(self, gradients: list[Tensor], voters: Tensor) -> Tensor:
         optimizer = model.create_optimizer(self.workers)

@@ -12,6 +12,8 @@ from psboot.spec.settings import Settings
 _NOT_FOR_HYDRA = {
     *("run_name", "base_folder", "sweep", "detach", "after", "dry_run", "resume", "role"),
     *("framework", "num_ps", "ps_port", "synchronous", "ready", "append_flags", "flag_modules"),
+    *("ps_nodes", "ps_partition", "ps_command", "evaluator", "max_worker_restarts"),
+    *("sweep_file", "workers_per_trial"),
 }
 _TYPES: dict[type, Any] = {list: list[str], object: Any}
 _FIELDS: list[Any] = [

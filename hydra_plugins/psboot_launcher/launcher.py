@@ -57,7 +57,7 @@ class PsbootLauncher(Launcher):
         self._run_sweep(folder.path, batch)
 
         run, jobs = TrackedRun(folder), []
-        for trial, overrides in zip(run.view.all_tasks(run.settings), job_overrides, strict=True):
+        for trial, overrides in zip(run.view.all_trials(run.settings), job_overrides, strict=True):
             config = self._job_config(overrides, initial_job_idx + trial.task.index, sweep_dir)
             hydra_config = OmegaConf.masked_copy(config, "hydra")
             own_config = OmegaConf.masked_copy(

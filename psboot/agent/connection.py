@@ -1,23 +1,28 @@
 """An agent's dealings with the coordinator: it joins, keeps in touch, and leaves when it should."""
 
 import asyncio
+import os
 import signal
 import time
 from collections.abc import Callable
 
 from psboot.agent.briefing import Briefing
-from psboot.agent.inventory import take_inventory
+from psboot.agent.checkpoints import newest_checkpoint
+from psboot.agent.door import Door
+from psboot.agent.inventory import inherited, take_inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.witness import SignalWitness
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.agent.tasks.task_run import Outlets
 from psboot.agent.workspace import Workspace, make_held
+from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
 from psboot.base.signals import CANCEL_SIGNAL, STOP_SIGNALS, USER_SIGNALS
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
 from psboot.protocol import events, messages
+from psboot.spec.paths import RunPaths
 from psboot.transport import wire
 from psboot.transport.client import Client
 
@@ -25,7 +30,7 @@ from psboot.transport.client import Client
 class Connection:
     """Passes orders to the node's tasks, and their news back.
 
-    `show` takes the chief's output, which only the first node has.
+    `show` takes the chief's output on the first node; other nodes send it to the coordinator.
     """
 
     def __init__(
@@ -33,7 +38,7 @@ class Connection:
         briefing: Briefing,
         workspace: Workspace,
         children: Children,
-        show: Callable[[str], object],
+        show: Callable[[str], object] | None,
     ) -> None:
         self._briefing = briefing
         self._settings = briefing.settings
@@ -42,9 +47,10 @@ class Connection:
         self._loop = loop = asyncio.get_running_loop()
         hello = messages.Hello(briefing.launch, briefing.identity.name)
         self._link = Client(hello, briefing.credentials, self._obey)
+        show_here = show or (lambda text: self._link.send(events.Output(text)))
         self._outlets = Outlets(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
-            show=lambda text: loop.call_soon_threadsafe(show, text),
+            show=lambda text: loop.call_soon_threadsafe(show_here, text),
         )
         self._tasks: NodeTasks | None = None
         # None if the coordinator dismissed us, else why we leave by ourselves.
@@ -103,17 +109,49 @@ class Connection:
             notes = await in_thread(workspace.remove_abandoned)
             if briefing.identity.job_id:
                 await self._witness.start()
-            inventory = await in_thread(take_inventory, briefing, host)
+            environment = await self._set_up(inherited(briefing.environ))
+            if environment is None:
+                return
+            inventory = await in_thread(take_inventory, briefing, host, environment)
+            is_first = briefing.identity.rank == 0 and not self._settings.trial_count
+            checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
             self._tasks = NodeTasks(briefing, inventory, workspace, self._children, self._outlets)
         except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
         if self._signalled:
             return
-        self._link.send(messages.Joined(inventory.report, time.time()))
-        for note in (*notes, *inventory.notes):
-            self._outlets.note(note)
-        self._tasks.begin(briefing.log("out"))
+        self._link.send(
+            messages.Joined(inventory.report, time.time(), workspace.scratch, checkpoint)
+        )
+        for note in (*map(events.Note, notes), *inventory.notes):
+            self._link.send(note)
+        self._tasks.begin()
+        await Door(
+            workspace.scratch, self._tasks, lambda: self._link.send(messages.Restart())
+        ).open()
+
+    async def _set_up(self, environment: dict[str, str]) -> dict[str, str] | None:
+        """Return the environment that `--setup` leaves, or report its failure."""
+        briefing, settings = self._briefing, self._settings
+        if not settings.setup:
+            return environment
+        from psboot.agent.setup_lines import Setup, SetupError
+
+        name = briefing.identity.name
+        shown = RunPaths(settings.run_dir).setup_log(name)
+        self._setup = Setup(settings.setup, self._children, briefing.folder.setup_log(name), shown)
+        marked = {**environment, procfs.MARKER: f"{self._workspace.marker}/setup/"}
+        try:
+            # A little before the coordinator would give up on us, without knowing why.
+            folder, left = await self._setup.run(
+                marked, 0.9 * settings.ready_timeout, self._outlets.note
+            )
+        except SetupError as error:
+            self._link.send(error.failed)
+            return None
+        os.chdir(folder)
+        return left
 
     async def _keep_in_touch(self) -> None:
         settings, link = self._settings, self._link

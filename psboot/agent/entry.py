@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import resource
 import signal
 import sys
 from typing import NoReturn
@@ -34,6 +35,10 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     except (OSError, Refused) as error:
         sys.exit(f"psboot: {identity.name}: {error}")
 
+    # Slurm brings along the login node's soft limit, often 1,024, and NCCL needs more.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # gRPC reads these at import. Tasks get the environment as it was.
     os.environ.update(
         GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"

@@ -1,6 +1,7 @@
 """What an agent works out about its node before it joins."""
 
 import os
+import shutil
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -8,15 +9,21 @@ from msgspec import Struct
 from psboot.agent.briefing import Briefing
 from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card
+from psboot.agent.hardware.health import Health
+from psboot.agent.hardware.memory import JobMemory
 from psboot.agent.hardware.ports import Ports
 from psboot.agent.hardware.topology import find_jemalloc, read_topology
 from psboot.agent.identity import LOCAL_RANK_VARIABLE, check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.base import procfs
+from psboot.base.errors import Refused
 from psboot.plan.binding import Binding, plan_bindings
+from psboot.plan.container import RUNTIMES
 from psboot.plan.layout import Slot, node_slots, port_wishes
+from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import node_facts
+from psboot.protocol.events import Note
 from psboot.slurm.environment import with_hidden
 
 
@@ -26,37 +33,70 @@ class Inventory(Struct):
     report: NodeReport
     visible: visibility.Visible
     cards: list[Card]
+    health: Health
     slots: list[Slot]
     bindings: list[Binding]
     ports: Ports
     environment: dict[str, str]
-    notes: list[str]
+    notes: list[Note]
+    # How a container is started here, if the run has one.
+    runtime: tuple[str, ...]
+    memory: JobMemory
 
 
-def take_inventory(briefing: Briefing, host: str) -> Inventory:
+def take_inventory(briefing: Briefing, host: str, environment: dict[str, str]) -> Inventory:
     """Blocks on the driver and on name service. Raises Refused."""
     settings, identity, environ = briefing.settings, briefing.identity, briefing.environ
     check_host(settings, host)
     if settings.is_local:
-        visible, sharers = visibility.of_local_node(environ), settings.num_nodes
+        visible, sharers = visibility.of_local_node(environ), settings.all_nodes
     else:
         owns_unlisted = briefing.facts.owns_unlisted_gpus and settings.use_gpus
         visible, sharers = visibility.granted(environ, owns_unlisted=owns_unlisted), 1
-    if not settings.use_gpus:
+    if not settings.use_gpus or identity.rank >= settings.worker_nodes:
         visible = visible._replace(entries=(), missing=0)
     gpus = visible.entries
     slots = node_slots(settings, identity.rank, () if _is_short(briefing, visible) else gpus)
     ports = Ports(port_wishes(settings, identity.rank, slots))
     cards = [Card(entry, is_nvidia=not visible.other_variables) for entry in gpus]
     bindings = plan_bindings(read_topology(cards if settings.bind else ()), slots, sharers)
-    environment, notes = _inherited(environ), []
+    used = {gpu for slot in slots for gpu in slot.gpus}
+    health = Health(identity.name, [card for card in cards if card.entry in used])
+    faults, notes = health.read()
+    # The preloaded modules, too, must see the variables that are the same for all tasks.
+    environment |= {name: text for name, text in settings.env if not names_in([text])}
     if settings.jemalloc:
-        if library := find_jemalloc(environ):
-            environment["LD_PRELOAD"] = _joined(environ.get("LD_PRELOAD"), library)
+        if library := find_jemalloc(environment):
+            environment["LD_PRELOAD"] = _joined(environment.get("LD_PRELOAD"), library)
         else:
-            notes.append(f"jemalloc was not found on {identity.name}; going on without it")
-    report = NodeReport(identity.name, host, gpus, ports.numbers, visible.missing)
-    return Inventory(report, visible, cards, slots, bindings, ports, environment, notes)
+            notes.append(Note(f"jemalloc was not found on {identity.name}; going on without it"))
+    granted, memory = environ.get("SLURM_CPUS_ON_NODE", ""), JobMemory()
+    cpus = min(len(os.sched_getaffinity(0)), int(granted) if granted.isdecimal() else 2**20)
+    report = NodeReport(
+        identity.name,
+        host,
+        gpus,
+        ports.numbers,
+        visible.missing,
+        faults,
+        cpus,
+        memory.limit(with_hidden(environ)),
+    )
+    runtime = _runtime(environment) if settings.container else ()
+    return Inventory(
+        report, visible, cards, health, slots, bindings, ports, environment, notes, runtime, memory
+    )
+
+
+def _runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
+    found = (shutil.which(name, path=environment.get("PATH")) for name in RUNTIMES)
+    if not (program := next(filter(None, found), None)):
+        raise Refused(
+            "--container needs apptainer or singularity, and neither is on PATH there. "
+            "Load it with --setup."
+        )
+    # Root may lack the capabilities that the runtime would otherwise count on.
+    return (program, "exec", *(["--userns"] if os.geteuid() == 0 else []))
 
 
 def _is_short(briefing: Briefing, visible: visibility.Visible) -> bool:
@@ -66,7 +106,7 @@ def _is_short(briefing: Briefing, visible: visibility.Visible) -> bool:
     return bool(visible.missing) or len(visible.entries) < asked
 
 
-def _inherited(environ: Mapping[str, str]) -> dict[str, str]:
+def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     # With TF_GRPC_REUSE_PORT, two jobs could share a port without noticing.
     dropped = (LOCAL_RANK_VARIABLE, procfs.MARKER, node_facts.VARIABLE, "TF_GRPC_REUSE_PORT")
     environment = {

@@ -65,7 +65,7 @@ async def _live(briefing: Briefing, live: int, errors: int) -> str | None:
 
         first = FirstNode(briefing, live)
         port = await first.listen()
-    connection = Connection(briefing, workspace, children, first.show if first else lambda _: None)
+    connection = Connection(briefing, workspace, children, first.show if first else None)
     forward_signals(connection, children)
     in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {briefing.launch}")
 

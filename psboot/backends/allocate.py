@@ -41,7 +41,7 @@ def allocate_and_run(wish: str, words: Sequence[str]) -> NoReturn:
     entries = (os.fsdecode(entry).partition("=") for entry in said[:-2].split(b"\0"))
     environ = {name.rpartition("\n")[2]: value for name, _, value in entries}
     job = Job(environ["SLURM_JOB_ID"], value_of(salloc, "--clusters", "--cluster", "-M") or "")
-    argv, variables = in_own_job(codec.decode(wish, StepWish), srun, job)
+    argv, variables = in_own_job(codec.decode(wish, StepWish), srun, job, environ)
     for pipe in filter(None, (holder.stdin, holder.stdout)):
         os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

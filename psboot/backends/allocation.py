@@ -19,7 +19,7 @@ from psboot.slurm.holdings import Holdings, parse_holdings
 from psboot.slurm.jobs import Job
 from psboot.slurm.options import value_of
 from psboot.slurm.request import Request, named, step_command
-from psboot.slurm.step import StepWish, plan_step
+from psboot.slurm.step import StepWish, plan_step, ps_part, with_ps_part
 from psboot.spec.arguments import Given
 from psboot.spec.kinds import ALL_NODES
 from psboot.spec.options import options_of
@@ -38,20 +38,30 @@ class AllocationBackend(SlurmBackend):
             for name, option in options_of(Resources).items()
             if name not in ("num_nodes", "srun_arg") and not own.on_command_line(name)
         }
-        settings, job = _in_component(replace(settings, **unset), os.environ)
+        settings = replace(settings, **unset)
         try:
+            settings, ps_component = _with_ps_component(settings, os.environ)
+            settings, job = _in_component(settings, os.environ)
             held = parse_holdings(job.describe("--details") or "")
             here = site.read_site()
         except SlurmError as error:
             raise Refused(
-                f"Slurm does not answer about job {job.id}: {error}. Try again later."
+                f"Slurm does not answer about job {job_in(os.environ)}: {error}. Try again later."
             ) from None
         if not _is_ours(held, here.name, os.environ):
             return None
         settings = _fitted(settings, job, held, lists_no_gpus=here.lists_no_gpus)
         step = plan_step(StepWish.of(settings), held, _step(settings, "0"), job)
-        gpus = [expected_gpus(replace(settings, num_nodes=1), n)[0] for n in step.gpus.values()]
-        facts = replace(step.facts, job_id=job.id)
+        one = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
+        gpus = [expected_gpus(one, count)[0] for count in step.gpus.values()]
+        facts = step.facts
+        if ps_component:
+            options, facts = ps_part(step, settings.ps_nodes, *ps_component)
+            settings, gpus = (
+                replace(settings, ps_options=tuple(options)),
+                gpus + [[]] * settings.ps_nodes,
+            )
+        facts = replace(facts, job_id=job.id)
         return Target(settings, gpus, _notes(settings, job, held), here, (), facts, step.options)
 
     def has_run(self, settings: Settings) -> bool:
@@ -60,7 +70,10 @@ class AllocationBackend(SlurmBackend):
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
         srun, *options = _step(target.settings, stdin)
         variables = target.facts.variables() if target.facts else {}
-        return Request((srun, *target.step_options, *options, *program), variables=variables)
+        argv = [srun, *target.step_options, *options, *program]
+        if target.settings.ps_options:
+            argv = with_ps_part(argv, target.settings.ps_options)
+        return Request(tuple(argv), variables=variables)
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=False)
@@ -88,6 +101,34 @@ def _step(settings: Settings, stdin: str) -> list[str]:
     return step_command(
         settings, stdin, [*named(settings, "gres", "mem", "time"), *settings.slurm_arg]
     )
+
+
+def _with_ps_component(
+    settings: Settings, environ: Mapping[str, str]
+) -> tuple[Settings, tuple[Holdings, int] | None]:
+    """In a heterogeneous job, give the ps the part with the fewest GPUs, and the workers another."""
+    groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
+    if not settings.ps_nodes or len(groups) < 2:
+        return settings, None
+    lines = [
+        Job(environ[f"SLURM_JOB_ID_HET_GROUP_{n}"]).describe("--details") or "" for n in groups
+    ]
+    parts = [parse_holdings(line) for line in lines]
+    if not all(part.is_running for part in parts):
+        return settings, None
+    named = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
+    by_gpus = sorted(groups, key=lambda n: (sum(parts[n].gpus.values()), -n))
+    workers = named or str(by_gpus[-1])
+    offered = [n for n in by_gpus if str(n) != workers and len(parts[n].gpus) >= settings.ps_nodes]
+    if not offered:
+        raise Refused(
+            f"--ps_nodes is {settings.ps_nodes}, but no other component of this job has so many. Lower it."
+        )
+    group = min(offered, key=lambda n: f" Partition={settings.ps_partition} " not in lines[n])
+    chosen = () if named else (f"--het-group={workers}",)
+    # Stands for the options, which depend on the step.
+    settings = replace(settings, srun_arg=(*chosen, *settings.srun_arg), ps_options=("",))
+    return settings, (parts[group], group)
 
 
 def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:
@@ -121,12 +162,17 @@ def _is_ours(held: Holdings, cluster: str, environ: Mapping[str, str]) -> bool:
 
 def _fitted(settings: Settings, job: Job, held: Holdings, *, lists_no_gpus: bool) -> Settings:
     order = host_file_order(os.environ)
-    count = len(order or held.gpus) if settings.num_nodes == ALL_NODES else settings.num_nodes
-    if count > len(held.gpus):
+    others = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
+    is_all = settings.num_nodes == ALL_NODES
+    count = max(1, len(order or held.gpus) - others) if is_all else settings.num_nodes
+    if count + others > len(held.gpus):
+        beside = f", with {others:,} more for the ps or as spares" if others else ""
         raise Refused(
-            f"--num_nodes is {count}, but job {job.id}, which this shell is in, has "
+            f"--num_nodes is {count}{beside}, but job {job.id}, which this shell is in, has "
             f"{counted(len(held.gpus), 'node')}. Lower it, or submit a new job with --detach."
         )
+    if (settings.min_nodes or 0) > count:
+        raise Refused(f"--min_nodes is above the run's {counted(count, 'node')}. Lower it.")
     # Inside a step, such as `srun --pty bash`, we would wait for that step for ever.
     is_in_step = int(os.environ.get("SLURM_STEP_ID", "-1")) in range(0xFFFFFFF0)
     return replace(
@@ -143,12 +189,12 @@ def _fitted(settings: Settings, job: Job, held: Holdings, *, lists_no_gpus: bool
 
 def _notes(settings: Settings, job: Job, held: Holdings) -> list[str]:
     notes = [f"using Slurm, inside job {job.id}"]
-    if unused := len(held.gpus) - settings.num_nodes:
+    if unused := len(held.gpus) - StepWish.of(settings).num_nodes:
         notes.append(
             f"this leaves {unused:,} of the job's {counted(len(held.gpus), 'node')} unused; "
             "--num_nodes all takes them too"
         )
-    if int(os.environ.get("SLURM_HET_SIZE", "0")) > 1:
+    if int(os.environ.get("SLURM_HET_SIZE", "0")) > 1 and not settings.ps_options:
         notes.append(
             "only this component of the job is used; --srun_arg=--het-group=N picks another"
         )

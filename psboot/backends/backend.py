@@ -40,6 +40,21 @@ class Sighting(Struct, frozen=True):
     job: JobInfo | None = None
 
 
+class Manner(Struct, frozen=True):
+    """What a program beside a run needs."""
+
+    has_input: bool = False
+    has_terminal: bool = False
+    has_gpus: bool = False
+
+
+class Errand(Struct, frozen=True):
+    """The words to put in front of a program, for it to run on `nodes`."""
+
+    nodes: Sequence[str]
+    prefix: Sequence[str] = ()
+
+
 class Backend(abc.ABC):
     """One way to start agents."""
 
@@ -87,6 +102,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def look(self, run: RunRecord) -> Sighting:
         """Look for the run, and put what is learnt in its view. Raises Unreachable."""
+
+    @abc.abstractmethod
+    def beside(self, run: RunRecord, nodes: Sequence[str], manner: Manner) -> list[Errand]:
+        """Return how to run a program once on each of these nodes of a live run. Raises Refused."""
 
     def last_words(self, _run: RunRecord) -> list[str]:
         """Return what may explain a run that left no last event."""

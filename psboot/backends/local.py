@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from psboot.agent.hardware.visibility import machine_gpus, machine_variable
 from psboot.agent.identity import LOCAL_RANK_VARIABLE
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, Sighting, Target
+from psboot.backends.backend import Backend, Errand, Manner, Sighting, Target
 from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.signals import CANCEL_SIGNAL
@@ -54,17 +54,18 @@ class LocalBackend(Backend):
             raise no_cluster(for_slurm[0])
         if settings.detach:
             raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
-        count = settings.num_nodes
-        if count == ALL_NODES:
+        count = settings.worker_nodes
+        if settings.num_nodes == ALL_NODES:
             raise Refused("--num_nodes all is for use inside salloc or sbatch. Give a number.")
-        if count > _MAX_NODES:
+        if settings.all_nodes > _MAX_NODES:
             raise Refused(f"--num_nodes is at most {_MAX_NODES} on one machine. Lower it.")
         gpus = machine_gpus(os.environ) if settings.gres != "none" else ()
         bounds = [-(-len(gpus) * rank // count) for rank in range(count + 1)]
         shares = tuple(gpus[bounds[rank] : bounds[rank + 1]] for rank in range(count))
+        shares += ((),) * settings.ps_nodes
         why = "as asked" if settings.is_local else "no Slurm cluster is configured here"
         notes = [
-            f"using the local backend ({why}): {counted(count, 'node')} on this machine, "
+            f"using the local backend ({why}): {counted(len(shares), 'node')} on this machine, "
             f"with {counted(len(gpus), 'GPU')} in all"
         ]
         if for_slurm:
@@ -75,7 +76,7 @@ class LocalBackend(Backend):
         return settings.is_local
 
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
-        where = f"start {counted(target.settings.num_nodes, 'agent')} on this machine"
+        where = f"start {counted(target.settings.all_nodes, 'agent')} on this machine"
         return Request(tuple(program), effect=where)
 
     def start(
@@ -83,7 +84,7 @@ class LocalBackend(Backend):
     ) -> AgentProcesses:
         places = (
             {
-                LOCAL_RANK_VARIABLE: f"{rank}/{settings.num_nodes}",
+                LOCAL_RANK_VARIABLE: f"{rank}/{settings.all_nodes}",
                 machine_variable(env): ",".join(gpus),
                 FACTS_VARIABLE: "{}",
             }
@@ -94,6 +95,12 @@ class LocalBackend(Backend):
     def look(self, run: RunRecord) -> Sighting:
         launch = run.view.launch
         return Sighting(launch is not None and launch.event.coordinator.runs_here())
+
+    def beside(self, run: RunRecord, nodes: Sequence[str], _manner: Manner) -> list[Errand]:
+        host = run.view.submitted.launcher.host if run.view.submitted else None
+        if host not in (None, Process.current().host):
+            raise Refused(f"{run.folder.name} runs on {host}. Do this there.")
+        return [Errand([node]) for node in nodes]
 
     def check_can_stop(self, run: RunRecord) -> None:
         host = run.view.submitted.launcher.host if run.view.submitted else None

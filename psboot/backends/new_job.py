@@ -20,6 +20,7 @@ from psboot.slurm.environment import (
 from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
+from psboot.slurm.ps_component import with_ps_component
 from psboot.slurm.request import sbatch_request, srun_request
 from psboot.slurm.site import Site
 from psboot.slurm.wishes import fitting
@@ -37,7 +38,9 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     negotiation = Negotiation(site, _test, must_be_whole="exclusive" in own.assignments)
     grant = _with_cpu_for_each_task(negotiation, negotiation.settle(settings), site)
     granted = grant.settings
-    notes = ["; ".join(["using Slurm", *_remarks(settings, grant, site)])]
+    if granted.ps_nodes:
+        granted = with_ps_component(granted, settings, grant.partitions, site, _test)
+    notes = ["; ".join([f"using Slurm, and {_taking(granted)}", *_remarks(settings, grant, site)])]
     if variables:
         notes.append(f"following {', '.join(f'${name}' for name in variables)}")
     if (job := job_in(os.environ)) and not settings.detach:
@@ -76,12 +79,12 @@ def _with_nodes(settings: Settings) -> Settings:
             "--num_nodes all is for use inside salloc or sbatch. A new job needs a number."
         )
     order = host_file_order(without_job(os.environ))
-    if order and len(order) < settings.num_nodes:
+    if order and len(order) < settings.worker_nodes:
         raise Refused(
             f"--num_nodes is {settings.num_nodes}, but $SLURM_HOSTFILE names "
             f"{counted(len(order), 'node')}. Lower it, or unset that."
         )
-    return replace(settings, node_order=order[: settings.num_nodes])
+    return replace(settings, node_order=order[: settings.worker_nodes])
 
 
 def _with_gpus_left_open(settings: Settings) -> Settings:
@@ -92,7 +95,8 @@ def _with_gpus_left_open(settings: Settings) -> Settings:
 
 
 def _test(settings: Settings) -> str:
-    build = sbatch_request if settings.detach else srun_request
+    # sbatch can try both components of a heterogeneous job, which srun gets through salloc.
+    build = sbatch_request if settings.detach or settings.ps_options else srun_request
     request = build(settings, ["true"])
     argv = [request.argv[0], "--test-only", *request.argv[1:]]
     done = run(argv, client_environment(os.environ, new_job=True), request.script)
@@ -115,13 +119,19 @@ def _with_cpu_for_each_task(negotiation: Negotiation, grant: Grant, site: Site) 
     has_default = count != 0 and any(
         "DefCpuPerGPU" in own.get("JobDefaults", "") for own in defaults
     )
-    if (grant.cpus >= tasks * settings.num_nodes if grant.cpus else has_default) or tasks == 1:
+    if (grant.cpus >= tasks * settings.worker_nodes if grant.cpus else has_default) or tasks == 1:
         return grant
     more = replace(settings, cpus_per_node=tasks)
     answer = (
         negotiation.tried(more, grant.partitions) if grant.cpus else replace(grant, settings=more)
     )
     return grant if isinstance(answer, str) else answer
+
+
+def _taking(settings: Settings) -> str:
+    if not settings.exclusive:
+        return f"sharing {counted(settings.all_nodes, 'node')} with other jobs"
+    return f"taking whole nodes ({settings.all_nodes:,}; --noexclusive shares them)"
 
 
 def _remarks(asked: Settings, grant: Grant, site: Site) -> list[str]:

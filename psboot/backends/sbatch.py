@@ -46,7 +46,7 @@ class SbatchBackend(SlurmBackend):
     ) -> AgentProcesses:
         """Start the agents from the batch script, which must live on to requeue the job."""
         job = Job(env["SLURM_JOB_ID"])
-        argv, variables = in_own_job(StepWish.of(settings), argv, job)
+        argv, variables = in_own_job(StepWish.of(settings), argv, job, env)
         agents = SrunAgents(argv, {**env, **variables}, owns_job=False)
         agents.job = job
         return agents

@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, Sighting
-from psboot.base.errors import Unreachable
+from psboot.backends.backend import Backend, Errand, Manner, Sighting
+from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.protocol import events
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.view import RunView
 from psboot.slurm import site
-from psboot.slurm.commands import SlurmError
+from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Claim, Job
+from psboot.slurm.options import value_of
 from psboot.spec.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -42,6 +43,10 @@ def job_of(run: RunRecord) -> Job | None:
     if queued is None:
         return None
     return Job(queued.job_id, queued.cluster, claim_of(run.settings, run.view, run.folder))
+
+
+def _on(nodes: Sequence[str]) -> list[str]:
+    return [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
 
 
 def on_parents_death(number: int) -> Callable[[], object]:
@@ -110,6 +115,42 @@ class SlurmBackend(Backend):
         if view.state == "pending":
             view.job = events.Queued(job.id, job.cluster, info.reason)
         return Sighting(is_alive=True, job=info)
+
+    def beside(self, run: RunRecord, nodes: Sequence[str], manner: Manner) -> list[Errand]:
+        """Go through a step of the job: a login node can always do that, and only as its owner."""
+        job, launch, settings = job_of(run), run.view.launch, run.settings
+        try:
+            info = job.info() if job else None
+            record = fields(job.describe() or "") if job and info else {}
+        except SlurmError as error:
+            raise Unreachable(f"Slurm gave no answer ({error}). Try again later.") from None
+        if not (job and launch and info and info.state == "RUNNING"):
+            raise Refused(f"the job of {run.folder.name} is not running. See `psboot status`.")
+        parts: dict[str | None, list[str]] = {}
+        for node in nodes:
+            is_ps = settings.ps_options and node in launch.event.nodes[settings.worker_nodes :]
+            group = (
+                value_of(settings.ps_options, "--het-group") or "1"
+                if is_ps
+                else record.get("HetJobOffset")
+            )
+            parts.setdefault(group, []).append(node)
+        gpus = launch.gpu_counts.get(nodes[0], 0) * (
+            manner.has_gpus and not settings.has_unlisted_gpus
+        )
+        options = [
+            f"--jobid={record.get('HetJobId', job.id)}",
+            *([f"--clusters={job.cluster}"] if job.cluster else []),
+            *("--overlap", "--whole", "--cpu-bind=none", "--quiet", "--job-name=psboot-visit"),
+            f"--chdir={run.view.submitted.work_dir if run.view.submitted else '/'}",
+            f"--gres=gpu:{gpus}" if gpus else "--gres=none",
+            *(["--pty"] if manner.has_terminal else []),
+            *(["--quit-on-interrupt"] if manner.has_input else ["--input=none"]),
+        ]
+        return [
+            Errand(own, ["srun", *options, *([f"--het-group={group}"] if group else []), *_on(own)])
+            for group, own in parts.items()
+        ]
 
     def ask_to_stop(self, run: RunRecord) -> bool:
         """Prefer our own signal: a plain scancel would cut the grace down to the site's KillWait."""

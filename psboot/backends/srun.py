@@ -65,7 +65,7 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
     kinds = fitting(settings, target.site.kinds_in(grant.partitions))
     # A node that is powered down may wake with another address.
     is_settled = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
-    if not is_settled or gpus_passed_on(settings) or settings.node_order:
+    if not is_settled or gpus_passed_on(settings) or settings.node_order or settings.ps_nodes:
         return None
     asked = held = gpus_per_node(settings) or 0
     if settings.exclusive:
@@ -73,7 +73,9 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
         is_shaped = any(name.startswith(_CPU_SHAPES) for name, _ in grouped(settings.slurm_arg))
         if is_shaped or any((kind.gpus, kind.cpus) != (held, cpus) for kind in kinds):
             return None
-        if (settings.takes_all_gpus and asked != held) or grant.cpus != cpus * settings.num_nodes:
+        if (
+            settings.takes_all_gpus and asked != held
+        ) or grant.cpus != cpus * settings.worker_nodes:
             return None
         settings = replace(settings, cpus_per_node=settings.cpus_per_node or cpus)
         answer = negotiation.tried(settings, grant.partitions)

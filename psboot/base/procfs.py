@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 # Set for everything an agent starts, to find processes that left their session and parent.
 MARKER = "PSBOOT_OWNER"
+# The job id that a task gets where its framework wants one and there is no Slurm.
+NO_JOB = "0"
 _PIDFD_SEND_SIGNAL = 424  # The same on every architecture.
 
 
@@ -81,7 +83,7 @@ def arguments(pid: int) -> list[str]:
 
 def is_marked(pid: int, prefix: str) -> bool:
     """Tell whether a process has our marker. A job that a task submitted only inherited it."""
-    environ, job = b"\0" + read(pid, "environ"), os.environ.get("SLURM_JOB_ID")
+    environ, job = b"\0" + read(pid, "environ"), os.environ.get("SLURM_JOB_ID", NO_JOB)
     if b"\0SLURM_JOB_ID=" in environ and f"\0SLURM_JOB_ID={job}\0".encode() not in environ:
         return False
     return f"\0{MARKER}={prefix}".encode() in environ

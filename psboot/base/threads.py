@@ -29,6 +29,10 @@ async def sleep_awake(seconds: float) -> None:
         seconds -= min(loop.time() - began, 1)
 
 
+async def first_of(*futures: "asyncio.Future[Any]", timeout: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+
 def in_thread(function: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
     """Run in a thread of its own: a pool could fill up with calls stuck on a dead disk."""
     future: Future[T] = Future()

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from psboot.cli.names import load_absl_flags
+from psboot.cli.names import VERBS, load_absl_flags
 from psboot.launcher.invocation import load_trainer_flags, split_command
 from psboot.launcher.settings import CHOICES
 from psboot.plan.command import CLUSTER_FLAGS
@@ -16,16 +16,15 @@ _INTRODUCTION = """\
 psboot starts a supervised training cluster on Slurm, or on this machine.
 
 Examples:
-  psboot --run_name demo --num_nodes 4 --synchronous
-  psboot --run_name mine --num_nodes 4 -- python my_train.py --lr 0.1
-  psboot --run_name ddp --num_nodes 2 --framework torch --detach -- python ddp.py
-  psboot --run_name grid --sweep learning_rate=0.1,0.01 --sweep batch_size=32,64
+  psboot --run_name tf -N 4 --synchronous -- python train.py
+  psboot --run_name ddp -N 2 --framework torch --detach -- python train.py
+  psboot --run_name grid --sweep lr=0.1,0.01 -- python train.py
 
-  psboot status|logs|wait|cancel|report RUN    psboot list    psboot doctor
+Verbs: {verbs}
 """
 _COMMON = (
-    *("run_name", "num_nodes", "framework", "synchronous", "gres", "time", "max_restarts"),
-    *("detach", "dry_run", "base_folder"),
+    *("run_name", "num_nodes", "framework", "partition", "time", "gres", "setup", "synchronous"),
+    *("max_restarts", "sweep", "detach", "dry_run"),
 )
 
 
@@ -35,11 +34,12 @@ def launcher_help(arguments: Sequence[str]) -> str:
     options, is_full = options_of(Settings), "--helpfull" in before
     title = "Flags:" if is_full else "Common flags (--helpfull lists all, VERB --help a verb's):"
     lines = [
-        _INTRODUCTION,
+        _INTRODUCTION.format(verbs=textwrap.fill(" ".join(VERBS), 72, subsequent_indent=" " * 7)),
         title,
         *option_lines(map(options.__getitem__, options if is_full else _COMMON)),
     ]
-    if theirs := [name for name in own_names(flags) if name not in CLUSTER_FLAGS]:
+    theirs = [name for name in own_names(flags) if name not in CLUSTER_FLAGS]
+    if theirs and (command or is_full):
         lines += ["", "The trainer's flags:" if command else "The reference trainer's flags:"]
         lines += [line for name in theirs for line in _entry(name, flags.by_name[name].help)]
     return "\n".join(lines)
@@ -50,7 +50,8 @@ def option_lines(options: Iterable[Option]) -> list[str]:
     for option in options:
         choices = f"<{'|'.join(CHOICES[option.name])}>: " if option.name in CHOICES else ""
         default = f" [{option.default}]" if option.default else ""
-        lines += _entry(option.name, choices + option.help + default)
+        name = f"{option.name}, -{option.short}" if option.short else option.name
+        lines += _entry(name, choices + option.help + default)
     return lines
 
 

@@ -5,7 +5,10 @@ import sys
 
 from psboot.spec.trainer_flags import TrainerFlags
 
-VERBS = ("status", "logs", "wait", "cancel", "report", "list", "doctor")
+VERBS = (
+    *("status", "logs", "wait", "cancel", "report", "list", "doctor"),
+    *("restart", "stacks", "exec", "attach", "completion"),
+)
 HELP_FLAGS = ("--help", "-h", "-help", "--helpshort", "-?", "--helpfull")
 
 

@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.base.text import exit_words, listed
+from psboot.base.text import counted, exit_words, listed, size
+from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import TRIAL
 from psboot.plan.tasks import Task
 from psboot.protocol.events import Failure
-from psboot.protocol.messages import TaskExited
-from psboot.runs.hints import TRACEBACK, hint_for, lost_a_peer
+from psboot.protocol.messages import NodeFailed, TaskExited
+from psboot.runs.hints import TRACEBACK, cluster_flags_hint, hint_for, lost_a_peer
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
@@ -25,6 +27,9 @@ _WAITS_FOR_OTHERS = (
 
 # A traceback that is older than this, or further from the end, was most likely survived.
 _TRACEBACK_SECONDS, _TRACEBACK_LINES = 300, 60
+# How long a failure that looks like an effect waits for its cause to show.
+SETTLE_SECONDS = 2
+SET_DOWN = "was lost: Slurm set it DOWN"
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
@@ -75,15 +80,19 @@ def with_early_leavers(
 def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str = "") -> Failure:
     what = what or exit_words(exited.exit_code or 0)
     hint = hint_for(exited.last_lines, exited.exit_code)
-    if exited.lost_gpus:
-        what += f", and its GPU {listed(exited.lost_gpus)} is lost"
-        hint = hint_for(["GPU is lost"])
+    if framework_of(settings).takes_cluster_flags and settings.append_flags:
+        hint = cluster_flags_hint(exited.last_lines, settings.likely_framework) or hint
+    if _was_killed(exited) and not exited.asked:
+        what, hint = _with_memory(exited, what, hint)
+    if exited.gpu_faults:
+        what += ", and its " + listed(f"GPU {gpu} {why}" for gpu, why in exited.gpu_faults.items())
+        hint = unfit_failure(task.node, exited.gpu_faults).hint
     return Failure(
         "task",
         f"{task.name} on {task.node} {what}",
         task.node,
-        task.role,
-        task.index,
+        task.role if task.trial is None else TRIAL.name,
+        task.index if task.trial is None else task.trial,
         exited.exit_code,
         exited.last_lines,
         RunPaths(settings.run_dir).task_log(task.name),
@@ -91,11 +100,29 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
     )
 
 
+def _was_killed(exited: TaskExited) -> bool:
+    """Tell whether SIGKILL ended the task or, by its own account, one of its children."""
+    said = re.search(r"\bKilled\b|SIGKILL", "\n".join(exited.last_lines[-5:]))
+    return exited.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(said)
+
+
+def _with_memory(exited: TaskExited, what: str, hint: str | None) -> tuple[str, str | None]:
+    peak = exited.vitals.peak_memory if exited.vitals else None
+    figures = [f"its peak was {size(peak)}"] if peak else []
+    figures += (
+        [f"the job's limit on the node is {size(limit)}"] if (limit := exited.memory_limit) else []
+    )
+    if not exited.memory_kills:
+        return what, f"{hint} Here {', and '.join(figures)}." if hint and figures else hint
+    evidence = f"the job's cgroup counts {counted(exited.memory_kills, 'out-of-memory kill')}"
+    return f"{what}, for memory: {'; '.join([evidence, *figures])}", hint_for(["oom-kill"])
+
+
 def task_suspect(settings: Settings, task: Task, exited: TaskExited, time: float) -> Suspect:
     """Judge a task that failed by itself, and exited at `time`."""
     if exited.exit_code == 1:  # Python may take long from an uncaught error to its exit.
         time -= _seconds_since_error(exited) or 0
-    is_follower = lost_a_peer(exited.last_lines, exited.exit_code) and not exited.lost_gpus
+    is_follower = lost_a_peer(exited.last_lines, exited.exit_code) and not exited.gpu_faults
     evidence = Evidence.FOLLOWER if is_follower else Evidence.CAUSE
     return Suspect(time, task_failure(settings, task, exited), evidence)
 
@@ -129,6 +156,18 @@ def _seconds_since_error(exited: TaskExited) -> float | None:
 
 def node_failure(node: str, what: str) -> Failure:
     return Failure("node", f"node {node} {what}", node)
+
+
+def setup_failure(node: str, failed: NodeFailed) -> Failure:
+    hint = hint_for([failed.reason, *failed.last_lines])
+    reason = f"node {node}: {failed.reason}"
+    return Failure("setup", reason, node, last_lines=failed.last_lines, log=failed.log, hint=hint)
+
+
+def unfit_failure(node: str, gpu_faults: Mapping[str, str]) -> Failure:
+    cards = listed((f"GPU {gpu} {fault}" for gpu, fault in gpu_faults.items()), 4)
+    hint = f"Tell your admins, and keep off the node with --slurm_arg=--exclude={node}."
+    return Failure("node", f"node {node} is unhealthy: {cards}", node, hint=hint)
 
 
 def agent_ended(fate: str, *, had_joined: bool) -> str:

@@ -1,27 +1,44 @@
 """The GPUs that came, against those that were asked for and those that the job holds."""
 
-from collections.abc import Sequence
-
 from psboot.base.text import counted, listed
+from psboot.coordinator.blame import unfit_failure
+from psboot.coordinator.state import SharedState
+from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import node_slots
 from psboot.plan.tasks import NodeReport
 from psboot.protocol.events import Failure
 from psboot.protocol.node_facts import NodeFacts, per_node
-from psboot.spec.settings import Settings
 
 _HINT = "Run `psboot doctor --num_nodes N`. To keep off the node, add --slurm_arg=--exclude={}."
 
 
-def shortage(facts: NodeFacts, reports: Sequence[NodeReport]) -> Failure | None:
-    """Return the failure of the first node that has fewer GPUs than were asked for."""
-    asked = per_node(facts.gpus_asked, (report.name for report in reports))
-    for report in reports:
-        wanted = max(asked[report.name], len(report.gpus) + report.missing_gpus)
+def take_out_the_unfit(state: SharedState, facts: NodeFacts) -> Failure | None:
+    """Go without each node that is short of GPUs or has a sick one. Returns what cannot be borne."""
+    nodes = state.nodes
+    asked = per_node(facts.gpus_asked, nodes.names)
+    # Spares first, or a sick one would step in.
+    for node in (*nodes.spares, *nodes.workers):
+        report = nodes.reports[node]
+        wanted = max(asked[node], len(report.gpus) + report.missing_gpus)
         if len(report.gpus) < wanted:
             had = f"has {len(report.gpus)} of the {counted(wanted, 'GPU')} asked for"
-            reason = f"node {report.name} {had}: {_likely_cause(report)}"
-            return Failure("setup", reason, report.name, hint=_HINT.format(report.name))
-    if (found := sum(len(report.gpus) for report in reports)) < facts.gpus_asked_in_all:
+            reason = f"node {node} {had}: {_likely_cause(report)}"
+            failure = Failure("setup", reason, node, hint=_HINT.format(node))
+        elif report.gpu_faults:
+            failure = unfit_failure(node, report.gpu_faults)
+            is_sweep = framework_of(state.settings).driver.is_queued
+            if is_sweep and not nodes.spares and len(report.gpu_faults) < len(report.gpus):
+                continue  # Its other cards can take trials.
+        else:
+            continue
+        if not state.goes_on_without(failure):
+            return failure
+    reports = list(nodes.reports.values())
+    found = sum(len(report.gpus) for report in reports)
+    if (
+        found < facts.gpus_asked_in_all
+        and len(nodes.workers + nodes.spares) == state.settings.worker_nodes
+    ):
         least = min(reports, key=lambda report: len(report.gpus))
         had = f"the nodes have {found:,} of the {counted(facts.gpus_asked_in_all, 'GPU')} asked for"
         reason = f"{had}, and {least.name} the fewest: {_likely_cause(least)}"
@@ -39,12 +56,20 @@ def _likely_cause(report: NodeReport) -> str:
     )
 
 
-def unused(settings: Settings, facts: NodeFacts, reports: Sequence[NodeReport]) -> str | None:
+def unused(state: SharedState, facts: NodeFacts) -> str | None:
     """Return a warning if the job holds GPUs that no task will get. Raises Refused."""
+    settings, reports = state.settings, state.nodes.seated_reports()
     held = per_node(facts.gpus_held, (report.name for report in reports))
+    ranks = {node: rank for rank, node in enumerate(state.nodes.names)}
     idle, is_within_reach = {}, False
-    for rank, report in enumerate(reports):
-        used = len({gpu for slot in node_slots(settings, rank, report.gpus) for gpu in slot.gpus})
+    for report in reports:
+        used = len(
+            {
+                gpu
+                for slot in node_slots(settings, ranks[report.name], report.gpus)
+                for gpu in slot.gpus
+            }
+        )
         is_within_reach |= used < len(report.gpus)
         if (count := max(held[report.name], len(report.gpus)) - used) > 0:
             idle[report.name] = count
@@ -56,4 +81,6 @@ def unused(settings: Settings, facts: NodeFacts, reports: Sequence[NodeReport]) 
         if is_within_reach
         else "a whole node comes with all its GPUs, so ask for them all (--gres), or share nodes"
     )
+    if idle.keys() <= set(state.nodes.servers):
+        fix = "choose nodes without GPUs for the ps (--ps_partition)"
     return f"warning: the job holds {counted(sum(idle.values()), 'GPU')} that no task uses ({where}); {fix}"

@@ -20,12 +20,17 @@ class Lingerers:
         self.last_busy = {task.name: state.now for task in tasks}
         self._state = state
         self._nodes = {task.name: task.node for task in tasks}
-        state.broadcast(messages.WatchWorkload())
+        state.orders.append((sorted(set(self._nodes.values())), messages.WatchWorkload()))
 
     def heard(self, heartbeat: messages.Heartbeat) -> None:
         self.last_busy.update(
             dict.fromkeys(self.last_busy.keys() & heartbeat.busy, self._state.now)
         )
+
+    def begin_anew(self, name: str) -> None:
+        if name in self.last_busy:
+            self.dismissed.discard(name)
+            self.last_busy[name] = self._state.now
 
     def stop_idle(self, running: Collection[str]) -> None:
         state = self._state

@@ -6,14 +6,14 @@ from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
 from psboot.base.text import listed
 from psboot.coordinator import gpu_check
-from psboot.coordinator.blame import Suspect, agent_ended, node_failure
+from psboot.coordinator.blame import SET_DOWN, Suspect, agent_ended, node_failure, setup_failure
 from psboot.coordinator.membership import Standing
 from psboot.coordinator.policies import POLICIES
+from psboot.coordinator.sidecars import Sidecars
 from psboot.coordinator.state import Policy, SharedState
 from psboot.plan.frameworks import framework_of
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
-from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
@@ -30,13 +30,14 @@ class Coordinator:
         self.outcome: events.Outcome | None = None
         self._past, self._facts = past, facts
         self._policy: Policy | None = None
+        self._sidecars = Sidecars(self.state)
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
         self._pauses = PauseDetector(now, 2 * TICK_SECONDS)
         self._notes: set[str] = set()
         self._gpus: dict[str, events.GpuReport] = {}
 
-    def receive(self, now: float, node: str, message: messages.Message) -> None:
+    def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901 - a case for each message
         state = self.state
         self._set_clock(now)
         if self.outcome or state.nodes.standing(node) is Standing.LOST:
@@ -54,14 +55,17 @@ class Coordinator:
             case events.Note() if message.text not in self._notes:
                 self._notes.add(message.text)
                 state.record(message)
+            case events.TaskPaused():
+                state.record(message)
             case events.GpuReport():
                 self._gpus[node] = message
             case messages.NodeFailed():
-                reason, hint = f"node {node}: {message.reason}", hint_for([message.reason])
-                self._fail(Suspect(now, events.Failure("setup", reason, node, hint=hint)))
+                self._lose(node, setup_failure(node, message))
             case messages.Interrupt():
                 self.instruct(now, message)
-            case _ if self._policy:
+            case messages.Restart() if self._policy:
+                self._policy.restart()
+            case _ if self._policy and not self._sidecars.takes(message):
                 self._policy.receive(node, message)
         self._check_policy()
 
@@ -71,15 +75,15 @@ class Coordinator:
             return
         if isinstance(instruction, messages.AgentGone):
             node = self.state.nodes.names[instruction.rank]
-            self._lose(
-                node, agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
-            )
+            what = agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
+            self._lose(node, node_failure(node, SET_DOWN if instruction.is_down else what))
         elif isinstance(instruction, messages.PassOn):
             self.state.broadcast(instruction)
         elif isinstance(instruction, messages.Credit):
             return
         elif self._policy:
             self.state.grace = instruction.grace or self.state.grace
+            self.state.is_interrupted, self.state.is_deadline = True, instruction.is_deadline
             self._policy.interrupt(instruction.cause)
         else:
             self._finish(events.Outcome("interrupted"))
@@ -94,13 +98,15 @@ class Coordinator:
         if silent:
             self._blame_self_if_alone()
         for node in silent:
-            self._lose(node, f"was lost: it was silent for {settings.node_timeout:g} s")
+            what = f"was lost: it was silent for {settings.node_timeout:g} s"
+            self._lose(node, node_failure(node, what))
         if self._policy:
             self._policy.tick()
         elif now > self._join_deadline and (missing := state.nodes.having(Standing.EXPECTED)):
-            reason = f"{listed(missing)} did not join within {settings.ready_timeout:g} s"
             hint = "Check the nodes with `psboot doctor --num_nodes N`, or raise --ready_timeout."
-            self._fail(Suspect(now, events.Failure("node", reason, missing[0], hint=hint)))
+            for at, node in enumerate(missing):
+                reason = f"{listed(missing[at:])} did not join within {settings.ready_timeout:g} s"
+                self._lose(node, events.Failure("node", reason, node, hint=hint))
         self._check_policy()
 
     def _set_clock(self, now: float) -> None:
@@ -121,36 +127,45 @@ class Coordinator:
             self._fail(Suspect(min(state.nodes.heard.values()) - 1, failure))
 
     def _join(self, node: str, joined: messages.Joined) -> None:
-        state = self.state
-        state.nodes.join(node, joined.report, state.now)
-        state.record(events.NodeJoined(node, len(joined.report.gpus)))
+        state, report = self.state, joined.report
+        state.nodes.join(node, report, state.now)
+        state.record(
+            events.NodeJoined(node, len(report.gpus), joined.scratch, report.cpus, report.memory)
+        )
+        if node == state.nodes.names[0]:
+            state.checkpoint = joined.checkpoint
         if not state.settings.stage:
             self._prepared(node)
 
     def _prepared(self, node: str) -> None:
         self._unprepared.discard(node)
-        if not self._unprepared and not self._policy:
-            settings, reports = self.state.settings, self.state.nodes.usable_reports()
-            if shortage := gpu_check.shortage(self._facts, reports):
-                self._finish(events.Outcome("failed", shortage))
-                return
-            try:
-                if unused := gpu_check.unused(settings, self._facts, reports):
-                    self.state.record(events.Note(unused, is_warning=True))
-                schedule = framework_of(settings).schedule
-                self._policy = POLICIES[schedule](self.state, self._past)
-                self._policy.start()
-            except Refused as error:
-                self._finish(events.Outcome("failed", events.Failure("setup", str(error))))
+        if self._unprepared or self._policy or self.outcome:
+            return
+        state = self.state
+        if failure := gpu_check.take_out_the_unfit(state, self._facts):
+            self._finish(events.Outcome("failed", failure))
+            return
+        try:
+            if unused := gpu_check.unused(state, self._facts):
+                state.record(events.Note(unused, is_warning=True))
+            self._policy = POLICIES[framework_of(state.settings).schedule](state, self._past)
+            self._policy.start()
+            self._sidecars.start(self._past.attempt + 1)
+        except Refused as error:
+            self._finish(events.Outcome("failed", events.Failure("setup", str(error))))
 
-    def _lose(self, node: str, what: str) -> None:
-        if self.state.nodes.standing(node) is not Standing.LOST:
-            last_heard = self.state.nodes.lose(node)
-            self._fail(
-                Suspect(
-                    self.state.now if last_heard is None else last_heard, node_failure(node, what)
-                )
-            )
+    def _lose(self, node: str, failure: events.Failure) -> None:
+        state = self.state
+        if self.outcome or state.nodes.standing(node) is Standing.LOST:
+            return
+        last_heard, has_spare = state.nodes.lose(node), bool(state.nodes.spares)
+        suspect = Suspect(state.now if last_heard is None else last_heard, failure)
+        if not state.goes_on_without(failure):
+            self._fail(suspect)
+        elif self._policy:
+            self._policy.node_left(suspect, is_replaced=has_spare)
+        else:
+            self._prepared(node)
 
     def _fail(self, suspect: Suspect) -> None:
         if self._policy:

@@ -3,7 +3,11 @@
 import enum
 from collections.abc import Sequence
 
-from psboot.plan.tasks import NodeReport
+from psboot.plan.layout import Seating, place_tasks
+from psboot.plan.roles import role_named
+from psboot.plan.tasks import NodeReport, Task
+from psboot.protocol.events import Failure, NodeLeft
+from psboot.spec.settings import Settings
 
 
 class Standing(enum.Enum):
@@ -19,11 +23,16 @@ class Standing(enum.Enum):
 class Membership:
     """The job's nodes, in Slurm's order. Policies read it, and must expect it to change."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, settings: Settings, names: Sequence[str]) -> None:
         self.names = names
         self.reports: dict[str, NodeReport] = {}
         # When each node that is in touch was last heard.
         self.heard: dict[str, float] = {}
+        # A spare takes the very place of the node that it replaces.
+        self.workers = list(names[: settings.num_nodes])
+        self.spares = list(names[settings.num_nodes : settings.worker_nodes])
+        self.servers = list(names[settings.worker_nodes :])
+        self._settings = settings
         self._standings = dict.fromkeys(names, Standing.EXPECTED)
 
     def standing(self, node: str) -> Standing:
@@ -35,8 +44,19 @@ class Membership:
     def is_usable(self, node: str) -> bool:
         return self._standings[node] is Standing.ACTIVE
 
-    def usable_reports(self) -> list[NodeReport]:
-        return [self.reports[node] for node in self.having(Standing.ACTIVE)]
+    def has_a_place(self, node: str) -> bool:
+        return node in self.workers or node in self.servers or node in self.spares
+
+    def seated_reports(self) -> list[NodeReport]:
+        return [self.reports[node] for node in (*self.workers, *self.servers)]
+
+    def tasks(self, *, lasting: bool = False) -> list[Task]:
+        """Place an attempt's tasks, or those that last over attempts, on the nodes as they are."""
+        ranks = {node: rank for rank, node in enumerate(self.names)}
+        seating = Seating([ranks[n] for n in self.workers], [ranks[n] for n in self.servers])
+        reports = {ranks[node]: report for node, report in self.reports.items()}
+        placed = place_tasks(self._settings, reports, seating)
+        return [task for task in placed if role_named(task.role).lasts == lasting]
 
     def join(self, node: str, report: NodeReport, now: float) -> None:
         self.reports[node], self.heard[node] = report, now
@@ -49,6 +69,22 @@ class Membership:
     def set_aside(self, node: str) -> None:
         if self.is_usable(node):
             self._standings[node] = Standing.SET_ASIDE
+
+    def take_out(self, node: str, why: Failure) -> NodeLeft | None:
+        """Give a node's place to a spare, or do without it. Returns None if neither is allowed."""
+        left = NodeLeft(why, was_spare=node in self.spares)
+        seats = self.workers if node in self.workers else self.servers
+        if left.was_spare:
+            self.spares.remove(node)
+        elif self.spares:
+            seats[seats.index(node)] = left.spare = self.spares.pop(0)
+        elif node in self.workers and len(self.workers) > self._settings.fewest_nodes:
+            self.workers.remove(node)
+        else:
+            return None
+        self.set_aside(node)
+        left.remaining = len(self.workers)
+        return left
 
     def lose(self, node: str) -> float | None:
         """Give a node up, and return when it was last heard."""

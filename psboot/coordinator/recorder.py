@@ -11,6 +11,7 @@ from psboot.base.background_writer import BackgroundWriter
 from psboot.base.threads import in_thread
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
+from psboot.runs.folder import write_atomically
 
 _MAX_BACKLOG_BYTES = 1024 * 1024
 _RETRY_SECONDS = 1
@@ -37,6 +38,7 @@ class Recorder:
             self._append, lambda: _RETRY_SECONDS if log.unwritten else None
         )
         self._to_launcher = BackgroundWriter(self._send)
+        self._to_vitals = BackgroundWriter(self._replace_vitals)
         self._started = time.monotonic()
         self._next_progress = 0.0
         self._unlogged_progress: events.Progress | None = None
@@ -64,6 +66,11 @@ class Recorder:
             self._unlogged_progress = None
             self.record(event)
 
+    def keep_vitals(self, vitals: events.Vitals) -> None:
+        """Put the latest of all tasks where `status` finds them. A log of them would grow large."""
+        if not self._to_vitals.backlog:
+            self._to_vitals.put(events.Record.now(vitals, self.launch).line())
+
     def credit(self, limit: int) -> None:
         """Allow the live stream up to this byte. May be called from any thread."""
         with self._credit:
@@ -75,6 +82,8 @@ class Recorder:
         if lines := self._log.unwritten:
             unlogged = events.Unlogged(lines.decode())
             self._to_launcher.put(events.Record.now(unlogged, self.launch).line())
+        if self._to_vitals.backlog:
+            await in_thread(self._to_vitals.close, _RETRY_SECONDS)
         await in_thread(self._to_launcher.close, _SLOW_LAUNCHER_SECONDS)
 
     def _append(self, lines: bytes) -> None:
@@ -85,6 +94,11 @@ class Recorder:
                 said = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
                 self._loop.call_soon_threadsafe(self.record, events.Note(said))
             self._log_has_failed = True
+
+    def _replace_vitals(self, line: bytes) -> None:
+        with contextlib.suppress(OSError):
+            if line:
+                write_atomically(self._log.folder.vitals, line)
 
     def _send(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The launcher is gone.

@@ -9,11 +9,16 @@ from collections.abc import Sequence
 from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.coordinator.recorder import Recorder
 from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import EVALUATOR
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport.server import Server
+
+
+def _lead(task: str) -> tuple[bool, str]:
+    return task.startswith(EVALUATOR.name), task
 
 
 class CoordinatorRuntime:
@@ -35,7 +40,9 @@ class CoordinatorRuntime:
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
         self._progress_from = ""
-        self._next_sign_of_life = 0.0
+        self._next_sign_of_life = self._next_vitals = 0.0
+        self._vitals: dict[str, events.Vitals] = {}
+        self._has_new_vitals = False
         self._timer = asyncio.get_running_loop().call_soon(self._tick)
 
     @property
@@ -57,11 +64,14 @@ class CoordinatorRuntime:
         await self.recorder.close()
 
     def _receive(self, node: str, message: messages.Message) -> None:
-        if isinstance(message, events.GpuReport):
+        if isinstance(message, events.GpuReport | events.Output):
             self.recorder.show(message)
+        elif isinstance(message, events.Vitals):
+            self.recorder.show(message)
+            self._vitals[node], self._has_new_vitals = message, True
         elif isinstance(message, events.Progress) and self._has_one_progress:
             # Follow one task, the lowest that reports, so that the bar does not jump about.
-            self._progress_from = min(self._progress_from or message.task, message.task)
+            self._progress_from = min(self._progress_from or message.task, message.task, key=_lead)
             if message.task == self._progress_from:
                 self.recorder.progress(message)
         self._coordinator.receive(time.monotonic(), node, message)
@@ -75,6 +85,11 @@ class CoordinatorRuntime:
         if now >= self._next_sign_of_life:
             self._next_sign_of_life = now + self._settings.heartbeat_interval - TICK_SECONDS
             self.recorder.show(events.Output(""))
+
+        if self._has_new_vitals and now >= self._next_vitals:
+            tasks = tuple(task for vitals in self._vitals.values() for task in vitals.tasks)
+            self._has_new_vitals, self._next_vitals = False, now + 1 + len(tasks) / 1000
+            self.recorder.keep_vitals(events.Vitals(tasks))
 
     def _carry_out(self) -> None:
         state = self._coordinator.state

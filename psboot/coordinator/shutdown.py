@@ -30,7 +30,7 @@ class Shutdown:
 
     def begin(self) -> None:
         if not self.begun:
-            self._end_tasks(messages.Stop(grace=self._state.grace))
+            self._end_tasks(messages.Stop("", self._state.grace, self._state.is_deadline))
 
     def begin_with_stacks(self) -> None:
         """Freeze all tasks first: the death of one would wake those that wait for it."""
@@ -72,7 +72,7 @@ class Shutdown:
             self.clear()
             return None
         node = min(self._uncleared)
-        self._uncleared.clear()
+        self._uncleared.remove(node)
         reason = f"node {node} has processes that outlast SIGKILL, perhaps in a driver or on a disk"
         return Suspect(self._state.now, Failure("node", reason, node))
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from psboot.coordinator.backoff import backoff_seconds
-from psboot.plan.tasks import Task
+from psboot.plan.trial_slots import TrialSlot
 
 _MOST_WAIT_SECONDS = 10
 # Trials can be flaky, so a place that shows no symptom gets another chance after this many
@@ -53,20 +53,37 @@ class Place(Struct, eq=False):
 class SlotHealth:
     """The record of every place of a sweep."""
 
-    def __init__(self, slots: Sequence[Task]) -> None:
+    def __init__(self, slots: Sequence[TrialSlot]) -> None:
         self.successes = 0
-        self._places = {(slot.node, slot.gpus): Place(slot.node, slot.gpus) for slot in slots}
+        self._places: dict[tuple[str, tuple[str, ...]], Place] = {}
         self._failed_at: dict[int, set[Place]] = {}
-        self._slot_count = len(slots)
-        self._starts = 0
+        self._slot_count = self._starts = 0
         # The count of starts at which each running trial began, oldest first.
         self._running: dict[int, int] = {}
+        self.add(slots)
+
+    def add(self, slots: Sequence[TrialSlot]) -> None:
+        self._slot_count += len(slots)
+        for slot in slots:
+            self._places.setdefault((slot.node, slot.gpus), Place(slot.node, slot.gpus))
+
+    def keep_only(self, slots: Sequence[TrialSlot]) -> None:
+        """Forget the places that are gone. If all that remain are set aside, they get work again."""
+        kept = {(slot.node, slot.gpus) for slot in slots}
+        self._places = {key: place for key, place in self._places.items() if key in kept}
+        self._slot_count = len(slots)
+        if all(place.is_aside for place in self._places.values()):
+            for place in self._places.values():
+                place.is_aside, place.returns_at_successes = False, None
+
+    def stopped(self, trial: int) -> None:
+        self._running.pop(trial, None)
 
     @property
     def places(self) -> list[Place]:
         return list(self._places.values())
 
-    def place_of(self, slot: Task) -> Place:
+    def place_of(self, slot: TrialSlot) -> Place:
         return self._places[slot.node, slot.gpus]
 
     def takes_work(self, place: Place, now: float) -> bool:

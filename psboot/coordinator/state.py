@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from psboot.coordinator.blame import Suspect
-from psboot.coordinator.membership import Membership
-from psboot.protocol.events import Event, Outcome
-from psboot.protocol.messages import Message, Order
+from psboot.coordinator.membership import Membership, Standing
+from psboot.protocol.events import Event, Failure, Outcome
+from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
 
 # How long past the grace a node may take to get rid of its tasks.
@@ -21,9 +21,13 @@ class SharedState:
 
     def __init__(self, settings: Settings, names: Sequence[str], now: float) -> None:
         self.settings = settings
-        self.nodes = Membership(names)
+        self.nodes = Membership(settings, names)
         self.now = now
         self.grace = settings.grace
+        # A stop from outside has begun.
+        self.is_interrupted = self.is_deadline = False
+        # What the next attempt resumes from, as the first node has found it.
+        self.checkpoint = ""
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}
@@ -37,6 +41,29 @@ class SharedState:
 
     def record(self, event: Event) -> None:
         self.events.append(event)
+
+    def goes_on_without(self, failure: Failure) -> bool:
+        """Take a failed node out of the run, if the run can do without it."""
+        node, nodes = failure.node or "", self.nodes
+        is_lost = nodes.standing(node) is Standing.LOST
+        if is_lost and node == nodes.names[0]:
+            return False
+        if nodes.has_a_place(node):
+            left = None if self.is_interrupted else nodes.take_out(node, failure)
+            if left is None:
+                return False
+            self.record(left)
+        if is_lost:  # Should it come back, its tasks must not work on beside their successors.
+            self.send(node, Finish())
+        return True
+
+    def gives_up_stuck(self, failure: Failure) -> bool:
+        """Count a node whose processes will not die as lost, if the run can do without it."""
+        if failure.node == self.nodes.names[0] or not self.goes_on_without(failure):
+            return False
+        self.nodes.lose(failure.node or "")
+        self.send(failure.node or "", Finish())
+        return True
 
     def compare_clocks(self, node: str, sent: float) -> None:
         """Learn a node's clock: the quickest message so far had the least delay."""
@@ -72,5 +99,11 @@ class Policy(Protocol):
         """Move all deadlines: the coordinator itself stood still for so long."""
 
     def interrupt(self, cause: str) -> None: ...
+    def restart(self) -> None:
+        """Start the tasks again at the user's wish."""
+
+    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
+        """Go on without a node that the membership has taken out."""
+
     def fail(self, suspect: Suspect) -> None:
         """End for a reason that no restart can mend."""

@@ -1,33 +1,26 @@
 """Runs a grid of trials: each free slot takes the next one at once."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
-
-from msgspec import Struct
 
 from psboot.coordinator import blame
 from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
 from psboot.coordinator.blame import Suspect
 from psboot.coordinator.shutdown import Shutdown
 from psboot.coordinator.slot_health import Place, SlotHealth
+from psboot.coordinator.slot_pool import SlotPool
 from psboot.coordinator.state import SharedState
 from psboot.coordinator.trial_queue import TrialQueue
-from psboot.plan.layout import place_tasks
+from psboot.coordinator.trial_run import TrialRun
 from psboot.plan.sweep import Trial, trials_of
-from psboot.plan.tasks import Cluster, Task
+from psboot.plan.trial_slots import TrialSlot
 from psboot.protocol import events, messages
 from psboot.runs.hints import blames_the_node, error_line
 from psboot.runs.view import RunView
-from psboot.spec.grid import grid_size
 
-
-class _Running(Struct):
-    trial: Trial
-    task: Task
-    attempt: int
-    began: float
-    last_active: float
-    hung: bool = False
+# A trial that failed this shortly before its node was last heard of died with the node.
+_DYING_NODE_SECONDS = 2
 
 
 class SweepPolicy:
@@ -40,117 +33,153 @@ class SweepPolicy:
         self._attempt = past.attempt + 1
         done = {number for number, trial in past.trials.items() if trial.state == "succeeded"}
         grid = trials_of(state.settings, past.trial_numbers)
-        waiting = [trial for trial in grid if trial.number not in done]
+        self._trials = {trial.number: trial for trial in grid if trial.number not in done}
         self._starts = Counter({number: trial.attempt + 1 for number, trial in past.trials.items()})
         self._restarts: Counter[int] = Counter()
-        self._unfinished = {trial.number for trial in waiting}
-        # Slot 0 of every node comes first, so that a short grid spreads out.
-        slots = place_tasks(state.settings, state.nodes.usable_reports())
-        self._free = deque(sorted(slots, key=lambda slot: (slot.slot, slot.node_rank)))
-        self._health = SlotHealth(slots)
-        self._queue = TrialQueue(waiting, self._health)
-        self._running: dict[str, _Running] = {}
+        self._unfinished = set(self._trials)
+        self._pool = SlotPool(state)
+        self._queue = TrialQueue(self._trials.values(), self._pool.health)
+        self._running: dict[str, TrialRun] = {}
         self._failures: dict[int, events.Failure] = {}
+        # For each node, when its latest trials failed for good.
+        self._last_failures: dict[str, deque[tuple[float, int]]] = {}
         self._fatal: list[Suspect] = []
-        self._interrupted = False
+        self._is_restart_asked = False
+        self._holds_until = math.inf
         self._shutdown = Shutdown(state, self._attempt)
 
     def start(self) -> None:
-        skipped = grid_size(self._settings.sweep) - len(self._unfinished)
+        skipped = self._settings.trial_count - len(self._unfinished)
         self._state.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
-        self._state.broadcast(Cluster({}, self._settings.num_nodes))
         self._advance()
 
     def receive(self, node: str, message: messages.Message) -> None:
+        run = self._run_of(getattr(message, "task", ""))
+        if run and getattr(message, "attempt", None) != run.attempt:
+            return
         match message:
             case messages.Heartbeat():
-                for name in message.active:
-                    if name in self._running:
-                        self._running[name].last_active = self._state.now
+                for active in filter(None, map(self._run_of, message.active)):
+                    active.last_active = self._state.now
+                for busy in filter(None, map(self._run_of, message.busy)):
+                    if busy.lingerers:
+                        busy.lingerers.heard(message)
                 return
-            case events.Progress():
-                return
-            case events.TaskStarted():
+            case events.TaskStarted() if run and message.task == run.name:
                 self._state.record(message)
-            case messages.TaskExited() if running := self._running.get(message.task):
-                if running.attempt == message.attempt:
-                    self._exited(running, message)
+            case messages.Located() if run:
+                run.start(message.checkpoint)
+            case messages.TaskExited() if run and message.task in run.alive:
+                run.exited(message)
+                self._settle(run)
             case messages.Cleared():
                 self._shutdown.cleared(node, message)
+            case _:
+                return
         self._advance()
 
     def tick(self) -> None:
-        state = self._state
         if stuck := self._shutdown.tick():
             self.fail(stuck)
-        for name, running in self._running.items():
-            node = running.task.node
-            if (
-                not running.hung
-                and state.is_hung(running.last_active)
-                and not state.is_overdue(node)
-            ):
-                running.hung = True
-                state.send(node, messages.Dump(name))
+        for run in self._running.values():
+            run.tick()
         self._advance()
 
     def extend_deadlines(self, seconds: float) -> None:
         self._shutdown.deadline += seconds
-        for running in self._running.values():
-            running.last_active += seconds
+        self._holds_until += seconds
+        for run in self._running.values():
+            run.last_active += seconds
 
     def interrupt(self, cause: str) -> None:
-        self._interrupted = True
         if cause == "kill":
             self._shutdown.clear()
         self._shutdown.begin()
+        self._stop_trials()
+
+    def restart(self) -> None:
+        if not self._shutdown.begun:
+            self._state.record(events.RestartAsked())
+            self._is_restart_asked, self._holds_until = True, math.inf
+            self._stop_trials()
+
+    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:  # noqa: ARG002
+        node = suspect.failure.node or ""
+        for when, number in self._last_failures.pop(node, ()):
+            if when > suspect.time - _DYING_NODE_SECONDS and number in self._failures:
+                del self._failures[number]
+                self._unfinished.add(number)
+                self._queue.withdraw_doubt(self._trials[number])
+                self._queue.restart(self._trials[number], self._state.now)
+        self._forget(node, was_silent=suspect.time < self._state.now - self._settings.node_timeout)
+        self._pool.take_in_new_nodes()
         self._advance()
 
     def fail(self, suspect: Suspect) -> None:
-        if not self._interrupted:
+        if not self._state.is_interrupted:
             self._fatal.append(suspect)
-        heard = self._state.nodes.heard
-        self._running = {n: r for n, r in self._running.items() if r.task.node in heard}
         self._shutdown.begin()
-        self._shutdown.forget_lost_nodes()
+        if suspect.failure.node not in self._state.nodes.heard:
+            self._forget(suspect.failure.node or "")
+        self._stop_trials()
+
+    def _run_of(self, task: str) -> TrialRun | None:
+        return self._running.get(task.partition(".")[0])
+
+    def _stop_trials(self) -> None:
+        for run in list(self._running.values()):
+            run.stop()
+            self._settle(run)
         self._advance()
 
-    def _exited(self, running: _Running, exited: messages.TaskExited) -> None:
-        trial, task, code = running.trial, running.task, exited.exit_code
-        del self._running[task.name]
-        place = self._health.place_of(task)
-        if exited.asked and not running.hung:
-            self._state.record(events.TaskEnded(task.name, "stopped", code))
-        elif code == 0 and not exited.asked:
-            self._state.record(events.TaskEnded(task.name, "succeeded", code))
-            self._unfinished.discard(trial.number)
-            self._queue.acquit(place)
-            for bad in self._health.succeeded(place, trial.number, self._state.now):
-                self._say_aside(bad, f"trials that fail there succeed elsewhere ({bad.last_error})")
-        else:
-            self._failed(running, exited, place)
-        if exited.lost_gpus and self._health.set_aside(place, for_good=True):
-            self._say_aside(place, "the GPU is lost")
-        if not exited.left_processes:
-            self._free.append(task)
-        else:
-            why = f"processes of {task.name} outlast SIGKILL"
-            if self._health.set_aside(place, for_good=True):
-                self._say_aside(place, why)
-            elif not place.is_aside:
-                self.fail(
-                    Suspect(self._state.now, blame.node_failure(task.node, f"is stuck: {why}"))
-                )
+    def _forget(self, node: str, *, was_silent: bool = False) -> None:
+        for run in [run for run in self._running.values() if node in run.slot.nodes]:
+            run.lose(node)
+            # A node that is only cut off gives its trials their grace, to save into their folders.
+            self._settle(run, wait=self._settings.grace * was_silent)
+        self._shutdown.forget_lost_nodes()
 
-    def _failed(self, running: _Running, exited: messages.TaskExited, place: Place) -> None:
-        trial, task, now = running.trial, running.task, self._state.now
-        explain = blame.hang_failure if running.hung else blame.task_failure
-        failure = explain(self._settings, task, exited)
-        self._state.record(events.TaskEnded(task.name, "failed", exited.exit_code, failure))
-        was_quick = now - running.began < QUICK_SECONDS
-        symptom = bool(exited.lost_gpus) or blames_the_node(exited.last_lines)
-        self._health.failed(place, trial.number, now, error_line(failure), symptom=symptom)
-        if self._restarts[trial.number] < self._settings.max_restarts:
+    def _settle(self, run: TrialRun, wait: float = 0) -> None:
+        """Draw the conclusions, if a trial is over."""
+        if run.alive:
+            return
+        del self._running[run.name]
+        state, health, failure = self._state, self._pool.health, run.failure()
+        place = health.place_of(run.slot)
+        state.record(run.ending(failure))
+        if run.succeeded:
+            self._unfinished.discard(run.trial.number)
+            self._queue.acquit(place)
+            for bad in health.succeeded(place, run.trial.number, state.now):
+                self._say_aside(bad, f"trials that fail there succeed elsewhere ({bad.last_error})")
+        elif failure:
+            self._failed(run, failure, place)
+        else:
+            health.stopped(run.trial.number)
+            self._queue.restart(run.trial, state.now + wait)
+        for task, faults in run.faults():
+            self._pool.mark_sick(task.node, faults)
+        if not any(exited.left_processes for exited in run.exits):
+            self._pool.give_back(run.slot)
+            return
+        self._pool.discard(run.slot)
+        why = f"processes of {run.name} outlast SIGKILL"
+        if health.set_aside(place, for_good=True):
+            self._say_aside(place, why)
+        elif not place.is_aside:
+            self._fatal.append(
+                Suspect(state.now, blame.node_failure(run.slot.node, f"is stuck: {why}"))
+            )
+            self._shutdown.begin()
+
+    def _failed(self, run: TrialRun, failure: events.Failure, place: Place) -> None:
+        trial, now = run.trial, self._state.now
+        was_quick = now - run.began < QUICK_SECONDS
+        symptom = bool(run.faults()) or blames_the_node(failure.last_lines)
+        self._pool.health.failed(place, trial.number, now, error_line(failure), symptom=symptom)
+        if run.faults():  # The card is used no more, so this cannot repeat.
+            self._queue.restart(trial, now)
+        elif self._restarts[trial.number] < self._settings.max_restarts:
             self._restarts[trial.number] += 1
             wait = backoff_seconds(self._restarts[trial.number]) if was_quick else 0
             self._queue.restart(trial, now + wait)
@@ -158,47 +187,80 @@ class SweepPolicy:
             self._failures[trial.number] = failure
             self._unfinished.discard(trial.number)
             self._queue.doubt(trial, place, was_quick=was_quick, has_symptom=symptom)
+            for node in run.slot.nodes:
+                self._last_failures.setdefault(node, deque(maxlen=1024)).append((now, trial.number))
 
     def _say_aside(self, place: Place, why: str) -> None:
-        node = [each for each in self._health.places if each.node == place.node]
+        state = self._state
+        node = [each for each in self._pool.health.places if each.node == place.node]
         is_whole = len(node) > 1 and all(each.is_aside for each in node)
-        if all(each.is_aside and each.returns_at_successes is None for each in node):
-            self._state.nodes.set_aside(place.node)
         name = f"node {place.node}" if is_whole else place.name
-        self._state.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
+        state.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
+        is_for_good = all(each.is_aside and each.returns_at_successes is None for each in node)
+        if is_for_good and state.nodes.spares:
+            state.goes_on_without(blame.node_failure(place.node, f"is unhealthy: {why}"))
+            self._pool.take_in_new_nodes()
 
     def _advance(self) -> None:
-        now, health = self._state.now, self._health
-        if not self._shutdown.begun:
+        state, pool = self._state, self._pool
+        if self._is_restart_asked and not self._running and not self._shutdown.begun:
+            self._begin_anew()
+        if not (self._shutdown.begun or self._is_restart_asked or self._holds_until < math.inf):
+            now, health = state.now, pool.health
             self._fill(lambda at: self._queue.take(at, now) if health.takes_work(at, now) else None)
-        if not (self._shutdown.begun or self._running or self._queue.has_work):
-            self._free = deque(sorted(self._free, key=lambda s: len(health.place_of(s).strikes)))
-            self._fill(lambda at: None if at.is_aside else self._queue.take_as_last_resort(at))
-        if not self._running and (self._shutdown.begun or not self._queue.has_work):
+            if not (self._running or self._queue.has_work):
+                pool.free = deque(sorted(pool.free, key=lambda s: len(health.place_of(s).strikes)))
+                self._fill(lambda at: None if at.is_aside else self._queue.take_as_last_resort(at))
+        if not self._running and (self._shutdown.begun or self._is_at_its_end()):
             self._shutdown.clear()
         if self._shutdown.complete and not self.outcome:
             self.outcome = self._conclude()
 
+    def _is_at_its_end(self) -> bool:
+        state = self._state
+        if self._queue.has_work and self._holds_until == math.inf:
+            if self._pool.slots:
+                return False
+            node = self._pool.last_sick_node or state.nodes.names[0]
+            failure = blame.node_failure(
+                node, "is unhealthy, and too few sound GPUs remain for a trial"
+            )
+            self._fatal.append(Suspect(state.now, failure))
+            return True
+        if self._failures and self._settings.hold and self._holds_until == math.inf:
+            self._holds_until = state.now + self._settings.hold
+            state.record(events.Holding(next(iter(self._failures.values())), self._settings.hold))
+        return self._holds_until == math.inf or state.now >= self._holds_until
+
+    def _begin_anew(self) -> None:
+        """Run all that has not succeeded, with the code as it is now and a clean record."""
+        self._is_restart_asked = False
+        self._unfinished |= self._failures.keys()
+        self._failures.clear()
+        self._pool.health = SlotHealth(self._pool.slots)
+        self._queue = TrialQueue(
+            map(self._trials.__getitem__, sorted(self._unfinished)), self._pool.health
+        )
+        self._state.broadcast(messages.Check(self._attempt, reloads=True))
+        skipped = self._settings.trial_count - len(self._unfinished)
+        self._state.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
+
     def _fill(self, choose: Callable[[Place], Trial | None]) -> None:
-        for _ in range(len(self._free)):
-            slot = self._free.popleft()
-            if not self._state.nodes.is_usable(slot.node):
-                continue
-            if trial := choose(self._health.place_of(slot)):
+        free = self._pool.free
+        for _ in range(len(free)):
+            slot = free.popleft()
+            if trial := choose(self._pool.health.place_of(slot)):
                 self._assign(trial, slot)
             else:
-                self._free.append(slot)
+                free.append(slot)
 
-    def _assign(self, trial: Trial, slot: Task) -> None:
-        task = trial.at(slot)
-        attempt = self._starts[trial.number]
+    def _assign(self, trial: Trial, slot: TrialSlot) -> None:
+        run = TrialRun(self._state, trial, slot, self._starts[trial.number])
         self._starts[trial.number] += 1
-        self._running[task.name] = _Running(trial, task, attempt, self._state.now, self._state.now)
-        self._health.started(trial.number)
+        self._running[run.name] = run
+        self._pool.health.started(trial.number)
         self._unfinished.add(trial.number)
         self._failures.pop(trial.number, None)
-        self._state.record(events.TrialAssigned(trial.key, task, attempt))
-        self._state.send(task.node, messages.Start(attempt, (task,)))
 
     def _conclude(self) -> events.Outcome:
         if self._unfinished and self._fatal:

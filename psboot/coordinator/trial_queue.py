@@ -37,6 +37,12 @@ class TrialQueue:
     def restart(self, trial: Trial, when: float) -> None:
         self._restarts.append((when, trial))
 
+    def withdraw_doubt(self, trial: Trial) -> None:
+        for place, doubts in list(self._doubts.items()):
+            self._doubts[place] = deque(each for each in doubts if each.trial is not trial)
+            if not self._doubts[place]:
+                del self._doubts[place]
+
     def doubt(self, trial: Trial, place: Place, *, was_quick: bool, has_symptom: bool) -> None:
         """Keep a failed trial for one more run elsewhere, should its place come under suspicion."""
         if trial.number not in self._repeated and trial.number in place.strikes:

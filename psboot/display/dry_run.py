@@ -8,7 +8,6 @@ from psboot.display.table import table
 from psboot.launcher.invocation import Invocation
 from psboot.launcher.prepare import PreparedRun
 from psboot.plan.command import task_command
-from psboot.spec.grid import grid_size
 
 _MOST_TASKS = 64
 
@@ -23,7 +22,9 @@ def describe(invocation: Invocation, prepared: PreparedRun) -> list[str]:
     lines += ["", f"Run folder: {settings.run_dir}", ""]
     lines.append(f"Would {request.effect}:")
     lines += [f"  {shlex.join(request.argv)}", *(f"    {s}" for s in request.script.splitlines())]
-    trials = grid_size(settings.sweep)
+    if settings.setup:
+        lines += ["", "Would run on each node, in bash:", *(f"  {line}" for line in settings.setup)]
+    trials = settings.trial_count
     what = f"{counted(trials, 'trial')}, first" if trials else "these tasks"
     lines += ["", f"Would run {what} (the nodes will report their names, GPUs and free ports):"]
     for context in contexts[:_MOST_TASKS]:

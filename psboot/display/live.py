@@ -15,11 +15,13 @@ from psboot.display.console import PlainConsole
 from psboot.protocol import events
 from psboot.runs.phase import phase, staging_progress
 from psboot.runs.progress import progress_of
+from psboot.runs.stragglers import rate_words, straggler_line
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
 _STYLES = {
     "failed": "bold red",
+    "paused": "bold yellow",
     "waiting": "yellow",
     "stopped": "magenta",
     "running": "cyan",
@@ -104,6 +106,8 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
         parts.append(bar)
+    if behind := straggler_line(view):
+        parts.append(_line(behind, "bold yellow"))
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if tasks and view.launch:
         uses = list(view.launch.gpus.values())
@@ -139,12 +143,18 @@ def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
 
 
 def _by_task(tasks: list[TaskView], uses: list[events.GpuUse]) -> list[RenderableType]:
-    table = _table("node", "task", "state", "GPU use", "GPU memory")
-    for view in sorted(tasks, key=lambda view: (view.task.node_rank, view.task.slot)):
+    has_steps = any(view.vitals and view.vitals.step is not None for view in tasks)
+    pace = ("step", "steps/s") if has_steps else ()
+    table = _table("node", "task", "state", *pace, "GPU use", "GPU memory")
+    for view in sorted(
+        tasks, key=lambda view: (view.task.node_rank, view.task.node, view.task.slot)
+    ):
         task = view.task
         own = [use for use in uses if use.node == task.node and use.gpu in task.gpus]
         state = Text(view.state, _STYLES[view.state])
-        table.add_row(_line(task.node), task.name, state, *_gpu_cells(own))
+        step = view.vitals.step if view.vitals else None
+        cells = ("" if step is None else f"{step:,}", rate_words(view)) if has_steps else ()
+        table.add_row(_line(task.node), task.name, state, *cells, *_gpu_cells(own))
     return [table]
 
 

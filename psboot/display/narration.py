@@ -1,21 +1,44 @@
 """The line that each event is worth, if any."""
 
+import shlex
+
 from psboot.base.text import counted, listed, size
 from psboot.protocol import events
+from psboot.runs.hints import error_line
 from psboot.runs.phase import STOP_WORDS, phase
 from psboot.runs.progress import progress_of
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 
-def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:
+def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: PLR0911 - one for each event
     """Return what must stay on the screen, even under a live view."""
     match event:
         case events.Note():
             return event.text
+        case events.Restarting() if not event.failure.role and event.failure.kind != "hang":
+            return "restarting all tasks on the nodes that remain"
         case events.Restarting():
             wait = f" in {event.wait:g} s, since they keep failing" if event.wait else ""
             return f"{event.failure.reason}; restarting all tasks{wait}"
+        case events.RestartingAlone():
+            count = f"{event.task.restarts} of {settings.max_worker_restarts}"
+            return f"{error_line(event.failure)}; restarting it alone ({count})"
+        case events.NodeLeft():
+            then = (
+                f"the spare {event.spare} takes over"
+                if event.spare
+                else f"going on with {counted(event.remaining, 'node')}"
+            )
+            return f"{event.failure.reason}; {'it was a spare' if event.was_spare else then}"
+        case events.Holding():
+            wish = f"mend it and run `psboot restart {shlex.quote(settings.run_name)}`"
+            return f"{error_line(event.failure)}; keeping the nodes for {event.seconds:g} s: {wish}"
+        case events.TaskPaused() if event.is_paused:
+            words = shlex.join(["psboot", "attach", settings.run_name, "--task", event.task])
+            return f"{event.task} waits in breakpoint(); to get its prompt, run: {words}"
+        case events.RestartAsked():
+            return "restarting all tasks, as asked"
         case events.Requeued():
             return f"back in the queue: {event.reason}"
         case events.Interrupted():
@@ -34,10 +57,10 @@ def narrate(settings: Settings, view: RunView, event: events.Event) -> str | Non
             job = f"job {event.job_id} is on" if event.job_id else "waiting for"
             return f"{job} {listed(event.nodes)}"
         case events.NodeJoined() if (
-            view.launch and len(view.launch.gpu_counts) == settings.num_nodes
+            view.launch and len(view.launch.gpu_counts) == settings.all_nodes
         ):
             gpus = counted(sum(view.launch.gpu_counts.values()), "GPU")
-            return f"{counted(settings.num_nodes, 'node')} joined, with {gpus}"
+            return f"{counted(settings.all_nodes, 'node')} joined, with {gpus}"
         case events.Staging() if view.launch and event.node == view.launch.event.nodes[0]:
             if event.finished or event.done < event.total:
                 return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, printable
 from psboot.display.summary import explain, how_to_go_on
+from psboot.display.tasks import task_rows
 from psboot.display.trials import trial_rows
+from psboot.runs.bill import seconds_of, suggestions
 from psboot.runs.hints import error_line
 from psboot.runs.record import RunRecord
+from psboot.runs.stragglers import straggler_line
 from psboot.runs.usage import IDLE_BELOW_PERCENT, Usage
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
@@ -46,6 +49,7 @@ def report_page(run: RunRecord, *, can_plot: bool) -> str:
         _figures(run, usage),
         *_failures(run),
         *(_plots(run, usage) if can_plot else [f"<p>{NO_PLOTS}</p>"]),
+        *_tasks(run),
         *_sweep(run),
         *_origin(run),
         "</html>\n",
@@ -78,9 +82,10 @@ def _figures(run: RunRecord, usage: Usage) -> str:
     figures = {
         "Submitted": time.strftime("%F %R %Z", time.localtime(view.submitted_at)),
         "Job": view.job.job_id if view.job else "none",
-        "Nodes": run.settings.num_nodes,
+        "Nodes": run.settings.all_nodes,
         "Attempts": view.attempt + 1,
         "On the nodes": duration(sum(each.last_seen - each.started for each in view.launches)),
+        **{name.title(): duration(spent) for name, spent in seconds_of(run.settings, view).items()},
         "GPU-hours held": _hours(usage.held_hours),
         f"GPU-hours idle (under {IDLE_BELOW_PERCENT}%)": _hours(usage.idle_hours),
     }
@@ -100,6 +105,8 @@ def _failures(run: RunRecord) -> Iterator[str]:
         yield _block("Root cause", [view.failure.reason, *explain(view.failure)[1:]])
     if advice := how_to_go_on(run.settings, view):
         yield f"<p>{_text(advice)}</p>"
+    if advice_lines := suggestions(run.settings, view):
+        yield _block("Suggestions", advice_lines)
     if view.earlier_failures:
         yield _block("Recovered from", [error_line(each) for each in view.earlier_failures[-100:]])
     if view.notes:
@@ -119,6 +126,15 @@ def _plots(run: RunRecord, usage: Usage) -> Iterator[str]:
         yield picture("GPU use", plots.utilization(usage))
     if any(card.peak_memory for card in usage.cards):
         yield picture("GPU memory", plots.memory(usage))
+
+
+def _tasks(run: RunRecord) -> Iterator[str]:
+    view = run.view
+    if view.tasks and not view.trials:
+        yield "<h2>Tasks</h2>"
+        if behind := straggler_line(view):
+            yield f"<p><strong>{_text(behind)}</strong></p>"
+        yield _table(task_rows(run.settings, list(view.tasks.values())[:_MOST_TRIALS]))
 
 
 def _sweep(run: RunRecord) -> Iterator[str]:

@@ -7,7 +7,9 @@ from psboot.base.text import counted, duration, listed, printable, size
 from psboot.display.table import table
 from psboot.display.trials import trial_rows
 from psboot.protocol.events import Failure, GpuUse
+from psboot.runs.bill import suggestions, time_line
 from psboot.runs.hints import error_line
+from psboot.runs.stragglers import straggler_line
 from psboot.runs.usage import IDLE_BELOW_PERCENT
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -27,7 +29,10 @@ def summary(settings: Settings, view: RunView) -> list[str]:
         if trial.failure
     ]
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
-    lines += [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
+    lines += [f"psboot: {behind}"] if (behind := straggler_line(view)) else []
+    lines += recovery_lines(settings, view)
+    lines += [f"psboot: time: {time_line(settings, view)}"] if view.launch else []
+    lines += [f"psboot: suggestion: {line}" for line in suggestions(settings, view)]
     took = duration(view.updated_at - view.submitted_at)
     verb = {"cancelled": "was cancelled", "preempted": "was preempted", "timed_out": "timed out"}
     lines.append(
@@ -41,6 +46,17 @@ def summary(settings: Settings, view: RunView) -> list[str]:
     if view.failure and not is_one_of_many:
         lines += explain(view.failure)
     return [printable(line) for line in lines]
+
+
+def recovery_lines(settings: Settings, view: RunView) -> list[str]:
+    """Return what the run has recovered from, and how to keep the next off its bad nodes."""
+    lines = [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
+    failures = (*view.earlier_failures, view.failure)
+    bad = dict.fromkeys(f.node for f in failures if f and f.node and f.kind == "node")
+    if bad and not settings.is_local:
+        option = f"--slurm_arg=--exclude={','.join(bad)}"
+        lines.append(f"psboot: to keep the next run off {listed(bad)}, add {option}")
+    return lines
 
 
 def explain(failure: Failure) -> list[str]:

@@ -12,7 +12,7 @@ _MOST_PROBLEMS = 5
 
 def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
     """Return a heading and a row for each trial, and what was wrong with their results."""
-    folder, names = RunFolder(settings.run_dir), [axis.name for axis in settings.sweep]
+    folder, names = RunFolder(settings.run_dir), settings.swept_names
     results = [
         trial_result(folder, trial.task.index) if trial.state == "succeeded" else Result({})
         for trial in trials
@@ -20,7 +20,7 @@ def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[lis
     measures = list(dict.fromkeys(name for result in results for name in result.numbers))
     rows = [["trial", "state", *names, *measures]]
     for trial, result in zip(trials, results, strict=True):
-        values = [trial.task.parameters[name] for name in names]
+        values = [trial.task.parameters.get(name, "") for name in names]
         numbers = [_number(result.numbers.get(name)) for name in measures]
         rows.append([str(trial.task.index), trial.state, *values, *numbers])
     problems = [

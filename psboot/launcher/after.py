@@ -33,7 +33,9 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
         )
     # A requeued job keeps its id, so the dependency lasts over requeues.
     theirs = passed_on(settings, "--dependency", "-d")
-    dependency = ",".join(filter(None, (theirs, f"afterok:{view.job.job_id}")))
+    # srun fails once it has lost a node, whatever becomes of the run. Its record decides then.
+    when = "afterany" if run.settings.outlives_nodes and not run.settings.detach else "afterok"
+    dependency = ",".join(filter(None, (theirs, f"{when}:{view.job.job_id}")))
     return replace(
         settings,
         predecessor=Predecessor(run.folder.path, run.settings.submission, not run.settings.detach),

@@ -4,14 +4,17 @@ import importlib.machinery
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.plan.command import staged_name
+from psboot.plan.container import RUNTIMES
 from psboot.plan.placeholders import names_in
 from psboot.plan.python_command import parse_python
+from psboot.spec.settings import Settings
 
 _MAX_NAME_BYTES = 128
 
@@ -45,11 +48,14 @@ def writable_folder(path: str) -> str:
     return existing
 
 
-def command(words: Sequence[str]) -> None:
+def command(words: Sequence[str], settings: Settings) -> None:
     program = words[0]
-    if names_in([program]):
+    # Only the nodes will know what these lead to.
+    if names_in([program]) or settings.setup or settings.container:
         return
-    found = shutil.which(program)
+    found = shutil.which(program, path=dict(settings.env).get("PATH"))
+    if found is None and "PATH" in dict(settings.env):
+        return
     if found is None:
         problem = f"the command {program!r} was not found. Check its spelling and PATH."
         if os.path.isfile(program):
@@ -65,7 +71,12 @@ def command(words: Sequence[str]) -> None:
     if python.kind == "script" and not os.path.exists(python.target):
         raise Refused(f"the script {python.target!r} is not in {os.getcwd()}. Check its path.")
     is_ours = os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable)
-    if python.kind == "-m" and is_ours and not has_module(python.target):
+    if (
+        python.kind == "-m"
+        and is_ours
+        and "PYTHONPATH" not in dict(settings.env)
+        and not has_module(python.target)
+    ):
         raise Refused(f"there is no module {python.target!r} for {found}. Install it.")
 
 
@@ -85,6 +96,41 @@ def tensorflow_is_installed() -> None:
             "the reference trainer needs TensorFlow. Install psboot with the [tensorflow] extra "
             "(or `pip install tensorflow`), or give your own command after `--`."
         )
+
+
+def container(settings: Settings) -> str:
+    """Return the image's full path."""
+    image = settings.container
+    if not image:
+        return ""
+    if "://" in image:
+        raise Refused(
+            f"every task would fetch {image}. Run `apptainer pull image.sif {image}` once, and name that file."
+        )
+    if not os.path.exists(absolute(image)):
+        raise Refused(f"--container: there is no image {absolute(image)}. Check its path.")
+    if not settings.setup and not any(map(shutil.which, RUNTIMES)):
+        raise Refused(
+            "--container needs apptainer or singularity, and neither is on PATH. If the nodes "
+            "get it from a module, add --setup 'module load apptainer'."
+        )
+    return absolute(image)
+
+
+def container_mounts(settings: Settings) -> tuple[str, ...]:
+    """Return them with full sources. One that only the nodes have cannot be checked here."""
+    parts = (mount.partition(":") for mount in settings.container_mount)
+    return tuple(absolute(source) + colon + rest for source, colon, rest in parts if source)
+
+
+def setup(lines: Sequence[str]) -> None:
+    for line in lines:
+        done = subprocess.run(
+            ["bash", "-O", "extglob", "-nc", line], capture_output=True, check=False
+        )
+        if done.returncode:
+            problem = os.fsdecode(done.stderr).strip().splitlines()[0].rpartition(": line ")[2]
+            raise Refused(f"--setup {line!r} is not a whole command for bash: line {problem}.")
 
 
 def stage(paths: Sequence[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from psboot.base.errors import Refused, suggestion
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.python_command import parse_python
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
-from psboot.spec.flag_files import Word, with_defaults
+from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.flag_names import spellings
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
@@ -40,8 +40,8 @@ def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Load
     """Find the trainer's flags first: they decide which words are values."""
     modules: Sequence[str] = () if command else reference.FLAG_MODULES
     for word, following in zip(words, [*words[1:], Word("")], strict=False):
-        flag, equals, value = word.text.partition("=")
-        if flag in ("--flag_modules", "-flag_modules"):
+        _, equals, value = word.text.partition("=")
+        if flag_name(word.text) == "flag_modules":
             listed = (value if equals else following.text).split(",")
             modules = [name.strip() for name in listed if name.strip()]
     folders = [] if command else [reference.root()]
@@ -59,7 +59,7 @@ def read_invocation(
         raise Refused("nothing follows `--`. Put the trainer's command there, or leave it out.")
     words = with_defaults(before)
     for word in words:
-        if word.text.partition("=")[0] in ("--train_dir", "-train_dir"):
+        if flag_name(word.text) == "train_dir":
             raise word.error(
                 "--train_dir is set by psboot, to BASE_FOLDER/RUN_NAME/train. "
                 "Use --base_folder and --run_name."

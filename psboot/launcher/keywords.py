@@ -6,15 +6,18 @@ import enum
 import functools
 import io
 import os
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from psboot.base.errors import Refused
 from psboot.launcher.invocation import Invocation, load_trainer_flags, read_invocation
 from psboot.spec.flag_files import with_defaults
-from psboot.spec.flag_names import spellings
+from psboot.spec.flag_names import PREFIX, spellings
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
 from psboot.trainer_flags.apart import FlagsApart
+
+_ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Settings).items() if o.kind.collect)}
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def read_keywords(
     with contextlib.ExitStack() as stack:
         load = functools.cache(functools.partial(FlagsApart, stack))
         # Which flags repeat is known only once the trainer's are.
-        first_pass = with_defaults([*_flags_for(keywords, {"flagfile", "sweep"}), *flags])
+        first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
         theirs = load_trainer_flags(first_pass, words[1:], load).by_name
         ours = spellings(options_of(Settings), theirs)
         repeating = {"flagfile", *(name for name, flag in theirs.items() if flag.repeats)}
@@ -55,9 +58,17 @@ def _words(name: str, value: object, repeating: Collection[str]) -> Iterator[str
     if isinstance(value, Mapping):
         if name not in repeating:
             raise Refused(f"{name} cannot be a mapping.")
-        value = [f"{key}={_text(each, csv.QUOTE_NONNUMERIC)}" for key, each in value.items()]
+        value = [f"{key}={_entry(name, each)}" for key, each in value.items()]
+    elif name.removeprefix(PREFIX) == "ps_command" and name not in repeating:
+        value = _entry("sidecar", value)
     for each in value if name in repeating and _is_several(value) else [value]:  # type: ignore[attr-defined]
         yield f"--{name}={_text(each)}"
+
+
+def _entry(name: str, value: object) -> str:
+    if name.removeprefix(PREFIX) == "sidecar" and _is_several(value):
+        return shlex.join(map(_text, value))  # type: ignore[call-overload]
+    return _text(value, csv.QUOTE_NONNUMERIC)
 
 
 def _is_several(value: object) -> bool:

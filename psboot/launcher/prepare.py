@@ -12,12 +12,16 @@ from psboot.backends.backend import Backend, Target
 from psboot.launcher.after import waiting_for_predecessor
 from psboot.launcher.continuing import check_can_continue
 from psboot.launcher.invocation import Invocation
+from psboot.launcher.nested_launchers import check_nested_launcher
+from psboot.launcher.script import read_script
 from psboot.launcher.settings import settings_from
 from psboot.plan.command import task_command
 from psboot.plan.frameworks import framework_of
-from psboot.plan.layout import cluster_of, expected_reports, node_slots, place_tasks, ranked_gpus
+from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
+from psboot.plan.roles import role_named
 from psboot.plan.sweep import trials_of
-from psboot.plan.tasks import Context
+from psboot.plan.tasks import Context, Task
+from psboot.plan.trial_slots import TrialSlot, grouped, seats_of, too_few_seats
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
@@ -50,13 +54,22 @@ def prepare(invocation: Invocation) -> PreparedRun:
     with ThreadPoolExecutor() as pool:
         key = pool.submit(credentials.generate)
         submitted = pool.submit(describe_submission, settings, invocation.arguments)
+        script = pool.submit(read_script, invocation.command) if invocation.command else None
         check_can_continue(settings)
         backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
         snapshot = Snapshot(RunFolder(settings.run_dir)) if settings.snapshot else None
         if snapshot:
             target = replace(target, settings=snapshot.applied_to(target.settings))
-        settings, contexts = target.settings, _expected_contexts(target)
-        task_command(settings, contexts[-1], os.environ)  # Placeholders and sizes are checked here.
+        settings = replace(target.settings, **(script.result() if script else {}))
+        contexts = _expected_contexts(target)
+        check_nested_launcher(
+            settings, invocation.arguments, list(contexts[-1].cluster.nodes.values())
+        )
+        # Placeholders and sizes are checked here, once for each command.
+        for context in {
+            c.task.name if role_named(c.task.role).lasts else c.task.role: c for c in contexts
+        }.values():
+            task_command(settings, context, os.environ)
         request = backend.request(target, role_command(settings, "node"))
     environ = snapshot.environment(os.environ) if snapshot else os.environ
     return PreparedRun(
@@ -74,15 +87,32 @@ def prepare(invocation: Invocation) -> PreparedRun:
 
 def _expected_contexts(target: Target) -> list[Context]:
     settings = target.settings
-    slots = place_tasks(settings, expected_reports(settings, target.gpus))
-    trials = [trial.at(slot) for slot, trial in zip(slots, trials_of(settings, {}), strict=False)]
-    cluster = cluster_of(settings, [] if trials else slots)
-    workers = [ranked_gpus(node_slots(settings, rank, own)) for rank, own in enumerate(target.gpus)]
+    placed = place_tasks(settings, expected_reports(settings, target.gpus))
+    worlds = [placed]
+    if settings.trial_count:
+        lasting = [task for task in placed if role_named(task.role).lasts]
+        seats = seats_of(settings, [task for task in placed if task not in lasting])
+        slots, _ = grouped(settings, seats)
+        if not slots and (
+            settings.is_local
+            or not (settings.takes_all_gpus or settings.has_unlisted_gpus or settings.gres is None)
+        ):
+            raise too_few_seats(settings, seats)
+        # The nodes may turn out to have more GPUs than were asked for.
+        slots = slots or [TrialSlot(tuple(seats[:1]) * settings.workers_per_trial)]
+        trials = zip(slots, trials_of(settings, {}), strict=False)
+        worlds = [lasting, *(slot.tasks(settings, trial) for slot, trial in trials)]
     stage_dir = os.path.join(settings.stage_dir or "TEMP", "STAGE") if settings.stage else ""
-    return [
-        Context(task, cluster, 0, workers[task.node_rank], stage_dir, "TEMP")
-        for task in trials or slots
-    ]
+    contexts = []
+    for tasks in worlds:
+        cluster, by_node = cluster_of(tasks), dict[str, list[Task]]()
+        for task in tasks:
+            by_node.setdefault(task.node, []).append(task)
+        beside = {node: gpus_by_local_rank(own, node) for node, own in by_node.items()}
+        contexts += [
+            Context(task, cluster, 0, beside[task.node], stage_dir, "TEMP") for task in tasks
+        ]
+    return contexts
 
 
 def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
@@ -92,3 +122,7 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
     for name in ("max_requeues", "warn_before"):
         if invocation.own.on_command_line(name) and not settings.detach:
             yield f"--{name} has no effect without --detach"
+    if settings.container and settings.preload:
+        yield "--preload cannot reach into a container; going on without it"
+    if settings.outlives_nodes and settings.in_allocation:
+        yield "unless this job was submitted with --no-kill, Slurm ends it when a node goes DOWN"

@@ -28,7 +28,9 @@ def requeue(
                 job.cancel()
             return False
         reason = "it was preempted" if ended.state == "preempted" else "Slurm requeued it"
-        supervisor.record(events.Requeued(reason, counted=False, failure=failure))
+        if is_timed_out := ended.state == "timed_out":
+            reason = "it reached its time limit, and the trainer asked for a requeue"
+        supervisor.record(events.Requeued(reason, counted=is_timed_out, failure=failure))
         return True
 
     # A job that is no longer running was cancelled meanwhile, and a requeue would revive it.
@@ -49,12 +51,12 @@ def requeue(
     except SlurmError as error:
         supervisor.record(events.Note(f"Slurm refused the requeue: {error}"))
         return False
-    if (
-        failure
-        and failure.node
-        and not (info and job.avoid(failure.node, info, settings.num_nodes))
-    ):
-        supervisor.record(events.Note(f"the job cannot avoid {failure.node}: too few other nodes"))
+    left = view.launch.left if view.launch else []
+    bad = [*left, *([failure.node] if failure and failure.node else [])]
+    # Where it cannot keep off all, the one that ended the run matters most.
+    tries = dict.fromkeys((tuple(bad), tuple(bad[-1:])))
+    if bad and not (info and any(job.avoid(own, info, settings.worker_nodes) for own in tries)):
+        supervisor.record(events.Note(f"the job cannot avoid {bad[-1]}: too few other nodes"))
     return True
 
 

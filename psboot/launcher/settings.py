@@ -10,15 +10,17 @@ from psboot.backends.registry import BACKEND_CHOICES
 from psboot.base.errors import Refused, suggestion
 from psboot.base.linked_paths import absolute, as_user_has_it, current_folder
 from psboot.launcher import checks
+from psboot.launcher.combinations import check_combinations, title
 from psboot.launcher.invocation import SHARED, Invocation
-from psboot.plan.command import CLUSTER_FLAGS
-from psboot.plan.frameworks import FRAMEWORKS, SWEEP, framework_of
-from psboot.plan.placeholders import names_in
+from psboot.plan.checkpoints import checkpoint_pattern
+from psboot.plan.command import CLUSTER_FLAGS, placed_names
+from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
 from psboot.spec.arguments import Given
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
 from psboot.spec.trainer_flags import Usage, own_names
+from psboot.spec.trial_file import TrialTable
 
 # The options whose values are the names of things in higher layers than their own.
 CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": ("launcher", "node")}
@@ -48,6 +50,13 @@ def settings_from(invocation: Invocation) -> Settings:
         run_dir=paths.path,
         submission=new_submission(),
         use_gpus=own["gres"] != "none",
+        has_cluster_trials=bool(own["sweep"] or own["sweep_file"])
+        and (
+            own["workers_per_trial"] > 1
+            or (own.on_command_line("workers_per_trial") and own.on_command_line("framework"))
+        ),
+        asked=tuple(own.assignments),
+        login=os.uname().nodename,
         python=python,
         work_dir=here,
         linked_folder="" if here == os.getcwd() else here,
@@ -56,8 +65,12 @@ def settings_from(invocation: Invocation) -> Settings:
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
     _check_trainer(invocation, settings)
-    _check_combinations(own, settings)
+    settings = replace(settings, synchronous=_holds_chief(invocation, settings))
+    check_combinations(own, settings)
     framework = framework_of(settings)
+    checks.setup(settings.setup)
+    checkpoint_pattern(settings, None)
+    ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
     derived = {
         "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
         "preload": reference.PRELOAD if is_reference else (),
@@ -65,66 +78,61 @@ def settings_from(invocation: Invocation) -> Settings:
     return replace(
         settings,
         **{name: value for name, value in derived.items() if name not in own.assignments},
-        num_ps=settings.num_ps if framework.has_ps else 0,
-        synchronous=_holds_chief(invocation, settings),
+        num_ps=max(settings.num_ps, ps_nodes) if framework.has_ps else 0,
+        ps_nodes=ps_nodes,
+        max_worker_restarts=settings.max_worker_restarts if is_asynchronous(settings) else 0,
         stage=checks.stage(settings.stage),
+        container=checks.container(settings),
+        container_mount=checks.container_mounts(settings),
+        deadline_signal="" if "stop_signal" in own.assignments else framework.deadline_signal,
     )
-
-
-def _title(settings: Settings) -> str:
-    return "a sweep" if framework_of(settings) is SWEEP else f"--framework={settings.framework}"
 
 
 def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     command, framework = invocation.command, framework_of(settings)
     is_told_its_place = framework.takes_cluster_flags and settings.append_flags
+    for other in filter(None, (settings.ps_command, *(each.command for each in settings.sidecar))):
+        checks.command(other, settings)
     if command:
-        checks.command(command)
-    elif not (is_told_its_place or framework.driver.is_queued):
+        checks.command(command, settings)
+    elif settings.container:
+        raise Refused("--container is for a trainer of your own. Give its command after `--`.")
+    elif not (is_told_its_place or (settings.trial_count and not settings.has_cluster_trials)):
         raise Refused(
             "the reference trainer runs under tf_ps with --append_flags. "
             "Give your own command after `--`."
         )
     else:
         checks.tensorflow_is_installed()
-    defined, placed, swept = own_names(invocation.trainer_flags), names_in(command), []
-    for axis in settings.sweep:
-        if not command and (axis.name not in defined or axis.name in CLUSTER_FLAGS):
-            near = suggestion(axis.name, set(defined) - set(CLUSTER_FLAGS)) or " See --help."
-            raise Refused(f"--sweep: the reference trainer has no flag --{axis.name}.{near}")
-        if f"sweep.{axis.name}" not in placed:
-            swept += [(axis.name, value) for value in axis.values]
+    defined, placed, swept = own_names(invocation.trainer_flags), placed_names(settings), []
+    table = settings.sweep_file or TrialTable((), ())
+    columns = dict(zip(table.names, zip(*table.rows, strict=True), strict=True))
+    for name, values in (*columns.items(), *((axis.name, axis.values) for axis in settings.sweep)):
+        if not command and (name not in defined or name in CLUSTER_FLAGS):
+            near = suggestion(name, set(defined) - set(CLUSTER_FLAGS)) or " See --helpfull."
+            flag = "--sweep_file" if name in columns else "--sweep"
+            raise Refused(f"{flag}: the reference trainer has no flag --{name}.{near}")
+        if f"sweep.{name}" not in placed:
+            swept += [(name, value) for value in dict.fromkeys(values) if value is not None]
     in_command = (word.lstrip("-").partition("=")[0] for word in command if word.startswith("-"))
-    set_later = [*CLUSTER_FLAGS, *in_command, *(axis.name for axis in settings.sweep)]
+    set_later = [*CLUSTER_FLAGS, *in_command, *settings.swept_names]
     usage = Usage(invocation.trainer, swept, defined if "flagfile" in set_later else set_later)
     invocation.trainer_flags.check(usage)
-
-
-def _check_combinations(own: Given, settings: Settings) -> None:
-    framework = framework_of(settings)
-    for name in ("num_ps", "ps_port"):
-        if own.on_command_line(name) and not framework.has_ps:
-            raise Refused(f"{_title(settings)} has no parameter servers. Leave --{name} out.")
-    if framework.driver.is_queued:
-        if own.on_command_line("framework") and settings.framework != "plain":
-            raise Refused("a sweep runs single-process trials. Leave --framework out.")
-    elif own.on_command_line("jobs_per_gpu"):
-        raise Refused("--jobs_per_gpu is for --sweep. To share GPUs, raise --workers_per_node.")
-    if settings.gpus_per_worker is None and (settings.workers_per_node or 1) > 1:
-        raise Refused("--gpus_per_worker=all is one worker a node. Leave --workers_per_node out.")
-    if settings.after and not settings.detach:
-        raise own.error("after", "--after waits in Slurm's queue, so it needs --detach.")
 
 
 def _holds_chief(invocation: Invocation, settings: Settings) -> bool:
     framework = framework_of(settings)
     # Plain workers have no server to ask, but can say for themselves that they are ready.
-    says_ready = framework is FRAMEWORKS["plain"] and settings.ready != "server"
+    says_ready = (
+        settings.framework == "plain"
+        and not framework.driver.is_queued
+        and settings.ready != "server"
+    )
     if not settings.synchronous or framework.can_hold_chief or says_ready:
         return settings.synchronous
     if SHARED in invocation.trainer_flags.by_name or not invocation.own.on_command_line(SHARED):
         return False
     raise Refused(
-        f"{_title(settings)} has no chief for --synchronous to hold. Leave it out, or if it is the "
+        f"{title(settings)} has no chief for --synchronous to hold. Leave it out, or if it is the "
         "trainer's own flag, put it after `--`."
     )

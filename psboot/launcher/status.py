@@ -5,8 +5,10 @@ from typing import Any
 import msgspec
 
 from psboot.launcher.tracking import TrackedRun
-from psboot.protocol.events import Failure
+from psboot.protocol.events import Failure, TaskVitals
+from psboot.runs.bill import seconds_of
 from psboot.runs.phase import phase
+from psboot.runs.results import trial_result
 from psboot.runs.view import TaskView
 
 
@@ -14,7 +16,7 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     """One task of the current attempt, or one trial of the grid."""
 
     role: str
-    """`worker`, `ps`, `chief` or `trial`."""
+    """`worker`, `ps`, `chief`, `evaluator`, `sidecar` or `trial`."""
     task: int
     """Its index within that role."""
     node: str | None
@@ -28,9 +30,34 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     exit_code: int | None
     """Negative for a signal."""
     state: str
-    """`waiting`, `running`, `ready`, `succeeded`, `failed` or `stopped`."""
+    """`waiting`, `running`, `ready`, `paused`, `succeeded`, `failed` or `stopped`."""
+    step: int | None
+    """The last that it reported through `psboot.client.progress`."""
+    steps_per_second: float | None
+    """Over the last 10 s; once it has ended, over all of its steps."""
+    restarts: int
+    """How often it has restarted alone."""
+    peak_memory: int | None
+    """Resident bytes, its children's included."""
+    cpu_seconds: float | None
+    """Likewise with its children's."""
     parameters: dict[str, str] | None = None
     """A trial's point of the grid."""
+
+
+class TrialStatus(msgspec.Struct, frozen=True):
+    """One trial of a sweep."""
+
+    trial: int
+    """Its number."""
+    parameters: dict[str, str]
+    """Its point of the grid, or its row."""
+    state: str
+    """As a task's."""
+    folder: str
+    """Its PSBOOT_TRAIN_DIR."""
+    result: dict[str, Any] | None
+    """The object in its result.json, once it has succeeded."""
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -56,6 +83,10 @@ class Status(msgspec.Struct, frozen=True):
     """The current attempt's tasks, or every trial of the grid."""
     failure: Failure | None
     """The root cause."""
+    seconds: dict[str, float]
+    """The submission's time so far: `queued`, `starting`, `running` and `recovering`."""
+    trials: list[TrialStatus] | None
+    """Every trial, if the run is a sweep."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -75,11 +106,19 @@ def status_of(run: TrackedRun) -> Status:
         max(view.attempt, 0),
         [task_status(task) for task in view.all_tasks(settings)],
         view.failure,
+        seconds_of(settings, view),
+        [_trial_status(run, trial) for trial in view.all_trials(settings)] or None,
     )
 
 
+def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
+    number = view.task.index
+    result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
+    return TrialStatus(number, view.task.parameters, view.state, run.folder.trial(number), result)
+
+
 def task_status(view: TaskView) -> TaskStatus:
-    task = view.task
+    task, vitals = view.task, view.vitals or TaskVitals("", 0)
     return TaskStatus(
         task.role,
         task.index,
@@ -89,5 +128,10 @@ def task_status(view: TaskView) -> TaskStatus:
         view.pid,
         view.exit_code,
         view.state,
+        vitals.step,
+        vitals.steps_per_second,
+        view.attempt if view.role.is_queued else task.restarts,
+        vitals.peak_memory,
+        vitals.cpu_seconds,
         task.parameters if view.role.is_queued else None,
     )

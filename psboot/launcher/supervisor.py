@@ -109,7 +109,7 @@ class Supervisor:
     def stop(self, why: events.Interrupted, grace: float | None = None) -> None:
         """Begin an orderly stop. `grace` takes the place of --grace."""
         self.record(why)
-        self.agents.tell(Interrupt("cancel", grace))
+        self.agents.tell(Interrupt("cancel", grace, is_deadline=why.state != "cancelled"))
         self._end_within((grace or self._settings.grace) + _LEAVE_SECONDS if self._launched else 0)
 
     def kill(self) -> None:
@@ -217,7 +217,8 @@ class Supervisor:
         elif text.startswith(NOTE_PREFIX):
             self.record(events.Note(text.removeprefix(NOTE_PREFIX)))
         elif nodes := output.failed_nodes(text):
-            self._node_failed(hostlist.expand(nodes)[0])
+            for node in hostlist.expand(nodes):
+                self._node_failed(node)
         elif job_id := output.queued_job(text):
             self._learn_job(job_id)
         elif output.step_waits(text):
@@ -225,17 +226,28 @@ class Supervisor:
         elif not self._ending and not output.is_routine(text):
             self._output.append(text)
             for rank, node, fate in output.ended_agents(text):
-                self._agent_ended(rank, node, fate)
+                self._agent_ended(self._rank_of(node, rank), node, fate)
             state = output.stop_cause(text, was_queued=self.agents.job is not None)
-            if state and not self.view.interrupted:
+            # A job that outlives nodes hears this from the one that has failed.
+            is_one_node = state == "failed" and self._settings.outlives_nodes
+            if state and not is_one_node and not self.view.interrupted:
                 self.record(events.Interrupted(state, by="slurm"))
                 self.agents.tell(Interrupt("signal"))
 
     def _node_failed(self, node: str) -> None:
-        seen = self.view.interrupted
-        if seen is None or (seen.state == "failed" and not seen.node):
+        seen, rank = self.view.interrupted, self._rank_of(node, 0)
+        if self._settings.outlives_nodes and rank:
+            self._departed.add(rank)
+            self.agents.tell(AgentGone(rank, "", is_down=True))
+        elif seen is None or (seen.state == "failed" and not seen.node):
             self.record(events.Interrupted("failed", by="slurm", node=node))
             self.agents.tell(Interrupt("signal"))
+
+    def _rank_of(self, node: str, otherwise: int) -> int:
+        """Go by name where possible: srun counts tasks within each component of a job."""
+        if self._launched and self.view.launch and node in self.view.launch.event.nodes:
+            return self.view.launch.event.nodes.index(node)
+        return next((rank for rank, name in self._greeted.items() if name == node), otherwise)
 
     def _learn_job(self, job_id: str) -> None:
         if job_id and not self.agents.job:
@@ -289,11 +301,19 @@ class Supervisor:
         failure = self._lost or (self._outcome.failure if self._outcome else None)
         lost = failure.node if failure and failure.kind == "node" else None
         lost = (self.view.interrupted and self.view.interrupted.node) or lost
-        joined = self.view.launch.gpu_counts if self._launched and self.view.launch else {}
+        launch = self.view.launch if self._launched else None
+        joined = launch.gpu_counts.keys() - launch.left if launch else set()
         awaited = (node for rank, node in self._greeted.items() if rank not in self._departed)
+        # The first node may be out for its GPUs, and still has the log to finish.
+        joined |= {self._first_node} if self._outcome else set()
+        lost = (
+            None
+            if self._outcome and lost == self._first_node and not self.view.interrupted
+            else lost
+        )
         if any(node in joined and node != lost for node in awaited):
             self._end_within(self._settings.grace + _LEAVE_SECONDS)
-        elif len(self._departed) < self._settings.num_nodes:
+        elif len(self._departed) < self._settings.all_nodes or (launch and launch.left):
             self._end_within(0.5)
         else:
             self._end_within(5 * _SRUN_SECONDS)

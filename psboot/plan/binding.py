@@ -28,13 +28,16 @@ class Binding(Struct, frozen=True):
 
 def plan_bindings(topology: Topology, slots: Sequence[Slot], sharers: int = 1) -> list[Binding]:
     """Plan one node. `sharers` agents use the same CPUs, as under the local backend."""
-    share = max(1, len(topology.allowed) // (len(slots) * sharers))
+    share = max(
+        1, len(topology.allowed) // (max(1, sum(not slot.is_extra for slot in slots)) * sharers)
+    )
     near = [_near(topology, slot) for slot in slots]
     groups = Counter(cpus for cpus in near if cpus)
     if not groups or _would_idle_half(topology, frozenset().union(*groups)):
         return [Binding(share)] * len(slots)
     # Unbound slots, such as a ps, get their share from the end of every group's CPUs.
-    room = -(-share * near.count(frozenset()) // len(groups))
+    unbound = sum(not (cpus or slot.is_extra) for cpus, slot in zip(near, slots, strict=True))
+    room = -(-share * unbound // len(groups))
     bindings = []
     for cpus in near:
         if not cpus:

@@ -9,8 +9,10 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan import placeholders
-from psboot.plan.frameworks import framework_of
+from psboot.plan.container import contained
+from psboot.plan.frameworks import framework_of, master_of
 from psboot.plan.roles import PS, WORKER
+from psboot.plan.slurm_world import OTHER_RANK_VARIABLES, slurm_world
 from psboot.plan.tasks import Context
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
@@ -27,24 +29,20 @@ class Command(Struct, frozen=True):
     variables: dict[str, str]
     # Files to write first, by path.
     files: dict[str, str]
+    # The beginnings of the names of inherited variables that it must not have.
+    dropped: tuple[str, ...] = ()
 
 
 def task_command(settings: Settings, context: Context, inherited: Mapping[str, str]) -> Command:
     """Build a task's command. Raises Refused if Linux could not start it."""
     framework, task = framework_of(settings), context.task
     role, told = framework.role_of(task), _told(settings, context)
-    values = {
-        **told,
-        "ps_hosts": ",".join(context.cluster.of(PS)),
-        "worker_hosts": ",".join(context.cluster.of(WORKER)),
-        **{f"sweep.{name}": value for name, value in task.parameters.items()},
-    }
-    placed = placeholders.names_in(role.command(settings))
-    argv = [placeholders.fill(word, values) for word in role.command(settings)]
-    argv += settings.trainer_flags
-    argv += [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
-    argv = [_staged(word, settings, context.stage_dir) for word in argv]
-
+    values = placeholder_values(settings, context)
+    argv = [
+        _staged(word, settings, context.stage_dir) for word in _words(settings, context, values)
+    ]
+    # A trial must not take the agent's place in the job for its own.
+    is_own_world = task.trial_number is not None and "SLURM_PROCID" in inherited
     variables = {
         **default_variables(settings, inherited),
         **{f"PSBOOT_{name.upper()}": value for name, value in told.items()},
@@ -52,12 +50,23 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         # NVML and Slurm number cards in this order, so the card sampled is the card pinned.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **_proxy_exceptions(context, inherited),
-        **framework.environment(settings, context),
+        **(slurm_world(settings, context) if is_own_world else {}),
+        **({} if role.lasts else framework.environment(settings, context)),
+        **{
+            name: _staged(placeholders.fill(value, values), settings, context.stage_dir)
+            for name, value in settings.env
+        },
     }
     files = {}
-    if role.is_queued:
+    if "hostfile" in placed_names(settings):
+        slots = (
+            f"{node} slots={n * int(told['num_gpus'])}\n"
+            for node, n in context.cluster.nodes.items()
+        )
+        files[values["hostfile"]] = "".join(slots)
+    if task.trial_number is not None:
         files[os.path.join(told["train_dir"], "params.json")] = json.dumps(task.parameters) + "\n"
-    if framework.takes_cluster_flags and settings.append_flags:
+    if framework.takes_cluster_flags and settings.append_flags and not role.lasts:
         flags = _cluster_flags(values)
         if any(map(_too_long, flags)):
             path = os.path.join(context.scratch_dir, f"{task.name}.flags")
@@ -67,27 +76,67 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         if _too_long("TF_CONFIG=" + variables["TF_CONFIG"]):
             del variables["TF_CONFIG"]
     _check_sizes(argv, variables, context)
-    return Command(tuple(argv), variables, files)
+    dropped = OTHER_RANK_VARIABLES if is_own_world or framework.speaks_slurm else ()
+    argv = contained(settings, context, argv) if settings.container else argv
+    return Command(tuple(argv), variables, files, dropped)
+
+
+def placed_names(settings: Settings) -> set[str]:
+    """Return the placeholders that the user has put where the trainer will see them."""
+    return placeholders.names_in([*settings.command, *(value for _, value in settings.env)])
+
+
+def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
+    parameters = context.task.parameters
+    return {
+        **_told(settings, context),
+        "ps_hosts": ",".join(context.cluster.of(PS)),
+        "worker_hosts": ",".join(context.cluster.of(WORKER)),
+        "hostfile": os.path.join(context.scratch_dir, f"{context.task.name}.hosts"),
+        **{f"sweep.{name}": parameters.get(name, "") for name in settings.swept_names},
+    }
+
+
+def _words(settings: Settings, context: Context, values: Mapping[str, str]) -> list[str]:
+    task = context.task
+    own = framework_of(settings).role_of(task).own_command(settings, task.index)
+    words = [placeholders.fill(word, values) for word in own or settings.command]
+    if own:
+        return words
+    placed = placed_names(settings)
+    swept = [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
+    resuming = [placeholders.fill(word, values) for word in settings.resume_arg]
+    return [*words, *settings.trainer_flags, *swept, *(resuming if context.checkpoint else ())]
 
 
 def _told(settings: Settings, context: Context) -> dict[str, str]:
     task, folder = context.task, RunPaths(settings.run_dir)
-    is_trial = framework_of(settings).role_of(task).is_queued
+    trial, master = task.trial_number, master_of(context)
     values = {
         "role": task.role,
         "task": task.index,
         "rank": task.rank,
         "local_rank": task.local_rank,
-        "num_workers": 1 if is_trial else len(context.cluster.of(WORKER)),
+        "num_workers": len(context.cluster.of(WORKER)) or 1,
         "num_ps": len(context.cluster.of(PS)),
+        "num_evaluators": int(settings.evaluator),
         "node": task.node,
         "address": task.address,
+        "port": task.address.rpartition(":")[2],
         "gpu": ",".join(task.gpus),
         "run_dir": folder.path,
-        "train_dir": folder.trial(task.index) if is_trial else folder.train,
+        "train_dir": folder.train if trial is None else folder.trial(trial),
         "attempt": context.attempt,
+        "restarts": task.restarts,
         "seed": (settings.base_seed + max(task.rank, 0)) * settings.seed_stride,
         "stage_dir": context.stage_dir,
+        "checkpoint": context.checkpoint,
+        "master_addr": master[0],
+        "master_port": master[1],
+        "node_rank": task.node_rank,
+        "num_nodes": len(context.cluster.nodes) or 1,
+        "num_gpus": len(task.gpus) or 1,
+        "total_gpus": context.cluster.num_gpus or 1,
     }
     return {name: str(value) for name, value in values.items()}
 

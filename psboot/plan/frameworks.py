@@ -1,12 +1,26 @@
 """What differs between frameworks: their roles, and the environment that their tasks get."""
 
 import enum
+import functools
 import json
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from psboot.plan.roles import CHIEF, PS, SERVING_WORKER, TRIAL, WORKER, Role
+from psboot.base.procfs import NO_JOB
+from psboot.plan.roles import (
+    CHIEF,
+    EVALUATOR,
+    PS,
+    SERVING_WORKER,
+    SIDECAR,
+    TRIAL,
+    WORKER,
+    Role,
+    within_trials,
+)
+from psboot.plan.slurm_world import slurm_world
 from psboot.plan.tasks import Context, Task
 from psboot.spec.settings import Settings
 
@@ -19,9 +33,6 @@ def _tf_config(_: Settings, context: Context) -> dict[str, str]:
 
 def _torchrun(settings: Settings, context: Context) -> dict[str, str]:
     task, workers = context.task, context.cluster.of(WORKER)
-    host, _, port = workers[0].rpartition(":")
-    # Each worker's first GPU stands at its local rank, so that set_device(LOCAL_RANK) picks it.
-    visible = [gpu for position in zip(*context.node_workers, strict=True) for gpu in position]
     values = {
         "RANK": task.rank,
         "LOCAL_RANK": task.local_rank,
@@ -29,20 +40,49 @@ def _torchrun(settings: Settings, context: Context) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": len(context.node_workers),
         "GROUP_RANK": task.node_rank,
         "NODE_RANK": task.node_rank,
-        "GROUP_WORLD_SIZE": context.cluster.num_nodes,
+        "GROUP_WORLD_SIZE": len(context.cluster.nodes),
         "ROLE_NAME": "default",
         "ROLE_RANK": task.rank,
         "ROLE_WORLD_SIZE": len(workers),
-        "MASTER_ADDR": host.strip("[]"),
-        "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": settings.run_name,
         "TORCHELASTIC_RESTART_COUNT": context.attempt,
         "TORCHELASTIC_MAX_RESTARTS": settings.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "TORCHELASTIC_ERROR_FILE": f"{context.scratch_dir}/{task.name}-{context.attempt}.json",
-        "CUDA_VISIBLE_DEVICES": ",".join(visible),
     }
-    return {name: str(value) for name, value in values.items()}
+    return {name: str(value) for name, value in values.items()} | _rendezvous(context)
+
+
+def master_of(context: Context) -> tuple[str, str]:
+    """Return the host and the port of the first worker."""
+    host, _, port = (*context.cluster.of(WORKER), context.task.address)[0].rpartition(":")
+    return host.strip("[]"), port
+
+
+def _node_gpus(context: Context) -> list[str]:
+    # Each worker's first GPU stands at its local rank, so that set_device(LOCAL_RANK) picks it.
+    return [gpu for position in zip(*context.node_workers, strict=True) for gpu in position]
+
+
+def _rendezvous(context: Context) -> dict[str, str]:
+    host, port = master_of(context)
+    visible = ",".join(_node_gpus(context))
+    return {"MASTER_ADDR": host, "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": visible}
+
+
+def _srun(settings: Settings, context: Context) -> dict[str, str]:
+    # Lightning ignores Slurm in a job called `interactive` or `bash`, as salloc's are.
+    named = {"SLURM_JOB_NAME": settings.run_name}
+    return slurm_world(settings, context) | _rendezvous(context) | named
+
+
+def _jax(settings: Settings, context: Context) -> dict[str, str]:
+    visible = _node_gpus(context)
+    own = ",".join(str(visible.index(gpu)) for gpu in context.task.gpus)
+    return _srun(settings, context) | {
+        "JAX_COORDINATOR_ADDRESS": context.cluster.of(WORKER)[0],
+        "JAX_LOCAL_DEVICE_IDS": own or "0",
+    }
 
 
 def _nothing(_settings: Settings, _context: Context) -> dict[str, str]:
@@ -59,7 +99,7 @@ class Schedule(enum.Enum):
 class Framework(Struct, frozen=True):
     """One entry of `--framework`."""
 
-    # In the order of their slots on a node. Exactly one drives.
+    # In the order of their slots on a node. The first that drives has the chief.
     roles: tuple[Role, ...]
     environment: Callable[[Settings, Context], dict[str, str]] = _nothing
     # Its tasks have servers that can be asked whether they are ready.
@@ -67,6 +107,12 @@ class Framework(Struct, frozen=True):
     takes_cluster_flags: bool = False
     can_share_gpus: bool = True
     fresh_ports_on_restart: bool = False
+    # Its workers wait for each other in collectives, so none can come or go alone.
+    is_lockstep: bool = False
+    # Its tasks take their place from Slurm's variables.
+    speaks_slurm: bool = False
+    # What such trainers expect before the time limit, as from `sbatch --signal`.
+    deadline_signal: str = ""
     # Variables that the user's own overrule.
     defaults: tuple[tuple[str, str], ...] = ()
 
@@ -84,7 +130,7 @@ class Framework(Struct, frozen=True):
 
     @property
     def has_ps(self) -> bool:
-        return PS in self.roles
+        return any(role.name == PS.name for role in self.roles)
 
     @property
     def uses_tf_config(self) -> bool:
@@ -97,13 +143,33 @@ class Framework(Struct, frozen=True):
 FRAMEWORKS = {
     "tf_ps": Framework((PS, WORKER), _tf_config, can_hold_chief=True, takes_cluster_flags=True),
     "tf_coordinator": Framework((PS, SERVING_WORKER, CHIEF), _tf_config, can_hold_chief=True),
-    "tf_mirrored": Framework((WORKER,), _tf_config),
+    "tf_mirrored": Framework((WORKER,), _tf_config, is_lockstep=True),
     "torch": Framework(
         (WORKER,),
         _torchrun,
         can_share_gpus=False,
         fresh_ports_on_restart=True,
+        is_lockstep=True,
         defaults=(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),),
+    ),
+    "slurm": Framework(
+        (WORKER,),
+        _srun,
+        can_share_gpus=False,
+        fresh_ports_on_restart=True,
+        is_lockstep=True,
+        speaks_slurm=True,
+        deadline_signal="SIGUSR1",
+        defaults=(("SLURM_JOB_ID", NO_JOB),),
+    ),
+    "jax": Framework(
+        (WORKER,),
+        _jax,
+        can_share_gpus=False,
+        fresh_ports_on_restart=True,
+        is_lockstep=True,
+        speaks_slurm=True,
+        defaults=(("SLURM_JOB_ID", NO_JOB),),
     ),
     "plain": Framework((WORKER,)),
 }
@@ -111,4 +177,27 @@ SWEEP = Framework((TRIAL,))
 
 
 def framework_of(settings: Settings) -> Framework:
-    return SWEEP if settings.sweep else FRAMEWORKS[settings.framework]
+    """Return the run's framework, with the roles that its flags add."""
+    added = (EVALUATOR,) * settings.evaluator + (SIDECAR,) * bool(settings.sidecar)
+    if (settings.sweep or settings.sweep_file) and not settings.has_cluster_trials:
+        return _composed(SWEEP, added)
+    return _composed(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)
+
+
+@functools.cache
+def _composed(
+    framework: Framework, added: tuple[Role, ...], *, is_swept: bool = False
+) -> Framework:
+    if is_swept:
+        roles = (TRIAL, *map(within_trials, framework.roles))
+        framework = replace(framework, roles=roles, can_hold_chief=False, deadline_signal="")
+    return replace(framework, roles=(*framework.roles, *added))
+
+
+def is_asynchronous(settings: Settings) -> bool:
+    """Tell whether the others train on while one worker is away."""
+    framework = framework_of(settings)
+    if framework.is_lockstep or framework.driver.is_queued:
+        return False
+    # Under tf_coordinator, --synchronous only holds a chief that is no worker.
+    return not (settings.synchronous and framework.driver.is_ranked)

@@ -1,14 +1,14 @@
 """Which tasks run on which node, GPU and port."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import PortRange, Role
+from psboot.plan.roles import TRIAL, Home, PortRange, Role, role_named
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.spec.settings import Settings
 
@@ -18,6 +18,19 @@ class Slot(Struct, frozen=True):
 
     role: Role
     gpus: tuple[str, ...] = ()
+    # It is seldom busy, or is only kept in reserve, so it takes no share of the CPUs.
+    is_extra: bool = False
+
+
+class Seating(Struct, frozen=True):
+    """The nodes that hold the workers, and those that hold only servers, by rank in the job."""
+
+    workers: Sequence[int]
+    servers: Sequence[int] = ()
+
+    @classmethod
+    def at_first(cls, settings: Settings) -> "Seating":
+        return cls(range(settings.num_nodes), range(settings.worker_nodes, settings.all_nodes))
 
 
 class PortWish(Struct, frozen=True):
@@ -29,14 +42,18 @@ class PortWish(Struct, frozen=True):
 
 def node_slots(settings: Settings, node_rank: int, gpus: Sequence[str]) -> list[Slot]:
     """Return a node's slots. Agent and coordinator both call this, and so agree."""
-    shares = _gpu_shares(settings, tuple(gpus))
-    roles = framework_of(settings).roles
-    return [Slot(role, own) for role in roles for own in role.place(settings, node_rank, shares)]
+    shares = _gpu_shares(settings, tuple(gpus)) if node_rank < settings.worker_nodes else []
+    slots = []
+    for role in framework_of(settings).roles:
+        placed = role.place(settings, node_rank, shares)
+        kept = role.reserve(settings, node_rank, shares)[len(placed) :]
+        slots += [Slot(role, own, is_extra=role.lasts) for own in placed]
+        slots += [Slot(role, own, is_extra=True) for own in kept]
+    return slots
 
 
-def ranked_gpus(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
-    """Return the GPUs of each worker on a node, by local rank."""
-    return tuple(slot.gpus for slot in slots if slot.role.is_ranked)
+def gpus_by_local_rank(tasks: Sequence[Task], node: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(task.gpus for task in tasks if task.node == node and task.rank >= 0)
 
 
 def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -66,7 +83,7 @@ def port_wishes(settings: Settings, node_rank: int, slots: Sequence[Slot]) -> li
     wishes = []
     for slot in slots:
         ports = slot.role.ports
-        exact = getattr(settings, ports.option)
+        exact = getattr(settings, ports.option, None)
         flag = f"--{ports.option}" if exact else None
         wishes.append(PortWish((exact or ports.first) + taken[ports], flag))
         taken[ports] += 1
@@ -77,44 +94,68 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def place_tasks(settings: Settings, reports: Sequence[NodeReport]) -> list[Task]:
-    """Return a task for every slot of every node, given the reports in Slurm's host order."""
+def place_tasks(
+    settings: Settings, reports: Mapping[int, NodeReport], seating: Seating | None = None
+) -> list[Task]:
+    """Return the tasks of all roles, given each node's report by its rank in the job."""
+    seating = seating or Seating.at_first(settings)
+    seats = {rank: seat for seat, rank in enumerate((*seating.workers, *seating.servers))}
+    slots = {rank: node_slots(settings, rank, reports[rank].gpus) for rank in (0, *seats)}
     tasks = []
-    in_run: Counter[Role] = Counter()
-    for node_rank, report in enumerate(reports):
-        on_node: Counter[Role] = Counter()
-        for position, slot in enumerate(node_slots(settings, node_rank, report.gpus)):
-            index = in_run[slot.role]
-            if slot.role.is_round_robin:
-                index = node_rank + on_node[slot.role] * settings.num_nodes
+    for role in framework_of(settings).roles:
+        for index, (rank, on_node, position) in enumerate(_places(settings, role, seating, slots)):
+            report = reports[rank]
             tasks.append(
                 Task(
-                    slot.role.name,
+                    role.name,
                     index,
                     report.name,
-                    node_rank,
+                    seats.get(rank, 0),
                     position,
                     address(report.host, report.ports[position]),
-                    slot.gpus,
-                    rank=index if slot.role.is_ranked else -1,
-                    local_rank=on_node[slot.role] if slot.role.is_ranked else -1,
+                    slots[rank][position].gpus,
+                    rank=index if role.is_ranked else -1,
+                    local_rank=on_node if role.is_ranked else -1,
                 )
             )
-            in_run[slot.role] += 1
-            on_node[slot.role] += 1
     return sorted(tasks, key=lambda task: (task.role, task.index))
 
 
-def cluster_of(settings: Settings, tasks: Sequence[Task]) -> Cluster:
+def _places(
+    settings: Settings, role: Role, seating: Seating, slots: Mapping[int, Sequence[Slot]]
+) -> Iterator[tuple[int, int, int]]:
+    """Yield each task's node, its number among its role's there, and its slot."""
+
+    def positions(rank: int) -> list[int]:
+        return [position for position, slot in enumerate(slots[rank]) if slot.role is role]
+
+    if role.home is Home.ROUND_THE_SERVERS:
+        servers = seating.servers or seating.workers
+        for index in range(settings.num_ps):
+            on_node, turn = divmod(index, len(servers))
+            yield servers[turn], on_node, positions(servers[turn])[on_node]
+    else:
+        for rank in seating.workers if role.home is Home.EACH_WORKER_NODE else [0]:
+            yield from ((rank, *place) for place in enumerate(positions(rank)))
+
+
+def cluster_of(tasks: Sequence[Task]) -> Cluster:
     hosts: dict[str, list[str]] = {}
     for task in tasks:
-        hosts.setdefault(task.role, []).append(task.address)
-    return Cluster({role: tuple(found) for role, found in hosts.items()}, settings.num_nodes)
+        if not role_named(task.role).is_onlooker:
+            hosts.setdefault(task.role, []).append(task.address)
+    workers = [task for task in tasks if task.rank >= 0]
+    hosts.pop(TRIAL.name, None)  # A trial of one process has no peers.
+    return Cluster(
+        {role: tuple(found) for role, found in hosts.items()},
+        dict(Counter(task.node for task in workers)),
+        sum(len(task.gpus) or 1 for task in workers),
+    )
 
 
-def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> list[NodeReport]:
+def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> dict[int, NodeReport]:
     """Return what nodes with these GPUs would report, for checks and for `--dry_run`."""
-    reports = []
+    reports = {}
     for rank, node_gpus in enumerate(gpus):
         wishes = port_wishes(settings, rank, node_slots(settings, rank, node_gpus))
         ports = [wish.port if wish.flag else 0 for wish in wishes]
@@ -126,7 +167,7 @@ def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> list[
             ports[position] = port
         name = local_node_name(rank) if settings.is_local else f"node{rank}"
         host = "127.0.0.1" if settings.is_local else name + settings.host_suffix
-        reports.append(NodeReport(name, host, tuple(node_gpus), tuple(ports)))
+        reports[rank] = NodeReport(name, host, tuple(node_gpus), tuple(ports))
     return reports
 
 
@@ -151,4 +192,4 @@ def expected_gpus(settings: Settings, count: int | None) -> list[list[str]]:
     """Return each node's GPUs. Where only the nodes will know, assume enough for each worker."""
     if count is None:
         count = (settings.gpus_per_worker or 1) * (settings.workers_per_node or 1)
-    return [[str(gpu) for gpu in range(count)]] * settings.num_nodes
+    return [[str(gpu) for gpu in range(count)]] * settings.worker_nodes + [[]] * settings.ps_nodes

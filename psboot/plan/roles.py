@@ -1,8 +1,10 @@
 """The kinds of task: how many there are, where they run, and what their exit means."""
 
+import enum
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.spec.settings import Settings
 
@@ -15,10 +17,23 @@ class PortRange(Struct, frozen=True):
     """Where a role's ports begin, and the option that can fix them."""
 
     first: int
-    option: str
+    option: str = ""
 
 
 WORKER_PORTS, PS_PORTS = PortRange(2221, "worker_port_min"), PortRange(2220, "ps_port")
+
+
+class Home(enum.Enum):
+    """The nodes that a role's tasks run on."""
+
+    EACH_WORKER_NODE = enum.auto()
+    # One task after the other goes to the next of them.
+    ROUND_THE_SERVERS = enum.auto()
+    FIRST_NODE = enum.auto()
+
+
+def _nowhere(_settings: Settings, _node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    return []
 
 
 class Role(Struct, frozen=True):
@@ -26,19 +41,25 @@ class Role(Struct, frozen=True):
 
     name: str
     plural: str
-    place: Placement
+    place: Placement = _nowhere
+    home: Home = Home.EACH_WORKER_NODE
+    # The most tasks that a node may come to hold, where that can be more than `place` gives.
+    reserve: Placement = _nowhere
     # The run is done when all tasks of the driving role have exited with 0. The others serve them.
     drives: bool = False
     # It has a place among the workers: a rank, a local rank and a seed of its own.
     is_ranked: bool = False
-    # Its tasks are numbered round the nodes, rather than node by node.
-    is_round_robin: bool = False
     # It only answers others: it is ready once it runs, and its silence means nothing.
     is_passive: bool = False
     # Its places are slots that take one independent task after another, each with its own folder.
     is_queued: bool = False
+    # It only looks on: no other task is told of it, or waits for it.
+    is_onlooker: bool = False
+    # It belongs to no attempt, lasts over restarts, and is told nothing of the framework.
+    lasts: bool = False
     ports: PortRange = WORKER_PORTS
-    command: Callable[[Settings], Sequence[str]] = lambda settings: settings.command
+    # Given a task's index: its command, where that is not the trainer's.
+    own_command: Callable[[Settings, int], Sequence[str]] = lambda _settings, _index: ()
 
     def task_name(self, index: int | str) -> str:
         return f"{self.name}-{index}"
@@ -48,12 +69,24 @@ def _on_each_share(_settings: Settings, _node_rank: int, shares: Sequence[Gpus])
     return shares
 
 
-def _round_the_nodes(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return [() for _ in range(node_rank, settings.num_ps, settings.num_nodes)]
+def _round_the_servers(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    place = node_rank - settings.worker_nodes if settings.ps_nodes else node_rank
+    servers = settings.ps_nodes or settings.num_nodes
+    return [() for _ in range(place, settings.num_ps, servers)] if 0 <= place < servers else []
+
+
+def _after_a_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    if not settings.outlives_nodes or (settings.ps_nodes and node_rank < settings.num_nodes):
+        return []
+    return [()] * -(-settings.num_ps // (settings.ps_nodes or settings.fewest_nodes))
 
 
 def _on_the_first_node(_settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
     return [] if node_rank else [()]
+
+
+def _each_sidecar(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    return [] if node_rank else [()] * len(settings.sidecar)
 
 
 def _several_a_share(settings: Settings, _node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
@@ -62,10 +95,49 @@ def _several_a_share(settings: Settings, _node_rank: int, shares: Sequence[Gpus]
 
 WORKER = Role("worker", "workers", _on_each_share, drives=True, is_ranked=True)
 SERVING_WORKER = Role("worker", "workers", _on_each_share, is_ranked=True)
-PS = Role("ps", "ps", _round_the_nodes, is_round_robin=True, is_passive=True, ports=PS_PORTS)
-CHIEF = Role("chief", "chiefs", _on_the_first_node, drives=True)
+PS = Role(
+    "ps",
+    "ps",
+    _round_the_servers,
+    Home.ROUND_THE_SERVERS,
+    _after_a_loss,
+    is_passive=True,
+    ports=PS_PORTS,
+    own_command=lambda settings, _index: settings.ps_command,
+)
+CHIEF = Role("chief", "chiefs", _on_the_first_node, Home.FIRST_NODE, drives=True)
+EVALUATOR = Role(
+    "evaluator",
+    "evaluators",
+    _on_the_first_node,
+    Home.FIRST_NODE,
+    is_passive=True,
+    is_onlooker=True,
+)
+SIDECAR = Role(
+    "sidecar",
+    "sidecars",
+    _each_sidecar,
+    Home.FIRST_NODE,
+    is_passive=True,
+    is_onlooker=True,
+    lasts=True,
+    ports=PortRange(6006),
+    own_command=lambda settings, index: settings.sidecar[index].command,
+)
 TRIAL = Role("trial", "trials", _several_a_share, drives=True, is_queued=True)
-_BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, TRIAL)}
+
+_BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, TRIAL)}
+
+
+def within_trials(role: Role) -> Role:
+    """Return a role as a sweep has it: its workers take the trials' slots, and the rest are extra."""
+
+    def beside_each_slot(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
+        each = settings.num_ps if role is PS else 0 if role.is_ranked else 1
+        return [() for _ in _several_a_share(settings, node_rank, shares) * each]
+
+    return replace(role, place=_nowhere, home=Home.EACH_WORKER_NODE, reserve=beside_each_slot)
 
 
 def role_named(name: str) -> Role:

@@ -5,10 +5,9 @@ import json
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from psboot.plan.tasks import Task
 from psboot.spec.settings import Settings
+from psboot.spec.trial_file import TrialTable
 
 
 class Trial(Struct, frozen=True):
@@ -18,21 +17,18 @@ class Trial(Struct, frozen=True):
     key: str
     parameters: dict[str, str]
 
-    def at(self, slot: Task) -> Task:
-        """Return the task that runs this trial in a slot, as a world of its own."""
-        return replace(slot, index=self.number, rank=0, local_rank=0, parameters=self.parameters)
-
 
 def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
     """Yield the grid. Trials that ran before keep their number, and so their folder."""
-    if not settings.sweep:
+    if not settings.trial_count:
         return
     import hashlib  # It loads OpenSSL, which only a sweep's first node should pay for.
 
     fresh = itertools.count(max(known.values(), default=-1) + 1)
-    names = [axis.name for axis in settings.sweep]
-    for values in itertools.product(*(axis.values for axis in settings.sweep)):
-        parameters = dict(zip(names, values, strict=True))
+    table = settings.sweep_file or TrialTable((), ((),))
+    for row, *values in itertools.product(table.rows, *(axis.values for axis in settings.sweep)):
+        pairs = zip(settings.swept_names, (*row, *values), strict=True)
+        parameters = {name: str(value) for name, value in pairs if value is not None}
         identity = json.dumps([settings.given, parameters], sort_keys=True)
         key = hashlib.sha256(identity.encode()).hexdigest()[:20]
         yield Trial(known[key] if key in known else next(fresh), key, parameters)

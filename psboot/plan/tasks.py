@@ -1,9 +1,9 @@
 """The values that a plan is made of."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from psboot.base.codec import Tagged
-from psboot.plan.roles import Role
+from psboot.plan.roles import TRIAL, Role
 
 
 class NodeReport(Struct, frozen=True):
@@ -15,6 +15,11 @@ class NodeReport(Struct, frozen=True):
     ports: tuple[int, ...]  # One for each slot, in slot order.
     # Cards that Slurm granted, and that the driver does not have.
     missing_gpus: int = 0
+    # What is wrong with each card that must not be used.
+    gpu_faults: dict[str, str] = {}
+    # What the job may use there; the memory in bytes.
+    cpus: int = 0
+    memory: int | None = None
 
 
 class Task(Struct, frozen=True):
@@ -30,10 +35,19 @@ class Task(Struct, frozen=True):
     rank: int = -1
     local_rank: int = -1
     parameters: dict[str, str] = {}
+    # How often it has restarted alone.
+    restarts: int = 0
+    # In a trial of several tasks: the trial's number, and the task's name in the run.
+    trial: int | None = None
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.index}"
+        return self.label or f"{self.role}-{self.index}"
+
+    @property
+    def trial_number(self) -> int | None:
+        return self.index if self.role == TRIAL.name else self.trial
 
     @property
     def parameter_words(self) -> str:
@@ -44,7 +58,10 @@ class Cluster(Tagged):
     """The addresses of all tasks, the same on every node."""
 
     hosts: dict[str, tuple[str, ...]]
-    num_nodes: int
+    # The number of workers on each of their nodes, in order.
+    nodes: dict[str, int] = field(default_factory=dict)
+    # A worker without a GPU counts as one.
+    num_gpus: int = 0
 
     def of(self, role: Role) -> tuple[str, ...]:
         return self.hosts.get(role.name, ())
@@ -60,3 +77,8 @@ class Context(Struct, frozen=True):
     node_workers: tuple[tuple[str, ...], ...] = ()
     stage_dir: str = ""
     scratch_dir: str = ""
+    # The newest match of --checkpoint.
+    checkpoint: str = ""
+    cpus: int = 1
+    # The container runtime, with its options for this node.
+    runtime: tuple[str, ...] = ("apptainer", "exec")

@@ -104,6 +104,19 @@ class NodeJoined(Tagged):
 
     node: str
     gpus: int
+    # The agent's private folder on its node.
+    scratch: str = ""
+    cpus: int = 0
+    memory: int | None = None
+
+
+class NodeLeft(Tagged):
+    """A lost or unhealthy node is out, and the run goes on: with `spare`, or on `remaining`."""
+
+    failure: Failure
+    spare: str = ""
+    remaining: int = 0
+    was_spare: bool = False
 
 
 class Staging(Tagged):
@@ -122,6 +135,12 @@ class AttemptStarted(Tagged):
     tasks: tuple[Task, ...]
     held: str = ""
     skipped_trials: int = 0
+
+
+class SidecarsStarted(Tagged):
+    """The tasks that last over all attempts were ordered to start."""
+
+    tasks: tuple[Task, ...]
 
 
 class TrialAssigned(Tagged):
@@ -147,6 +166,14 @@ class TaskReady(Tagged):
     attempt: int
 
 
+class TaskPaused(Tagged):
+    """A task has come to a `breakpoint()`, or has left it."""
+
+    task: str
+    node: str
+    is_paused: bool
+
+
 class Progress(Tagged):
     """A task called `psboot.client.progress`. A total of 0 is unknown."""
 
@@ -156,6 +183,27 @@ class Progress(Tagged):
     total: int
 
 
+class TaskVitals(Struct, omit_defaults=True):
+    """A task's pace and use of its node so far. At its end, the rate is over all of its steps."""
+
+    task: str
+    attempt: int
+    step: int | None = None
+    steps_per_second: float | None = None
+    # Steps of its own since it first reported, which a cluster's global step does not tell.
+    steps_taken: int = 0
+    peak_memory: int | None = None
+    cpu_seconds: float | None = None
+    # From its start to its first output or progress.
+    quiet_seconds: float | None = None
+
+
+class Vitals(Tagged):
+    """The latest of some tasks. Sent live and kept in meta/vitals.json, but never logged."""
+
+    tasks: tuple[TaskVitals, ...]
+
+
 class TaskEnded(Tagged):
     """A task's process is gone. Only trials carry a failure of their own."""
 
@@ -163,6 +211,7 @@ class TaskEnded(Tagged):
     state: Literal["succeeded", "failed", "stopped"]
     exit_code: int | None
     failure: Failure | None = None
+    vitals: TaskVitals | None = None
 
 
 class GpuUse(Struct):
@@ -198,6 +247,24 @@ class Restarting(Tagged):
 
     failure: Failure
     wait: float = 0
+
+
+class RestartingAlone(Tagged):
+    """A task failed, and is started again while the others go on."""
+
+    task: Task
+    failure: Failure
+
+
+class Holding(Tagged):
+    """The run has failed, and keeps its nodes for `seconds` in case of a `psboot restart`."""
+
+    failure: Failure
+    seconds: float
+
+
+class RestartAsked(Tagged):
+    """`psboot restart` has reached the coordinator."""
 
 
 class Interrupted(Tagged):
@@ -248,11 +315,18 @@ Event = (
     | Queued
     | Launched
     | NodeJoined
+    | NodeLeft
+    | SidecarsStarted
+    | Vitals
+    | RestartingAlone
+    | Holding
+    | RestartAsked
     | Staging
     | AttemptStarted
     | TrialAssigned
     | TaskStarted
     | TaskReady
+    | TaskPaused
     | Progress
     | TaskEnded
     | GpuReport

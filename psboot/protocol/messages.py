@@ -2,9 +2,22 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from psboot.base.codec import Tagged
 from psboot.plan.tasks import Cluster, NodeReport, Task
-from psboot.protocol.events import GpuReport, Note, Progress, Staging, TaskReady, TaskStarted
+from psboot.protocol.events import (
+    GpuReport,
+    Note,
+    Output,
+    Progress,
+    Staging,
+    TaskPaused,
+    TaskReady,
+    TaskStarted,
+    TaskVitals,
+    Vitals,
+)
 
 
 class Hello(Tagged):
@@ -21,6 +34,8 @@ class Heartbeat(Tagged):
     active: tuple[str, ...] = ()
     # After WatchWorkload: the tasks that computed.
     busy: tuple[str, ...] = ()
+    # A task of the node waits in `breakpoint()`.
+    is_paused: bool = False
 
 
 class Joined(Tagged):
@@ -28,6 +43,9 @@ class Joined(Tagged):
 
     report: NodeReport
     time: float
+    scratch: str = ""
+    # What `--checkpoint` matches; only the first node looks.
+    checkpoint: str = ""
 
 
 class TaskExited(Tagged):
@@ -44,15 +62,22 @@ class TaskExited(Tagged):
     was_frozen: bool = False
     # When it last began a traceback; if it was asked, before that.
     raised_at: float | None = None
-    lost_gpus: tuple[str, ...] = ()
     # Some of a trial's processes outlast SIGKILL.
     left_processes: bool = False
+    # What is wrong with each of its cards that must not be used again.
+    gpu_faults: dict[str, str] = field(default_factory=dict)
+    vitals: TaskVitals | None = None
+    # The job's memory on the node, and how many processes the kernel has killed for it meanwhile.
+    memory_limit: int | None = None
+    memory_kills: int = 0
 
 
 class NodeFailed(Tagged):
     """The agent cannot do its part."""
 
     reason: str
+    last_lines: tuple[str, ...] = ()
+    log: str | None = None
 
 
 class Interrupt(Tagged):
@@ -61,6 +86,28 @@ class Interrupt(Tagged):
     cause: Literal["cancel", "signal", "kill"]
     # In place of --grace.
     grace: float | None = None
+    # The job's time is up, and it may come back.
+    is_deadline: bool = False
+
+
+class Restart(Tagged):
+    """`psboot restart`: stop the tasks in good order, and start them again."""
+
+
+class Checked(Tagged):
+    """The answer to Check."""
+
+    attempt: int
+    gpu_faults: dict[str, str] = field(default_factory=dict)
+    checkpoint: str = ""
+
+
+class Located(Tagged):
+    """The newest checkpoint of a trial, if it has one."""
+
+    task: str
+    attempt: int
+    checkpoint: str
 
 
 class Frozen(Tagged):
@@ -76,12 +123,30 @@ class Cleared(Tagged):
     ports: tuple[int, ...]
 
 
+class Check(Tagged):
+    """Get ready for another attempt, and answer with Checked."""
+
+    attempt: int
+    # Forget what was preloaded: the code may have changed.
+    reloads: bool = False
+
+
+class Locate(Tagged):
+    """Look for a trial's checkpoint, and answer with Located."""
+
+    task: Task
+    attempt: int
+
+
 class Start(Tagged):
     """Start these tasks; the one that is `held` only on Release."""
 
     attempt: int
     tasks: tuple[Task, ...]
     held: str = ""
+    checkpoint: str = ""
+    # A trial's own, in place of the run's.
+    cluster: Cluster | None = None
 
 
 class Release(Tagged):
@@ -89,10 +154,11 @@ class Release(Tagged):
 
 
 class Stop(Tagged):
-    """Ask one driving task, or all, to stop, and kill them after the grace."""
+    """Ask one task, or all that drive, to stop, and kill them after the grace."""
 
     task: str = ""
     grace: float | None = None
+    is_deadline: bool = False
 
 
 class PassOn(Tagged):
@@ -128,10 +194,11 @@ class Finish(Tagged):
 
 
 class AgentGone(Tagged):
-    """From the launcher: an agent's process has ended."""
+    """From the launcher: an agent's process has ended, or Slurm has taken its node away."""
 
     rank: int
     fate: str
+    is_down: bool = False
 
 
 class Credit(Tagged):
@@ -147,14 +214,33 @@ Message = (
     | Staging
     | TaskStarted
     | TaskReady
+    | TaskPaused
     | Progress
     | TaskExited
     | GpuReport
     | Note
     | NodeFailed
     | Interrupt
+    | Restart
+    | Checked
+    | Located
+    | Vitals
+    | Output
     | Frozen
     | Cleared
 )
-Order = Cluster | Start | Release | Stop | Freeze | Dump | Clear | PassOn | WatchWorkload | Finish
+Order = (
+    Cluster
+    | Check
+    | Locate
+    | Start
+    | Release
+    | Stop
+    | Freeze
+    | Dump
+    | Clear
+    | PassOn
+    | WatchWorkload
+    | Finish
+)
 Instruction = Interrupt | AgentGone | PassOn | Credit

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from psboot.base.text import size
 from psboot.protocol.events import Ended, Failure
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
 
+_OVER_MEMORY = re.compile(r"exceeded memory limit \(([0-9]+) > ([0-9]+)\)")
 _REFUSAL = re.compile(r"Unable to (allocate resources|create step)|submit/allocate failed")
 
 
@@ -34,6 +36,8 @@ def conclude(
     failure = outcome.failure if outcome else lost
     if outcome and outcome.state == "succeeded":
         return Ended("succeeded")
+    if over_limit := _over_the_memory_limit(view, output):
+        return Ended("failed", over_limit)
     stopped_as = _stopped_as(view, job)
     # A task's failure that the coordinator stands by came before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
@@ -48,6 +52,10 @@ def conclude(
         # Tasks may have died of the node's end before Slurm told of it.
         node = view.interrupted.node
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
+    if failure is None and job and job.lost_batch_host:
+        node = job.lost_batch_host
+        hint = "No spare can stand in for the first node, and Slurm does not requeue such a job."
+        failure = Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
     failure = failure or _unexplained(job, node_failed=stopped_as is not None)
     if (
         refusal := next((line for line in output if _REFUSAL.search(line)), None)
@@ -58,6 +66,20 @@ def conclude(
     if failure.role is None and output:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
     return Ended("failed", failure)
+
+
+def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
+    """Slurm's own accounting cancels such a step, which is no cancel of the user's."""
+    found = next(filter(None, map(_OVER_MEMORY.search, output)), None)
+    if found is None or view.cancel_requested:
+        return None
+    used, limit = size(int(found[1])), size(int(found[2]))
+    reason = f"Slurm killed the run for memory: a node's tasks used {used}, and the job's limit is {limit}"
+    peaks = {name: task.vitals.peak_memory or 0 for name, task in view.tasks.items() if task.vitals}
+    if any(peaks.values()):
+        largest = max(peaks, key=peaks.__getitem__)
+        reason += f"; the largest was {largest}, with a peak of {size(peaks[largest])}"
+    return Failure("setup", reason, last_lines=(found.string,), hint=hint_for(["oom-kill"]))
 
 
 def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:

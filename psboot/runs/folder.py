@@ -12,6 +12,7 @@ from psboot.base.errors import Refused, suggestion
 from psboot.plan.frameworks import FRAMEWORKS
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import FORMAT, Settings
+from psboot.spec.submission import made_at, owner_of
 
 
 class RunFolder(RunPaths):
@@ -103,6 +104,19 @@ def runs_in(base_folder: str) -> list[RunFolder]:
         raise Refused(f"cannot list the runs in {base_folder}: {error.strerror}.") from None
     folders = (RunFolder(os.path.abspath(os.path.join(base_folder, name))) for name in names)
     return [folder for folder in folders if folder.exists()]
+
+
+def latest_run(base_folder: str) -> RunFolder:
+    """Return the run that was submitted last."""
+
+    def submitted(folder: RunFolder) -> float:
+        with contextlib.suppress(OSError):
+            return made_at(owner_of(folder.path) or "") or os.path.getmtime(folder.settings)
+        return 0
+
+    if not (runs := runs_in(base_folder)):
+        raise Refused(f"there are no runs in {base_folder}. Name the run's --base_folder.")
+    return max(runs, key=submitted)
 
 
 def find_run(base_folder: str, name: str) -> RunFolder:

@@ -47,11 +47,13 @@ _HINTS = (
         r"execve\(\)|couldn't chdir",
         "The nodes must see the same interpreter and folder: check with `psboot doctor --num_nodes N`.",
     ),
-    (
-        r"Unknown command line flag '(job_name|task|ps_tasks|ps_hosts|worker_hosts|train_dir)'"
-        r"|unrecognized arguments:.*--(job_name|ps_tasks)",
-        "The trainer does not take the cluster flags: use --noappend_flags, or another --framework.",
-    ),
+)
+
+_CLUSTER_FLAG = (
+    r"(job_name|ps_tasks|ps_hosts|worker_hosts)\b|'(task|train_dir)'|--(task|train_dir)\b"
+)
+_NOT_TAKEN = (
+    r"(?i)unknown|unrecogni[sz]ed|no such|not used|unexpected|invalid|could not (consume|override)"
 )
 _KILLED = "SIGKILL often means that the host ran out of memory: check --mem and the node's log."
 _LOST_PEER = (
@@ -67,6 +69,18 @@ def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
             if re.search(pattern, line):
                 return hint
     return _KILLED if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
+
+
+def cluster_flags_hint(lines: Sequence[str], likely_framework: str) -> str | None:
+    """Return the hint for a trainer that has died of the flags that tf_ps appends."""
+    if not any(
+        re.search(_CLUSTER_FLAG, line) and re.search(_NOT_TAKEN, line) for line in lines[-12:]
+    ):
+        return None
+    fix = "use --noappend_flags, or another --framework"
+    if likely_framework not in ("", "tf_ps"):
+        fix = f"its imports suggest --framework {likely_framework} (or use --noappend_flags)"
+    return f"The trainer does not take the cluster flags: {fix}."
 
 
 def blames_the_node(lines: Sequence[str]) -> bool:

@@ -6,16 +6,19 @@ import re
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import listed
 from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import SIDECAR
 from psboot.runs.record import RunRecord
 
-_TASK = r"[a-z]+-\d+"
+_TASK = r"[a-z]+-\d+(\.[a-z]+-\d+)?"
 
 
 def task_names(run: RunRecord) -> list[str]:
     """Return the tasks that have a log, or are about to."""
     files = os.listdir(run.folder.logs) if os.path.isdir(run.folder.logs) else []
     written = (name.removesuffix(".log") for name in files if re.fullmatch(rf"{_TASK}\.log", name))
-    return sorted({*written, *run.view.tasks}, key=lambda name: (name[0], len(name), name))
+    return sorted(
+        {*written, *run.view.tasks, *run.view.sidecars}, key=lambda name: (name[0], len(name), name)
+    )
 
 
 def failed_tasks(run: RunRecord) -> list[str]:
@@ -23,7 +26,11 @@ def failed_tasks(run: RunRecord) -> list[str]:
     view = run.view
     failures = [trial.failure for trial in view.all_trials(run.settings)]
     failures = failures or [view.failure or next(reversed(view.earlier_failures), None)]
-    return [f"{each.role}-{each.task}" for each in failures if each and each.role]
+    return [
+        os.path.basename(each.log).removesuffix(".log")
+        for each in failures
+        if each and each.role and each.log
+    ]
 
 
 def task_called(run: RunRecord, name: str | None) -> str:
@@ -31,8 +38,11 @@ def task_called(run: RunRecord, name: str | None) -> str:
     framework = framework_of(run.settings)
     if not name:
         return framework.chief
+    for index, sidecar in enumerate(run.settings.sidecar):
+        if name == sidecar.name:
+            return SIDECAR.task_name(index)
     if name.isdecimal():
-        name = next(r for r in framework.roles if r.is_ranked or r.is_queued).task_name(name)
+        name = next(r for r in framework.roles if r.is_queued or r.is_ranked).task_name(name)
     names = task_names(run)
     may_come = run.view.live and (framework.driver.is_queued or not run.view.tasks)
     if name not in names and not (may_come and re.fullmatch(_TASK, name)):

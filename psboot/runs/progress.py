@@ -8,7 +8,6 @@ from psboot.plan.frameworks import Schedule, framework_of
 from psboot.plan.roles import role_named
 from psboot.protocol import events
 from psboot.runs.view import RunView
-from psboot.spec.grid import grid_size
 from psboot.spec.settings import Settings
 
 
@@ -33,13 +32,17 @@ class Progress(Protocol):
 
 
 class _ClusterProgress:
+    def __init__(self, *, restarts_alone: bool) -> None:
+        self._restarts_alone = restarts_alone
+
     def phase(self, view: RunView) -> str:
         tasks = view.tasks
         if failed := [name for name, task in tasks.items() if task.state == "failed"]:
-            return f"stopping: {listed(failed, 2)} failed"
+            return f"{'' if self._restarts_alone else 'stopping: '}{listed(failed, 2)} failed"
         if view.state == "running":
             return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
-        unready = [name for name in tasks if tasks[name].state != "ready" and name != view.held]
+        gated = (name for name in tasks if name != view.held and not tasks[name].role.is_onlooker)
+        unready = [name for name in gated if tasks[name].state != "ready"]
         if view.held and unready:
             return f"holding {view.held}; waiting for {listed(unready, 2)} to be ready"
         return "starting the tasks"
@@ -58,6 +61,8 @@ class _ClusterProgress:
             attempt = f" (attempt {event.attempt})" if event.attempt else ""
             return f"starting {listed(tasks)}{attempt}{held}"
         if isinstance(event, events.TaskStarted) and view.state == "running":
+            if event.task not in view.tasks or view.tasks[event.task].task.restarts:
+                return None
             released = f"the others are ready; {view.held} started, and " if view.held else ""
             return f"{released}all tasks are running"
         return None
@@ -97,7 +102,7 @@ def _trial_states(view: RunView) -> Counter[str]:
 
 def progress_of(settings: Settings) -> Progress:
     kinds: dict[Schedule, Progress] = {
-        Schedule.TOGETHER: _ClusterProgress(),
-        Schedule.QUEUED: _SweepProgress(grid_size(settings.sweep)),
+        Schedule.TOGETHER: _ClusterProgress(restarts_alone=settings.max_worker_restarts > 0),
+        Schedule.QUEUED: _SweepProgress(settings.trial_count),
     }
     return kinds[framework_of(settings).schedule]

@@ -48,6 +48,7 @@ class RunRecord:
         except OSError as error:
             raise DamagedRunError(self.folder, f"events.jsonl: {error.strerror}") from None
         self.view.update(records)
+        self._read_vitals()
         submitted = self.view.submitted
         if submitted and submitted.submission != self.settings.submission:
             self._read_settings()  # The run has been submitted again.
@@ -56,6 +57,14 @@ class RunRecord:
                 if failure and failure.log:
                     failure.log = os.path.join(self.folder.logs, os.path.basename(failure.log))
         return records
+
+    def _read_vitals(self) -> None:
+        if not (self.view.live and self.view.launch):
+            return
+        with contextlib.suppress(OSError), open(self.folder.vitals, "rb") as file:
+            match events.Record.parse(file.read()):
+                case events.Record(_, self.view.launch.name, events.Vitals() as vitals):
+                    self.view.take_vitals(vitals)
 
     def _read_settings(self) -> None:
         settings = self.folder.read_settings()

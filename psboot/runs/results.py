@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import math
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psboot.base.text import listed, size
 from psboot.runs.folder import RunFolder
 
 MAX_BYTES = 16 * 1024 * 1024
+_MOST_LEVELS = 32
 _NUMBER = re.compile(
     r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?\s*|nan|-?inf", re.IGNORECASE
 )
@@ -22,6 +24,8 @@ class Result(NamedTuple):
 
     numbers: dict[str, float]
     problem: str = ""
+    # The whole object, with those numbers as numbers.
+    whole: dict[str, Any] | None = None
 
 
 def trial_result(folder: RunFolder, trial: int) -> Result:
@@ -32,13 +36,25 @@ def trial_result(folder: RunFolder, trial: int) -> Result:
         if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
             return Result({}, f"is not a file of at most {size(MAX_BYTES)}")
         with open(path, "rb") as file:
-            return _numbers_in(json.load(file))
+            content = json.load(file)
+        result = _numbers_in(content)
+        is_object = isinstance(content, dict)
+        return result._replace(whole=_as_json(content | result.numbers) if is_object else None)
     except OSError as error:
         return Result({}, f"cannot be read: {error.strerror}")
     except RecursionError:
         return Result({}, "is nested too deeply")
     except ValueError as error:
         return Result({}, f"is not valid JSON: {error}")
+
+
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """Return a value that strict JSON can hold: NaN, infinity and the very deep become null."""
+    if depth > _MOST_LEVELS or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if isinstance(value, dict):
+        return {key: _as_json(each, depth + 1) for key, each in value.items()}
+    return [_as_json(each, depth + 1) for each in value] if isinstance(value, list) else value
 
 
 def _numbers_in(result: object) -> Result:

@@ -16,28 +16,31 @@ from psboot.spec.settings import Settings
 
 
 class Snapshot:
-    """The files of the git work tree around the current folder, or of that folder alone."""
+    """The files of the git work tree around the folder `origin`, or of that folder alone."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, origin: str = ".") -> None:
         if not shutil.which("git"):
             raise Refused("--snapshot needs git, to follow .gitignore. Install it, or go without.")
         self._folder = folder
-        self._root = _git(".", "rev-parse", "--show-toplevel").rstrip("\n") or os.getcwd()
+        if not os.path.isdir(origin):
+            raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
+        self._origin = os.path.realpath(origin)
+        self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or self._origin
         self._files = list(self._list(self._root))
         self._copied = set(self._files)
         for path in self._files:
             while (path := os.path.dirname(path)) not in self._copied and path != "/":
                 self._copied.add(path)
-        self._copied.add(os.getcwd())
+        self._copied.add(self._origin)
 
     def applied_to(self, settings: Settings) -> Settings:
         """Return settings that run from the copy."""
-        program, *arguments = settings.command
-        program = self._moved(program) if "/" in program else program
         return replace(
             settings,
             work_dir=self._inside(os.getcwd()),
-            command=(program, *map(self._moved, arguments)),
+            command=self._command(settings.command),
+            ps_command=self._command(settings.ps_command),
+            sidecar=tuple(replace(s, command=self._command(s.command)) for s in settings.sidecar),
             trainer_flags=tuple(map(self._moved, settings.trainer_flags)),
         )
 
@@ -61,8 +64,14 @@ class Snapshot:
             else:
                 links[name] = as_user_has_it(real)
         notes = CodeFolder(self._folder, copied_at).update(files, links)
-        os.makedirs(self._inside(os.getcwd()), exist_ok=True)
+        os.makedirs(self._inside(self._origin), exist_ok=True)
         return notes
+
+    def _command(self, words: tuple[str, ...]) -> tuple[str, ...]:
+        """Move the paths in a command. A bare program is looked for on PATH, and stays."""
+        return tuple(
+            self._moved(word) if at or "/" in word else word for at, word in enumerate(words)
+        )
 
     def _is_within(self, path: str) -> bool:
         return os.path.commonpath([path, self._root]) == self._root

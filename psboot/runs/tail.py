@@ -24,6 +24,31 @@ def start_of_last_lines(file: BinaryIO, count: int, most_bytes: int | None = Non
     return floor
 
 
+class LatestLines:
+    """Follows a log from its last lines on, and passes over what would be too much to read."""
+
+    def __init__(self, path: str, count: int) -> None:
+        self._path, self._count = path, count
+        self._offset: int | None = None
+
+    def news(self) -> str:
+        try:
+            with open(self._path, "rb") as file:
+                is_behind = (
+                    self._offset is None or file.seek(0, os.SEEK_END) > self._offset + _BLOCK
+                )
+                file.seek(
+                    start_of_last_lines(file, self._count, _BLOCK)
+                    if is_behind
+                    else self._offset or 0
+                )
+                text = file.read(_BLOCK)
+                self._offset = file.tell()
+        except OSError:
+            return ""
+        return text.decode(errors="replace")
+
+
 def last_lines(path: str, count: int) -> list[str]:
     """Return a file's last lines, or nothing if it cannot be read."""
     try:

@@ -9,10 +9,11 @@ from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Task
 from psboot.protocol import events
 from psboot.protocol.events import Failure, Record
+from psboot.runs.timesheet import Timesheet
 from psboot.spec.settings import Settings
 
 LIVE_STATES = ("pending", "starting", "running")
-_ACTIVE = ("running", "ready")
+_ACTIVE = ("running", "ready", "paused")
 
 
 class TaskView(Struct):
@@ -26,6 +27,7 @@ class TaskView(Struct):
     started: float | None = None
     ended: float | None = None
     failure: Failure | None = None
+    vitals: events.TaskVitals | None = None
 
     @property
     def role(self) -> Role:
@@ -46,6 +48,9 @@ class Launch(Struct):
     over: bool = False
     skipped: int = 0
     gpu_counts: dict[str, int] = {}
+    nodes: dict[str, events.NodeJoined] = {}
+    # The nodes that the run has gone on without.
+    left: list[str] = []
     staging: dict[str, events.Staging] = {}
     gpus: dict[tuple[str, str], events.GpuUse] = {}
     outcome: events.Outcome | None = None
@@ -73,8 +78,15 @@ class RunView:
         self.queued_at = time
         self.launch: Launch | None = None
         self.tasks: dict[str, TaskView] = {}
+        self.sidecars: dict[str, TaskView] = {}
         self.held = ""
-        self._unstarted = 0
+        # When a run that has failed will give up its nodes.
+        self.holds_until: float | None = None
+        self.is_restarting = False
+        # The node of each task that waits in `breakpoint()`.
+        self.paused: dict[str, str] = {}
+        self.timesheet = Timesheet(time)
+        self._unstarted: set[str] = set()
         self.progress: events.Progress | None = None
         self.failure: Failure | None = None
         self.earlier_failures: list[Failure] = []
@@ -92,8 +104,17 @@ class RunView:
         return self.interrupted is not None and self.interrupted.by == "user"
 
     def all_tasks(self, settings: Settings) -> list[TaskView]:
-        """Return the current attempt's tasks, or every trial of the grid."""
-        return self.all_trials(settings) or list(self.tasks.values())
+        """Return the current attempt's tasks or every trial of the grid, and the sidecars."""
+        return [*(self.all_trials(settings) or self.tasks.values()), *self.sidecars.values()]
+
+    def take_vitals(self, vitals: events.Vitals) -> None:
+        for own in vitals.tasks:
+            task = self._task(own.task)
+            if task and task.active and (task.attempt == own.attempt or task.role.lasts):
+                task.vitals = own
+
+    def _task(self, name: str) -> TaskView | None:
+        return self.tasks.get(name) or self.sidecars.get(name)
 
     def all_trials(self, settings: Settings) -> list[TaskView]:
         return [
@@ -119,7 +140,10 @@ class RunView:
         elif self.launch and self.launch.name == name and not self.launch.over:
             self.updated_at = self.launch.last_seen = time
             self._about_launch(self.launch, event)
+            self._about_recovery(self.launch, event, time)
             self._about_tasks(event, time)
+        is_between = self.is_restarting or self.holds_until is not None
+        self.timesheet.take(event, time, self.state, is_between=is_between)
 
     def _from_outside(self, event: events.Event, time: float) -> None:
         match event:
@@ -165,17 +189,21 @@ class RunView:
     def _leave_nodes(self, time: float) -> None:
         if self.launch and not self.launch.over:
             self.launch.over, self.launch.last_seen = True, time
-            self._stop_tasks(time)
+            self._stop_tasks(time, *self.sidecars.values())
+            self.holds_until, self.is_restarting = None, False
 
-    def _stop_tasks(self, time: float) -> None:
-        for task in self.tasks.values():
+    def _stop_tasks(self, time: float, *others: TaskView) -> None:
+        self.paused.clear()
+        for task in (*self.tasks.values(), *others):
             if task.active or task.state == "waiting":
                 task.state, task.ended = "stopped", time
 
     def _about_launch(self, launch: Launch, event: events.Event) -> None:
         match event:
             case events.NodeJoined():
-                launch.gpu_counts[event.node] = event.gpus
+                launch.gpu_counts[event.node], launch.nodes[event.node] = event.gpus, event
+            case events.Vitals():
+                self.take_vitals(event)
             case events.Staging():
                 launch.staging[event.node] = event
             case events.GpuReport():
@@ -187,10 +215,29 @@ class RunView:
             case events.Note():
                 self.notes.append(event.text)
                 self.warnings += [event.text] if event.is_warning else []
-            case events.Restarting():
-                self.earlier_failures.append(event.failure)
             case events.Outcome():
                 launch.outcome = event
+
+    def _about_recovery(self, launch: Launch, event: events.Event, time: float) -> None:
+        match event:
+            case events.NodeLeft():
+                launch.left.append(event.failure.node or "")
+                self.earlier_failures.append(event.failure)
+            case events.Restarting():
+                self.is_restarting = True
+                if event.failure.node not in launch.left or event.failure.role:
+                    self.earlier_failures.append(event.failure)
+            case events.RestartingAlone():
+                self.earlier_failures.append(event.failure)
+                self.tasks[event.task.name] = TaskView(event.task, self.attempt)
+                self.history.append(self.tasks[event.task.name])
+            case events.Holding():
+                self.failure, self.holds_until = event.failure, time + event.seconds
+            case events.RestartAsked():
+                self.earlier_failures += [self.failure] if self.failure else []
+                self.failure, self.holds_until, self.is_restarting = None, None, True
+            case events.AttemptStarted():
+                self.is_restarting = False
 
     def _about_tasks(self, event: events.Event, time: float) -> None:
         match event:
@@ -199,22 +246,45 @@ class RunView:
                 self.attempt, self.held = event.attempt, event.held
                 self.tasks = {task.name: TaskView(task, event.attempt) for task in event.tasks}
                 self.history += self.tasks.values()
-                self._unstarted = len(event.tasks)
+                self._unstarted = set(self.tasks)
                 self.state = "starting" if event.tasks else "running"
+            case events.SidecarsStarted():
+                self.sidecars = {task.name: TaskView(task, self.attempt) for task in event.tasks}
+                self.history += self.sidecars.values()
             case events.TrialAssigned():
                 trial = TaskView(event.task, event.attempt)
                 self.trial_numbers[event.key] = event.task.index
                 self.tasks[event.task.name] = self.trials[event.task.index] = trial
                 self.history.append(trial)
-            case events.TaskStarted() if task := self.tasks.get(event.task):
+            case events.TaskStarted() if task := self._task(event.task):
                 task.pid, task.started = event.pid, time
                 # A quick task can be ready before its start is reported.
                 task.state = "ready" if task.state == "ready" else "running"
-                self._unstarted -= 1
-                if self._unstarted == 0:
-                    self.state = "running"
+                self._has_begun(event.task)
             case events.TaskReady() if (task := self.tasks.get(event.task)) and not task.ended:
                 task.state = "ready"
-            case events.TaskEnded() if task := self.tasks.get(event.task):
+            case events.TaskPaused():
+                self._pause(event)
+            case events.TaskEnded() if task := self._task(event.task):
+                self.paused = {
+                    n: at for n, at in self.paused.items() if n.partition(".")[0] != event.task
+                }
                 task.state, task.exit_code, task.ended = event.state, event.exit_code, time
-                task.failure = event.failure
+                task.failure, task.vitals = event.failure, event.vitals or task.vitals
+                if (
+                    event.task in self._unstarted
+                    and self.launch
+                    and task.task.node in self.launch.left
+                ):
+                    self._has_begun(event.task)
+
+    def _pause(self, event: events.TaskPaused) -> None:
+        self.paused.pop(event.task, None)
+        self.paused |= {event.task: event.node} if event.is_paused else {}
+        if (task := self._task(event.task.partition(".")[0])) and task.active:
+            task.state = "paused" if event.is_paused else "running"
+
+    def _has_begun(self, task: str) -> None:
+        if self._unstarted == {task}:
+            self.state = "running"
+        self._unstarted.discard(task)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -68,6 +69,8 @@ class JobInfo(Struct, frozen=True):
     grace_left: float = 0
     gpus_per_node: int = 0
     required: str = ""
+    # The node that ran its batch script, if Slurm has taken that from a job with --no-kill.
+    lost_batch_host: str = ""
 
     @property
     def over(self) -> bool:
@@ -93,7 +96,9 @@ class Job(Struct, frozen=True):
     def find(cls, claim: Claim) -> "Job | None":
         """Look in the queue for a job whose id is not on record. Raises SlurmError."""
         query = ("--noheader", "--all", f"--user={claim.uid}", "--format=%A|%k|%j")
-        for line in ask(["squeue", *query]).splitlines():
+        # The first component of a heterogeneous job stands for all.
+        lines = ask(["squeue", *query]).splitlines()
+        for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
             job = cls(line.partition("|")[0], claim=claim)
             if f"|{tag(claim.submission)}|" in line:
                 return job
@@ -151,6 +156,7 @@ class Job(Struct, frozen=True):
             grace_left=max(0, int(end) - time.time()) if preempted and end.isdecimal() else 0,
             gpus_per_node=gpu_count(record.get("TresPerNode", "")),
             required=_text(record, "ReqNodeList"),
+            lost_batch_host=_lost_batch_host(record),
         )
 
     def _meets(self, claim: Claim, record: dict[str, str]) -> bool:
@@ -211,10 +217,10 @@ class Job(Struct, frozen=True):
     def requeue(self) -> None:
         self._call("scontrol", "requeue", self.id)
 
-    def avoid(self, node: str, info: JobInfo, nodes_needed: int) -> bool:
-        """Keep the requeued job off `node`, unless it could then never start."""
+    def avoid(self, nodes: Collection[str], info: JobInfo, nodes_needed: int) -> bool:
+        """Keep the requeued job off `nodes`, unless it could then never start."""
         with contextlib.suppress(SlurmError, ValueError):
-            avoided = {node, *(hostlist.expand(info.excluded) if info.excluded else ())}
+            avoided = {*nodes, *(hostlist.expand(info.excluded) if info.excluded else ())}
             able = {
                 name
                 for kind in node_kinds(self.cluster)
@@ -222,12 +228,22 @@ class Job(Struct, frozen=True):
                 if kind.is_available and kind.gpus >= info.gpus_per_node
                 for name in hostlist.expand(kind.nodes)
             }
-            is_required = info.required and node in hostlist.expand(info.required)
+            is_required = info.required and not set(nodes).isdisjoint(
+                hostlist.expand(info.required)
+            )
             if len(able - avoided) >= nodes_needed and not is_required:
                 names = ",".join(sorted(avoided))
                 self._call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={names}")
                 return True
         return False
+
+
+def _lost_batch_host(record: dict[str, str]) -> str:
+    host, nodes = _text(record, "BatchHost"), _text(record, "NodeList")
+    with contextlib.suppress(ValueError):
+        if record["JobState"] in ("FAILED", "NODE_FAIL") and host not in hostlist.expand(nodes):
+            return host
+    return ""
 
 
 def _text(record: dict[str, str], key: str) -> str:

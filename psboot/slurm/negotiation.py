@@ -114,7 +114,7 @@ class Negotiation:
             may_run = isinstance(on_one, Grant) or not (wish.takes_all_gpus or self._site.kinds)
             return Grant(wish, partitions) if may_run else None
         able = [kind for kind in fitting(wish, kinds) if kind.cpus >= (wish.cpus_per_node or 0)]
-        is_enough = sum(kind.count for kind in able) >= wish.num_nodes
+        is_enough = sum(kind.count for kind in able) >= wish.worker_nodes
         may_run = is_enough and not all(kind.is_available for kind in able)
         return Grant(wish, partitions) if may_run else None
 
@@ -122,7 +122,7 @@ class Negotiation:
         """With too few nodes up, this still shows if a request is sound, and where it goes."""
         if wish.node_order or passed_on(wish, "--nodelist", "-w"):
             return ""
-        return self.tried(replace(wish, num_nodes=1), partitions)
+        return self.tried(replace(wish, num_nodes=1, spare_nodes=0, min_nodes=None), partitions)
 
     def _is_doubtful(self, grant: Grant) -> bool:
         """Tell whether a later wish may serve better."""
@@ -132,19 +132,19 @@ class Negotiation:
             is_one_up = any(kind.is_available for kind in kinds)
             return is_one_up and _NO_NODES in str(self._on_one_node(wish, grant.partitions))
         # A filter or --exclusive=user has undone --exclusive, which leaves one core a node.
-        is_one_core = grant.cpus / wish.num_nodes <= 2 < min((k.cpus for k in kinds), default=0)
+        is_one_core = grant.cpus / wish.worker_nodes <= 2 < min((k.cpus for k in kinds), default=0)
         return wish.exclusive and is_one_core and not has_cpus(wish)
 
     def _beyond_limits(self, wish: Settings, partitions: Sequence[str]) -> str | None:
         """Slurm queues such a job for ever. A QOS can lift the limits, so with those we wait."""
         site, name = self._site, ",".join(partitions)
         totals = site.limits(partitions, "TotalNodes")
-        if all(total and total < wish.num_nodes for total in totals) and len(totals) == 1:
+        if all(total and total < wish.worker_nodes for total in totals) and len(totals) == 1:
             return f"partition {name} has {counted(totals[0] or 0, 'node')}"
         if "qos" in site.config.get("AccountingStorageEnforce", ""):
             return None
         most_nodes, most_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
-        if all(most and most < wish.num_nodes for most in most_nodes):
+        if all(most and most < wish.worker_nodes for most in most_nodes):
             return f"partition {name} allows a job {counted(most_nodes[0] or 0, 'node')}"
         seconds = 0
         with contextlib.suppress(ValueError):
@@ -183,6 +183,7 @@ class Negotiation:
                 f"--partition can be: {listed(known, 20)}."
             )
         gres = f" with {asked.gres} each" if asked.gres not in (None, "none") else ""
+        spares = " (with --spare_nodes)" if asked.spare_nodes else ""
         advice = (
             "Compare --num_nodes, --gres, --partition and the other Slurm options with `sinfo -Nl`."
         )
@@ -190,12 +191,12 @@ class Negotiation:
         with_gpus = sum(kind.count for kind in kinds if kind.gpus)
         if gres and site.lists_no_gpus:
             advice = "Slurm knows of no GPUs here, and a whole node comes with its own: leave --gres out."
-        elif leaves_gpus_open(asked) and 0 < with_gpus < asked.num_nodes <= sum(
+        elif leaves_gpus_open(asked) and 0 < with_gpus < asked.worker_nodes <= sum(
             k.count for k in kinds
         ):
             advice = (
                 f"Only {with_gpus:,} have GPUs: lower --num_nodes, or run on CPUs with --gres=none."
             )
         return Refused(
-            f"Slurm will not grant {counted(asked.num_nodes, 'node')}{gres}: {said}. {advice}"
+            f"Slurm will not grant {counted(asked.worker_nodes, 'node')}{gres}{spares}: {said}. {advice}"
         )

@@ -63,7 +63,16 @@ def salloc_request(settings: Settings, program: Sequence[str], *, stdin: str = "
     role = (settings.python, "-m", "psboot", "--role", "allocate")
     wish = codec.encode(StepWish.of(settings)).decode()
     return Request(
-        (*role, wish, "salloc", *job, "--", *step_command(settings, stdin, step), *program)
+        (
+            *role,
+            wish,
+            "salloc",
+            *job,
+            *_ps_component(settings),
+            "--",
+            *step_command(settings, stdin, step),
+            *program,
+        )
     )
 
 
@@ -83,7 +92,7 @@ def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
         f"--output={_literal_path(RunPaths(settings.run_dir).batch_log)}",
         f"--signal=B:USR1@{warning}",
     ]
-    return Request(("sbatch", *options, *job_options(settings)), script)
+    return Request(("sbatch", *options, *job_options(settings), *_ps_component(settings)), script)
 
 
 def job_options(settings: Settings) -> list[str]:
@@ -104,6 +113,10 @@ def job_options(settings: Settings) -> list[str]:
     return options
 
 
+def _ps_component(settings: Settings) -> list[str]:
+    return [":", *settings.ps_options] if settings.ps_options else []
+
+
 def named(settings: Settings, *names: str) -> list[str]:
     return [f"--{name}={value}" for name in names if (value := getattr(settings, name))]
 
@@ -114,10 +127,20 @@ def _literal_path(path: str) -> str:
 
 
 def _shape(settings: Settings) -> list[str]:
-    nodes = settings.num_nodes
+    # In a job of one component, the ps nodes are simply its last.
+    is_one_part = settings.in_allocation and not settings.ps_options
+    nodes = settings.all_nodes if is_one_part else settings.worker_nodes
     name = f"--job-name={settings.run_name}"
     folder = [f"--chdir={settings.linked_folder}"] if settings.linked_folder else []
-    return [name, *folder, f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    outlives = ["--no-kill"] if settings.outlives_nodes else []
+    return [
+        name,
+        *folder,
+        *outlives,
+        f"--nodes={nodes}",
+        f"--ntasks={nodes}",
+        "--ntasks-per-node=1",
+    ]
 
 
 def _step_options(stdin: str) -> list[str]:

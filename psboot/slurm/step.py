@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.base.text import counted, listed
@@ -15,6 +16,9 @@ from psboot.slurm.jobs import Job
 from psboot.slurm.options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
 
+# python -m psboot --role node --run_dir DIR --submission NAME
+_AGENT_WORDS = 9
+
 
 class StepWish(Struct, frozen=True, omit_defaults=True):
     """The part of the settings that shapes a step."""
@@ -24,10 +28,15 @@ class StepWish(Struct, frozen=True, omit_defaults=True):
     takes_all_gpus: bool = False
     has_unlisted_gpus: bool = False
     node_order: tuple[str, ...] = ()
+    # In a second component of the job.
+    ps_nodes: int = 0
 
     @classmethod
     def of(cls, settings: Settings) -> "StepWish":
-        return cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+        wish = cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+        if settings.ps_options:
+            return replace(wish, num_nodes=settings.worker_nodes)
+        return replace(wish, num_nodes=settings.all_nodes, ps_nodes=0)
 
 
 class Step(Struct, frozen=True):
@@ -63,8 +72,34 @@ def plan_step(wish: StepWish, held: Holdings, srun: Sequence[str], job: Job | No
     return Step([*options, *asks], {n: each.get(n, 0) if is_known else None for n in nodes}, facts)
 
 
-def in_own_job(wish: StepWish, srun: Sequence[str], job: Job) -> tuple[list[str], dict[str, str]]:
+def ps_part(
+    step: Step, ps_nodes: int, held: Holdings, group: int, cluster: str = ""
+) -> tuple[list[str], NodeFacts]:
+    """Return the options of a heterogeneous step's ps part, and the facts with its nodes last."""
+    nodes = list(held.gpus)[:ps_nodes]
+    shape = (f"--nodes={ps_nodes}", f"--ntasks={ps_nodes}", "--ntasks-per-node=1")
+    place = (f"--het-group={group}", f"--nodelist={','.join(nodes)}")
+    known, theirs = step.facts.addresses, site.addresses_of(nodes, cluster)
+    facts = replace(
+        step.facts,
+        addresses=None if known is None or theirs is None else known | theirs,
+        order=(*step.gpus, *nodes),
+        gpus_held=step.facts.gpus_held | {node: held.gpus[node] for node in nodes},
+    )
+    return [*place, *shape, "--whole", "--gres=none", "--input=none", "--cpu-bind=none"], facts
+
+
+def with_ps_part(srun: Sequence[str], options: Sequence[str]) -> list[str]:
+    """Add a second part to srun's command, which ends in the agent's."""
+    return [*srun, ":", *options, *srun[-_AGENT_WORDS:]]
+
+
+def in_own_job(
+    wish: StepWish, srun: Sequence[str], job: Job, environ: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
     """Return srun's command and further variables, for a job that psboot submitted itself."""
+    if wish.ps_nodes:
+        return _in_both_components(wish, srun, job, environ)
     # Without a plan, the step takes after the job's request.
     try:
         held = parse_holdings(job.describe("--details") or "")
@@ -75,6 +110,24 @@ def in_own_job(wish: StepWish, srun: Sequence[str], job: Job) -> tuple[list[str]
     except Refused:
         return list(srun), NodeFacts(gpus_held=_by_count(held.gpus)).variables()
     return [srun[0], *step.options, *srun[1:]], step.facts.variables()
+
+
+def _in_both_components(
+    wish: StepWish, srun: Sequence[str], job: Job, environ: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    parts = []
+    for group in (0, 1):
+        try:
+            own = Job(environ[f"SLURM_JOB_ID_HET_GROUP_{group}"], job.cluster)
+            parts.append(parse_holdings(own.describe("--details") or ""))
+        except SlurmError:  # The step then takes after the job's request.
+            nodes = hostlist.expand(environ[f"SLURM_JOB_NODELIST_HET_GROUP_{group}"])
+            parts.append(Holdings(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False))  # noqa: FBT003
+    step = plan_step(wish, parts[0], srun, job)
+    options, facts = ps_part(step, wish.ps_nodes, parts[1], 1, job.cluster)
+    return with_ps_part(
+        [srun[0], "--het-group=0", *step.options, *srun[1:]], options
+    ), facts.variables()
 
 
 def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[str]:
@@ -90,7 +143,7 @@ def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[s
     nodes = [node for node in offered if node not in shunned][: wish.num_nodes]
     if len(nodes) < wish.num_nodes:
         raise Refused(
-            f"--num_nodes is {wish.num_nodes}, but only {listed(nodes) or 'none'} can be used."
+            f"the run needs {counted(wish.num_nodes, 'node')} (--num_nodes), but only {listed(nodes) or 'none'} can be used."
         )
     return nodes if wish.node_order else [node for node in held.gpus if node in nodes]
 
@@ -98,7 +151,9 @@ def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[s
 def _eligible(wish: StepWish, held: Holdings, srun: Sequence[str], nodes: list[str]) -> list[str]:
     """Return the nodes that would do as well, so that Slurm can put runs side by side."""
     counts = {held.gpus[node] for node in nodes}
-    is_chosen = wish.node_order or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
+    is_chosen = (
+        wish.node_order or wish.ps_nodes or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
+    )
     if is_chosen or len(counts) > 1:
         return nodes
     return [node for node, count in held.gpus.items() if count in counts]

@@ -64,7 +64,7 @@ def _not_ruled_out(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeK
         return kinds
     if not (named or shunned):
         return kinds
-    only = named if len(named) >= asked.num_nodes else None
+    only = named if len(named) >= asked.worker_nodes else None
     nodes = ((kind, set(hostlist.expand(kind.nodes)) - shunned) for kind in kinds)
     return [kind for kind, own in nodes if own & (only or own)] or kinds
 

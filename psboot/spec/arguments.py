@@ -13,8 +13,8 @@ from psboot.base.errors import Refused, suggestion
 from psboot.spec.flag_files import COMMAND_LINE, Word
 from psboot.spec.options import Option
 
-# Slurm takes the last of two equal options, so the command line wins although these add up.
-_ADDS_UP = ("slurm_arg", "srun_arg")
+# The last of two equal options or variables counts, so the command line wins although these add up.
+_ADDS_UP = ("slurm_arg", "srun_arg", "env", "setup", "container_mount")
 
 
 class Spelling(NamedTuple):
@@ -52,6 +52,8 @@ def match_flags(
             yield word
             continue
         name, equals, value = word.text.removeprefix("-").removeprefix("-").partition("=")
+        if name not in spellings:
+            name, equals, value = _respelled(word.text, name, equals, value, spellings)
         if (flag := spellings.get(name)) is not None:
             if flag.is_switch and not equals:
                 yield Assignment(flag.name, "true", f"--{name}", word, flag.is_ours)
@@ -67,8 +69,26 @@ def match_flags(
         ):
             yield Assignment(flag.name, "false", f"--{name}", word, flag.is_ours)
         else:
-            near = suggestion(name, known, "--") or " A trainer's own flags go after `--`."
+            near = (
+                suggestion(name.replace("-", "_"), known, "--")
+                or " A trainer's own flags go after `--`."
+            )
             raise word.error(f"unknown flag --{name}.{near}")
+
+
+def _respelled(
+    text: str, name: str, equals: str, value: str, spellings: Mapping[str, Spelling]
+) -> tuple[str, str, str]:
+    """Read dashes as underscores, `--no-bind` as `--nobind`, and `-N2` as `-N 2`."""
+    usual = name.replace("-", "_")
+    if usual in spellings or usual.removeprefix("no") in spellings:
+        return usual, equals, value
+    if usual.startswith("no_") and usual[3:] in spellings:
+        return f"no{usual[3:]}", equals, value
+    short = spellings.get(text[1:2])
+    if short and short.is_ours and not short.is_switch and "_" not in usual and not equals:
+        return text[1], "=", text[2:]
+    return name, equals, value
 
 
 def winning(assignments: Sequence[Assignment]) -> list[Assignment]:
@@ -106,7 +126,7 @@ class Given:
 
 
 def _parse(option: Option, assignment: Assignment) -> Any:
-    if assignment.value.startswith("--") and option.name not in _ADDS_UP:
+    if assignment.value.startswith("--") and not option.kind.takes_options:
         raise assignment.word.error(f"--{option.name} needs a value.")
     try:
         return option.kind.parse(assignment.value)

@@ -94,4 +94,9 @@ def _argument(line: Word) -> str:
 def site_default(name: str, otherwise: str) -> str:
     """Return the text that the default files give one flag."""
     pairs = (word.text.partition("=") for word in with_defaults([]))
-    return [otherwise, *(value for flag, _, value in pairs if flag.lstrip("-") == name)][-1]
+    return [otherwise, *(value for flag, _, value in pairs if flag_name(flag) == name)][-1]
+
+
+def flag_name(word: str) -> str:
+    """Return the name in a word such as `--base-folder=x`, with underscores."""
+    return word.partition("=")[0].lstrip("-").replace("-", "_") if word.startswith("-") else ""

@@ -22,5 +22,6 @@ def spellings(options: Mapping[str, Option], theirs: Collection[str]) -> dict[st
     """Return psboot's options by each name that reaches them, beside the trainer's flags."""
     later = {name: option for name, option in options.items() if name not in _FIRST_NAMES}
     found = {f"{PREFIX}{name}": option for name, option in later.items()}
+    found |= {option.short: option for option in options.values() if option.short}
     found = {name: option for name, option in found.items() if name not in theirs}
     return found | {n: o for n, o in options.items() if n not in later or n not in theirs}

@@ -10,6 +10,7 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 
 MAX_TRIALS = 100_000
+NAME = r"\w[\w.\-/]*"
 
 
 class Axis(Struct, frozen=True):
@@ -35,7 +36,7 @@ def parse_axes(texts: Sequence[str]) -> tuple[Axis, ...]:
 
 def _parse_axis(text: str) -> Axis:
     name, _, listed = text.partition("=")
-    if not re.fullmatch(r"\w[\w.\-/]*", name) or not listed:
+    if not re.fullmatch(NAME, name) or not listed:
         raise Refused(f"--sweep {text!r} is not NAME=V1,V2, as in --sweep lr=0.1,0.01.")
     quote = re.search(r"(?:^|,) *(['\"])", listed)
     csv.field_size_limit(max(csv.field_size_limit(), len(listed)))

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ class Kind(Struct, frozen=True):
     given_as: type = str
     # For an option that may be repeated: makes one value of all that were parsed.
     collect: Callable[[list[Any]], Any] | None = None
+    # Its value is another program's option, and so may begin with dashes.
+    takes_options: bool = False
 
     @property
     def is_switch(self) -> bool:
@@ -43,7 +46,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 def _modules(text: str) -> tuple[str, ...]:
     if not all(part.isidentifier() for name in _names(text) for part in name.split(".")):
-        raise ValueError("it takes module names, as in tensorflow,numpy")
+        raise ValueError("it takes module names, as in tensorflow,numpy, or auto")
     return _names(text)
 
 
@@ -85,6 +88,22 @@ def _node_count(text: str) -> int:
         raise ValueError(f"{error}, or all") from None
 
 
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("it takes NAME=VALUE")
+    if name.startswith("PSBOOT_") or name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        raise ValueError(f"psboot sets {name} for each task")
+    return name, value
+
+
+def split_command(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise ValueError(f"it cannot be split as a shell would ({str(error).lower()})") from None
+
+
 def whole(least: int = 1, most: int | None = None) -> Kind:
     def parse(text: str) -> int:
         try:
@@ -118,6 +137,9 @@ TEXT = Kind(str)
 # An empty value takes back what a site's default file set.
 TEXT_OR_UNSET = Kind(lambda text: text or None)
 TEXTS = Kind(str, list, collect=tuple)
+OPTIONS = Kind(str, list, collect=tuple, takes_options=True)
+VARIABLES = Kind(_variable, list, collect=tuple)
+COMMAND = Kind(split_command)
 NAMES = Kind(_names)
 MODULES = Kind(_modules)
 FOLDER = Kind(lambda text: text and absolute(text))

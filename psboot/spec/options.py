@@ -17,6 +17,8 @@ class Option(msgspec.Struct, frozen=True):
     help: str
     # Its default is worked out from other options or from the site, and `default` is a stand-in.
     is_derived: bool = False
+    # A letter that stands for it.
+    short: str = ""
     # These come from the field.
     name: str = ""
     default: Any = None

@@ -23,6 +23,7 @@ class RunPaths:
         self.launcher_log = os.path.join(self.logs, "launcher.out")
         self.settings = os.path.join(self.meta, "settings.json")
         self.events = os.path.join(self.meta, "events.jsonl")
+        self.vitals = os.path.join(self.meta, "vitals.json")
         self.credentials = os.path.join(path, OWNER_FILE)
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
@@ -38,6 +39,12 @@ class RunPaths:
 
     def agent_log(self, node: str, job_id: str, stream: str) -> str:
         return os.path.join(self.logs, f"{self.name}_{node}_{job_id or 'local'}.{stream}")
+
+    def setup_log(self, node: str) -> str:
+        return os.path.join(self.logs, f"setup_{node}.out")
+
+    def task_samples(self, node: str) -> str:
+        return os.path.join(self._root, "usage", f"{node}.jsonl")
 
     def samples(self, node: str) -> str:
         return os.path.join(self.gpu, f"{node}.jsonl")

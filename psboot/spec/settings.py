@@ -8,13 +8,15 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from psboot.spec.grid import Axis, parse_axes
+from psboot.spec.grid import Axis, grid_size, parse_axes
 from psboot.spec.kinds import (
+    COMMAND,
     COUNT_OR_ALL,
     FOLDER,
     MODULES,
     NAMES,
     NODE_COUNT,
+    OPTIONS,
     PORT_RANGE,
     READINESS,
     SIGNAL,
@@ -22,11 +24,14 @@ from psboot.spec.kinds import (
     TEXT,
     TEXT_OR_UNSET,
     TEXTS,
+    VARIABLES,
     Kind,
     seconds,
     whole,
 )
 from psboot.spec.options import Option
+from psboot.spec.sidecars import SIDECARS, Sidecar
+from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 
 FORMAT = 1
 _PORT = whole(1024, 65535)
@@ -37,7 +42,7 @@ class Resources(Struct, frozen=True, kw_only=True):
     """The options that say what to ask Slurm for."""
 
     num_nodes: Annotated[
-        int, Option(NODE_COUNT, "Nodes to run on; inside an allocation also all.")
+        int, Option(NODE_COUNT, "Nodes to run on; inside an allocation also all.", short="N")
     ] = 1
     gres: Annotated[
         str | None,
@@ -45,11 +50,13 @@ class Resources(Struct, frozen=True, kw_only=True):
     ] = None
     partition: Annotated[
         str | None,
-        Option(TEXT_OR_UNSET, "Slurm partition. Unset: Slurm's choice, if it has GPUs."),
+        Option(TEXT_OR_UNSET, "Slurm partition. Unset: Slurm's choice, if it has GPUs.", short="p"),
     ] = None
-    account: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm account.")] = None
+    account: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm account.", short="A")] = None
     qos: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm quality of service.")] = None
-    time: Annotated[str | None, Option(TEXT_OR_UNSET, "Time limit, in Slurm's syntax.")] = None
+    time: Annotated[
+        str | None, Option(TEXT_OR_UNSET, "Time limit, in Slurm's syntax.", short="t")
+    ] = None
     constraint: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm node features.")] = None
     mem: Annotated[str | None, Option(TEXT_OR_UNSET, "Memory per node, in Slurm's syntax.")] = None
     cpus_per_node: Annotated[int | None, Option(whole(), "CPUs per node.")] = None
@@ -57,10 +64,10 @@ class Resources(Struct, frozen=True, kw_only=True):
         bool, Option(SWITCH, "Take whole nodes, with all their CPUs and memory.")
     ] = True
     slurm_arg: Annotated[
-        tuple[str, ...], Option(TEXTS, "Any other option for the job, as is.")
+        tuple[str, ...], Option(OPTIONS, "Any other option for the job, as is.")
     ] = ()
     srun_arg: Annotated[
-        tuple[str, ...], Option(TEXTS, "An option for the step, in every mode.")
+        tuple[str, ...], Option(OPTIONS, "An option for the step, in every mode.")
     ] = ()
 
 
@@ -108,6 +115,19 @@ class Settings(Resources, frozen=True):
     num_ps: Annotated[
         int, Option(whole(1, 10_000), "Parameter servers, round-robin from the first node.")
     ] = 1
+    ps_nodes: Annotated[
+        int, Option(whole(0, 10_000), "Further nodes, without GPUs, for the parameter servers.")
+    ] = 0
+    ps_partition: Annotated[str | None, Option(TEXT_OR_UNSET, "The partition of --ps_nodes.")] = (
+        None
+    )
+    ps_command: Annotated[
+        tuple[str, ...], Option(COMMAND, "Another command for the ps.", is_derived=True)
+    ] = ()
+    evaluator: Annotated[bool, Option(SWITCH, "Add one CPU task of the role evaluator.")] = False
+    sidecar: Annotated[
+        tuple[Sidecar, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
+    ] = ()
     workers_per_node: Annotated[
         int | None, Option(whole(1, 1024), "Unset: one per GPU, or 1 without GPUs.")
     ] = None
@@ -147,9 +167,45 @@ class Settings(Resources, frozen=True):
     ] = ()
     jobs_per_gpu: Annotated[int, Option(whole(1, 1024), "Trials that share a GPU.")] = 1
 
+    sweep_file: Annotated[
+        TrialTable | None,
+        Option(TRIAL_FILE, "A trial for each row of a .csv, or line of a .jsonl."),
+    ] = None
+    workers_per_trial: Annotated[
+        int, Option(whole(1, 10_000), "Make each trial a small cluster of --framework.")
+    ] = 1
+
+    # The tasks' environment.
+    setup: Annotated[
+        tuple[str, ...], Option(TEXTS, "A line of bash to run on each node, before its tasks.")
+    ] = ()
+    env: Annotated[tuple[tuple[str, str], ...], Option(VARIABLES, "NAME=VALUE for the tasks.")] = ()
+    container: Annotated[str, Option(TEXT, "An Apptainer or Singularity image for the tasks.")] = ""
+    container_mount: Annotated[
+        tuple[str, ...], Option(TEXTS, "SOURCE[:TARGET[:ro]]: a further folder for the container.")
+    ] = ()
+
     # Recovery.
+    checkpoint: Annotated[
+        str, Option(TEXT, "A glob that matches the checkpoints. Unset: anything in train/.")
+    ] = ""
+    resume_arg: Annotated[
+        tuple[str, ...], Option(OPTIONS, "A word to append only when there is a checkpoint.")
+    ] = ()
     max_restarts: Annotated[
         int, Option(whole(0), "Restarts of all tasks inside the allocation.")
+    ] = 0
+    max_worker_restarts: Annotated[
+        int, Option(whole(0), "Times that each worker may restart alone, while the rest train on.")
+    ] = 0
+    spare_nodes: Annotated[
+        int, Option(whole(0, 10_000), "Further nodes that take over from a lost or unhealthy one.")
+    ] = 0
+    min_nodes: Annotated[
+        int | None, Option(whole(), "With no spare left, go on while this many nodes remain.")
+    ] = None
+    hold: Annotated[
+        float, Option(seconds(0), "After the last failure, seconds to wait for `psboot restart`.")
     ] = 0
     max_requeues: Annotated[
         int,
@@ -177,7 +233,7 @@ class Settings(Resources, frozen=True):
         tuple[str, ...],
         Option(
             MODULES,
-            "Modules that each node imports once, before forking its tasks.",
+            "Modules that each node imports once, before forking its tasks; or auto.",
             is_derived=True,
         ),
     ] = ()
@@ -209,8 +265,21 @@ class Settings(Resources, frozen=True):
     has_unlisted_gpus: bool = False
     # The order of the nodes, from $SLURM_HOSTFILE.
     node_order: tuple[str, ...] = ()
+    # What the job's second component asks for, where --ps_nodes make one.
+    ps_options: tuple[str, ...] = ()
     # Where the launcher was started, if Slurm would know that folder by another name.
     linked_folder: str = ""
+    # Each trial is a cluster of `framework`, rather than one process that is told of none.
+    has_cluster_trials: bool = False
+    # The signal that trainers which handle it get at the time limit, in place of the stop signal.
+    deadline_signal: str = ""
+    # The well-known libraries that the command's script imports, and the framework they point to.
+    libraries: tuple[str, ...] = ()
+    likely_framework: str = ""
+    # The options that the user or the site has set, where psboot may have filled in others.
+    asked: tuple[str, ...] = ()
+    # The host that the launcher ran on.
+    login: str = ""
     python: str = "python"
     work_dir: str = "."
     # The command and trainer flags as typed, to compare when a run is continued.
@@ -222,6 +291,32 @@ class Settings(Resources, frozen=True):
     @property
     def is_local(self) -> bool:
         return self.backend == "local"
+
+    @property
+    def swept_names(self) -> list[str]:
+        return [*(self.sweep_file.names if self.sweep_file else ()), *(a.name for a in self.sweep)]
+
+    @property
+    def trial_count(self) -> int:
+        grid = grid_size(self.sweep)
+        return len(self.sweep_file.rows) * (grid or 1) if self.sweep_file else grid
+
+    @property
+    def worker_nodes(self) -> int:
+        """Count the nodes that can hold workers. They come first in the run's order."""
+        return self.num_nodes + self.spare_nodes
+
+    @property
+    def all_nodes(self) -> int:
+        return self.worker_nodes + self.ps_nodes
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.num_nodes
+
+    @property
+    def outlives_nodes(self) -> bool:
+        return self.fewest_nodes < self.worker_nodes
 
     @property
     def heartbeat_interval(self) -> float:

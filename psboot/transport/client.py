@@ -10,7 +10,7 @@ import grpc
 from psboot.base import codec
 from psboot.plan.layout import address
 from psboot.protocol import messages
-from psboot.protocol.events import GpuReport, Progress
+from psboot.protocol.events import GpuReport, Output, Progress, Vitals
 from psboot.transport import credentials, wire
 
 # Without the cap on the back-off, a server that starts late is noticed seconds late.
@@ -42,9 +42,11 @@ class Client:
         self._ports: Sequence[int] = ()
 
     def send(self, message: messages.Message) -> None:
-        if isinstance(message, Progress | GpuReport):
-            self._mailbox.post_latest(getattr(message, "task", ""), codec.encode(message))
-        else:
+        if isinstance(message, Progress | GpuReport | Vitals):
+            self._mailbox.post_latest(
+                getattr(message, "task", type(message).__name__), codec.encode(message)
+            )
+        elif self.connected or not isinstance(message, Output):
             self._mailbox.post(codec.encode(message))
 
     def beat(self, heartbeat: messages.Heartbeat) -> None:

@@ -4,7 +4,14 @@ import functools
 import os
 from typing import Any
 
+from psboot.base.text import counted
+
 _MASK_WORDS = 64
+# NVML's numbers, which older bindings have no names for.
+_RECOVERY_ACTION, _GPU_IS_LOST, _RESET_REQUIRED = 230, 15, 16
+_UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 1, 0
+_RESET, _REBOOT = "asks for a reset", "asks for a reboot of its node"
+_FATAL_ACTIONS = {1: _RESET, 2: _REBOOT, 4: _RESET, 6: _RESET, 7: _REBOOT}
 
 
 def nvidia_count() -> int | None:
@@ -24,15 +31,15 @@ def _nvml() -> Any:
     return pynvml
 
 
-def _is_lost(function: str, argument: object) -> bool:
+def _error_of(function: str, argument: object) -> int:
     nvml = _nvml()
     if nvml is None or argument is None:
-        return False
+        return 0
     try:
         getattr(nvml, function)(argument)
     except nvml.NVMLError as error:
-        return bool(error.value == nvml.NVML_ERROR_GPU_IS_LOST)
-    return False
+        return int(error.value)
+    return 0
 
 
 def _ask(function: str, *arguments: object) -> Any:
@@ -56,11 +63,44 @@ class Card:
 
     def is_lost(self) -> bool:
         """Tell whether the driver says that the card has fallen off the bus."""
+        return self._error() == _GPU_IS_LOST
+
+    def fault(self) -> str | None:
+        """Return why the card must not be used. A driver that cannot say means a healthy one."""
+        faults = {_GPU_IS_LOST: "is lost", _RESET_REQUIRED: _RESET}
+        return faults.get(self._error()) or _FATAL_ACTIONS.get(self._recovery_action())
+
+    def warning_signs(self) -> list[str]:
+        ecc = _ask(
+            "nvmlDeviceGetTotalEccErrors", self._handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED
+        )
+        _, _, is_pending, has_failed = _ask("nvmlDeviceGetRemappedRows", self._handle) or (0,) * 4
+        signs = {
+            f"has had {counted(ecc or 0, 'uncorrectable ECC error')}": ecc,
+            "has memory rows that wait to be remapped": is_pending,
+            "has failed to remap a memory row": has_failed,
+            "has a fault in its links to other cards": self._recovery_action(),
+        }
+        return [sign for sign, applies in signs.items() if applies]
+
+    def holders(self) -> dict[int, int]:
+        """Return the bytes that each process holds on the card, by its id."""
+        processes = _ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()
+        return {process.pid: process.usedGpuMemory or 0 for process in processes}
+
+    def memory_used(self) -> int:
+        return int(getattr(_ask("nvmlDeviceGetMemoryInfo", self._handle), "used", 0))
+
+    def _error(self) -> int:
         if self._handle or not self._is_nvidia:
-            return _is_lost("nvmlDeviceGetMemoryInfo", self._handle)
+            return _error_of("nvmlDeviceGetMemoryInfo", self._handle)
         if self.entry.isdecimal():
-            return _is_lost("nvmlDeviceGetHandleByIndex", int(self.entry))
-        return _is_lost("nvmlDeviceGetHandleByUUID", self.entry)
+            return _error_of("nvmlDeviceGetHandleByIndex", int(self.entry))
+        return _error_of("nvmlDeviceGetHandleByUUID", self.entry)
+
+    def _recovery_action(self) -> int:
+        fields = _ask("nvmlDeviceGetFieldValues", self._handle, [_RECOVERY_ACTION])
+        return int(fields[0].value.uiVal) if fields and not fields[0].nvmlReturn else 0
 
     def cpus(self) -> frozenset[int]:
         words = _ask("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()

@@ -33,11 +33,11 @@ class Sampler:
         self._uses = {card.entry: GpuUse(node, card.entry) for card in cards}
         self._utilizations = {card.entry: [0, 0] for card in cards}
         self._tasks: dict[str, tuple[str, ...]] = {}
-        self._started = False
+        self.has_started = False
 
     def assign(self, task: str, gpus: tuple[str, ...]) -> None:
         self._tasks[task] = gpus
-        was_sampled_free = any(self._uses[gpu].task is None for gpu in gpus) and self._started
+        was_sampled_free = any(self._uses[gpu].task is None for gpu in gpus) and self.has_started
         for gpu in gpus:
             self._uses[gpu].task = task
         if was_sampled_free:  # Or a run that ends before the next sample would call it idle.
@@ -49,8 +49,8 @@ class Sampler:
     def start(self, interval: float) -> None:
         if not self._cards:
             self.sampled_once.set()
-        elif not self._started:
-            self._started = True
+        elif not self.has_started:
+            self.has_started = True
             threading.Thread(target=self._run, args=(interval,), daemon=True).start()
 
     def _run(self, interval: float) -> None:

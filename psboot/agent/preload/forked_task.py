@@ -38,10 +38,9 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     sys.orig_argv = request["argv"]
     if kind == "script" and "{psboot." in sys.path[0]:
         set_import_path(kind, target)
-    if request["shielded"]:
-        for number in (signal.SIGTERM, *USER_SIGNALS):
-            signal.signal(number, signal.SIG_IGN)
-    else:
+    for number in request["shield"]:
+        signal.signal(number, signal.SIG_IGN)
+    if signal.SIGTERM not in request["shield"]:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     signal.pthread_sigmask(signal.SIG_UNBLOCK, USER_SIGNALS)
     _run_as_main(kind, target)

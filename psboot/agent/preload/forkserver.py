@@ -13,6 +13,8 @@ import sys
 from typing import Any
 
 from psboot.agent.preload import fork_safety, forked_task
+from psboot.agent.preload.automatic import AUTO, heavy_libraries
+from psboot.base.script_imports import ScriptImports
 from psboot.base.signals import USER_SIGNALS
 
 _AGENT_DESCRIPTOR = 3
@@ -28,8 +30,14 @@ def main() -> None:
     first_env = dict(os.environ)
     forked_task.set_import_path(kind, target)
     sys.argv[:] = [target]
-    problem = _import(modules) or fork_safety.problem()
-    _answer(agent, problem=problem)
+    guessed = heavy_libraries(ScriptImports(kind, target)) if AUTO in modules else []
+    problem = _import([name for name in modules if name != AUTO], guessed) or fork_safety.problem()
+    imported = [name for name in guessed if name in sys.modules]
+    if modules == [AUTO] and not (imported or problem):
+        problem = (
+            "the script imports no library that psboot knows, before it changes its environment"
+        )
+    _answer(agent, problem=problem, guessed=", ".join(imported))
     if problem:
         os._exit(0)
     # Collections in a task would otherwise copy every imported object's page.
@@ -39,14 +47,15 @@ def main() -> None:
     forked_task.become_task(request, out, first_env)
 
 
-def _import(modules: list[str]) -> str | None:
+def _import(modules: list[str], guessed: list[str]) -> str | None:
     # Imports leave almost no garbage, and looking for it takes a tenth of their time.
     gc.disable()
-    for module in modules:
+    for module in (*modules, *guessed):
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the task will meet it again
-            return f"importing {module} raised {type(error).__name__}: {error}"
+            if module in modules or not isinstance(error, ModuleNotFoundError):
+                return f"importing {module} raised {type(error).__name__}: {error}"
     gc.enable()
     sys.stdout.flush()
     sys.stderr.flush()

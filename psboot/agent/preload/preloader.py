@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import asdict
 
@@ -47,8 +47,11 @@ class Preloader:
         with self._their_end:
             start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
             await self._children.adopt(start, is_helper=True)
-        if problem := (await in_thread(self._reply))["problem"]:
-            raise OSError(problem)
+        reply = await in_thread(self._reply)
+        if reply["problem"]:
+            raise OSError(reply["problem"])
+        if reply["guessed"]:
+            self._note(f"--preload auto has imported {reply['guessed']}")
         self._command = python
 
     def fork(
@@ -57,8 +60,7 @@ class Preloader:
         env: Mapping[str, str],
         out: int,
         binding: Binding,
-        *,
-        shielded: bool,
+        shield: Collection[int],
     ) -> int | None:
         """Return the id of a forked task, or None if it must start the plain way. Blocks."""
         python = parse_python(argv)
@@ -69,7 +71,7 @@ class Preloader:
             **asdict(binding),
             "env": env,
             "argv": argv,
-            "shielded": shielded,
+            "shield": list(shield),
         }
         with self._lock:
             try:
@@ -79,6 +81,12 @@ class Preloader:
             except OSError as error:
                 self._give_up(str(error))
                 return None
+
+    def close(self) -> None:
+        """End the preloading process, once it has nothing to do."""
+        self._command, self._note = None, lambda _: None
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _reply(self) -> dict[str, str]:
         line = self._replies.readline()

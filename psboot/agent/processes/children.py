@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import resource
 from typing import NamedTuple
 
 from psboot.agent.processes.watchdog import Watchdog
@@ -19,6 +20,12 @@ class Child(NamedTuple):
 
     id: ProcessId
     exit_code: "asyncio.Future[int]"
+    # What the kernel has counted, once it has exited.
+    usage: list[resource.struct_rusage]
+
+    def ended(self, code: int, usage: resource.struct_rusage) -> None:
+        self.usage.append(usage)
+        self.exit_code.set_result(code)
 
 
 class Children:
@@ -27,9 +34,9 @@ class Children:
     def __init__(self, watchdog: Watchdog) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._watchdog = watchdog
-        self._exits: dict[int, asyncio.Future[int]] = {}
+        self._exits: dict[int, Child] = {}
         # A task may exit before the thread that started it has told us its id.
-        self._unclaimed: dict[int, int] = {}
+        self._unclaimed: dict[int, tuple[int, resource.struct_rusage]] = {}
         self._starting = 0
         self._leaders: set[ProcessId] = set()
         self._helpers: set[ProcessId] = set()
@@ -46,11 +53,11 @@ class Children:
                 self._unclaimed.clear()
         # Until we reap it, the pid is this child's. One that has exited matches no process.
         found = procfs.stat(pid) if early is None else None
-        child = Child(found.id if found else ProcessId(pid, -1), asyncio.Future())
+        child = Child(found.id if found else ProcessId(pid, -1), asyncio.Future(), [])
         if early is None:
-            self._exits[pid] = child.exit_code
+            self._exits[pid] = child
         else:
-            child.exit_code.set_result(early)
+            child.ended(*early)
         if is_helper:
             self._helpers.add(child.id)
             child.exit_code.add_done_callback(lambda _: self.forget(child.id))
@@ -66,12 +73,12 @@ class Children:
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
                 if pid in self._exits:
-                    self._exits.pop(pid).set_result(code)
+                    self._exits.pop(pid).ended(code, ended[2])
                 elif self._starting:
-                    self._unclaimed[pid] = code
+                    self._unclaimed[pid] = code, ended[2]
 
     async def kill_all(self, *, helpers_too: bool) -> list[Stat]:
         """Kill the descendants, and return those that would not die."""

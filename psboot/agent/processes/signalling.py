@@ -16,6 +16,9 @@ _SHELLS = frozenset({"sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "
 _WRAPPERS = frozenset(
     {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv", "hatch"}
     | {"time", "timeout", "flock", "xargs", "make"}
+    # A container's runtime, and the processes that serve its files.
+    | {"apptainer", "singularity", "starter", "starter-suid", "appinit", "sinit"}
+    | {"squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"}
 )
 # PyTorch's loaders catch TERM only to die of it.
 _LOADER = b"pt_data_worker\n"
@@ -31,6 +34,11 @@ def pass_on(task: TaskProcesses, number: int) -> bool:
     ]
     _send(found, number)
     return bool(found)
+
+
+def is_handled(task: TaskProcesses, number: int) -> bool:
+    """Tell whether a trainer has a handler for a signal. Blocks."""
+    return bool(_handlers(task.members(), number))
 
 
 async def ask_to_stop(
@@ -140,7 +148,10 @@ def _handles(process: Stat, number: int) -> bool:
 
 def _program(process: Stat) -> str:
     """Return the program's name, which for Python is that of its script or module."""
-    first, *rest = (os.path.basename(word) for word in procfs.arguments(process.pid))
+    words = procfs.arguments(process.pid)
+    if runtime := re.match(r"(Apptainer|Singularity) runtime parent", words[0]):
+        return runtime[1].lower()
+    first, *rest = map(os.path.basename, words)
     if re.fullmatch(r"python[0-9.]*", first):
         return next((word for word in rest if not word.startswith("-")), first)
     return first.removeprefix("-")

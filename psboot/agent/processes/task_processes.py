@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 
 from msgspec import Struct
 
 from psboot.base import procfs
 from psboot.base.procfs import ProcessId, Stat
+
+_SIZES = re.compile(rb"Vm(RSS|HWM):\s*([0-9]+)")
 
 
 class TaskProcesses(Struct, frozen=True):
@@ -42,6 +45,15 @@ class TaskProcesses(Struct, frozen=True):
         seconds = sum(member.cpu_ticks for member in members) / os.sysconf("SC_CLK_TCK")
         counts = (procfs.field(m.pid, "io", name) for m in members for name in ("rchar", "wchar"))
         return seconds, sum(map(int, counts))
+
+    def usage(self) -> tuple[int, int, float]:
+        """Return their resident bytes, the peak of the largest, and their CPU seconds. Blocks."""
+        members = self.members()
+        sizes = [dict(_SIZES.findall(procfs.read(member.pid, "status"))) for member in members]
+        resident = sum(int(own.get(b"RSS", 0)) for own in sizes)
+        peak = max((int(own.get(b"HWM", 0)) for own in sizes), default=0)
+        seconds = sum(member.cpu_ticks for member in members) / os.sysconf("SC_CLK_TCK")
+        return 1024 * resident, 1024 * peak, seconds
 
     def _prints(self, process: Stat) -> bool:
         for stream in (1, 2):

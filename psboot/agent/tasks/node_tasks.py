@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from psboot.agent.briefing import Briefing
+from psboot.agent.checkpoints import newest_checkpoint
 from psboot.agent.hardware.sampler import Sampler
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
@@ -12,15 +13,20 @@ from psboot.agent.staging import Stager
 from psboot.agent.tasks.notices import Notices
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.task_run import Outlets, TaskRun
+from psboot.agent.tasks.task_sampler import TaskSampler
 from psboot.agent.tasks.workload import report_busy
 from psboot.agent.workspace import Workspace
+from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
 from psboot.plan.frameworks import framework_of
-from psboot.plan.layout import ranked_gpus
-from psboot.plan.tasks import Cluster, Context, Task
+from psboot.plan.layout import gpus_by_local_rank
+from psboot.plan.tasks import Cluster, Context
 from psboot.protocol import events, messages
+
+# What a sidecar gets to flush, while the GPUs wait.
+_SIDECAR_SECONDS = 3
 
 
 class NodeTasks:
@@ -38,43 +44,56 @@ class NodeTasks:
         self._inventory = inventory
         self._workspace = workspace
         self._outlets = outlets
-        notices = Notices(workspace.scratch, self._noticed)
+        notices = Notices(workspace.scratch, self._noticed, self._paused)
         self._factory = ProcessFactory(briefing, inventory, workspace, children, notices)
         samples = briefing.folder.samples(inventory.report.name)
         self._sampler = Sampler(inventory.report.name, inventory.cards, samples, outlets.send)
         self._stager = Stager(settings.stage, workspace.stage)
-        self._cluster = Cluster({}, 0)
-        self._runs: set[TaskRun] = set()
+        self._cluster = Cluster({})
+        self.runs: set[TaskRun] = set()
         self._held: Context | None = None
         self._progressed: set[str] = set()
         self._signalled = False
         self._busy: set[str] = set()
+        self._watching: asyncio.Future[None] | None = None
+        self._used_gpus: set[str] = set()
+        # The latest task of each slot, for `psboot exec`.
+        self._contexts: dict[int, Context] = {}
+        self._is_first = briefing.identity.rank == 0
+        self._log = briefing.log("out")
+        usage = briefing.folder.task_samples(inventory.report.name)
+        self._task_sampler = TaskSampler(self.runs, usage, outlets.send)
 
-    def begin(self, log: str) -> None:
-        self._factory.begin(log, self._outlets.note)
+    def begin(self) -> None:
+        self._factory.begin(self._log, self._outlets.note)
+        in_background(self._task_sampler.run(self._settings.gpu_log_interval))
         if self._settings.stage:
             self._sampler.start(self._settings.gpu_log_interval)
             in_background(self._stage())
 
-    def obey(self, order: messages.Order) -> None:
+    def obey(self, order: messages.Order) -> None:  # noqa: C901, PLR0912 - a case for each order
         match order:
             case Cluster():
                 self._cluster = order
+            case messages.Check():
+                in_background(self._check(order))
+            case messages.Locate():
+                in_background(self._locate(order))
             case messages.Start():
                 self._start(order)
             case messages.Release() if self._held:
                 self._run(self._held)
             case messages.Stop():
-                for run in _named(order.task, self._drivers()):
-                    run.stop(order.grace)
+                for run in _named(order.task, self.runs) if order.task else self._drivers():
+                    run.stop(order.grace, is_deadline=order.is_deadline)
             case messages.PassOn():
                 in_background(self.pass_on(order.signal))
-            case messages.WatchWorkload():
-                in_background(report_busy(self._runs, self._busy.add))
+            case messages.WatchWorkload() if not self._watching or self._watching.done():
+                self._watching = in_background(report_busy(self.runs, self._busy.add))
             case messages.Freeze():
                 in_background(self._freeze(order.attempt))
             case messages.Dump():
-                for run in _named(order.task, self._runs):
+                for run in _named(order.task, self._of_the_attempt()):
                     run.dump()
             case messages.Clear():
                 in_background(self._clear(order.attempt))
@@ -82,7 +101,7 @@ class NodeTasks:
     def expect_exits(self) -> None:
         """Take no more exits at face value: the signal that we got may have reached the tasks."""
         self._signalled = True
-        for run in self._runs:
+        for run in self.runs:
             run.expect_exit()
 
     async def pass_on(self, number: int) -> None:
@@ -93,14 +112,30 @@ class NodeTasks:
     def heartbeat(self) -> messages.Heartbeat:
         """Name the tasks that showed life, and those that worked, since the last call."""
         active, self._progressed = self._progressed, set()
+        for run in self.runs:
+            for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
+                self._paused(run.task.name, pid, False)  # noqa: FBT003
+        paused = {run.task.name for run in self.runs if run.paused}
+        active |= paused
         busy = tuple(self._busy | active)
         self._busy.clear()
-        for run in self._runs:
-            # A task that waits for the preloading has had no chance to print.
-            if run.output.is_active or not self._factory.warm.done():
+        for run in self.runs:
+            # A task that waits for the preloading or its GPU has had no chance to print.
+            if run.output.is_active or run.meter.started_at is None:
                 run.output.is_active = False
                 active.add(run.task.name)
-        return messages.Heartbeat(time.time(), tuple(active), busy)
+        return messages.Heartbeat(time.time(), tuple(active), busy, bool(paused))
+
+    def beside(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        """Return how to run a command, or else a shell, as that task would be. Raises Refused."""
+        for context in reversed(self._contexts.values()):
+            if context.task.name == task:
+                shell = (
+                    None if self._settings.container else self._inventory.environment.get("SHELL")
+                )
+                found, env = self._factory.command(context, command or [shell or "/bin/sh"])
+                return list(found.argv), env
+        raise Refused(f"{task} is not on {self._inventory.report.name} now. See `psboot status`.")
 
     async def stop_alone(self) -> None:
         """Stop the drivers in good order, with no coordinator to say so."""
@@ -110,63 +145,110 @@ class NodeTasks:
 
     async def close(self) -> None:
         self._stager.cancelled.set()
-        await self._kill_tasks(timeout=5)
+        if lasting := [run for run in self.runs if run.role.lasts]:
+            for run in lasting:
+                run.stop(min(self._settings.grace, _SIDECAR_SECONDS))
+            await asyncio.wait([run.done for run in lasting], timeout=_SIDECAR_SECONDS)
+        await _kill(list(self.runs), timeout=5)
+
+    def _of_the_attempt(self) -> list[TaskRun]:
+        return [run for run in self.runs if not run.role.lasts]
 
     def _drivers(self) -> list[TaskRun]:
-        return [run for run in self._runs if run.role.drives]
+        return [run for run in self.runs if run.role.drives]
 
     def _start(self, order: messages.Start) -> None:
+        workers = gpus_by_local_rank(order.tasks, self._inventory.report.name)
+        stage_dir = self._stager.destination if self._settings.stage else ""
+        cluster, scratch = order.cluster or self._cluster, self._workspace.scratch
         for task in order.tasks:
             self._sampler.assign(task.name, task.gpus)
-            context = self._context(task, order.attempt)
+            context = Context(
+                task, cluster, order.attempt, workers, stage_dir, scratch, order.checkpoint
+            )
+            self._contexts.pop(task.slot, None)
+            self._contexts[task.slot] = context
             if task.name == order.held:
                 self._held = context
             else:
                 self._run(context)
         self._sampler.start(self._settings.gpu_log_interval)
 
-    def _context(self, task: Task, attempt: int) -> Context:
-        workers = ranked_gpus(self._inventory.slots)
-        stage_dir = self._stager.destination if self._settings.stage else ""
-        return Context(task, self._cluster, attempt, workers, stage_dir, self._workspace.scratch)
-
     def _run(self, context: Context) -> None:
-        run = TaskRun(self._factory, context, self._outlets)
-        self._runs.add(run)
+        task = context.task
+        earlier = [run.done for run in self.runs if run.task.name == task.name]
+        # Where another task of ours is on the card, memory in use proves nothing.
+        shared = {
+            gpu
+            for run in self.runs
+            if run.task.name != task.name and run.processes
+            for gpu in run.task.gpus
+        }
+        gpus = self._used_gpus.intersection(task.gpus) - shared
+        ready = in_background(self._make_way(earlier, gpus)) if earlier or gpus else None
+        run = TaskRun(self._factory, context, self._outlets, ready)
+        self.runs.add(run)
+        self._used_gpus.update(task.gpus)
         run.done.add_done_callback(lambda _: self._forget(run))
         if self._signalled:
             run.kill()
 
+    async def _make_way(self, earlier: list["asyncio.Future[None]"], gpus: set[str]) -> None:
+        """Wait until a task's port and cards are free of those that came before it."""
+        if earlier:
+            await asyncio.wait(earlier)
+        if gpus:
+            await self._factory.health.memory_cleared(gpus, self._outlets.note)
+
+    async def _check(self, order: messages.Check) -> None:
+        if order.reloads:
+            self._factory.begin(self._log, self._outlets.note)
+        faults, warnings = await self._factory.health.read_in_time()
+        for warning in warnings:
+            self._outlets.send(warning)
+        is_first = self._is_first and not self._settings.trial_count
+        checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
+        self._outlets.send(messages.Checked(order.attempt, faults, checkpoint))
+
+    async def _locate(self, order: messages.Locate) -> None:
+        found = await in_thread(newest_checkpoint, self._settings, order.task)
+        self._outlets.send(messages.Located(order.task.name, order.attempt, found))
+
     def _forget(self, run: TaskRun) -> None:
-        self._runs.discard(run)
-        if all(other.task.name != run.task.name for other in self._runs):
+        self.runs.discard(run)
+        if all(other.task.name != run.task.name for other in self.runs):
             self._sampler.unassign(run.task.name)
 
-    def _noticed(self, notice: events.TaskReady | events.Progress) -> None:
+    def _noticed(self, notice: events.TaskReady | events.Progress, steps: list[int]) -> None:
         if isinstance(notice, events.Progress):
             self._progressed.add(notice.task)
+            for run in _named(notice.task, self.runs):
+                if run.meter.started_at is not None:
+                    run.meter.showed_life()
+                    run.meter.pace.report(time.monotonic(), steps)
         if isinstance(notice, events.Progress) or self._settings.ready == "notify":
             self._outlets.send(notice)
 
-    async def _freeze(self, attempt: int) -> None:
-        await asyncio.gather(*(run.freeze() for run in self._runs))
-        self._outlets.send(messages.Frozen(attempt))
+    def _paused(self, task: str, pid: int, is_paused: bool) -> None:  # noqa: FBT001
+        for run in _named(task, self.runs):
+            was_paused = bool(run.paused)
+            (run.paused.add if is_paused else run.paused.discard)(pid)
+            if was_paused != bool(run.paused):
+                self._outlets.send(events.TaskPaused(task, run.task.node, not was_paused))
 
-    async def _kill_tasks(self, timeout: float | None) -> None:
-        for run in self._runs:
-            run.kill()
-        if self._runs:
-            await asyncio.wait([run.done for run in self._runs], timeout=timeout)
+    async def _freeze(self, attempt: int) -> None:
+        await asyncio.gather(*(run.freeze() for run in self._of_the_attempt()))
+        self._outlets.send(messages.Frozen(attempt))
 
     async def _clear(self, attempt: int) -> None:
         self._held = None
-        await self._kill_tasks(timeout=None)
+        await _kill(self._of_the_attempt(), timeout=None)
         if await self._factory.children.kill_all(helpers_too=False):
             return  # The coordinator will name this node.
         if framework_of(self._settings).fresh_ports_on_restart:
             self._inventory.ports.renew_first()
-        self._sampler.start(self._settings.gpu_log_interval)
-        await in_thread(self._sampler.sampled_once.wait, 2)
+        if self._sampler.has_started:  # An idle spare has nothing to report.
+            await in_thread(self._sampler.sampled_once.wait, 2)
         self._outlets.send(messages.Cleared(attempt, self._inventory.ports.numbers))
 
     async def _stage(self) -> None:
@@ -181,6 +263,13 @@ class NodeTasks:
             for note in self._stager.notes:
                 self._outlets.note(note)
             send(events.Staging(node, total, total, finished=True))
+
+
+async def _kill(runs: list[TaskRun], timeout: float | None) -> None:
+    for run in runs:
+        run.kill()
+    if runs:
+        await asyncio.wait([run.done for run in runs], timeout=timeout)
 
 
 def _named(name: str, runs: Iterable[TaskRun]) -> list[TaskRun]:

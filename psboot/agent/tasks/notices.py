@@ -9,16 +9,22 @@ from collections.abc import Callable
 from psboot.protocol.events import Progress, TaskReady
 
 _NOTICE = re.compile(rb"^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$", re.MULTILINE)
+_PAUSE = re.compile(rb"^(\S+) \d+ (paused|resumed) (\d{1,9})$", re.MULTILINE)
 # A trainer may report thousands of steps a second; only the latest of them matters.
 _BATCH_SECONDS = 0.1
 
 
 class Notices:
-    """Reads what tasks send, and passes on the latest of each kind."""
+    """Reads what tasks send. It passes on the latest of each kind, with all steps since the last."""
 
-    def __init__(self, folder: str, deliver: Callable[[TaskReady | Progress], object]) -> None:
+    def __init__(
+        self,
+        folder: str,
+        deliver: Callable[[TaskReady | Progress, list[int]], object],
+        pause: Callable[[str, int, bool], object],
+    ) -> None:
         self._path = os.path.join(folder, "notices")
-        self._deliver = deliver
+        self._deliver, self._pause = deliver, pause
         os.mkfifo(self._path, 0o600)
         self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
         self._loop = asyncio.get_running_loop()
@@ -29,13 +35,18 @@ class Notices:
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            found = _NOTICE.findall(os.read(self._pipe, 1024 * 1024))
-            latest = {(notice[0], bool(notice[2])): notice for notice in found}
-            for task, attempt, step, total in latest.values():
+            latest: dict[tuple[bytes, bytes, bool], tuple[bytes, list[int]]] = {}
+            said = os.read(self._pipe, 1024 * 1024)
+            for (task, pid), word in {(t, p): w for t, w, p in _PAUSE.findall(said)}.items():
+                self._pause(task.decode(errors="replace"), int(pid), word == b"paused")
+            for task, attempt, step, total in _NOTICE.findall(said):
+                steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
+                steps += [int(step)] if step else []
+                latest[key] = total, steps
+            for (task, attempt, _), (total, steps) in latest.items():
                 sender = task.decode(errors="replace"), int(attempt)
-                self._deliver(
-                    Progress(*sender, int(step), int(total)) if step else TaskReady(*sender)
-                )
+                notice = Progress(*sender, steps[-1], int(total)) if steps else TaskReady(*sender)
+                self._deliver(notice, steps)
 
     def _listen(self) -> None:
         self._loop.add_reader(self._pipe, self._read)

@@ -2,10 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from psboot.agent.briefing import Briefing
 from psboot.agent.inventory import Inventory
+from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.agent.preload.preloader import Preloader
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
@@ -13,12 +17,17 @@ from psboot.agent.processes.spawn import spawn
 from psboot.agent.tasks.notices import Notices
 from psboot.agent.workspace import Workspace
 from psboot.base import procfs
+from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import in_background, in_thread
 from psboot.plan.binding import thread_variables
-from psboot.plan.command import default_variables, task_command
+from psboot.plan.command import Command, default_variables, task_command
+from psboot.plan.container import contained, forced_in, mount_option
 from psboot.plan.frameworks import framework_of
+from psboot.plan.roles import Role
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
+
+HOOK = os.path.join(PACKAGE_ROOT, "psboot", "agent", "python_hook")
 
 
 class ProcessFactory:
@@ -34,7 +43,8 @@ class ProcessFactory:
     ) -> None:
         self.settings = briefing.settings
         self.folder = briefing.folder
-        self.cards = inventory.cards
+        self.health, self.memory = inventory.health, inventory.memory
+        self.memory_limit = inventory.report.memory
         self.children = children
         self.notices = notices
         self.warm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -45,17 +55,18 @@ class ProcessFactory:
         self._note: Callable[[str], object] = print
 
     def begin(self, log: str, note: Callable[[str], object]) -> None:
-        """Start preloading, if it was asked for."""
+        """Start preloading, if it was asked for. A second call imports everything anew."""
         self._note = note
-        if not self.settings.preload:
+        slots = zip(self._inventory.slots, self._inventory.bindings, strict=True)
+        shares = sorted(slots, key=lambda pair: pair[0].role.is_passive)
+        has_trainers = any(not slot.role.own_command(self.settings, 0) for slot, _ in shares)
+        if not self.settings.preload or self.settings.container or not has_trainers:
             return
+        if self._preloader:
+            self._preloader.close()
         inherited = self._inventory.environment
         # Libraries size their thread pools at import, so give them a worker's share.
-        share = next(
-            binding
-            for slot, binding in zip(self._inventory.slots, self._inventory.bindings, strict=True)
-            if not slot.role.is_passive
-        )
+        share = shares[0][1]
         env = {
             **inherited,
             **default_variables(self.settings, inherited),
@@ -64,7 +75,7 @@ class ProcessFactory:
             # With room for a forked task to write its own.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
-        env = self._inventory.visible.pinned(env)
+        env = _hooked(self._inventory.visible.pinned(env))
         self._preloader = Preloader(self.children, note)
         command, modules = self.settings.command, self.settings.preload
         self.warm = in_background(
@@ -74,35 +85,67 @@ class ProcessFactory:
     def marker(self, context: Context) -> str:
         return f"{self._workspace.marker}/{context.task.name}/{context.attempt}/"
 
-    async def start(self, context: Context, out: int, *, shielded: bool) -> Child:
+    async def start(self, context: Context, out: int) -> Child:
         """Raises OSError or Refused."""
-        return await self.children.adopt(
-            in_thread(lambda: self._start(context, out, shielded=shielded))
-        )
+        role = framework_of(self.settings).role_of(context.task)
+        starting = in_thread(self._start, context, role, out)
+        return await self.children.adopt(starting, is_helper=role.lasts)
 
-    def _start(self, context: Context, out: int, *, shielded: bool) -> int:
-        inherited, binding = (
-            self._inventory.environment,
-            self._inventory.bindings[context.task.slot],
-        )
+    def command(
+        self, context: Context, instead: Sequence[str] = ()
+    ) -> tuple[Command, dict[str, str]]:
+        """Return a task's command, or `instead` in its place, and its whole environment."""
+        inventory, inherited = self._inventory, self._inventory.environment
+        binding = inventory.bindings[context.task.slot]
+        cards = "--rocm" if "ROCR_VISIBLE_DEVICES" in inventory.visible.other_variables else "--nv"
+        runtime = (*inventory.runtime, *([cards] if context.task.gpus else []))
+        context = replace(context, cpus=binding.threads, runtime=(*runtime, mount_option(HOOK)))
         command = task_command(self.settings, context, inherited)
-        if framework_of(self.settings).uses_tf_config and "TF_CONFIG" not in command.variables:
+        if instead:
+            argv = (
+                contained(self.settings, context, instead) if self.settings.container else instead
+            )
+            command = replace(command, argv=tuple(argv))
+        dropped = (*command.dropped, "TF_CONFIG=")
+        own = {
+            **thread_variables(binding, inherited),
+            **command.variables,
+            **self.notices.variable(context.task.name, context.attempt),
+            procfs.MARKER: self.marker(context),
+        }
+        kept = {
+            name: text for name, text in inherited.items() if not f"{name}=".startswith(dropped)
+        }
+        if instead:  # It is no part of the task, and speaks for none.
+            del own["PSBOOT_NOTIFY"], own[procfs.MARKER]
+        env = inventory.visible.pinned(kept | own if instead else _hooked(kept | own))
+        if self.settings.container:
+            env |= forced_in(runtime[0], env, [*own, *inventory.visible.other_variables])
+        return command, env
+
+    def _start(self, context: Context, role: Role, out: int) -> int:
+        (command, env), binding = self.command(context), self._inventory.bindings[context.task.slot]
+        needs_config = framework_of(self.settings).uses_tf_config and not role.lasts
+        if needs_config and "TF_CONFIG" not in command.variables:
             self._note("TF_CONFIG is left unset: it would pass Linux's limit of 128 KiB")
         for path, content in command.files.items():
             if os.path.dirname(path) == self._workspace.scratch:
                 write_atomically(path, os.fsencode(content))
             else:  # The trainer may have a file of that name by now.
                 self.folder.write_if_missing(path, os.fsencode(content))
-        env = {
-            **{name: value for name, value in inherited.items() if name != "TF_CONFIG"},
-            **thread_variables(binding, inherited),
-            **command.variables,
-            **self.notices.variable(context.task.name, context.attempt),
-            procfs.MARKER: self.marker(context),
-        }
-        env = self._inventory.visible.pinned(env)
-        if self._preloader and (
-            pid := self._preloader.fork(command.argv, env, out, binding, shielded=shielded)
-        ):
+        is_trainer, shield = not role.own_command(self.settings, context.task.index), _shield(role)
+        preloader = self._preloader if is_trainer else None
+        if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):
             return pid
-        return spawn(command.argv, env, {1: out, 2: out}, binding, shielded=shielded)
+        return spawn(command.argv, env, {1: out, 2: out}, binding, shield)
+
+
+def _hooked(env: dict[str, str]) -> dict[str, str]:
+    return env | {"PYTHONPATH": ":".join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
+
+
+def _shield(role: Role) -> set[int]:
+    """Return the signals that a task must outlive: a server must, so that the chief can save."""
+    if role.drives:
+        return set()
+    return {*USER_SIGNALS} if role.is_onlooker else {signal.SIGTERM, *USER_SIGNALS}

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Struct
 
@@ -13,16 +12,16 @@ from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
+from psboot.agent.tasks.meter import Meter
+from psboot.agent.tasks.pace import Pace
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import server_answers
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
-from psboot.base.threads import in_background, in_thread, sleep_awake
-from psboot.plan.frameworks import framework_of
+from psboot.base.threads import first_of, in_background, in_thread, sleep_awake
+from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
-
-_DRIVER_SECONDS = 1
 
 
 class Outlets(Struct, frozen=True):
@@ -36,20 +35,33 @@ class Outlets(Struct, frozen=True):
 
 
 class TaskRun:
-    """One start of one task. It begins at once; `done` completes when nothing of it is left."""
+    """One start of one task. It begins once `ready`; `done` completes when nothing is left."""
 
-    def __init__(self, factory: ProcessFactory, context: Context, outlets: Outlets) -> None:
+    def __init__(
+        self,
+        factory: ProcessFactory,
+        context: Context,
+        outlets: Outlets,
+        ready: "asyncio.Future[None] | None" = None,
+    ) -> None:
         self.task, self.attempt = context.task, context.attempt
         # Set as soon as the task has reason to exit, so that its exit is not held against it.
         self.asked = False
         self.role = framework_of(factory.settings).role_of(context.task)
         self.processes: TaskProcesses | None = None
+        shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
+        self.meter = Meter(self.task.name, self.attempt, Pace(may_share_steps=shares_steps))
+        # Its processes that wait in `breakpoint()`.
+        self.paused: set[int] = set()
+        self._memory_kills = factory.memory.kills()
+        self._ready_to_start = ready
         self._factory = factory
         self._settings = factory.settings
         self._context = context
         self._outlets = outlets
         # Its result is the grace.
         self._stop: asyncio.Future[float] = asyncio.Future()
+        self._is_deadline = False
         self._kill: asyncio.Future[None] = asyncio.Future()
         self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
         self._was_frozen: bool | None = None
@@ -65,9 +77,10 @@ class TaskRun:
             self.asked, self._exited.raised_at = True, self.output.raised_at
             self._exited.last_lines = self.output.last_lines() if self.output.raised_at else ()
 
-    def stop(self, grace: float | None = None) -> None:
+    def stop(self, grace: float | None = None, *, is_deadline: bool = False) -> None:
         self.expect_exit()
         if not self._stop.done():
+            self._is_deadline = is_deadline
             self._stop.set_result(self._settings.grace if grace is None else grace)
 
     def kill(self) -> None:
@@ -101,7 +114,12 @@ class TaskRun:
 
     async def _run(self) -> None:
         self._listen()
-        await _first_of(self._factory.warm, self._stop)
+        is_trainer = not self.role.own_command(self._settings, self.task.index)
+        for condition in filter(
+            None, (self._ready_to_start, self._factory.warm if is_trainer else None)
+        ):
+            await first_of(condition, self._stop)
+        self.meter.started_at = time.monotonic()
         child = None if self._stop.done() else await self._start()
         if child is None:
             self._exited.time, self._exited.asked = time.time(), self.asked
@@ -113,7 +131,7 @@ class TaskRun:
         await self._watch(child, processes)
         self.processes = None
         killing = in_thread(processes.kill)
-        if self.role.is_queued:  # Its slot is given away as soon as we report.
+        if self.task.trial_number is not None:  # Its slot is given away as soon as we report.
             self._exited.left_processes = bool(await killing)
         await self._report()
         await killing
@@ -121,8 +139,7 @@ class TaskRun:
 
     async def _start(self) -> Child | None:
         try:
-            out = self.output.writer
-            return await self._factory.start(self._context, out, shielded=not self.role.drives)
+            return await self._factory.start(self._context, self.output.writer)
         except (OSError, Refused) as error:
             said = f"psboot: cannot start {self.task.name}: {error}\n"
             os.write(self.output.writer, said.encode(errors="replace"))
@@ -139,6 +156,7 @@ class TaskRun:
         exited.exit_code = code = await child.exit_code
         exited.time, exited.asked = time.time(), self.asked
         probe.cancel()
+        self.meter.close(child.usage[0])
         if self._dump:
             await self._dump
         elif self._stop.done():
@@ -152,12 +170,19 @@ class TaskRun:
     async def _obey_stop(self, child: Child, processes: TaskProcesses) -> None:
         seconds = await asyncio.shield(self._stop)
         if not self._kill.done():
-            number = signal.Signals[self._settings.stop_signal]
+            number = signal.Signals[self._settings.stop_signal if self.role.drives else "SIGTERM"]
+            if self._is_deadline and self._settings.deadline_signal:
+                expected = signal.Signals[self._settings.deadline_signal]
+                number = (
+                    expected
+                    if await in_thread(signalling.is_handled, processes, expected)
+                    else number
+                )
             asking = in_background(
                 signalling.ask_to_stop(processes, number, seconds, child.exit_code)
             )
             grace = in_background(sleep_awake(seconds))
-            await _first_of(asking, grace, self._kill)
+            await first_of(asking, grace, self._kill)
             grace.cancel()
             if not asking.cancel() and child.exit_code.done():
                 return
@@ -165,7 +190,8 @@ class TaskRun:
 
     def _listen(self) -> None:
         settings = self._settings
-        if self.task.name == framework_of(settings).chief and not self.role.is_queued:
+        self.output.listeners.append(self.meter.showed_life)
+        if self.task.name == framework_of(settings).chief and not settings.trial_count:
             self.output.listeners.append(echo(self._outlets.show))
         if settings.ready.startswith("log:") and not self.role.is_passive:
             self.output.listeners.append(match_once(settings.ready[4:], self._ready))
@@ -175,6 +201,8 @@ class TaskRun:
 
     async def _probe(self) -> None:
         settings = self._settings
+        if self.role.is_onlooker:
+            return
         if settings.ready != "server":
             if self.role.is_passive:
                 self._ready()
@@ -195,15 +223,9 @@ class TaskRun:
         if self._dump or (exited.exit_code and not exited.last_lines):
             exited.last_lines = self.output.last_lines()
         if exited.exit_code and not exited.asked:
-            exited.raised_at, exited.lost_gpus = self.output.raised_at, await self._lost_gpus()
+            exited.raised_at = self.output.raised_at
+            exited.memory_limit = self._factory.memory_limit
+            exited.memory_kills = self._factory.memory.kills() - self._memory_kills
+            exited.gpu_faults = await self._factory.health.faults_of(self.task.gpus)
+        exited.vitals = self.meter.vitals(is_over=True)
         self._outlets.send(exited)
-
-    async def _lost_gpus(self) -> tuple[str, ...]:
-        cards = [card for card in self._factory.cards if card.entry in self.task.gpus]
-        lost = in_thread(lambda: tuple(card.entry for card in cards if card.is_lost()))
-        await asyncio.wait([lost], timeout=_DRIVER_SECONDS)
-        return lost.result() if lost.done() else ()
-
-
-async def _first_of(*futures: "asyncio.Future[Any]") -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

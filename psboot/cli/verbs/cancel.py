@@ -11,4 +11,6 @@ def _cancel(given: Given) -> int:
     return 0
 
 
-VERB = Verb("cancel", "Stop a run in good order, and wait for it to end.", _cancel)
+VERB = Verb(
+    "cancel", "Stop a run in good order, and wait for it to end.", _cancel, only_reads=False
+)

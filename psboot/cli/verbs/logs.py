@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+import re
 import sys
 import time
 from typing import Annotated
@@ -21,6 +22,15 @@ from psboot.spec.options import Option, options_of
 
 _CHUNK = 1024 * 1024
 _FOLLOW_SECONDS = 0.2
+
+
+_CURSOR_MOVES = re.compile(rb"\x1b\[[0-9]*[A-GK]")
+
+
+def _last_drawn(line: bytes) -> bytes:
+    drawn = line.rstrip(b"\r")
+    # A return at the end stays, since more may follow it.
+    return drawn.rpartition(b"\r")[2] + b"\r" * (drawn != line)
 
 
 class _Log:
@@ -53,12 +63,17 @@ class _Log:
         if not self._prefix:
             sys.stdout.buffer.write(data)
             return
-        lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        data = self._unfinished + data
+        if (
+            b"\r" in data or b"\x1b" in data
+        ):  # A progress bar would draw over the prefix, so keep its last state.
+            data = b"\n".join(map(_last_drawn, _CURSOR_MOVES.sub(b"", data).split(b"\n")))
+        lines, newline, self._unfinished = data.rpartition(b"\n")
         if len(self._unfinished) > _CHUNK:
             lines, newline = lines + newline + self._unfinished, b"\n"
             self._unfinished = b""
         if newline:
-            prefixed = lines.replace(newline, newline + self._prefix)
+            prefixed = lines.replace(b"\r", b"").replace(newline, newline + self._prefix)
             sys.stdout.buffer.writelines((self._prefix, prefixed, newline))
 
 
@@ -70,8 +85,10 @@ class _Flags(Struct):
         False
     )
     failed: Annotated[bool, Option(SWITCH, "Show the task to blame, or each failed trial.")] = False
-    tail: Annotated[int | None, Option(whole(0), "Show only the last N lines of each log.")] = None
-    follow: Annotated[bool, Option(SWITCH, "Keep printing until the run ends.")] = False
+    tail: Annotated[
+        int | None, Option(whole(0), "Show only the last N lines of each log.", short="n")
+    ] = None
+    follow: Annotated[bool, Option(SWITCH, "Keep printing until the run ends.", short="f")] = False
 
 
 def _logs(given: Given) -> int:

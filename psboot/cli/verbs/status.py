@@ -9,19 +9,25 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.base.text import printable
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.display.summary import summary
+from psboot.display.summary import explain, recovery_lines, summary
 from psboot.display.table import table
+from psboot.display.tasks import task_rows
 from psboot.display.terminal import is_terminal, open_console
-from psboot.launcher.status import status_of, task_status
+from psboot.launcher.status import status_of
 from psboot.launcher.tracking import TrackedRun
+from psboot.plan.frameworks import framework_of
+from psboot.protocol.events import Output, Record
 from psboot.runs.phase import phase
 from psboot.runs.samples import latest_use
+from psboot.runs.stragglers import straggler_line
+from psboot.runs.tail import LatestLines
 from psboot.spec.arguments import Given
 from psboot.spec.kinds import SWITCH
 from psboot.spec.options import Option, options_of
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2
+_LATEST_LINES = 10
 
 
 class _Flags(Struct):
@@ -49,20 +55,26 @@ def _lines(run: TrackedRun) -> list[str]:
         lines.append(phase(settings, view))
     # Once trials have ended, the summary has their table.
     if view.tasks and (view.live or not view.trials):
-        columns = ("node", "address", "gpu", "pid", "state", "exit_code")
-        tasks = {name: task_status(task) for name, task in view.tasks.items()}
-        rows = [
-            (name, *(getattr(task, column) for column in columns)) for name, task in tasks.items()
-        ]
-        lines += table([("task", *columns), *rows])
+        lines += table(task_rows(settings, [*view.tasks.values(), *view.sidecars.values()]))
+    if view.live and (behind := straggler_line(view)):
+        lines.append(behind)
     lines += [f"note: {note}" for note in (*view.notes, run.doubt) if note]
+    if view.live:
+        lines += recovery_lines(settings, view) + (explain(view.failure) if view.failure else [])
     return [*map(printable, lines), *([] if view.live else summary(settings, view))]
 
 
 def _watch(run: TrackedRun) -> None:
     """Poll the event log: file notifications do not cross a network file system."""
     view, shown, next_samples = run.view, "", 0.0
+    chief = LatestLines(run.folder.task_log(framework_of(run.settings).chief), _LATEST_LINES)
     with open_console(run.settings) as console:
+
+        def show_latest() -> None:
+            if view.launch and not run.settings.trial_count:
+                console.observe(view, Record.now(Output(chief.news())))
+
+        show_latest()
         while view.live:
             if not is_terminal() and shown != (shown := phase(run.settings, view)):
                 console.say(shown)
@@ -74,6 +86,7 @@ def _watch(run: TrackedRun) -> None:
             console.refresh(view)
             time.sleep(_WATCH_SECONDS)
             run.refresh()
+            show_latest()
 
 
 VERB = Verb(

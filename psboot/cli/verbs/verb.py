@@ -1,18 +1,21 @@
 """What all verbs share: their flags, and the run that they are about."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
+from psboot.base.text import printable
 from psboot.cli.help import option_lines
 from psboot.cli.names import HELP_FLAGS
+from psboot.launcher.invocation import split_command
 from psboot.launcher.settings import check_choices
 from psboot.launcher.tracking import TrackedRun
-from psboot.runs.folder import RunFolder, find_run
+from psboot.runs.folder import RunFolder, find_run, latest_run
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
-from psboot.spec.flag_files import Word, with_defaults
+from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import Option, options_of
 from psboot.spec.settings import Settings
 
@@ -25,11 +28,19 @@ class Verb(Struct, frozen=True):
     act: Callable[[Given], int]
     options: Mapping[str, Option] = {}
     takes_run: bool = True
+    # It changes nothing, so it takes the latest run when none is named.
+    only_reads: bool = True
+    # The name under which `act` finds the one word that follows, where that is no run.
+    word: str = ""
+    # `act` finds what follows `--` as "command".
+    takes_command: bool = False
 
 
 def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     options = {**verb.options, "base_folder": options_of(Settings)["base_folder"]}
-    usage = f"psboot {verb.name}{' RUN' if verb.takes_run else ''}"
+    usage = f"psboot {verb.name}{'' if not verb.takes_run else ' [RUN]' if verb.only_reads else ' RUN'} {verb.word.upper()}".strip()
+    arguments, command = split_command(arguments) if verb.takes_command else (arguments, ())
+    usage += " [-- COMMAND]" if verb.takes_command else ""
     if any(word in HELP_FLAGS for word in arguments):
         print("\n".join([f"{usage}: {verb.purpose}", "", *option_lines(options.values())]))
         return 0
@@ -38,24 +49,33 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     if verb.takes_run:
         options["run_name"] = options_of(Settings)["run_name"]
     names = {name: Spelling.of(option) for name, option in options.items()}
+    names |= {option.short: Spelling.of(option) for option in options.values() if option.short}
     assignments: list[Assignment] = []
+    word = None
     for found in match_flags(words, names, list(options)):
         if isinstance(found, Assignment):
             assignments.append(found)
         elif verb.takes_run and all(other.name != "run_name" for other in assignments):
             assignments.append(Assignment("run_name", found.text, found.text, found))
+        elif verb.word and word is None:
+            word = found.text
         else:
             raise found.error(f"unexpected argument {found.text!r}. The form is `{usage} [flags]`.")
     given = Given(options, winning(assignments))
+    given.values |= {verb.word: word} if verb.word else {}
+    given.values |= {"command": command} if verb.takes_command else {}
     check_choices(given)
+    if verb.takes_run and verb.only_reads and "run_name" not in given.assignments:
+        given.values["run_name"] = latest_run(absolute(given["base_folder"])).name
+        print(f"psboot: the latest run is {printable(given['run_name'])}", file=sys.stderr)
     if verb.takes_run and not given["run_name"]:
         raise Refused(f"name the run, as in `{usage}`. `psboot list` shows the runs.")
     return verb.act(given)
 
 
 def _is_among(options: Mapping[str, Option], word: Word) -> bool:
-    name = word.text.lstrip("-").partition("=")[0]
-    return name in options or name.removeprefix("no") in options
+    name = flag_name(word.text)
+    return name in options or name.removeprefix("no").removeprefix("_") in options
 
 
 def run_folder(given: Given) -> RunFolder:

@@ -19,6 +19,7 @@ class Node:
         self.up, self.down = deque([messages.Joined(report, 0)]), deque()
         self.running, self.ready, self.asked = {}, set(), set()
         self.held = None
+        self.faults = {}
 
     def obey(self, order):
         match order:
@@ -28,19 +29,23 @@ class Node:
                         self.held = task.name, order.attempt
                     else:
                         self.start(task.name, order.attempt)
+            case messages.Check():
+                self.up.append(messages.Checked(order.attempt, self.faults))
+            case messages.Locate():
+                self.up.append(messages.Located(order.task.name, order.attempt, ""))
             case messages.Release():
                 self.world.releases.append((self.held[1], set(self.world.said_ready)))
                 self.start(*self.held)
             case messages.Stop():
-                drivers = filter(self.world.is_driver, self.running)
+                drivers = self.running if order.task else filter(self.world.is_driver, self.running)
                 self.asked |= {name for name in drivers if order.task in ("", name)}
             case messages.Freeze():
                 self.up.append(messages.Frozen(order.attempt))
             case messages.Dump():
                 self.asked |= {name for name in self.running if order.task in ("", name)}
             case messages.Clear():
-                self.asked |= self.running.keys()
-                for name in list(self.running):
+                for name in [name for name in self.running if "sidecar" not in name]:
+                    self.asked.add(name)
                     self.exit(name, -9)
                 self.up.append(messages.Cleared(order.attempt, self.report.ports))
 
@@ -65,14 +70,16 @@ class Node:
 class World:
     def __init__(self, settings, gpus, seed=0):
         self.random, self.now, self.settings = random.Random(seed), 0.0, settings
-        self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus)}
+        self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus).values()}
         self.silent, self.said_ready, self.busy = set(), set(), set()
         self.events, self.releases, self.exits = [], [], []
 
         self.coordinator = Coordinator(settings, list(self.nodes), 0, RunView(), NodeFacts())
 
     def is_driver(self, name):
-        return name.startswith(framework_of(self.settings).driver.name)
+        framework = framework_of(self.settings)
+        role = name.rpartition(".")[2].partition("-")[0]
+        return any(each.drives for each in framework.roles if each.name == role)
 
     def reachable(self):
         return [node for name, node in self.nodes.items() if name not in self.silent]

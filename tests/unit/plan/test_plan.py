@@ -21,7 +21,7 @@ def planned(gpus, name, inherited=None, **flags):
     tasks = place_tasks(settings, expected_reports(settings, gpus))
     task = next(task for task in tasks if task.name == name)
     beside = tuple(t.gpus for t in tasks if t.node == task.node and t.role == "worker")
-    context = Context(task, cluster_of(settings, tasks), 2, beside, "/local", "/scratch")
+    context = Context(task, cluster_of(tasks), 2, beside, "/local", "/scratch")
     return task_command(settings, context, inherited or {})
 
 

@@ -1,0 +1,51 @@
+"""The job's memory on this node: its limit, and whether the kernel has killed for it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+# cgroup v1 writes "no limit" as a number near 2**63.
+_UNLIMITED = 2**60
+
+
+class JobMemory:
+    """Reads the cgroups, v1 or v2, that `listing` puts this process in."""
+
+    def __init__(self, root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> None:
+        text = _read(listing)
+        old = re.search(r"^\d+:(?:\w+,)*memory(?:,\w+)*:(.*)", text, re.MULTILINE)
+        new = re.search(r"^0::(.*)", text, re.MULTILINE)
+        self._root = os.path.join(root, "memory") if old else root
+        self._path = found[1] if (found := old or new) else ""
+
+    def limit(self, environ: Mapping[str, str]) -> int | None:
+        """Return the tightest limit in bytes, be it enforced or only what Slurm has granted."""
+        texts = [
+            _read(path).strip() for path in self._upwards("memory.max", "memory.limit_in_bytes")
+        ]
+        limits = [int(text) for text in texts if text.isdecimal()]
+        per_node, per_cpu, cpus = (
+            int(text) if (text := environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+            for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+        )
+        limits.append((per_node or per_cpu * cpus) * 2**20)
+        return min((limit for limit in limits if 0 < limit < _UNLIMITED), default=None)
+
+    def kills(self) -> int:
+        """Return how many processes of this cgroup the kernel has killed for memory."""
+        for path in self._upwards("memory.events", "memory.oom_control"):
+            if count := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
+                return int(count[1])
+        return 0
+
+    def _upwards(self, *names: str) -> Iterator[str]:
+        parts = [part for part in self._path.split("/") if part]
+        for depth in range(len(parts), -1, -1) if self._path else ():
+            yield from (os.path.join(self._root, *parts[:depth], name) for name in names)
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        return file.read()
+    return ""

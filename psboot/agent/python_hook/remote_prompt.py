@@ -1,0 +1,87 @@
+"""The debugger behind `breakpoint()`. It waits for `psboot attach` on a socket of the agent's."""
+
+import contextlib
+import os
+import pdb
+import socket
+from typing import Any
+
+
+def _notify(word: str) -> None:
+    sender, _, pipe = os.environ["PSBOOT_NOTIFY"].partition(":")
+    with contextlib.suppress(OSError), open(pipe, "w", encoding="utf-8") as file:
+        file.write(f"{sender} {word} {os.getpid()}\n")
+
+
+class _Line:
+    """The debugger's input and output. Whoever hangs up leaves the prompt to the next."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._peer: Any = None
+        self._since_last_command = ""
+
+    def write(self, text: str) -> None:
+        self._since_last_command += text
+        if self._peer:
+            with contextlib.suppress(OSError):
+                self._peer.write(text.encode(errors="replace"))
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    def readline(self) -> str:
+        while True:
+            if self._peer is None:
+                self._wait_for_a_visitor()
+            with contextlib.suppress(OSError):
+                if line := self._peer.readline():
+                    self._since_last_command = ""
+                    return str(line.decode(errors="replace"))
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        if self._peer:
+            self._peer.close()
+        self._peer = None
+
+    def _wait_for_a_visitor(self) -> None:
+        scratch = os.path.dirname(os.environ["PSBOOT_NOTIFY"].partition(":")[2])
+        folder = os.open(scratch, os.O_PATH)
+        # A socket's path must be short.
+        path = f"/proc/self/fd/{folder}/prompt-{os.getpid()}"
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.settimeout(None)
+            listener.bind(path)
+            try:
+                listener.listen()
+                with listener.accept()[0] as connection:
+                    connection.settimeout(None)
+                    self._peer = connection.makefile("rwb", buffering=0)
+            finally:
+                os.unlink(path)
+                os.close(folder)
+        earlier, self._since_last_command = self._since_last_command, ""
+        self.write(earlier)
+
+
+class RemotePrompt(pdb.Pdb):
+    """Tells the agent whenever it waits, so that the wait is shown, and is no hang."""
+
+    def __init__(self) -> None:
+        self._line = _Line()
+        super().__init__(stdin=self._line, stdout=self._line, nosigint=True, readrc=False)  # type: ignore[arg-type]
+        self.use_rawinput = False
+
+    def preloop(self) -> None:
+        _notify("paused")
+        super().preloop()
+
+    def postloop(self) -> None:
+        _notify("resumed")
+
+    def set_continue(self) -> None:
+        super().set_continue()
+        if not self.breaks:
+            self._line.hang_up()

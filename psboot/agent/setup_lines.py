@@ -1,0 +1,88 @@
+"""`--setup`: lines of bash that make the tasks' environment."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+from psboot.agent.processes.children import Children
+from psboot.agent.processes.output import Output
+from psboot.agent.processes.spawn import spawn
+from psboot.base import procfs
+from psboot.base.signals import USER_SIGNALS
+from psboot.base.text import exit_words
+from psboot.base.threads import first_of, in_background, in_thread, sleep_awake
+from psboot.protocol.messages import NodeFailed
+
+# It writes a dot for each line that it begins, and then its folder and its variables. It stays
+# until the agent ends, and with it what the lines have left running.
+_SCRIPT = r"""
+psboot_lines=("$@"); set --
+# These two are functions of an interactive shell, which a job does not always inherit.
+type module &>/dev/null || module() {
+  unset -f module
+  for psboot_file in /etc/profile.d/*{lmod,modules}*.sh; do [[ -r $psboot_file ]] && . "$psboot_file"; done
+  module "$@"
+}
+[[ $(type -t conda) == function ]] || conda() {
+  unset -f conda
+  eval "$(command "${CONDA_EXE:-conda}" shell.bash hook)" && conda "$@"
+}
+for psboot_line in "${psboot_lines[@]}"; do
+  printf . >&119
+  eval "$psboot_line" 119>&-
+  psboot_status=$?
+  ((psboot_status == 0)) || exit "$psboot_status"
+done
+{ printf '\0%s\0' "$PWD"; /usr/bin/env -0; printf '\0'; } >&119
+read -r -u 119
+"""
+_DESCRIPTOR = 119
+_BASHS_OWN = ("_", "SHLVL", "OLDPWD", procfs.MARKER)
+
+
+class SetupError(Exception):
+    """A line failed."""
+
+    def __init__(self, failed: NodeFailed) -> None:
+        super().__init__(failed.reason)
+        self.failed = failed
+
+
+class Setup:
+    """Runs the lines on this node. `log` takes their output, and is known to the user as `shown`."""
+
+    def __init__(self, lines: Sequence[str], children: Children, log: str, shown: str) -> None:
+        self._lines, self._children, self._log, self._shown = lines, children, log, shown
+        self._socket, self._their_end = socket.socketpair()
+        self._said = b""
+
+    async def run(
+        self, environ: Mapping[str, str], seconds: float, note: Callable[[str], object]
+    ) -> tuple[str, dict[str, str]]:
+        """Return the folder and the environment that the lines leave. Raises SetupError."""
+        output = Output(self._log, "\n--- psboot: --setup ---\n", note)
+        descriptors = {1: output.writer, 2: output.writer, _DESCRIPTOR: self._their_end.fileno()}
+        argv = ["bash", "-c", _SCRIPT, "setup", *self._lines]
+        with self._their_end:
+            start = in_thread(spawn, argv, environ, descriptors, None, USER_SIGNALS)
+            shell = await self._children.adopt(start, is_helper=True)
+        reading, timer = in_thread(self._read), in_background(sleep_awake(seconds))
+        await first_of(reading, timer, shell.exit_code)
+        timer.cancel()
+        if self._said.endswith(b"\0\0"):
+            folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])
+            pairs = (entry.partition("=") for entry in entries)
+            return folder, {name: value for name, _, value in pairs if name not in _BASHS_OWN}
+        what = f"did not end within {seconds:g} s (see --ready_timeout)"
+        await first_of(reading, timeout=0.5)
+        await first_of(shell.exit_code, timeout=0.5)
+        if shell.exit_code.done():
+            code = shell.exit_code.result()
+            what = exit_words(code) if code else "ended the shell; leave `exit` and `exec` out"
+        await output.close()
+        line = self._lines[max(0, self._said.partition(b"\0")[0].count(b".") - 1)]
+        raise SetupError(NodeFailed(f"--setup {line!r} {what}", output.last_lines(), self._shown))
+
+    def _read(self) -> None:
+        while not self._said.endswith(b"\0\0") and (more := self._socket.recv(65536)):
+            self._said += more

@@ -1,0 +1,50 @@
+"""Sampling the CPU and memory of a node's tasks, and reporting their vitals."""
+
+import asyncio
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from psboot.agent.tasks.task_run import TaskRun
+from psboot.base.threads import in_thread
+from psboot.protocol.events import Vitals
+
+_REPORT_SECONDS = 1
+
+
+class TaskSampler:
+    """Writes usage/<node>.jsonl. `runs` is the live set of the node's tasks."""
+
+    def __init__(
+        self, runs: Collection[TaskRun], path: str, send: Callable[[Vitals], object]
+    ) -> None:
+        self._runs, self._path, self._send = runs, path, send
+
+    async def run(self, interval: float) -> None:
+        due, sent = 0.0, Vitals(())
+        while True:
+            await asyncio.sleep(min(_REPORT_SECONDS, interval))
+            now, started = time.monotonic(), [run for run in self._runs if run.processes]
+            # A short task gets samples too.
+            is_young = any(
+                now - (run.meter.started_at or now) < 2 * _REPORT_SECONDS for run in started
+            )
+            if started and (now >= due or is_young):
+                due = now + interval
+                await in_thread(self._sample, started)
+            if sent != (sent := Vitals(tuple(run.meter.vitals() for run in started))) and started:
+                self._send(sent)
+
+    def _sample(self, runs: Sequence[TaskRun]) -> None:
+        lines = []
+        for run in runs:
+            if processes := run.processes:
+                memory, seconds = run.meter.sample(processes)
+                task = {"time": round(time.time(), 3), "task": run.task.name}
+                lines.append(json.dumps(task | {"memory": memory, "cpu_seconds": seconds}) + "\n")
+        with contextlib.suppress(OSError):
+            os.mkdir(os.path.dirname(self._path))
+        with contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8") as file:
+            file.writelines(lines)

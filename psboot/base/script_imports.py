@@ -1,0 +1,125 @@
+"""What a script imports, read from its source and from that of the user's modules.
+
+The preloading process uses this too, so it needs the standard library alone.
+"""
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+
+# Setting these changes nothing that a library does at import.
+_READ_LATER = re.compile(r"MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)|WANDB_\w+")
+_CHANGES_ENVIRON = re.compile(
+    r"environ\.(update|setdefault|pop|clear)$|(putenv|unsetenv|load_dotenv)$"
+    r"|^sys\.path\.(insert|append|extend)$|patch_all$"
+)
+_MOST_BYTES = 1024 * 1024
+
+
+class ScriptImports:
+    """Reads `python TARGET`, `-m TARGET` or `-c TARGET`, in the order in which it would run."""
+
+    def __init__(self, kind: str, target: str, most_files: int = 200) -> None:
+        # Each module that is not the user's, and whether the environment is untouched by then.
+        self.modules: dict[str, bool] = {}
+        # The names and attributes in the sources.
+        self.words: set[str] = set()
+        self._folder = (
+            os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd()
+        )
+        self._files_left, self._seen = most_files, set[str]()
+        self._is_untouched = True
+        self._functions: list[tuple[ast.AST, str]] = []
+        self._setters: set[str] = set()
+        if kind == "-m":
+            self._import(f"{target}.__main__")
+        elif kind == "-c":
+            self._read(target.encode(errors="replace"), "")
+        else:
+            self._read_file(target, "")
+        # Functions may be called in any order.
+        while self._functions:
+            self._is_untouched &= not self._setters
+            function, package = self._functions.pop(0)
+            for child in ast.iter_child_nodes(function):
+                self._visit(child, package)
+
+    def _read_file(self, path: str, package: str) -> None:
+        if path not in self._seen and self._files_left and os.path.isfile(path):
+            self._seen.add(path)
+            self._files_left -= 1
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                self._read(file.read(_MOST_BYTES), package)
+
+    def _read(self, source: bytes, package: str) -> None:
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            self._visit(ast.parse(source), package)
+
+    def _visit(self, node: ast.AST, package: str) -> None:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            self._functions.append((node, package))
+            if any(map(self._touches, ast.walk(node))):
+                self._setters.add(node.name)
+            return
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                self._import(alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            for alias in node.names:
+                self.words.add(alias.name)
+                self._import(".".join(filter(None, (above, node.module, alias.name))))
+        self.words.add(getattr(node, "attr", getattr(node, "id", "")))
+        self._is_untouched &= not self._touches(node)
+        for child in ast.iter_child_nodes(node):
+            self._visit(child, package)
+
+    def _touches(self, node: ast.AST) -> bool:
+        """Tell whether a piece of code changes what an import would do."""
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            name, key = ast.unparse(node.value), node.slice
+            return name.endswith(("environ", "sys.path")) and not _is_read_later(key)
+        if isinstance(node, ast.AugAssign):
+            return ast.unparse(node.target).endswith(("environ", "sys.path"))
+        if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
+            name = ast.unparse(node.func)
+            if _CHANGES_ENVIRON.search(name):
+                return not (node.args and _is_read_later(node.args[0]))
+            return name.rpartition(".")[2] in self._setters
+        return False
+
+    def _import(self, name: str) -> None:
+        top, *rest = name.split(".")
+        path = self._users_own(top)
+        if path is None:
+            self.modules.setdefault(name, self._is_untouched)
+            return
+        package = ""
+        for part in (top, *rest):
+            path = os.path.join(path, part)
+            self._read_file(f"{path}.py", package)
+            package = f"{package}.{part}".lstrip(".")
+            self._read_file(os.path.join(path, "__init__.py"), package)
+
+    def _users_own(self, top: str) -> "str | None":
+        """Return the folder that holds a module, unless it is an installed one."""
+        if top in getattr(sys, "stdlib_module_names", ()):
+            return None
+        try:
+            near = importlib.machinery.PathFinder.find_spec(top, [self._folder])
+            # A mere folder of that name loses to an installed package.
+            spec = near if near and near.origin else importlib.util.find_spec(top) or near
+        except (ImportError, ValueError):
+            return None
+        place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        if not place or re.search(r"/(site|dist)-packages/", place):
+            return None
+        return os.path.dirname(place)
+
+
+def _is_read_later(key: ast.AST) -> bool:
+    return isinstance(key, ast.Constant) and bool(_READ_LATER.fullmatch(str(key.value)))

@@ -1,0 +1,46 @@
+"""`psboot attach`."""
+
+import os
+from typing import Annotated
+
+from msgspec import Struct
+
+from psboot.backends.backend import Manner
+from psboot.base.errors import Refused
+from psboot.base.text import listed
+from psboot.cli.verbs.exec import become_visitor
+from psboot.cli.verbs.verb import Verb, open_run
+from psboot.display.console import say
+from psboot.launcher import visiting
+from psboot.protocol.visits import Visit
+from psboot.runs.logs import task_called
+from psboot.spec.arguments import Given
+from psboot.spec.kinds import TEXT
+from psboot.spec.options import Option, options_of
+
+
+class _Flags(Struct):
+    task: Annotated[str | None, Option(TEXT, "The task. Unset: the first that waits.")] = None
+
+
+def _attach(given: Given) -> int:
+    run = open_run(given)
+    visiting.live_launch(run)
+    paused = dict(sorted(run.view.paused.items(), key=lambda item: (len(item[0]), item[0])))
+    if not paused:
+        raise Refused("no task waits in breakpoint(). To see where they are, run `psboot stacks`.")
+    name = task_called(run, given["task"]) if given["task"] else next(iter(paused))
+    if name not in paused:
+        raise Refused(f"{name} does not wait in breakpoint(). These do: {listed(paused)}.")
+    say(f"{name} on {paused[name]}: `c` lets it go on, and Ctrl-D leaves it waiting", descriptor=2)
+    manner = Manner(has_input=True, has_terminal=os.isatty(0) and os.isatty(1))
+    become_visitor(run, paused[name], Visit("attach", name), manner)
+
+
+VERB = Verb(
+    "attach",
+    "Get the prompt of a task that waits in breakpoint().",
+    _attach,
+    options_of(_Flags),
+    only_reads=False,
+)

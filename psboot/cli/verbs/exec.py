@@ -1,0 +1,53 @@
+"""`psboot exec`."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+from msgspec import Struct
+
+from psboot.backends.backend import Manner
+from psboot.base.errors import Refused
+from psboot.cli.verbs.verb import Verb, open_run
+from psboot.launcher import visiting
+from psboot.launcher.tracking import TrackedRun
+from psboot.protocol.visits import Visit
+from psboot.runs.logs import task_called
+from psboot.spec.arguments import Given
+from psboot.spec.kinds import TEXT
+from psboot.spec.options import Option, options_of
+
+
+class _Flags(Struct):
+    task: Annotated[str | None, Option(TEXT, "The task to be beside. Unset: the chief.")] = None
+
+
+def become_visitor(run: TrackedRun, node: str, visit: Visit, manner: Manner) -> NoReturn:
+    (argv,) = visiting.commands(run, [node], visit, manner)
+    sys.stdout.flush()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, visiting.environment(run))  # noqa: S606
+
+
+def _exec(given: Given) -> int:
+    run = open_run(given)
+    launch, tasks = visiting.live_launch(run), run.view.tasks | run.view.sidecars
+    name = task_called(run, given["task"])
+    if run.settings.trial_count and not given["task"]:
+        name = next((own for own, view in run.view.tasks.items() if view.active), name)
+    view = tasks.get(name.partition(".")[0])
+    if view is None or view.task.node in launch.left:
+        raise Refused(f"{name} is on no node now. See `psboot status`.")
+    manner = Manner(has_input=True, has_terminal=os.isatty(0) and os.isatty(1), has_gpus=True)
+    become_visitor(run, view.task.node, Visit("exec", name, given["command"]), manner)
+
+
+VERB = Verb(
+    "exec",
+    "Run a command, or a shell, on a task's node, in its environment and on its GPUs.",
+    _exec,
+    options_of(_Flags),
+    only_reads=False,
+    takes_command=True,
+)

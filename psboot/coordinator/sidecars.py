@@ -1,0 +1,57 @@
+"""The tasks that run beside all attempts. Whatever they do ends nothing."""
+
+import re
+
+from psboot.coordinator.blame import task_failure
+from psboot.coordinator.state import SharedState
+from psboot.plan.tasks import Task
+from psboot.protocol import events, messages
+from psboot.runs.hints import error_line
+
+
+class Sidecars:
+    """Starts them once, and reports on them."""
+
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
+        self._tasks: dict[str, Task] = {}
+
+    def start(self, attempt: int) -> None:
+        state = self._state
+        if not state.settings.sidecar:
+            return
+        tasks = tuple(state.nodes.tasks(lasting=True))
+        self._tasks = {task.name: task for task in tasks}
+        state.record(events.SidecarsStarted(tasks))
+        state.send(tasks[0].node, messages.Start(attempt, tasks))
+        for task, sidecar in zip(tasks, state.settings.sidecar, strict=True):
+            if re.search(r"psboot\.port|PSBOOT_PORT", " ".join(sidecar.command)):
+                state.record(events.Note(self._way_to(task, sidecar.name)))
+
+    def takes(self, message: messages.Message) -> bool:
+        """Deal with a message if it is about a sidecar."""
+        task = self._tasks.get(getattr(message, "task", ""))
+        if task and isinstance(message, events.TaskStarted):
+            self._state.record(message)
+        elif task and isinstance(message, messages.TaskExited):
+            self._exited(task, message)
+        return task is not None
+
+    def _exited(self, task: Task, exited: messages.TaskExited) -> None:
+        state, code = self._state, exited.exit_code
+        ending = "stopped" if exited.asked else "failed" if code else "succeeded"
+        state.record(events.TaskEnded(task.name, ending, code, vitals=exited.vitals))  # type: ignore[arg-type]
+        if ending == "failed":
+            failure = task_failure(state.settings, task, exited)
+            said = (
+                f"the sidecar {state.settings.sidecar[task.index].name} failed, and the run goes on"
+            )
+            state.record(events.Note(f"{said}: {error_line(failure)}", is_warning=True))
+
+    def _way_to(self, task: Task, name: str) -> str:
+        settings, port = self._state.settings, task.address.rpartition(":")[2]
+        if settings.is_local:
+            return f"{name} is at http://localhost:{port}"
+        host = task.address.rpartition(":")[0].strip("[]")
+        tunnel = f"ssh -N -L {port}:localhost:{port} -J {settings.login} {host}"
+        return f"{name} is on {task.node}; to have it at http://localhost:{port}, run: {tunnel}"

@@ -1,0 +1,32 @@
+"""What the trainer's script shows of itself, for hints and suggestions."""
+
+from collections.abc import Sequence
+
+from psboot.agent.preload.automatic import heavy_libraries
+from psboot.base.script_imports import ScriptImports
+from psboot.plan.python_command import parse_python
+
+_MOST_FILES = 12
+# The first whose words are in the script.
+_FRAMEWORKS = {
+    "tf_coordinator": {"ParameterServerStrategy"},
+    "tf_mirrored": {"MultiWorkerMirroredStrategy"},
+    "jax": {"jax", "flax"},
+    "slurm": {"lightning", "pytorch_lightning", "submitit"},
+    "torch": {"torch", "accelerate", "deepspeed", "transformers"},
+    "tf_ps": {"tensorflow"},
+}
+
+
+def read_script(command: Sequence[str]) -> dict[str, object]:
+    """Return the settings `libraries` and `likely_framework`."""
+    if python := parse_python(command):
+        imports = ScriptImports(python.kind, python.target, _MOST_FILES)
+    elif script := next((word for word in command if word.endswith(".py")), None):
+        imports = ScriptImports("script", script, _MOST_FILES)
+    else:
+        return {}
+    words = imports.words | {name.partition(".")[0] for name in imports.modules}
+    likely = next((name for name, signs in _FRAMEWORKS.items() if signs & words), "plain")
+    libraries = tuple(heavy_libraries(imports)) if python else ()
+    return {"libraries": libraries, "likely_framework": likely}

@@ -1,0 +1,35 @@
+"""`--checkpoint`: where to look for one."""
+
+import glob
+import os
+
+from psboot.base.errors import Refused
+from psboot.plan import placeholders
+from psboot.plan.command import placed_names
+from psboot.plan.tasks import Task
+from psboot.spec.paths import RunPaths
+from psboot.spec.settings import Settings
+
+
+def needs_checkpoint(settings: Settings) -> bool:
+    return bool(settings.checkpoint or settings.resume_arg) or "checkpoint" in placed_names(
+        settings
+    )
+
+
+def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:
+    """Return the glob for a cluster, or for one trial. Raises Refused."""
+    paths, parameters = RunPaths(settings.run_dir), trial.parameters if trial else {}
+    values = {
+        "run_dir": paths.path,
+        "train_dir": paths.trial(trial.trial_number or 0) if trial else paths.train,
+        **{f"sweep.{name}": parameters.get(name, "") for name in settings.swept_names},
+    }
+    pattern = os.path.expanduser(settings.checkpoint) or "{psboot.train_dir}/*"
+    if others := placeholders.names_in([pattern]) - values.keys():
+        raise Refused(
+            f"--checkpoint is the same for all tasks, so it cannot hold {{psboot.{min(others)}}}. "
+            f"It can hold: {', '.join(values)}."
+        )
+    filled = placeholders.fill(pattern, {name: glob.escape(text) for name, text in values.items()})
+    return os.path.join(glob.escape(settings.work_dir), filled)

@@ -1,0 +1,116 @@
+"""The places that a sweep's trials run in: one worker's slot each, or several together."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.base.text import counted
+from psboot.plan.frameworks import FRAMEWORKS
+from psboot.plan.roles import TRIAL, WORKER
+from psboot.plan.sweep import Trial
+from psboot.plan.tasks import Task
+from psboot.spec.settings import Settings
+
+
+class Seat(Struct, frozen=True):
+    """A slot for one worker."""
+
+    task: Task
+    # Under --jobs_per_gpu, the seats of one layer are all on different GPUs.
+    layer: int
+    # The slots for the ps and the chief of a trial that begins at this seat.
+    helpers: tuple[Task, ...]
+
+
+class TrialSlot(Struct, frozen=True):
+    """The seats that take one trial after another."""
+
+    seats: tuple[Seat, ...]
+
+    @property
+    def node(self) -> str:
+        return self.seats[0].task.node
+
+    @property
+    def nodes(self) -> set[str]:
+        return {seat.task.node for seat in self.seats}
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        """Return those on its first node."""
+        return tuple(gpu for s in self.seats if s.task.node == self.node for gpu in s.task.gpus)
+
+    def whole(self, trial: Trial) -> Task:
+        """Return the task that stands for a trial here. In a trial of one process, it is that."""
+        own = {"index": trial.number, "gpus": self.gpus, "parameters": trial.parameters}
+        return replace(self.seats[0].task, node_rank=0, rank=0, local_rank=0, **own)
+
+    def tasks(self, settings: Settings, trial: Trial) -> list[Task]:
+        """Return a trial's processes, as a world of their own. The one that leads comes first."""
+        if not settings.has_cluster_trials:
+            return [self.whole(trial)]
+        nodes, tasks = list(dict.fromkeys(seat.task.node for seat in self.seats)), []
+        counts: Counter[str] = Counter()
+        for rank, seat in enumerate(self.seats):
+            node = seat.task.node
+            place = {"node_rank": nodes.index(node), "rank": rank, "local_rank": counts[node]}
+            tasks.append(replace(seat.task, role=WORKER.name, index=rank, **place))
+            counts[node] += 1
+        counts.clear()
+        for helper in self.seats[0].helpers:
+            tasks.append(replace(helper, index=counts[helper.role], node_rank=0))
+            counts[helper.role] += 1
+        lead, name = FRAMEWORKS[settings.framework].chief, TRIAL.task_name(trial.number)
+        return [
+            replace(
+                task,
+                trial=trial.number,
+                parameters=trial.parameters,
+                label=name if task.name == lead else f"{name}.{task.name}",
+            )
+            for task in sorted(tasks, key=lambda task: task.name != lead)
+        ]
+
+
+def seats_of(settings: Settings, tasks: Sequence[Task]) -> list[Seat]:
+    """Return the seats among what `place_tasks` gives for a sweep."""
+    by_node: dict[str, dict[str, list[Task]]] = {}
+    for task in sorted(tasks, key=lambda task: (task.node_rank, task.slot)):
+        by_node.setdefault(task.node, {}).setdefault(task.role, []).append(task)
+    seats = []
+    for roles in by_node.values():
+        own = roles.pop(TRIAL.name, [])
+        for at, task in enumerate(own):
+            helpers = tuple(helper for each in roles.values() for helper in each[at :: len(own)])
+            seats.append(Seat(task, at * settings.jobs_per_gpu // len(own), helpers))
+    return seats
+
+
+def grouped(settings: Settings, seats: Sequence[Seat]) -> tuple[list[TrialSlot], list[Seat]]:
+    """Return slots, and the seats that more nodes could complete. A trial spans nodes only if it must."""
+    size = settings.workers_per_trial
+    rows: dict[tuple[int, str], list[Seat]] = {}
+    for seat in seats:
+        rows.setdefault((seat.layer, seat.task.node), []).append(seat)
+    pooled: dict[int, list[Seat]] = {}
+    for (layer, _), row in rows.items():
+        pooled.setdefault(layer, []).extend(row if len(row) < size else ())
+    slots = [
+        TrialSlot(tuple(row[start : start + size]))
+        for row in (*rows.values(), *pooled.values())
+        for start in range(0, len(row) - size + 1, size)
+    ]
+    # The first slot of every node comes first, so that a short grid spreads out.
+    slots.sort(key=lambda slot: (slot.seats[0].task.slot, slot.seats[0].task.node_rank))
+    return slots, [seat for row in pooled.values() for seat in row[len(row) - len(row) % size :]]
+
+
+def too_few_seats(settings: Settings, seats: Sequence[Seat]) -> Refused:
+    workers = counted(len(seats) // settings.jobs_per_gpu, "worker")
+    return Refused(
+        f"--workers_per_trial is {settings.workers_per_trial}, and the nodes have room for "
+        f"{workers} in all. Lower it, or raise --num_nodes."
+    )

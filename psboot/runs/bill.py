@@ -1,0 +1,102 @@
+"""What a run has cost, and what the numbers say would cost less."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+
+from psboot.base.text import counted, duration, size
+from psboot.runs.view import RunView, TaskView
+from psboot.spec.settings import Settings
+
+# A shorter run shows little more than its start.
+_LEAST_SECONDS = 5
+# A run that did not finish may not have reached its peak before this.
+_SETTLED_SECONDS = 600
+
+
+def seconds_of(settings: Settings, view: RunView) -> dict[str, float]:
+    seconds = view.timesheet.seconds(time.time() if view.live else view.updated_at)
+    if settings.is_local or settings.in_allocation:  # There is no queue.
+        seconds["starting"], seconds["queued"] = seconds["starting"] + seconds["queued"], 0
+    return {period: round(spent, 3) for period, spent in seconds.items()}
+
+
+def time_line(settings: Settings, view: RunView) -> str:
+    return ", ".join(
+        f"{period} {duration(spent)}" for period, spent in seconds_of(settings, view).items()
+    )
+
+
+def suggestions(settings: Settings, view: RunView) -> list[str]:
+    """Return at most three, each with its evidence and the flag to type."""
+    tasks = [t for t in view.history if t.vitals and (t.started or 0) >= view.submitted_at]
+    if not tasks or not view.launch:
+        return []
+    advisers = (_less_memory, _more_cpus, _preloading)
+    return [line for advise in advisers for line in advise(settings, view, tasks)]
+
+
+def _less_memory(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+    # A whole node comes with its memory, so asking for less would gain nothing.
+    is_a_choice = "mem" in settings.asked or not settings.exclusive
+    is_settled = (
+        view.state == "succeeded" or seconds_of(settings, view)["running"] > _SETTLED_SECONDS
+    )
+    limits = (
+        [node.memory for node in view.launch.nodes.values() if node.memory] if view.launch else []
+    )
+    was_killed = any(task.state == "failed" for task in tasks)
+    if settings.is_local or was_killed or not (is_a_choice and is_settled and limits):
+        return
+    slots: dict[str, dict[int, int]] = {}
+    for task in tasks:
+        own, peak = slots.setdefault(task.task.node, {}), task.vitals and task.vitals.peak_memory
+        own[task.task.slot] = max(own.get(task.task.slot, 0), peak or 0)
+    used = max(sum(own.values()) for own in slots.values())
+    enough = math.ceil(1.5 * used / 2**30 + 0.25)
+    if used and 2 * enough * 2**30 <= min(limits):
+        yield f"--mem={enough}G would do: the fullest node used {size(used)} of {size(min(limits))}"
+
+
+def _more_cpus(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+    is_a_choice = "cpus_per_node" in settings.asked or not settings.exclusive
+    running = seconds_of(settings, view)["running"]
+    if settings.is_local or not is_a_choice or not view.launch or running < _LEAST_SECONDS:
+        return
+    for name, node in view.launch.nodes.items():
+        own = [task for task in tasks if task.task.node == name]
+        gpus = view.launch.gpus.values()
+        uses = [u.mean_utilization for u in gpus if u.node == name and u.task and u.samples > 1]
+        known = [use for use in uses if use is not None]
+        if not (own and known and node.cpus):
+            continue
+        busy = sum(t.vitals.cpu_seconds or 0 for t in own if t.vitals) / running / node.cpus
+        if busy >= 0.8 and statistics.mean(known) < 60:
+            yield (
+                f"--cpus_per_node={2 * node.cpus} may feed the GPUs better: {name} kept its "
+                f"{counted(node.cpus, 'CPU')} {min(busy, 1):.0%} busy, and its GPUs "
+                f"{statistics.mean(known):.0f}%"
+            )
+            return
+
+
+def _preloading(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+    if settings.preload or settings.container or not settings.libraries:
+        return
+    slots: dict[tuple[str, int], list[float]] = {}
+    for task in tasks:
+        if task.vitals and task.vitals.quiet_seconds and not task.role.is_passive:
+            slots.setdefault((task.task.node, task.task.slot), []).append(task.vitals.quiet_seconds)
+    # The first start of each slot would still have to wait for the imports.
+    later = max((starts[1:] for starts in slots.values()), key=len, default=[])
+    lost = len(later) * min((min(starts) for starts in slots.values()), default=0)
+    if (
+        later
+        and lost >= len(later)
+        and lost >= min(60, 0.1 * seconds_of(settings, view)["running"])
+    ):
+        yield (
+            f"--preload auto would import {settings.libraries[0]} only once: "
+            f"{counted(len(later), 'later start')} took {duration(lost)} to a first sign of life"
+        )

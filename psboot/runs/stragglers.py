@@ -1,0 +1,44 @@
+"""Naming a worker that is far behind the others."""
+
+import statistics
+
+from psboot.base.text import listed
+from psboot.runs.view import RunView, TaskView
+
+_TIMES_SLOWER = 3
+
+
+def stragglers(view: RunView) -> list[TaskView]:
+    """Return the workers with under a third of the usual rate, slowest first."""
+    paced = [
+        (task, vitals.steps_per_second, vitals.steps_taken)
+        for task in view.tasks.values()
+        if task.role.is_ranked and (vitals := task.vitals) and vitals.steps_per_second is not None
+    ]
+    if len(paced) < 2:
+        return []
+    usual = statistics.median_high(rate for _, rate, _ in paced)
+    # Workers in lockstep all pause together, though their agents do not report together.
+    taken = statistics.median_high(steps for _, _, steps in paced)
+    behind = [
+        (rate, task)
+        for task, rate, steps in paced
+        if rate * _TIMES_SLOWER < usual and steps < taken and (task.active or not view.live)
+    ]
+    return [task for _, task in sorted(behind, key=lambda pair: pair[0])]
+
+
+def rate_words(task: TaskView) -> str:
+    rate = task.vitals.steps_per_second if task.vitals else None
+    return "" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def straggler_line(view: RunView) -> str | None:
+    behind = stragglers(view)
+    if not behind:
+        return None
+    rates = (
+        t.vitals.steps_per_second or 0 for t in view.tasks.values() if t.vitals and t.role.is_ranked
+    )
+    names = listed((f"{t.task.name} on {t.task.node} ({rate_words(t)} steps/s)" for t in behind), 3)
+    return f"far behind: {names}, where the usual rate is {statistics.median_high(rates):,.3g}"

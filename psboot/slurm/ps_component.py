@@ -1,0 +1,94 @@
+"""`--ps_nodes`: the second component of a new, heterogeneous job."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.base.text import counted
+from psboot.slurm import hostlist
+from psboot.slurm.commands import SlurmError
+from psboot.slurm.negotiation import Negotiation, Test
+from psboot.slurm.options import grouped, passed_on
+from psboot.slurm.request import job_options
+from psboot.slurm.site import Site
+from psboot.spec.settings import Settings
+
+# The user's options that are about the whole job, rather than about the workers' nodes.
+_OF_THE_JOB = re.compile(
+    r"--(account|qos|time|time-min|reservation|clusters?|comment|wckey)|-[AqtM]"
+)
+
+
+def with_ps_component(
+    granted: Settings, asked: Settings, partitions: Sequence[str], site: Site, test: Test
+) -> Settings:
+    """Return `granted`, with the options of its ps nodes. It has `partitions`. Raises Refused."""
+    own = (
+        granted.ps_partition.split(",")
+        if granted.ps_partition
+        else _partitions(granted, partitions, site)
+    )
+    kinds = site.kinds_in(own)
+    options = [
+        w for name, words in grouped(asked.slurm_arg) if _OF_THE_JOB.fullmatch(name) for w in words
+    ]
+    shunned = [text] if (text := passed_on(asked, "--exclude", "-x")) else []
+    has_cpu_nodes = sum(kind.count for kind in kinds if not kind.gpus) >= granted.ps_nodes
+    if has_cpu_nodes:
+        shunned += [kind.nodes for kind in kinds if kind.gpus]
+    wish = replace(
+        asked,
+        num_nodes=granted.ps_nodes,
+        spare_nodes=0,
+        min_nodes=None,
+        partition=",".join(own) or None,
+        gres="none",
+        constraint=None,
+        mem=None,
+        cpus_per_node=None,
+        node_order=(),
+        # Two components could otherwise share a node.
+        exclusive=asked.exclusive or not (has_cpu_nodes and granted.use_gpus),
+        slurm_arg=(*options, *([f"--exclude={','.join(shunned)}"] if shunned else [])),
+        srun_arg=(),
+    )
+    try:
+        settled = Negotiation(site, test).settle(wish).settings
+    except Refused as error:
+        advice = (
+            str(error).replace("--num_nodes", "--ps_nodes").replace("--partition", "--ps_partition")
+        )
+        raise Refused(f"--ps_nodes: {advice}") from None
+    if granted.mem and not settled.mem:  # Slurm would hand on the first component's.
+        settled = replace(settled, mem="0" if granted.mem == "0" else None)
+    whole = replace(granted, ps_options=tuple(job_options(settled)))
+    _check_together(whole, [*partitions, *own], site, test)
+    return whole
+
+
+def _partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[str]:
+    """Choose the workers' partition or the default one, whichever has nodes without GPUs."""
+    for names in (workers, [site.default_partition or ""]):
+        if sum(kind.count for kind in site.kinds_in(names) if not kind.gpus) >= granted.ps_nodes:
+            return list(names)
+    return list(workers)
+
+
+def _check_together(whole: Settings, partitions: Sequence[str], site: Site, test: Test) -> None:
+    nodes = {name for kind in site.kinds_in(partitions) for name in hostlist.expand(kind.nodes)}
+    is_all_shown = all(site.kinds_in([name]) for name in partitions)
+    if is_all_shown and 0 < len(nodes) < whole.all_nodes:  # Slurm would queue it for ever.
+        raise Refused(
+            f"with --ps_nodes the job needs {counted(whole.all_nodes, 'node')}, and there are only "
+            f"{len(nodes):,}. Lower --num_nodes, or name another --ps_partition."
+        )
+    try:
+        test(whole)
+    except SlurmError as error:
+        if not re.search("not available|busy", str(error)):  # Each part is sound, so it can wait.
+            raise Refused(
+                f"Slurm will not grant the heterogeneous job that --ps_nodes needs: {error}. "
+                "Leave --ps_nodes out, and the ps share the workers' nodes."
+            ) from None

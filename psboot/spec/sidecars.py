@@ -1,0 +1,39 @@
+"""`--sidecar`: a named command that runs beside the training."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from psboot.base.errors import Refused
+from psboot.spec.kinds import Kind, split_command
+
+# What a shell would act on. No shell runs the command, so it would arrive as an argument.
+_SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
+
+
+class Sidecar(Struct, frozen=True):
+    """One `--sidecar NAME=COMMAND`."""
+
+    name: str
+    command: tuple[str, ...]
+
+
+def _parse(text: str) -> Sidecar:
+    name, _, line = text.partition("=")
+    command = split_command(line)
+    if not re.fullmatch(r"[A-Za-z][\w.\-]*", name) or not command:
+        raise ValueError("it takes NAME=COMMAND, as in board='tensorboard --port {psboot.port}'")
+    if _SHELL_WORDS.intersection(command):
+        raise ValueError("no shell runs it, so for a pipe or a redirection use sh -c '...'")
+    return Sidecar(name, command)
+
+
+def _collect(sidecars: Sequence[Sidecar]) -> tuple[Sidecar, ...]:
+    names = [sidecar.name for sidecar in sidecars]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise Refused(f"two sidecars are called {twice[0]}. Give each a name of its own.")
+    return tuple(sidecars)
+
+
+SIDECARS = Kind(_parse, list, collect=_collect)
