@@ -5,6 +5,7 @@ psboot --run_name pss --num_nodes 2 --framework tf_coordinator -- python example
 
 import json
 import os
+import sys
 from typing import Any
 
 import tensorflow as tf
@@ -29,7 +30,10 @@ def replica_step() -> Any:
 
 
 train_step = tf.function(lambda: strategy.reduce("MEAN", strategy.run(replica_step), axis=None))
-losses = [coordinator.schedule(train_step) for _ in range(200)]
+losses = [
+    coordinator.schedule(train_step) for _ in range(int(sys.argv[1]) if sys.argv[1:] else 200)
+]
+print(f"first loss {float(losses[0].fetch()):.3f}")
 coordinator.join()
 first, last = float(losses[0].fetch()), float(losses[-1].fetch())
 print(f"loss {first:.3f} -> {last:.6f}")

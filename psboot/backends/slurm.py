@@ -141,7 +141,7 @@ class SlurmBackend(Backend):
         options = [
             f"--jobid={record.get('HetJobId', job.id)}",
             *([f"--clusters={job.cluster}"] if job.cluster else []),
-            *("--overlap", "--whole", "--cpu-bind=none", "--quiet", "--job-name=psboot-visit"),
+            *("--overlap", "--whole", "--quiet", "--job-name=psboot-visit"),
             f"--chdir={run.view.submitted.work_dir if run.view.submitted else '/'}",
             f"--gres=gpu:{gpus}" if gpus else "--gres=none",
             *(["--pty"] if manner.has_terminal else []),

@@ -9,6 +9,7 @@ from psboot.base.text import counted, duration, size
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
+_KILLED = (-9, 137)
 # A shorter run shows little more than its start.
 _LEAST_SECONDS = 5
 # A run that did not finish may not have reached its peak before this.
@@ -46,7 +47,7 @@ def _less_memory(settings: Settings, view: RunView, tasks: list[TaskView]) -> It
     limits = (
         [node.memory for node in view.launch.nodes.values() if node.memory] if view.launch else []
     )
-    was_killed = any(task.state == "failed" for task in tasks)
+    was_killed = any(task.state == "failed" and task.exit_code in _KILLED for task in tasks)
     if settings.is_local or was_killed or not (is_a_choice and is_settled and limits):
         return
     slots: dict[str, dict[int, int]] = {}

@@ -6,6 +6,9 @@
  * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power and temperature answer
  * NOT_SUPPORTED, as MIG devices and some consumer cards do.
  * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
+ * Beside $FAKE_NVML_COUNT_FILE, a file with one of these endings sets the state of device N:
+ * .sick_N asks for a reset, .ecc_N has had ECC errors, .held_N has 4 GiB that no process
+ * accounts for, and .other_N has process 1 on it.
  * A call not defined here raises NVMLError_FunctionNotFound, as on an old driver. */
 #include <stdint.h>
 #include <stdio.h>
@@ -13,7 +16,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 typedef void *Device;
 
 static unsigned count(void) {
@@ -29,6 +32,12 @@ static unsigned index_of(Device d) { return (uintptr_t)d - 1; }
 static int is_lost(Device d) {
   const char *path = getenv("FAKE_NVML_LOST");
   return path && index_of(d) == 1 && access(path, F_OK) == 0;
+}
+static int has(Device d, const char *state) {
+  char path[4096];
+  const char *base = getenv("FAKE_NVML_COUNT_FILE");
+  snprintf(path, sizeof path, "%s.%s_%u", base ? base : "/nonexistent", state, index_of(d));
+  return access(path, F_OK) == 0;
 }
 static int reading(Device d, unsigned *out, unsigned value) {
   if (is_lost(d)) return GPU_IS_LOST;
@@ -72,7 +81,7 @@ int nvmlDeviceGetName(Device d, char *s, unsigned n) { snprintf(s, n, "Fake V100
 int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { return NOT_SUPPORTED; }
 int nvmlDeviceGetMemoryInfo(Device d, unsigned long long *m) {
   if (is_lost(d)) return GPU_IS_LOST;
-  m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull) << 30; m[1] = m[0] - m[2];
+  m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull + 4 * has(d, "held")) << 30; m[1] = m[0] - m[2];
   return OK;
 }
 int nvmlDeviceGetUtilizationRates(Device d, unsigned *u) {
@@ -81,7 +90,27 @@ int nvmlDeviceGetUtilizationRates(Device d, unsigned *u) {
 }
 int nvmlDeviceGetPowerUsage(Device d, unsigned *mw) { return reading(d, mw, 200000); }
 int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *c) { return reading(d, c, 60); }
-int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *n, void *infos) { *n = 0; return OK; }
+typedef struct { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; } Process;
+int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *n, Process *found) {
+  *n = has(d, "other");
+  if (*n && !found) return INSUFFICIENT_SIZE;
+  if (*n) *found = (Process){1, 1ull << 30};
+  return OK;
+}
+int nvmlDeviceGetTotalEccErrors(Device d, int type, int counter, unsigned long long *n) {
+  *n = 3 * has(d, "ecc");
+  return OK;
+}
+enum { RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, status; unsigned long long value; } Field;
+int nvmlDeviceGetFieldValues(Device d, int n, Field *f) {
+  for (; n--; f++) {
+    f->type = UNSIGNED_INT;
+    f->status = f->id == RECOVERY_ACTION ? OK : NOT_SUPPORTED;
+    f->value = has(d, "sick");
+  }
+  return OK;
+}
 /* Even devices sit next to CPU 0, odd ones next to CPU 1; all on memory node 0. */
 int nvmlDeviceGetCpuAffinity(Device d, unsigned words, unsigned long *mask) {
   memset(mask, 0, words * sizeof *mask);

@@ -25,6 +25,11 @@ T = TypeVar("T")
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 PREEMPTION = ("--conf", "PreemptType=preempt/partition_prio", "--conf", "PreemptMode=REQUEUE")
+# For a lab of four nodes. Only the backfill scheduler starts a heterogeneous job.
+CPU_PARTITION = (
+    *("--conf", "PartitionName=cpu Nodes=gpu04"),
+    *("--conf", "SchedulerParameters=bf_interval=1,batch_sched_delay=0"),
+)
 _OWNER = "LAB_OWNER"
 _NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
 _TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep")
@@ -207,6 +212,13 @@ class Host:
 
     def set_link(self, node: str, state: str) -> None:
         self.run("ip", "-n", node, "link", "set", "eth0", state)
+
+    def set_down(self, node: str) -> None:
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
+
+    def set_card(self, node: str, state: str, *, is_on: bool = True) -> None:
+        """Give a card a state of fake_nvml.c's, such as `sick_1`."""
+        self.run_on(node, "touch" if is_on else "rm", f"{self.env['FAKE_NVML_COUNT_FILE']}.{state}")
 
     def add_priority_partition(self) -> None:
         """Add the partition `hi`, whose jobs preempt others in a lab started with PREEMPTION."""

@@ -1,5 +1,8 @@
 """Other people's trainers, and the examples, across nodes."""
 
+import re
+import shlex
+
 import pytest
 
 from tests.lab.hosts import REPOSITORY, wait_for
@@ -25,12 +28,100 @@ def test_a_textbook_trainer_runs_unchanged(slurm):
     assert slurm.leftovers(2) == []
 
 
-@pytest.mark.parametrize("framework", ["tf_coordinator", "tf_mirrored"])
-def test_tensorflow_strategies(slurm, framework):
-    flags = (f"--framework={framework}", "--preload=tensorflow")
-    run = slurm.launch(*TWO_WORKERS, *flags, "--", "python", EXAMPLES / f"{framework}.py")
+def table_rows():
+    page = (REPOSITORY / "docs" / "own-trainer.md").read_text().partition("\n## ")[0]
+    return re.findall(r"^\| .*? \| `(psboot .*)` \|$", page, re.MULTILINE)
 
-    assert_trained(slurm, run.wait(), workers=2)
+
+@pytest.mark.parametrize("command", table_rows(), ids=lambda command: command.split()[2])
+def test_each_row_of_the_manuals_table(slurm, command):
+    (slurm.folder / "examples").symlink_to(EXAMPLES)
+    each = 2 if "--gpus_per_worker all" in command else 1
+    (slurm.folder / "psboot.flags").write_text(f"--gres=gpu:{each}\n")
+    words = shlex.split(command)
+    result = slurm.run(*words[:2], "x", *words[3:])
+
+    assert result.code == 0, result.text
+    trained = slurm.result()
+    assert trained["workers"] == (2 * each if "-N 2" in command else 1)
+    assert trained.get("loss", 0) < 0.01
+    assert slurm.leftovers(2) == []
+
+
+@pytest.mark.parametrize(
+    ("framework", "script", "sign"),
+    [
+        ("tf_ps", ("tf_between_graph.py", "--steps=1000000"), ("worker-1", "loss")),
+        ("tf_coordinator", ("tf_coordinator.py", "3000"), ("chief-0", "first loss")),
+    ],
+)
+def test_tensorflow_takes_a_worker_back(slurm, framework, script, sign):
+    flags = (f"--framework={framework}", "--preload=auto", "--max_worker_restarts=1")
+    run = slurm.launch(*TWO_WORKERS, *flags, "--", "python", EXAMPLES / script[0], script[1])
+    log = slurm.path("logs", f"{sign[0]}.log")
+    wait_for(lambda: log.exists() and sign[1] in log.read_text())
+    before = slurm.view().tasks
+
+    slurm.process(before["worker-1"].pid).kill()
+
+    if framework == "tf_ps":
+        wait_for(lambda: "loss" in log.read_text().partition("--- psboot")[2])
+        steps = list(map(int, re.findall(r"^step (\d+)", log.read_text(), re.MULTILINE)))
+        assert steps == sorted(steps)
+    else:
+        assert_trained(slurm, run.wait(), workers=2)
+    after = slurm.view()
+    assert [name for name in before if after.tasks[name].pid != before[name].pid] == ["worker-1"]
+    assert (after.attempt, after.tasks["worker-1"].task.restarts) == (0, 1)
+
+
+def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
+    slurm = own_slurm("1,1")
+    flags = ("--num_nodes=2", "--framework=slurm", "--detach", "--time=10", "--warn_before=120")
+    script = (EXAMPLES / "lightning_fit.py", "--steps=1000000")
+    job = slurm.launch(*flags, "--grace=10", "--preload=auto", "--", "python", *script).wait()
+    log = slurm.path("logs", "worker-0.log")
+
+    def first_steps():
+        return re.findall(r"training from step (\d+)", log.read_text()) if log.exists() else []
+
+    wait_for(first_steps)
+    job_id = job.text.split()[-1]
+    # As Slurm would warn, once the limit is near.
+    slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=2")
+    slurm.run("scancel", "--batch", "--signal=USR1", job_id)
+    wait_for(lambda: slurm.view().requeues)
+    slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=10")
+    wait_for(lambda: len(first_steps()) == 2)
+
+    (saved,) = slurm.path("train").glob("hpc_ckpt_*.ckpt")
+    assert "Requeued SLURM job" in log.read_text()
+    step = slurm.run("python", "-c", f"import torch; print(torch.load('{saved}')['global_step'])")
+    assert int(first_steps()[1]) == int(step.text) > 0
+    assert slurm.psboot("cancel", "x").text == "psboot: x is cancelled\n"
+    wait_for(lambda: not slurm.queue(), 30)
+
+
+def test_the_command_that_a_refusal_shows_makes_one_world(slurm):
+    script = ("--no-python", "sh", "-c", "echo $RANK/$WORLD_SIZE >>world")
+    refusal = slurm.launch(
+        "-N2", "--framework=torch", "--", "torchrun", "--standalone", *script
+    ).wait()
+    assert refusal.code == 2
+
+    result = slurm.run("sh", "-c", refusal.text.splitlines()[-1])
+
+    assert result.code == 0, result.text
+    assert sorted((slurm.folder / "world").read_text().split()) == ["0/4", "1/4", "2/4", "3/4"]
+
+
+def test_a_trainer_that_dies_of_the_cluster_flags_is_told_its_framework(local):
+    (local.folder / "model.py").write_text("def build():\n    import jax")
+    (local.folder / "t.py").write_text(
+        "import argparse, model\nargparse.ArgumentParser().parse_args()"
+    )
+
+    assert "its imports suggest --framework jax" in local.launch("--", "python", "t.py").wait().text
 
 
 def test_torch_resumes_on_uneven_nodes_with_a_new_rendezvous(own_slurm):
@@ -47,11 +138,3 @@ def test_torch_resumes_on_uneven_nodes_with_a_new_rendezvous(own_slurm):
     assert "resuming from step" in run.text
     assert "--preload is off" not in run.text
     assert slurm.view().tasks["worker-0"].task.address != tasks["worker-0"].task.address
-
-
-def test_a_script_that_spawns_its_own_processes(slurm):
-    flags = ("--num_nodes=2", "--framework=torch", "--gpus_per_worker=all")
-    result = slurm.launch(*flags, "--", "python", TRAINERS / "spawner.py").wait()
-
-    assert result.code == 0, result.text
-    assert slurm.path("logs", "worker-1.log").read_text().count("sum 10\n") == 2

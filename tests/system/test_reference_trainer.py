@@ -1,5 +1,6 @@
 """The reference trainer, with real TensorFlow."""
 
+import json
 import shutil
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import CPU_PARTITION, wait_for
 
 
 @pytest.mark.parametrize("mode", ["--synchronous", "--nosynchronous"])
@@ -110,3 +111,53 @@ def test_a_kill_in_the_middle_of_saving(local):
     assert local.result()["global_step"] == 40
     assert not any(train.glob("*tempstate*"))
     shutil.rmtree(train)
+
+
+def test_one_job_outlives_two_workers_and_a_node(own_slurm):
+    slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
+    board = "board=tensorboard --logdir {psboot.train_dir} --host localhost --port {psboot.port}"
+    roles = (
+        "--ps_nodes=1",
+        "--ps_partition=cpu",
+        "--evaluator",
+        f"--sidecar={board} --reload_interval 1",
+    )
+    recovery = ("--num_nodes=2", "--spare_nodes=1", "--max_worker_restarts=2", "--grace=60")
+    run = slurm.launch(*roles, *recovery, "--max_steps=8000", "--save_steps=1000")
+
+    def stepping(restarts):
+        def worker():
+            tasks = [t for t in slurm.status()["tasks"] if (t["role"], t["task"]) == ("worker", 1)]
+            return next((t for t in tasks if t["restarts"] == restarts and t["step"]), None)
+
+        return wait_for(worker, 200, every=0.2)
+
+    def scalars():
+        port = slurm.view().sidecars["sidecar-0"].task.address.rpartition(":")[2]
+        url = f"http://localhost:{port}/data/plugin/scalars/scalars?run=.&tag=loss"
+        fetch = f"import urllib.request; print(urllib.request.urlopen({url!r}).read().decode())"
+        result = slurm.run("ip", "netns", "exec", "gpu01", "python", "-c", fetch)
+        return result.code == 0 and json.loads(result.text)
+
+    slurm.wait_for_state("running")
+    for restarts in range(2):
+        slurm.process(stepping(restarts)["pid"]).kill()
+    stepping(2)
+    slurm.set_down("gpu02")
+    chief = slurm.process(slurm.wait_for_state("running", attempt=1).tasks["worker-0"].pid)
+    chief.suspend()  # Or the run could end before TensorBoard is up.
+    served = wait_for(scalars, 120, every=0.5)
+    chief.resume()
+
+    assert run.wait().code == 0, run.text
+    view, trained = slurm.view(), slurm.result()
+    assert [failure.node for failure in view.earlier_failures] == ["gpu02"] * 3
+    assert (len(view.launches), view.tasks["ps-0"].task.node) == (1, "gpu04")
+    assert (trained["global_step"], sum(trained["gradients_per_worker"])) == (8000, 8000)
+    assert trained["test_accuracy"] >= 0.95
+    scores = list(
+        map(json.loads, slurm.path("train", "eval", "scores.jsonl").read_text().splitlines())
+    )
+    assert {score["step"] // 1000 for score in scores} >= set(range(1, 9))
+    assert scores[-1] == {"step": 8000, "test_accuracy": trained["test_accuracy"]}
+    assert served[0][2] > 0

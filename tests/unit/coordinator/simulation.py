@@ -1,7 +1,7 @@
 """Model agents around the real coordinator, with a made-up clock and seeded delays."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 
 from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.plan.frameworks import framework_of
@@ -30,6 +30,7 @@ class Node:
                     else:
                         self.start(task.name, order.attempt)
             case messages.Check():
+                self.world.sick_at[order.attempt] |= {self.report.name} if self.faults else set()
                 self.up.append(messages.Checked(order.attempt, self.faults))
             case messages.Locate():
                 self.up.append(messages.Located(order.task.name, order.attempt, ""))
@@ -61,7 +62,11 @@ class Node:
 
     def exit(self, name, code, *lines):
         attempt, asked = self.running.pop(name), name in self.asked
-        self.up.append(messages.TaskExited(name, attempt, code, self.world.now, asked, lines))
+        faults = self.faults if code and not asked else {}
+        exited = messages.TaskExited(
+            name, attempt, code, self.world.now, asked, lines, gpu_faults=faults
+        )
+        self.up.append(exited)
         self.world.exits.append((self, self.up[-1]))
         self.asked.discard(name)
         self.ready.discard(name)
@@ -72,6 +77,7 @@ class World:
         self.random, self.now, self.settings = random.Random(seed), 0.0, settings
         self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus).values()}
         self.silent, self.said_ready, self.busy = set(), set(), set()
+        self.sick_at = defaultdict(set)
         self.events, self.releases, self.exits = [], [], []
 
         self.coordinator = Coordinator(settings, list(self.nodes), 0, RunView(), NodeFacts())

@@ -1,0 +1,97 @@
+"""Evaluators, sidecars, and parameter servers on nodes of their own."""
+
+import json
+
+import pytest
+
+from tests.lab.hosts import CPU_PARTITION, wait_for
+from tests.system.test_staying_up import MODES, STEADY, finish, launch_in
+
+
+@pytest.mark.parametrize(
+    ("mode", "header"),
+    [
+        *((mode, "-N2 --gres=gpu:1 : -N1 -p cpu") for mode in MODES),
+        ("allocation", "-N1 -p cpu : -N2 --gres=gpu:1"),
+    ],
+)
+def test_the_ps_has_a_node_without_gpus(own_slurm, mode, header):
+    slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
+    flags = ("--num_nodes=2", "--ps_nodes=1", "--ps_partition=cpu", "--num_ps=2")
+    run = launch_in(slurm, mode, header, *flags, *slurm.probe(STEADY))
+    marks = slurm.wait_for_marks("up0.0", 4)
+    slurm.wait_for_state("running")
+
+    places = [(mark["node"], mark["gpu"]) for mark in marks.values()]
+    assert places == [("gpu04", ""), ("gpu04", ""), ("gpu01", "0"), ("gpu02", "0")]
+    assert slurm.psboot("exec", "x", "--task=ps-1", "--", "hostname").text == "gpu04\n"
+    assert "await_file" in slurm.psboot("stacks", "x").text
+    slurm.agents()["gpu04"].kill()
+    assert slurm.wait_for_end().failure.reason.startswith("node gpu04 was lost: its agent ended")
+    run.wait()
+    wait_for(lambda: not slurm.queue(), 30)
+
+
+def test_ps_nodes_in_a_plain_allocation_and_ones_that_cannot_be_had(slurm):
+    flags = ("--num_nodes=all", "--ps_nodes=1", "--ps_command=sh -c 'touch ps; sleep 99'")
+    run = launch_in(
+        slurm, "allocation", "-N3 --gres=gpu:1", *flags, *slurm.probe("await_file('ps')")
+    )
+    too_many = slurm.launch("--num_nodes=4", "--ps_nodes=1", "--", "true", name="y").wait()
+    nowhere = slurm.launch("--ps_nodes=1", "--ps_partition=cpus", "--", "true", name="y").wait()
+
+    assert run.wait().code == 0, run.text
+    assert [task["node"] for task in slurm.status()["tasks"]] == ["gpu03", "gpu01", "gpu02"]
+    assert (too_many.code, "needs 5 nodes, and there are only 4" in too_many.text) == (2, True)
+    assert (nowhere.code, "there is no partition 'cpus'" in nowhere.text) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "words"),
+    [
+        ("mark('scored')", 0, "succeeded"),
+        ("forever()", 0, "the evaluator had not finished 2 s after the training"),
+        ("1 / 0", 1, "root cause: evaluator-0 on local0"),
+    ],
+)
+def test_the_evaluator_has_the_grace_after_the_workers(local, ending, code, words):
+    probe = local.probe(f"""
+        describe()
+        if ROLE == "worker":
+            await_marks("seen", 3)
+            mark("trained")
+        elif ROLE == "ps":
+            forever()
+        else:
+            await_marks("trained")
+            time.sleep(0.3)
+            {ending}
+    """)
+    result = local.launch("--evaluator", "--grace=2", *probe).wait()
+
+    assert (result.code, words in result.text) == (code, True), result.text
+    assert bool(local.marks("scored")) == ("mark" in ending)
+    configs = {
+        name: json.loads(seen["env"]["TF_CONFIG"]) for name, seen in local.marks("seen").items()
+    }
+    assert configs["evaluator-0"]["task"] == {"type": "evaluator", "index": 0}
+    assert {tuple(config["cluster"]) for config in configs.values()} == {("ps", "worker")}
+
+
+def test_sidecars_last_over_restarts_and_end_nothing(slurm):
+    lasting = (
+        "sync=sh -c \"trap 'echo flushed; exit' TERM; echo $$ {psboot.port}; sleep 99 & wait\""
+    )
+    flags = ("--framework=plain", "--gres=gpu:1", "--max_restarts=1", f"--sidecar={lasting}")
+    run = slurm.launch(*flags, "--sidecar=bad=sh -c 'echo oops; exit 3'", *slurm.probe(STEADY))
+    wait_for(lambda: "the sidecar bad failed" in run.text)
+    slurm.process(slurm.wait_for_marks("up0.0", 1)["worker-0"]["pid"]).kill()
+    slurm.wait_for_marks("up1.0", 1)
+    sidecar = slurm.status()["tasks"][1]
+    finish(slurm)
+    port = sidecar["address"].rpartition(":")[2]
+
+    assert (sidecar["role"], sidecar["state"], sidecar["gpu"]) == ("sidecar", "running", None)
+    assert f"ssh -N -L {port}:localhost:{port} -J login gpu01" in run.wait().text
+    assert slurm.psboot("logs", "x", "--task=sync").text == f"{sidecar['pid']} {port}\nflushed\n"
+    assert slurm.leftovers(5) == []

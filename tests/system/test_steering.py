@@ -1,0 +1,211 @@
+"""`restart`, `--hold`, `stacks`, `exec` and `attach`."""
+
+import os
+import pty
+import select
+import subprocess
+import sys
+
+import pytest
+
+from tests.lab.hosts import wait_for
+
+PLAIN = "--framework=plain"
+
+
+class Terminal:
+    """A command in a real terminal."""
+
+    def __init__(self, host, *argv):
+        self.text, (self._ours, theirs) = "", pty.openpty()
+        words, streams = (
+            [*host.enter, "setsid", "--ctty", "--wait", *argv],
+            dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        )
+        self.process = subprocess.Popen(words, env={**host.env, "TERM": "xterm"}, **streams)
+
+    def expect(self, words):
+        def has_come():
+            if select.select([self._ours], [], [], 0.05)[0]:
+                self.text += os.read(self._ours, 65536).decode(errors="replace")
+            return words in self.text
+
+        try:
+            wait_for(has_come, 60)
+        except TimeoutError:
+            pytest.fail(f"no {words!r} in {self.text!r}")
+        self.text = self.text.partition(words)[2]
+
+    def type(self, text):
+        os.write(self._ours, text.encode())
+
+
+def test_the_code_is_mended_in_the_same_job_under_snapshot_and_preload(host):
+    (host.folder / ".gitignore").write_text("tmp\n")
+    (host.folder / "model.py").write_text("def step(): raise ValueError('typo')")
+    probe = host.probe("""
+        import model
+        signal.signal(signal.SIGTERM, lambda *_: (mark("saved"), sys.exit()))
+        mark(f"step{ATTEMPT}", model.step())
+        forever() if ATTEMPT == 1 else None
+    """)
+    run = host.launch(
+        "--num_nodes=2",
+        PLAIN,
+        "--workers_per_node=1",
+        "--hold=99",
+        "--snapshot",
+        "--preload=model",
+        *probe,
+    )
+    wait_for(lambda: "keeping the nodes for 99 s" in run.text)
+    held = host.status()
+    assert "ValueError: typo" in held["failure"]["last_lines"]
+    assert host.psboot("exec", "x", "--", "cat", "model.py").text.endswith("('typo')")
+
+    for attempt in (1, 2):
+        (host.folder / "model.py").write_text(f"def step(): return {attempt}")
+        assert (
+            host.psboot("restart", "x").text == f"psboot: x has restarted, as attempt {attempt}\n"
+        )
+        assert list(host.wait_for_marks(f"step{attempt}", 2).values()) == [attempt] * 2
+
+    assert run.wait().code == 0, run.text
+    status = host.status()
+    assert (status["job_id"], status["failure"]) == (held["job_id"], None)
+    assert status["seconds"]["recovering"] > 0
+    assert len(host.marks("saved")) == 2
+    assert "has already ended" in host.psboot("restart", "x").text
+
+
+def test_a_hold_that_runs_out_ends_with_the_failure(local):
+    result = local.launch(PLAIN, "--hold=0.5", "--", "sh", "-c", "exit 3").wait()
+
+    assert (result.code, local.status()["failure"]["exit_code"]) == (1, 3)
+
+
+def test_a_restart_runs_a_sweeps_failed_trials_again(local):
+    probe = local.probe("mark(f'ran{ATTEMPT}'); sys.exit(TASK and not os.path.exists('mended'))")
+    run = local.launch("--sweep=n=0,1", "--hold=99", *probe)
+    wait_for(lambda: "keeping the nodes" in run.text)
+    (local.folder / "mended").touch()
+
+    assert local.psboot("restart", "x").code == 0
+    assert run.wait().code == 0, run.text
+    assert list(local.marks("ran1")) == ["trial-1"]
+
+
+@pytest.mark.parametrize("preload", ["", "json"])
+def test_stacks_take_no_signal_of_the_trainers_and_put_the_odd_one_first(host, preload):
+    probe = host.probe("""
+        import ctypes
+        def slow_loader():
+            await_file("go")
+        def all_reduce():
+            mark("up")
+            os.read(os.open("pipe", os.O_RDWR), 1)
+        if TASK == 1:  # It never lets go of the interpreter's lock.
+            mark("up")
+            ctypes.PyDLL(None).read(os.open("pipe", os.O_RDWR), ctypes.create_string_buffer(1), 1)
+            sys.exit()
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, lambda *_: mark("signalled"))
+        (mark("up"), slow_loader()) if TASK == 3 else all_reduce()
+    """)
+    os.mkfifo(host.folder / "pipe")
+    run = host.launch(
+        "--num_nodes=2", PLAIN, "--workers_per_node=2", f"--preload={preload}", *probe
+    )
+    host.wait_for_marks("up", 4)
+    host.wait_for_state("running")
+
+    groups = host.psboot("stacks", "x").text.split("\n\n")
+    one = host.psboot("stacks", "x", "--task=3").text
+    (host.folder / "go").touch()
+    (host.folder / "pipe").write_text("abc")
+
+    assert [group.split("\n")[0] for group in groups] == [
+        "worker-1:",
+        "worker-3:",
+        "worker-0, worker-2:",
+    ]
+    assert [
+        "task.py" in groups[0],
+        "in slow_loader" in groups[1],
+        "in all_reduce" in groups[2],
+    ] == [True] * 3
+    assert ("slow_loader" in one, "all_reduce" in one) == (True, False)
+    assert run.wait().code == 0
+    assert host.marks("signalled") == {}
+
+
+def test_the_users_own_sitecustomize_still_runs(local):
+    (local.folder / "own").mkdir()
+    (local.folder / "own" / "sitecustomize.py").write_text("MINE = 1")
+    probe = local.probe(
+        "import sitecustomize; mark('seen', [sitecustomize.MINE, 'hook' in str(sys.path)])"
+    )
+
+    assert local.launch(PLAIN, "--env=PYTHONPATH=own", *probe).wait().code == 0
+    assert local.marks("seen") == {"worker-0": [1, False]}
+
+
+def test_exec_and_attach_in_a_terminal(host):
+    probe = host.probe("""
+        answer = 41
+        if TASK == 1:
+            breakpoint()
+            mark("answer", answer)
+        await_marks("answer")
+    """)
+    run = host.launch(
+        "--num_nodes=2",
+        PLAIN,
+        "--workers_per_node=1",
+        "--hang_timeout=1",
+        "--env=NOTE=n{psboot.rank}",
+        *probe,
+    )
+    wait_for(lambda: "worker-1 waits in breakpoint()" in run.text)
+    assert [task["state"] for task in host.status()["tasks"]] == ["running", "paused"]
+    assert host.psboot("exec", "x", "--", "sh", "-c", "exit 7").code == 7
+
+    shell = Terminal(host, "psboot", "exec", "x", "--task=worker-1")
+    shell.type("test -t 0 && echo $NOTE-$PSBOOT_NODE; sleep 2; exit\n")
+    shell.expect("n1-gpu02" if host.cluster else "n1-local1")
+    assert shell.process.wait(60) == 0
+
+    for keys in ("\x04", "c\n"):  # The first visitor leaves the task waiting.
+        prompt = Terminal(host, "psboot", "attach", "x")
+        prompt.expect("(Pdb) ")
+        prompt.type("answer += 1; print('now', answer)\n")
+        prompt.expect("now 4")
+        prompt.expect("(Pdb) ")
+        prompt.type(keys)
+        assert prompt.process.wait(60) == 0
+
+    assert run.wait().code == 0, run.text
+    assert host.marks("answer") == {"worker-1": 43}
+
+
+def test_steering_needs_none_of_the_nodes_own_ports_and_is_for_the_owner_alone(own_slurm):
+    slurm = own_slurm("1,1")
+    # From the login host, only slurmd's port leads anywhere.
+    for rule in ("ipproto tcp dport 2000-6800", "ipproto tcp dport 6900-32000"):
+        assert slurm.run("ip", "rule", "add", "iif", "lo", *rule.split(), "prohibit").code == 0
+    slurm.launch(
+        "--num_nodes=2", PLAIN, "--detach", *slurm.probe("print('up', ATTEMPT); forever()")
+    ).wait()
+    slurm.wait_for_state("running")
+    watch = slurm.start("psboot", "status", "x", "--watch")
+
+    assert slurm.psboot("restart", "x").code == 0
+    wait_for(lambda: "in forever" in slurm.psboot("stacks", "x").text)
+    wait_for(lambda: "up 1" in watch.text)
+    door = f"{slurm.view().launch.nodes['gpu01'].scratch}/door"
+    knock = "import os, socket, sys; os.setuid(65534); socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
+    assert slurm.run(sys.executable, "-c", knock, door).code == 1
+    other = "import os, sys; from psboot.cli import main; os.geteuid = lambda: 65534; sys.exit(main.run(sys.argv[1:]))"
+    assert (
+        "another user's run" in slurm.run(sys.executable, "-c", other, "exec", "x", "--", "id").text
+    )

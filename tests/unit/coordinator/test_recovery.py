@@ -1,0 +1,201 @@
+"""The coordinator under any order of deaths, losses, sick GPUs, spares and restarts."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from psboot.protocol import events, messages
+from psboot.spec.grid import Axis
+from psboot.spec.settings import Settings
+from psboot.spec.sidecars import Sidecar
+from tests.unit.coordinator.simulation import World
+
+GRID = (Axis("a", tuple("1234567")),)
+KINDS = (
+    {"max_worker_restarts": 2, "num_ps": 3},
+    {"max_worker_restarts": 1, "ps_nodes": 1, "evaluator": True},
+    {"max_worker_restarts": 1, "framework": "tf_coordinator", "synchronous": True},
+    {"max_worker_restarts": 1, "framework": "plain", "num_ps": 0, "hold": 2},
+    {"synchronous": True, "sidecar": (Sidecar("board", ("true",)),)},
+    {"framework": "torch", "num_ps": 0, "resume_arg": ("-r",)},
+    {"sweep": GRID, "num_ps": 0, "hold": 2},
+    {"sweep": GRID, "has_cluster_trials": True, "workers_per_trial": 2, "resume_arg": ("-r",)},
+    {"sweep": GRID, "has_cluster_trials": True, "workers_per_trial": 3, "framework": "torch"},
+)
+
+
+def world_of(seed=0, gpus="01", **flags):
+    settings = Settings(
+        "x", "/x", backend="slurm", node_timeout=3, ready_timeout=20, grace=2, **flags
+    )
+    return World(settings, [gpus] * settings.worker_nodes + [""] * settings.ps_nodes, seed)
+
+
+def lose(world, name):
+    world.silent.add(name)
+    world.coordinator.instruct(
+        world.now, messages.AgentGone(list(world.nodes).index(name), "Killed")
+    )
+
+
+def misbehave(world, rate):
+    chance, names = world.random.random, list(world.nodes)
+    name = world.random.choice(names)
+    if chance() < rate and name != names[0]:
+        lose(world, name) if chance() < 0.6 else world.silent.add(name)
+    if chance() < rate / 2 and world.nodes[name].report.gpus:
+        world.nodes[name].faults = {"1": "is lost"}
+    if chance() < rate / 2:
+        world.nodes[names[0]].up.append(messages.Restart())
+    if chance() < rate / 10:
+        world.coordinator.instruct(world.now, messages.Interrupt("cancel"))
+    for node in world.reachable():
+        for task in sorted(node.running):
+            if task in node.asked and chance() < 0.5:
+                node.exit(task, -15)
+            elif chance() < rate:
+                node.exit(task, 1, world.random.choice(["ValueError", "UnavailableError"]))
+            elif task not in node.ready and chance() < 0.5:
+                node.become_ready(task)
+            elif (
+                task in node.ready
+                and (world.is_driver(task) or "evaluator" in task)
+                and chance() < 0.1
+            ):
+                node.exit(task, 0)
+
+
+def check_history(world):
+    settings, out, tasks, done = world.settings, set(), {}, Counter()
+    for event in world.events:
+        match event:
+            case events.NodeLeft():
+                assert event.failure.node not in out
+                assert event.remaining >= settings.fewest_nodes
+                out.add(event.failure.node)
+            case events.AttemptStarted() if event.tasks:
+                tasks, done = {task.name: task for task in event.tasks}, Counter()
+                placed = [task for task in event.tasks if task.role in ("worker", "ps")]
+                assert not out & {task.node for task in placed}
+                assert len({task.address for task in event.tasks}) == len(tasks)
+                assert [task.rank for task in placed if task.rank >= 0] == list(
+                    range(len(placed) - settings.num_ps)
+                )
+                assert not any(
+                    world.sick_at[event.attempt] & {task.node} for task in placed if task.gpus
+                )
+            case events.RestartingAlone():
+                first = tasks[event.task.name]
+                assert (event.task.address, event.task.gpus) == (first.address, first.gpus)
+                assert 0 < event.task.restarts <= settings.max_worker_restarts
+                assert event.task.node not in out
+            case events.TrialAssigned():
+                assert event.task.node not in out
+                assert not done[event.task.name]
+            case events.TaskEnded():
+                done[event.task] += event.state == "succeeded"
+    paid = [event for event in world.of_kind(events.Restarting) if event.failure.kind != "node"]
+    assert len(paid) <= settings.max_restarts
+    if world.coordinator.outcome.state == "succeeded":
+        needed = [
+            name for name, task in tasks.items() if world.is_driver(name) and task.node not in out
+        ]
+        needed += [f"trial-{n}" for n in range(settings.trial_count)]
+        dismissed = "".join(
+            note.text for note in world.of_kind(events.Note) if "idle for" in note.text
+        )
+        assert all(done[name] == 1 or name in dismissed for name in needed)
+
+
+@pytest.mark.parametrize("kind", range(len(KINDS)))
+def test_random_histories(kind):
+    seen = Counter()
+    for seed in range(150):
+        choose = random.Random(seed).choice
+        shape = {
+            "num_nodes": choose([2, 3]),
+            "spare_nodes": choose([0, 1, 2]),
+            "min_nodes": choose([None, 1, 2]),
+        }
+        world = world_of(seed, max_restarts=choose([0, 2]), **shape, **KINDS[kind])
+        rate = choose([0, 0.01, 0.04])
+        while not world.coordinator.outcome:
+            assert world.now < 2000, f"seed {seed} does not end"
+            misbehave(world, rate)
+            world.deliver(chance=0.9)
+            world.tick()
+        try:
+            check_history(world)
+            assert rate or world.coordinator.outcome.state == "succeeded"
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        seen.update({type(event) for event in world.events} | {world.coordinator.outcome.state})
+    assert all(seen[each] for each in ("succeeded", "failed", events.NodeLeft, events.RestartAsked))
+
+
+def running(world):
+    return {
+        task: name
+        for name, node in world.nodes.items()
+        for task in node.running
+        if name not in world.silent
+    }
+
+
+def test_a_dead_ps_restarts_no_worker_alone():
+    world = world_of(num_nodes=2, max_worker_restarts=1, max_restarts=1)
+    world.deliver()
+    world.node_of("worker-3").exit("worker-3", 1, "UnavailableError: Socket closed")
+    world.deliver()
+    world.tick(1)
+    world.node_of("ps-0").exit("ps-0", -9)
+    world.wind_down()
+
+    assert not world.of_kind(events.RestartingAlone)
+    assert [(e.failure.role, e.failure.followers) for e in world.of_kind(events.Restarting)] == [
+        ("ps", 1)
+    ]
+
+
+def test_tasks_that_die_of_a_silent_node_use_up_no_restart():
+    world = world_of(num_nodes=2, spare_nodes=1, framework="torch", num_ps=0)
+    world.deliver()
+    world.silent.add("node1")
+    world.node_of("worker-0").exit("worker-0", 1, "DistNetworkError")
+    for _ in range(10):
+        world.tick()
+        world.wind_down()
+
+    assert not world.coordinator.outcome
+    assert running(world)["worker-3"] == "node2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "attempts"), [({}, 1), ({"num_ps": 3}, 2), ({"framework": "plain", "num_ps": 0}, 2)]
+)
+def test_only_workers_with_a_ps_to_share_can_be_done_without(flags, attempts):
+    world = world_of(num_nodes=3, min_nodes=2, **flags)
+    world.deliver()
+    lose(world, "node2")
+    world.wind_down()
+
+    assert len(world.of_kind(events.AttemptStarted)) == attempts
+    assert len(running(world)) == 4 + world.settings.num_ps
+
+
+def test_a_spare_stands_in_for_a_ps_node_and_a_lost_spare_changes_nothing():
+    world = world_of(num_nodes=1, spare_nodes=2, ps_nodes=1, num_ps=2)
+    world.deliver()
+    lose(world, "node1")
+    world.wind_down()
+    assert len(world.of_kind(events.AttemptStarted)) == 1
+    lose(world, "node3")
+    world.wind_down()
+
+    assert running(world) == {
+        "worker-0": "node0",
+        "worker-1": "node0",
+        "ps-0": "node2",
+        "ps-1": "node2",
+    }
