@@ -23,8 +23,10 @@ lint: .venv/development
 bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.peers
 	"$(BIN)/python" -m benchmarks.training
+	"$(BIN)/python" -m benchmarks.ddp
+	"$(BIN)/python" -m benchmarks.recovery
+	"$(BIN)/python" -m benchmarks.agent_cost
 	"$(BIN)/python" -m benchmarks.scheduling
-
 bench-faults: .venv/development lab
 	"$(BIN)/python" -m benchmarks.faults $(ARGS)
 

@@ -2,11 +2,14 @@
 
 import compileall
 import contextlib
+import functools
 import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import psutil
 
 from psboot.display.table import table
 from tests.lab import hosts
@@ -14,12 +17,17 @@ from tests.lab import hosts
 PROGRAMS = Path(__file__).parent / "programs"
 
 
+@functools.cache
+def _compile() -> None:
+    for package in ("psboot", "train", "flags"):  # As pip has done for the peers.
+        compileall.compile_dir(hosts.REPOSITORY / package, quiet=1)
+
+
 @contextlib.contextmanager
 def lab(gpus: str, *options: str) -> Iterator[hosts.Cluster]:
     if reason := hosts.why_no_cluster():
         sys.exit(f"Cannot run this benchmark: {reason}.")
-    for package in ("psboot", "train", "flags"):  # As pip has done for the peers.
-        compileall.compile_dir(hosts.REPOSITORY / package, quiet=1)
+    _compile()
     with hosts.cluster(gpus, *options) as cluster:
         yield cluster
 
@@ -33,6 +41,12 @@ def fresh_host(cluster: hosts.Cluster) -> Iterator[hosts.Host]:
     ):
         hosts.wait_for(lambda: not host.queue(), every=0.1)
         yield host
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """Return the time of its living threads, to the nanosecond."""
+    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

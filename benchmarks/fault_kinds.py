@@ -4,7 +4,7 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +43,8 @@ class Scene:
         wait_for(lambda: name in self.host.marks("up") or self.host.marks("finished"))
         return self.host.process(self.host.marks("up")[name])
 
-    def agent(self) -> tuple[str, psutil.Process]:
-        node = self.random.choice(NODES)
+    def agent(self, among: Sequence[str] = NODES) -> tuple[str, psutil.Process]:
+        node = self.random.choice(among)
         return node, wait_for(lambda: self.host.agents().get(node), 10)
 
     def has_left_the_queue(self) -> bool:
@@ -167,7 +167,7 @@ def _warn(scene: Scene) -> Expected:
 
 def _set_down(scene: Scene) -> Expected:
     node, _ = scene.agent()
-    scene.host.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
+    scene.host.set_down(node)
     return Expected("failed", node)
 
 
@@ -227,7 +227,8 @@ class Kind(NamedTuple):
     prepare: Callable[[Host], None] = lambda _: None
     # Further options of the lab.
     site: tuple[str, ...] = ()
-    is_sweep: bool = False
+    # "lockstep", "independent" (no worker waits for another) or "sweep".
+    trainer: str = "lockstep"
 
 
 # After its chief has succeeded, a synchronous run waits a minute for a stuck worker by design.
@@ -272,5 +273,5 @@ KINDS = {
         _RUNNING,
         site=("--conf", "MessageTimeout=3"),
     ),
-    "sweep, one node fails every trial": Kind(_break_a_slot, moments=_RUNNING, is_sweep=True),
+    "sweep, one node fails every trial": Kind(_break_a_slot, moments=_RUNNING, trainer="sweep"),
 }

@@ -14,12 +14,14 @@ import psutil
 from msgspec.structs import asdict
 
 from benchmarks.common import fresh_host, lab, show
-from benchmarks.fault_kinds import KINDS, MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Scene
+from benchmarks.fault_kinds import KINDS as FAILURE_KINDS
+from benchmarks.fault_kinds import MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Kind, Scene
+from benchmarks.recovery_faults import RECOVERY_KINDS
 from psboot.runs.view import LIVE_STATES
 from tests.lab.hosts import PREEMPTION, Cluster, Host, wait_for
 
-# Workers step together through the ps, so one that is gone blocks or breaks all the others.
-_TRAINER = """
+KINDS = FAILURE_KINDS | RECOVERY_KINDS
+_BEGINNING = """
 import atexit, socket, subprocess
 from psboot import client
 
@@ -35,6 +37,16 @@ for number in (signal.SIGUSR1, signal.SIGUSR2) if ROLE == "worker" else ():
     signal.signal(number, lambda *_: mark("warned"))
 mark("up", os.getpid())
 subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 1000"], start_new_session=True)
+"""
+_INDEPENDENT = """
+if ROLE != "worker":
+    forever() if ROLE == "ps" else await_file("finish") or sys.exit()
+while not os.path.exists("finish"):
+    print("step")
+    time.sleep(0.1)
+"""
+# Workers step together through the ps, so one that is gone blocks or breaks all the others.
+_LOCKSTEP = """
 host, port = json.loads(os.environ["TF_CONFIG"])["cluster"]["ps"][0].split(":")
 if ROLE == "ps":
     server = socket.create_server(("", int(port)))
@@ -55,12 +67,14 @@ while ps.send(b"?") and (answer := ps.recv(1)) != b"e":
         raise ConnectionResetError("the ps is gone")
     print("step")
     time.sleep(0.1)
+"""
+_ENDING = """
 mark("finishing")
 time.sleep(0.3 + 0.2 * TASK)
 mark("finished")
 """
 _FLAGS = (
-    *(f"--num_nodes={len(NODES)}", "--synchronous", "--ready=notify", "--grace=2"),
+    *(f"--num_nodes={len(NODES)}", "--ready=notify", "--grace=2"),
     *(f"--node_timeout={NODE_TIMEOUT}", "--hang_timeout=8", "--ready_timeout=15"),
 )
 _SWEEP = (
@@ -77,6 +91,14 @@ class Verdict(NamedTuple):
     kind: str
     moment: str
     word: str
+
+
+def _arguments(kind: Kind, host: Host) -> list[str]:
+    if kind.trainer == "sweep":
+        return [*kind.flags, *_SWEEP]
+    if kind.trainer == "independent":
+        return [*_FLAGS, *kind.flags, *host.probe(_BEGINNING + _INDEPENDENT + _ENDING)]
+    return [*_FLAGS, "--synchronous", *kind.flags, *host.probe(_BEGINNING + _LOCKSTEP + _ENDING)]
 
 
 def _await_moment(scene: Scene, moment: str) -> None:
@@ -141,8 +163,7 @@ def run_one(seed: int) -> Verdict:
         _bystanders(cluster) as are_unharmed,
     ):
         kind.prepare(host)
-        words = _SWEEP if kind.is_sweep else (*_FLAGS, *kind.flags, *host.probe(_TRAINER))
-        scene = Scene(host, host.launch(*words, last="0"), chance)
+        scene = Scene(host, host.launch(*_arguments(kind, host), last="0"), chance)
         expected = status = None
         try:
             _await_moment(scene, moment)

@@ -5,11 +5,10 @@ import contextlib
 import statistics
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import psutil
 
-from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, target
+from benchmarks.common import PROGRAMS, cpu_seconds, fresh_host, lab, ratio, show, spread, target
 from tests.lab.hosts import Host, wait_for
 
 _TRIVIAL = str(PROGRAMS / "trivial.py")
@@ -53,19 +52,14 @@ def _one_round(host: Host, tool: str) -> dict[str, float]:
     return {"start": start, "exit": time.time() - killed, "memory": memory}
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
-    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
-
-
 def _idle_percent(host: Host) -> list[float]:
     host.start(*COMMANDS["psboot"])
     _running(host)
     host.wait_for_state("running")
     agents = [agent for _, agent in sorted(host.agents().items())]
-    before = list(map(_cpu_seconds, agents))
+    before = list(map(cpu_seconds, agents))
     time.sleep(_IDLE_SECONDS)
-    used = (_cpu_seconds(agent) - then for agent, then in zip(agents, before, strict=True))
+    used = (cpu_seconds(agent) - then for agent, then in zip(agents, before, strict=True))
     return [100 * seconds / _IDLE_SECONDS for seconds in used]
 
 
@@ -88,7 +82,7 @@ def main(rounds: int) -> None:
         *([tool, spread(start[tool]), spread(end[tool]), spread(own[tool], 1)] for tool in own),
     )
     show(
-        target("start, to submitit's", ratio(start["psboot"], start["submitit"]), 0.75),
+        target("start, to submitit's", ratio(start["psboot"], start["submitit"]), 0.35),
         target("start, to torchrun's", ratio(start["psboot"], start["torchrun"]), 0.2),
         target("kill to exit, to submitit's", ratio(end["psboot"], end["submitit"]), 1),
         target("own memory on the fullest node, MB", statistics.median(own["psboot"]), 50),

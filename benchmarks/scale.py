@@ -1,14 +1,14 @@
-"""128 real Slurm nodes, and the coordinator against 1,024 simulated ones."""
+"""128 real Slurm nodes, and the coordinator against 4,096 simulated ones."""
 
 import asyncio
 import time
 
 from benchmarks import simulated_agents
-from benchmarks.common import fresh_host, lab, show
+from benchmarks.common import fresh_host, lab, show, target
 from tests.lab.hosts import Host, wait_for
 
 _TRIVIAL = ("sh", "-c", ": > $$.up; exec sleep 600")
-_SIMULATED = (102, 1024)
+_SIMULATED = (102, 4096)
 
 
 def _on_real_nodes(host: Host, nodes: int, *launcher: str) -> list[str]:
@@ -44,6 +44,11 @@ async def simulated_nodes() -> None:
     show(
         ["coordinator", *(f"{size:,} agents" for size in _SIMULATED), "ratio"],
         *([n, f"{small[n]:.2f}", f"{full[n]:.2f}", f"{full[n] / small[n]:.1f}"] for n in full),
+    )
+    costs = [name for name in full if name.startswith("CPU per agent")]
+    show(
+        *(target(f"{name}, to that at 102", full[name] / small[name], 2) for name in costs),
+        target("peak memory, MB", full["peak memory (MB)"], 1000),
     )
 
 

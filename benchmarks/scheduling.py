@@ -1,11 +1,12 @@
 """How long the chief waits at the gate, and how busy a sweep keeps its slots."""
 
+import itertools
 import random
 
 from benchmarks.common import fresh_host, lab, show, spread, target
 from tests.lab.hosts import Host
 
-_ATTEMPTS = 20
+_ATTEMPTS = 6
 _BECOME_READY = {
     "server": "server = tf.distribute.Server(spec, ROLE, TASK)",
     "log:^up$": "print('up')",
@@ -30,6 +31,7 @@ forever()
 _TRIAL = """
 began = time.time()
 time.sleep(float(sys.argv[1]))
+NAME = os.path.basename(os.environ["PSBOOT_TRAIN_DIR"]) + NAME
 mark("busy", [began, time.time()])
 """
 
@@ -44,35 +46,37 @@ def _gate_seconds(host: Host, mode: str) -> list[float]:
     ]
 
 
-def _busy_share(host: Host, seed: int) -> float:
+def _busy_share(host: Host, seed: int, workers: int) -> float:
     """Return the share of slot time spent inside trials, until the last trial has begun."""
-    lengths = random.Random(seed).sample(range(500, 4001), 64)
+    lengths = random.Random(seed).sample(range(500, 4001), 64 // workers)
     grid = "--sweep=seconds=" + ",".join(str(length / 1000) for length in lengths)
-    host.launch("--num_nodes=4", grid, *host.probe(_TRIAL), "{psboot.sweep.seconds}").wait()
+    flags = ("--framework=plain", f"--workers_per_trial={workers}") if workers > 1 else ()
+    host.launch("--num_nodes=4", grid, *flags, *host.probe(_TRIAL), "{psboot.sweep.seconds}").wait()
     spans = list(host.marks("busy").values())
-    if len(spans) != len(lengths):
+    if len(spans) != 64:
         raise RuntimeError(f"only {len(spans)} trials ran")
     first, last = min(began for began, _ in spans), max(began for began, _ in spans)
     return float(sum(min(ended, last) - began for began, ended in spans) / (8 * (last - first)))
 
 
 def main() -> None:
-    gates, shares = {}, []
+    gates: dict[str, list[float]] = {}
+    shares: dict[int, list[float]] = {1: [], 2: []}
     with lab("2,2,2,2") as cluster:
         for mode in _BECOME_READY:
             with fresh_host(cluster) as host:
                 gates[mode] = _gate_seconds(host, mode)
-        for seed in range(3):
+        for seed, workers in itertools.product(range(3), shares):
             with fresh_host(cluster) as host:
-                shares.append(100 * _busy_share(host, seed))
+                shares[workers].append(100 * _busy_share(host, seed, workers))
     show(
         *([f"gate, --ready={mode} (s)", spread(seconds, 3)] for mode, seconds in gates.items()),
-        ["sweep, slots busy (%)", spread(shares, 1)],
+        *([f"slots busy, trials of {n} (%)", spread(own, 1)] for n, own in shares.items()),
     )
     show(
         target("slowest gate, s", max(map(max, gates.values())), 0.5),
         target("quickest gate, s", min(map(min, gates.values())), 0, at_least=True),
-        target("least busy sweep, %", min(shares), 95, at_least=True),
+        target("least busy sweep, %", min(map(min, shares.values())), 95, at_least=True),
     )
 
 

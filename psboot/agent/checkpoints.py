@@ -23,7 +23,8 @@ def newest_checkpoint(settings: Settings, trial: Task | None = None) -> str:
     found = []
     for path in glob.iglob(pattern, recursive=True):
         with contextlib.suppress(OSError):
-            if path != os.path.join(own_folder, "params.json"):
+            is_folder_itself = path.endswith("/") and pattern.endswith("**")
+            if not is_folder_itself and path != os.path.join(own_folder, "params.json"):
                 # Of two in the same tick, step-10 is newer than step-9.
                 found.append((os.stat(path).st_mtime_ns, len(path), os.path.normpath(path)))
     return max(found)[-1] if found else ""

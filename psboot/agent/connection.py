@@ -6,6 +6,8 @@ import signal
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from psboot.agent.briefing import Briefing
 from psboot.agent.checkpoints import newest_checkpoint
 from psboot.agent.door import Door
@@ -81,7 +83,8 @@ class Connection:
             return
         if self._tasks:
             self._tasks.expect_exits()
-        if number != CANCEL_SIGNAL and not self._signalled:
+        may_go_alone = self._settings.outlives_nodes and self._briefing.identity.rank > 0
+        if number != CANCEL_SIGNAL and not self._signalled and not may_go_alone:
             self._link.send(events.Note(f"stopping: an agent got {signal_name(number)}"))
         self._signalled = True
         self._link.send(messages.Interrupt("cancel" if number == CANCEL_SIGNAL else "signal"))
@@ -112,6 +115,7 @@ class Connection:
             environment = await self._set_up(inherited(briefing.environ))
             if environment is None:
                 return
+            briefing = self._briefing
             inventory = await in_thread(take_inventory, briefing, host, environment)
             is_first = briefing.identity.rank == 0 and not self._settings.trial_count
             checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
@@ -150,7 +154,10 @@ class Connection:
         except SetupError as error:
             self._link.send(error.failed)
             return None
-        os.chdir(folder)
+        if not await in_thread(os.path.samefile, folder, "."):
+            os.chdir(folder)
+            self._settings = replace(settings, work_dir=folder)
+            self._briefing = replace(briefing, settings=self._settings)
         return left
 
     async def _keep_in_touch(self) -> None:

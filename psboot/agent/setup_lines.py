@@ -1,6 +1,8 @@
 """`--setup`: lines of bash that make the tasks' environment."""
 
+import contextlib
 import os
+import resource
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -70,6 +72,7 @@ class Setup:
         await first_of(reading, timer, shell.exit_code)
         timer.cancel()
         if self._said.endswith(b"\0\0"):
+            _take_over_limits(shell.id.pid)
             folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])
             pairs = (entry.partition("=") for entry in entries)
             return folder, {name: value for name, _, value in pairs if name not in _BASHS_OWN}
@@ -86,3 +89,17 @@ class Setup:
     def _read(self) -> None:
         while not self._said.endswith(b"\0\0") and (more := self._socket.recv(65536)):
             self._said += more
+
+
+def _take_over_limits(shell: int) -> None:
+    """Make the shell's umask and limits ours, and so the tasks', but for those that could end us."""
+    with contextlib.suppress(OSError, ValueError):
+        if (umask := procfs.field(shell, "status", "Umask")) != "0":  # "0" is a missing field.
+            os.umask(int(umask, 8))
+        for limit in (
+            resource.RLIMIT_MEMLOCK,
+            resource.RLIMIT_STACK,
+            resource.RLIMIT_CORE,
+            resource.RLIMIT_NOFILE,
+        ):
+            resource.setrlimit(limit, resource.prlimit(shell, limit))

@@ -10,6 +10,7 @@ import importlib.util
 import os
 import re
 import sys
+import warnings
 
 # Setting these changes nothing that a library does at import.
 _READ_LATER = re.compile(r"MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)|WANDB_\w+")
@@ -18,6 +19,9 @@ _CHANGES_ENVIRON = re.compile(
     r"|^sys\.path\.(insert|append|extend)$|patch_all$"
 )
 _MOST_BYTES = 1024 * 1024
+# The trainer will warn of its own syntax when it runs.
+_SOURCE = "psboot-scan"
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 class ScriptImports:
@@ -32,7 +36,7 @@ class ScriptImports:
             os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd()
         )
         self._files_left, self._seen = most_files, set[str]()
-        self._is_untouched = True
+        self.is_untouched = True
         self._functions: list[tuple[ast.AST, str]] = []
         self._setters: set[str] = set()
         if kind == "-m":
@@ -43,10 +47,12 @@ class ScriptImports:
             self._read_file(target, "")
         # Functions may be called in any order.
         while self._functions:
-            self._is_untouched &= not self._setters
+            self.is_untouched &= not self._setters
             function, package = self._functions.pop(0)
-            for child in ast.iter_child_nodes(function):
-                self._visit(child, package)
+            with contextlib.suppress(RecursionError):
+                for child in ast.iter_child_nodes(function):
+                    self._visit(child, package)
+        self.is_untouched &= not self._setters
 
     def _read_file(self, path: str, package: str) -> None:
         if path not in self._seen and self._files_left and os.path.isfile(path):
@@ -57,7 +63,7 @@ class ScriptImports:
 
     def _read(self, source: bytes, package: str) -> None:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-            self._visit(ast.parse(source), package)
+            self._visit(ast.parse(source, _SOURCE), package)
 
     def _visit(self, node: ast.AST, package: str) -> None:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
@@ -74,7 +80,7 @@ class ScriptImports:
                 self.words.add(alias.name)
                 self._import(".".join(filter(None, (above, node.module, alias.name))))
         self.words.add(getattr(node, "attr", getattr(node, "id", "")))
-        self._is_untouched &= not self._touches(node)
+        self.is_untouched &= not self._touches(node)
         for child in ast.iter_child_nodes(node):
             self._visit(child, package)
 
@@ -83,6 +89,8 @@ class ScriptImports:
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
             name, key = ast.unparse(node.value), node.slice
             return name.endswith(("environ", "sys.path")) and not _is_read_later(key)
+        if isinstance(node, ast.Assign) and getattr(node.value, "attr", "") == "environ":
+            return True  # Under another name, it could be changed unseen.
         if isinstance(node, ast.AugAssign):
             return ast.unparse(node.target).endswith(("environ", "sys.path"))
         if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
@@ -96,7 +104,7 @@ class ScriptImports:
         top, *rest = name.split(".")
         path = self._users_own(top)
         if path is None:
-            self.modules.setdefault(name, self._is_untouched)
+            self.modules.setdefault(name, self.is_untouched)
             return
         package = ""
         for part in (top, *rest):

@@ -11,6 +11,7 @@ from psboot.coordinator.lingering import IDLE_SECONDS, Lingerers
 from psboot.coordinator.lone_restarts import LoneRestarts
 from psboot.coordinator.shutdown import Shutdown
 from psboot.coordinator.state import SharedState
+from psboot.plan.checkpoints import needs_checkpoint
 from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.layout import cluster_of
 from psboot.plan.tasks import Task
@@ -50,6 +51,11 @@ class Attempt:
         self._dumps: list[messages.TaskExited] | None = None
         self._deadlines = {"ready": state.now + state.settings.ready_timeout} if self._held else {}
 
+    @property
+    def is_trained(self) -> bool:
+        """Tell whether the drivers have succeeded, and only the evaluator is waited for."""
+        return "onlookers" in self._deadlines
+
     def start(self) -> None:
         state, tasks = self._state, tuple(self.tasks.values())
         state.record(events.AttemptStarted(self.number, tasks, self._held))
@@ -75,6 +81,8 @@ class Attempt:
                 self._steps[message.task] = message.step
             case messages.TaskExited() if message.task in self._alive:
                 self._exited(self.tasks[message.task], message)
+            case messages.Located() if message.task in self._alive:
+                self._start_alone(self.tasks[message.task], message.checkpoint)
             case messages.Frozen():
                 self.shutdown.frozen(node)
             case messages.Cleared():
@@ -141,26 +149,33 @@ class Attempt:
         self.shutdown.begin()
 
     def fail(self, suspect: Suspect) -> None:
-        self._suspect(suspect)
-        self.stop()
+        if not self.is_trained or suspect.failure.node == self._state.nodes.names[0]:
+            self._suspect(suspect)
+            self.stop()
         self._forget_lost_nodes()
 
-    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
-        node = suspect.failure.node
-        unfinished = self._alive | self._drivers | self._lone.waiting.keys()
-        own = [task for name, task in self.tasks.items() if task.node == node]
+    def node_left(self, suspect: Suspect, *, is_replaced: bool, failed: str = "") -> None:
+        """`failed` is the task whose exit has shown the node to be unhealthy."""
+        node, state = suspect.failure.node, self._state
+        unfinished = {*self._alive, *self._drivers, *self._lone.waiting, failed}
+        own = [task for task in self.tasks.values() if task.node == node]
         needed = [task for task in own if task.name in unfinished]
         # Its tasks may have died a moment before the node, or have been stopped since.
-        if not needed and not (own and (self._suspects or self.shutdown.begun)):
+        is_involved = needed or (own and (self._suspects or self.shutdown.begun))
+        # Once the chief has succeeded, a new start would gain nothing.
+        wants_new_start = is_replaced and not self._lingerers
+        if self.is_trained or not is_involved:
             self._forget_lost_nodes()
-        elif is_replaced or not self._can_carry_on_without(needed):
+        elif wants_new_start or not self._can_carry_on_without(needed):
             self.lost_node = self.lost_node or suspect.failure
             self.fail(suspect)
         else:
-            for task in needed:
-                self._lone.waiting.pop(task.name, None)
-                self._state.record(events.TaskEnded(task.name, "stopped", None))
-            self._forget_lost_nodes()
+            for name in (task.name for task in needed if task.name != failed):
+                self._lone.waiting.pop(name, None)
+                self._alive.discard(name)
+                self._drivers.discard(name)
+                state.send(node or "", messages.Stop(name))
+                state.record(events.TaskEnded(name, "stopped", None))
             self._succeed_if_done()
 
     def root_cause(self) -> events.Failure | None:
@@ -217,6 +232,8 @@ class Attempt:
         time, code = state.own_time(task.node, exited.time), exited.exit_code
         ending = "stopped" if exited.asked else "failed" if code else "succeeded"
         state.record(events.TaskEnded(task.name, ending, code, vitals=exited.vitals))  # type: ignore[arg-type]
+        if self.is_trained and task.name not in self._onlookers:
+            return
         if exited.asked:
             if self._dumps is not None:
                 self._dumps.append(exited)
@@ -245,8 +262,13 @@ class Attempt:
             return
         if exited.gpu_faults and not self.succeeded:
             unfit = blame.unfit_failure(task.node, exited.gpu_faults)
+            has_spare = bool(self._state.nodes.spares)
             if self._state.goes_on_without(unfit):
-                self.lost_node = self.lost_node or unfit
+                self.node_left(
+                    Suspect(suspect.time, unfit), is_replaced=has_spare, failed=task.name
+                )
+                return
+            suspect.failure.kind = "node"  # So that a requeue avoids it.
         self._suspect(suspect)
 
     def _restart_alone(self, task: Task, failure: events.Failure) -> None:
@@ -259,7 +281,17 @@ class Attempt:
         if self._lingerers:
             self._lingerers.begin_anew(task.name)
         self._state.record(events.RestartingAlone(task, failure))
-        self._state.send(task.node, messages.Start(self.number, (task,), "", self._checkpoint))
+        if needs_checkpoint(self._settings):  # The attempt's own may be hours old by now.
+            self._state.send(task.node, messages.Locate(task, self.number))
+        else:
+            self._start_alone(task, "")
+
+    def _start_alone(self, task: Task, checkpoint: str) -> None:
+        if self.shutdown.begun:
+            self._alive.discard(task.name)
+            self._drivers.discard(task.name)
+        else:
+            self._state.send(task.node, messages.Start(self.number, (task,), "", checkpoint))
 
     def _succeed_if_done(self) -> None:
         if self._drivers or self.shutdown.begun or self._suspects:

@@ -108,7 +108,9 @@ class ClusterPolicy:
         failure = None if attempt.succeeded else attempt.root_cause()
         self._lone.call_off()
         is_free = self._is_restart_asked or attempt.lost_node
-        may_restart = not self._is_doomed and (is_free or self._restarts_left)
+        # Neither a sick card nor a failed evaluator is mended by training again.
+        could_help = not attempt.is_trained and not (failure and failure.kind == "node")
+        may_restart = not self._is_doomed and (is_free or (self._restarts_left and could_help))
         if attempt.succeeded:
             self.outcome = events.Outcome("succeeded")
         elif may_restart and not state.is_interrupted and self._is_restart_asked:
@@ -122,7 +124,11 @@ class ClusterPolicy:
             self._pause = _Pause(state.now)
         elif may_restart:
             self._plan_restart(failure)
-        elif self._settings.hold and not (self._is_doomed or state.is_interrupted):
+        elif (
+            self._settings.hold
+            and failure.kind != "node"
+            and not (self._is_doomed or state.is_interrupted)
+        ):
             state.record(events.Holding(failure, self._settings.hold))
             self._pause = _Pause(state.now + self._settings.hold, failure)
         else:

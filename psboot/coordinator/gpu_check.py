@@ -1,5 +1,7 @@
 """The GPUs that came, against those that were asked for and those that the job holds."""
 
+from msgspec.structs import replace
+
 from psboot.base.text import counted, listed
 from psboot.coordinator.blame import unfit_failure
 from psboot.coordinator.state import SharedState
@@ -24,6 +26,7 @@ def take_out_the_unfit(state: SharedState, facts: NodeFacts) -> Failure | None:
             had = f"has {len(report.gpus)} of the {counted(wanted, 'GPU')} asked for"
             reason = f"node {node} {had}: {_likely_cause(report)}"
             failure = Failure("setup", reason, node, hint=_HINT.format(node))
+            nodes.reports[node] = replace(report, gpus=())  # Its agent has kept no ports for them.
         elif report.gpu_faults:
             failure = unfit_failure(node, report.gpu_faults)
             is_sweep = framework_of(state.settings).driver.is_queued

@@ -47,7 +47,11 @@ class LoneRestarts:
 
     def due(self) -> Iterator[tuple[Task, Suspect]]:
         for name, (when, task, suspect) in list(self.waiting.items()):
-            if when <= self._state.now:
+            # What it lost its connection to may be a node that has yet to be given up.
+            is_unclear = suspect.evidence is Evidence.FOLLOWER and any(
+                map(self._state.is_overdue, self._state.nodes.heard)
+            )
+            if when <= self._state.now and not is_unclear:
                 del self.waiting[name]
                 self.counts[name] += 1
                 self._restarted_at[name] = self._state.now

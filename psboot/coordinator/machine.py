@@ -18,6 +18,8 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 TICK_SECONDS = 0.5
+# How long Slurm's signal to a whole job may take from one node to the first.
+_SPREAD_SECONDS = 2
 
 
 class Coordinator:
@@ -34,15 +36,19 @@ class Coordinator:
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
         self._pauses = PauseDetector(now, 2 * TICK_SECONDS)
+        # Nodes that alone have been told to stop: since when, and what they have said meanwhile.
+        self._signalled: dict[str, tuple[float, list[messages.Message]]] = {}
         self._notes: set[str] = set()
         self._gpus: dict[str, events.GpuReport] = {}
 
-    def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901 - a case for each message
+    def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901, PLR0912 - a case for each message
         state = self.state
         self._set_clock(now)
         if self.outcome or state.nodes.standing(node) is Standing.LOST:
             return
         state.nodes.hear(node, now)
+        if self._holds_back(node, message):
+            return
         if isinstance(message, messages.Joined | messages.Heartbeat):
             state.compare_clocks(node, message.time)
         match message:
@@ -85,6 +91,10 @@ class Coordinator:
             self.state.grace = instruction.grace or self.state.grace
             self.state.is_interrupted, self.state.is_deadline = True, instruction.is_deadline
             self._policy.interrupt(instruction.cause)
+            signalled, self._signalled = self._signalled, {}
+            for node, (_, said) in signalled.items():
+                for message in said:
+                    self.receive(now, node, message)
         else:
             self._finish(events.Outcome("interrupted"))
         self._check_policy()
@@ -94,6 +104,12 @@ class Coordinator:
         self._set_clock(now)
         if self.outcome:
             return
+        for node, (since, _) in list(self._signalled.items()):
+            if now > since + _SPREAD_SECONDS:
+                del self._signalled[node]
+                self._lose(
+                    node, node_failure(node, "was lost: it alone was told to stop, as at a reboot")
+                )
         silent = state.nodes.silent_since(now - settings.node_timeout)
         if silent:
             self._blame_self_if_alone()
@@ -108,6 +124,17 @@ class Coordinator:
                 reason = f"{listed(missing[at:])} did not join within {settings.ready_timeout:g} s"
                 self._lose(node, events.Failure("node", reason, node, hint=hint))
         self._check_policy()
+
+    def _holds_back(self, node: str, message: messages.Message) -> bool:
+        """Keep a signalled node's messages until it shows whether the whole job is being stopped."""
+        state = self.state
+        may_go_alone = state.settings.outlives_nodes and node != state.nodes.names[0]
+        is_signal = isinstance(message, messages.Interrupt) and message.cause == "signal"
+        if is_signal and may_go_alone and not state.is_interrupted:
+            self._signalled.setdefault(node, (state.now, []))
+        if node in self._signalled:
+            self._signalled[node][1].append(message)
+        return node in self._signalled
 
     def _set_clock(self, now: float) -> None:
         self.state.now = now

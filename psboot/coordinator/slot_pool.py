@@ -52,6 +52,9 @@ class SlotPool:
                 said = f"GPU {gpu} of {node} is set aside, and its trials run elsewhere"
                 self._state.record(Note(f"{said}: the GPU {fault}", is_warning=True))
 
+    def has_sound_gpus(self, node: str) -> bool:
+        return any((node, gpu) not in self._sick for gpu in self._state.nodes.reports[node].gpus)
+
     def give_back(self, slot: TrialSlot) -> None:
         self.free.append(slot)
         if not all(map(self._is_sound, slot.seats)):

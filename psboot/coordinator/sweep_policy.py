@@ -111,6 +111,8 @@ class SweepPolicy:
                 self._unfinished.add(number)
                 self._queue.withdraw_doubt(self._trials[number])
                 self._queue.restart(self._trials[number], self._state.now)
+        if self._holds_until < math.inf and not self._failures:
+            self._is_restart_asked, self._holds_until = True, math.inf
         self._forget(node, was_silent=suspect.time < self._state.now - self._settings.node_timeout)
         self._pool.take_in_new_nodes()
         self._advance()
@@ -159,6 +161,9 @@ class SweepPolicy:
             self._queue.restart(run.trial, state.now + wait)
         for task, faults in run.faults():
             self._pool.mark_sick(task.node, faults)
+            if state.nodes.spares and not self._pool.has_sound_gpus(task.node):
+                state.goes_on_without(blame.unfit_failure(task.node, faults))
+                self._pool.take_in_new_nodes()
         if not any(exited.left_processes for exited in run.exits):
             self._pool.give_back(run.slot)
             return
@@ -203,6 +208,9 @@ class SweepPolicy:
 
     def _advance(self) -> None:
         state, pool = self._state, self._pool
+        is_meant_to_end = state.is_interrupted or self._fatal or self._holds_until < math.inf
+        if self._shutdown.complete and self._queue.has_work and not is_meant_to_end:
+            self._shutdown = Shutdown(state, self._attempt)  # The last trial died with its node.
         if self._is_restart_asked and not self._running and not self._shutdown.begun:
             self._begin_anew()
         if not (self._shutdown.begun or self._is_restart_asked or self._holds_until < math.inf):

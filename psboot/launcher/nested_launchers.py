@@ -1,5 +1,6 @@
 """Commands that are launchers themselves. One on each GPU would make a world of its own."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.launcher.invocation import split_command
+from psboot.plan.frameworks import framework_of
 from psboot.spec.flag_files import flag_name
 from psboot.spec.settings import Settings
 
@@ -32,7 +34,7 @@ _LAUNCHERS = {
         "--nnodes={psboot.num_nodes} --node_rank={psboot.node_rank} "
         f"--nproc_per_node={{psboot.num_gpus}} {_MASTER}",
         {"standalone": 0, "rdzv_backend": 1, "rdzv_endpoint": 1, "rdzv_id": 1},
-        r"--nnodes(?![= ]1\b(?!:))|PET_NNODES",
+        r"(?s)^(?=.*(--nnodes(?![= ]1\b(?!:))|PET_NNODES)).*(--node[-_]rank|--rdzv[-_]endpoint|PET_(NODE_RANK|RDZV))",
     ),
     "accelerate": _Launcher(
         r"accelerate launch|accelerate-launch|-m accelerate\.commands\.launch",
@@ -53,55 +55,80 @@ _LAUNCHERS = {
 _WRAPPERS = (
     r"python[0-9.]*|env|uv|uvx|conda|mamba|micromamba|pixi|poetry|pdm|pipenv|time|timeout|nice"
 )
-_OWN_FLAGS = ("framework", "gpus_per_worker", "workers_per_node")
+_IN_A_SHELL = rf"(?:^|[;&|(])[ \t]*(?:(?:\w+=\S*|(?:\S*/)?(?:{_WRAPPERS}|exec|run|-u))[ \t]+)*(?:\S*/)?({{}})(?=\s)"
+_OWN_FLAGS = ("framework", "gpus_per_worker", "workers_per_node", "workers_per_trial")
 
 
 def check_nested_launcher(
     settings: Settings, arguments: Sequence[str], workers: Sequence[int]
-) -> None:
-    """Refuse a launcher whose copies would not meet. `workers` is their number on each node."""
+) -> list[str]:
+    """Refuse a launcher whose copies would not meet. `workers` is their number on each node.
+
+    A shell script may call one only in some cases, so for that a warning is returned.
+    """
     own, command = split_command(arguments)
-    in_shell = len(command) > 2 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
-    line = command[2] if in_shell and re.fullmatch(r"-\w*c", command[1]) else ""
+    is_shell = len(command) > 1 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
+    line = command[2] if is_shell and command[2:] and re.fullmatch(r"-\w*c", command[1]) else ""
+    script = "" if line else _script_text(command[: 2 if is_shell else 1])
+    text = " ".join([*command, script, *(name for name, _ in settings.env), *os.environ])
     for name, launcher in _LAUNCHERS.items():
-        found = re.search(rf"(?:^|[;&|\n]|\bexec |\bpython\S* )\s*({launcher.call})(?=\s)", line)
-        end = None if line else _end_of_call(command, launcher)
+        found = re.search(_IN_A_SHELL.format(launcher.call), line or script, re.MULTILINE)
+        end = None if line or script else _end_of_call(command, launcher)
         if not found and end is None:
             continue
-        text = " ".join([*command, *(variable for variable, _ in settings.env), *os.environ])
-        is_joined = re.search(launcher.sign, text) and "--standalone" not in text
-        is_one_a_gpu = max(workers) > 1 and not re.search(
-            r"psboot\.(rank|task)|PSBOOT_(RANK|TASK)", text
-        )
-        is_apart = sum(workers) > 1 and not is_joined
-        is_unflagged = (
-            settings.framework == "tf_ps" and settings.append_flags and not settings.trial_count
-        )
-        if not (is_one_a_gpu or is_apart or (is_unflagged and not line)):
-            return
+        problem = _problem(settings, name, text, workers, takes_flags=not found)
+        if not problem:
+            return []
+        if script:
+            return [
+                f"warning: {problem}, if the script calls it; use --gpus_per_worker=all, and give it {launcher.joining}, as $PSBOOT_ variables"
+            ]
         if found:
-            rest = _without_replaced(line[found.end() :].split(" "), launcher)
-            script = f"{line[: found.end()]} {launcher.joining}{' '.join(rest)}"
-            mended = [*command[:2], script, *command[3:]]
+            rest = " ".join(_without_replaced(line[found.end() :].split(" "), launcher))
+            mended = [*command[:2], f"{line[: found.end()]} {launcher.joining}{rest}", *command[3:]]
         else:
             mended = [
                 *command[:end],
                 *launcher.joining.split(),
                 *_without_replaced(command[end:], launcher),
             ]
+        share = sum(workers) * (settings.gpus_per_worker or 1) if settings.trial_count else "all"
         flags = [
             *_without(own, dict.fromkeys(_OWN_FLAGS, 1)),
             "--framework=plain",
-            "--gpus_per_worker=all",
+            f"--gpus_per_worker={share}",
         ]
-        problem = (
-            f"one {name} on each {'GPU' if max(workers) > 1 else 'node'} would each train alone"
-        )
         raise Refused(
-            f"{problem if sum(workers) > 1 else f'{name} would get the flags of --framework tf_ps'}. "
-            f"Run its script with --framework torch in place of {name}, or run this:\n"
+            f"{problem}. Run its script with --framework torch in place of {name}, or run this:\n"
             f"  {shlex.join(['psboot', *flags, '--', *mended])}"
         )
+    return []
+
+
+def _problem(
+    settings: Settings, name: str, text: str, workers: Sequence[int], *, takes_flags: bool
+) -> str:
+    is_joined = re.search(_LAUNCHERS[name].sign, text) and "--standalone" not in text
+    # Whoever tells the copies apart means to have several.
+    is_meant = re.search(r"psboot\.(rank|task)|\$\{?PSBOOT_(RANK|TASK)", text)
+    if not is_meant and (max(workers) > 1 or (len(workers) > 1 and not is_joined)):
+        return f"one {name} on each {'GPU' if max(workers) > 1 else 'node'} would each train alone"
+    appends = framework_of(settings).takes_cluster_flags and settings.append_flags
+    return (
+        f"{name} would get the flags of --framework tf_ps"
+        if appends and takes_flags and not is_meant
+        else ""
+    )
+
+
+def _script_text(words: Sequence[str]) -> str:
+    if words and words[-1].endswith(".sh") and os.path.isfile(words[-1]):
+        with (
+            contextlib.suppress(OSError),
+            open(words[-1], encoding="utf-8", errors="replace") as file,
+        ):
+            return file.read(100_000)
+    return ""
 
 
 def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:

@@ -1,6 +1,7 @@
 """Everything that comes before a submission. It creates nothing, so `--dry_run` ends here."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,7 @@ from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
 from psboot.runs.snapshot import Snapshot
+from psboot.slurm.options import gpus_per_node
 from psboot.slurm.request import Request, role_command
 from psboot.spec.settings import Settings
 from psboot.transport import credentials
@@ -62,8 +64,8 @@ def prepare(invocation: Invocation) -> PreparedRun:
             target = replace(target, settings=snapshot.applied_to(target.settings))
         settings = replace(target.settings, **(script.result() if script else {}))
         contexts = _expected_contexts(target)
-        check_nested_launcher(
-            settings, invocation.arguments, list(contexts[-1].cluster.nodes.values())
+        nested = check_nested_launcher(
+            settings, invocation.arguments, _workers_by_node(settings, contexts)
         )
         # Placeholders and sizes are checked here, once for each command.
         for context in {
@@ -78,7 +80,7 @@ def prepare(invocation: Invocation) -> PreparedRun:
         request,
         {**backend.environment(environ), **request.variables},
         contexts,
-        [*target.notes, *_warnings(invocation, settings)],
+        [*target.notes, *nested, *_warnings(invocation, settings)],
         snapshot,
         key.result(),
         replace(submitted.result(), site=target.site.name),
@@ -115,6 +117,17 @@ def _expected_contexts(target: Target) -> list[Context]:
     return contexts
 
 
+def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
+    """Return one world's workers on each node. Where only the nodes will know, assume several."""
+    counts = list(contexts[-1].cluster.nodes.values())
+    is_open = (
+        not (settings.is_local or settings.in_allocation or settings.trial_count)
+        and gpus_per_node(settings) is None
+    )
+    may_be_more = is_open and settings.gpus_per_worker and not settings.workers_per_node
+    return [max(count, 2) for count in counts] if may_be_more else counts
+
+
 def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
     appends = settings.append_flags and framework_of(settings).takes_cluster_flags
     if appends and any(word.partition("=")[0] == "--train_dir" for word in invocation.command):
@@ -122,6 +135,12 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
     for name in ("max_requeues", "warn_before"):
         if invocation.own.on_command_line(name) and not settings.detach:
             yield f"--{name} has no effect without --detach"
+    if (
+        settings.trial_count
+        and settings.checkpoint
+        and not re.search(r"{psboot\.(train_dir|sweep\.)", settings.checkpoint)
+    ):
+        yield "all trials share this --checkpoint, so one may resume from another's; put {psboot.train_dir} in it"
     if settings.container and settings.preload:
         yield "--preload cannot reach into a container; going on without it"
     if settings.outlives_nodes and settings.in_allocation:

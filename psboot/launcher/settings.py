@@ -60,7 +60,11 @@ def settings_from(invocation: Invocation) -> Settings:
         python=python,
         work_dir=here,
         linked_folder="" if here == os.getcwd() else here,
-        given=(*invocation.command, *(assignment.argument for assignment in by_name)),
+        given=(
+            *invocation.command,
+            *(assignment.argument for assignment in by_name),
+            *_of_each_trial(own),
+        ),
         command=invocation.command or (python, "-m", reference.__name__),
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
@@ -86,6 +90,16 @@ def settings_from(invocation: Invocation) -> Settings:
         container_mount=checks.container_mounts(settings),
         deadline_signal="" if "stop_signal" in own.assignments else framework.deadline_signal,
     )
+
+
+def _of_each_trial(own: Given) -> list[str]:
+    """Return the flags that make a trial another than one with the same command and parameters."""
+    names = (
+        ("env", "setup", "container", "workers_per_trial")
+        if own["sweep"] or own["sweep_file"]
+        else ()
+    )
+    return [f"--{name}={own[name]}" for name in names if own.on_command_line(name)]
 
 
 def _check_trainer(invocation: Invocation, settings: Settings) -> None:

@@ -103,7 +103,7 @@ class Checked(Tagged):
 
 
 class Located(Tagged):
-    """The newest checkpoint of a trial, if it has one."""
+    """The newest checkpoint, if there is one."""
 
     task: str
     attempt: int
@@ -132,7 +132,7 @@ class Check(Tagged):
 
 
 class Locate(Tagged):
-    """Look for a trial's checkpoint, and answer with Located."""
+    """Look for the checkpoint of a trial or of a worker that restarts alone, and answer with Located."""
 
     task: Task
     attempt: int

@@ -42,6 +42,10 @@ class Snapshot:
             ps_command=self._command(settings.ps_command),
             sidecar=tuple(replace(s, command=self._command(s.command)) for s in settings.sidecar),
             trainer_flags=tuple(map(self._moved, settings.trainer_flags)),
+            env=tuple(
+                (name, ":".join(map(self._moved, text.split(":")))) for name, text in settings.env
+            ),
+            checkpoint=self._checkpoint(settings),
         )
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -72,6 +76,23 @@ class Snapshot:
         return tuple(
             self._moved(word) if at or "/" in word else word for at, word in enumerate(words)
         )
+
+    def _checkpoint(self, settings: Settings) -> str:
+        """Follow the trainer, where one of its words has been pointed at the folder of the glob."""
+        if not settings.checkpoint:
+            return ""
+        pattern = os.path.normpath(settings.checkpoint)
+        for word in (
+            *settings.command,
+            *settings.trainer_flags,
+            *(text for _, text in settings.env),
+        ):
+            folder = word.partition("=")[2] if word.startswith("-") else word
+            if folder and f"{pattern}/".startswith(f"{os.path.normpath(folder)}/"):
+                return os.path.normpath(self._moved(folder)) + pattern.removeprefix(
+                    os.path.normpath(folder)
+                )
+        return settings.checkpoint
 
     def _is_within(self, path: str) -> bool:
         return os.path.commonpath([path, self._root]) == self._root

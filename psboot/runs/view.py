@@ -237,7 +237,7 @@ class RunView:
                 self.earlier_failures += [self.failure] if self.failure else []
                 self.failure, self.holds_until, self.is_restarting = None, None, True
             case events.AttemptStarted():
-                self.is_restarting = False
+                self.failure, self.holds_until, self.is_restarting = None, None, False
 
     def _about_tasks(self, event: events.Event, time: float) -> None:
         match event:

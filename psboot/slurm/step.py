@@ -91,7 +91,8 @@ def ps_part(
 
 def with_ps_part(srun: Sequence[str], options: Sequence[str]) -> list[str]:
     """Add a second part to srun's command, which ends in the agent's."""
-    return [*srun, ":", *options, *srun[-_AGENT_WORDS:]]
+    outlives = ["--no-kill"] if "--no-kill" in srun else []
+    return [*srun, ":", *options, *outlives, *srun[-_AGENT_WORDS:]]
 
 
 def in_own_job(

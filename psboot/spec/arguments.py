@@ -86,7 +86,8 @@ def _respelled(
     if usual.startswith("no_") and usual[3:] in spellings:
         return f"no{usual[3:]}", equals, value
     short = spellings.get(text[1:2])
-    if short and short.is_ours and not short.is_switch and "_" not in usual and not equals:
+    is_typo = equals or suggestion(usual, spellings)
+    if short and short.is_ours and not short.is_switch and not is_typo:
         return text[1], "=", text[2:]
     return name, equals, value
 

@@ -124,8 +124,8 @@ def _json_rows(text: str) -> Iterator[_Row]:
         values = {
             k: typed[k] if isinstance(typed[k], str) else json.dumps(v) for k, v in row.items()
         }
-        if any("\0" in value for value in values.values()):
-            raise ValueError(f"line {line} holds a NUL, which no argument can")
+        if re.search("[\0\ud800-\udfff]", "".join(values.values())):
+            raise ValueError(f"line {line} holds a character that no argument can")
         yield line, {_name(k, line): v for k, v in values.items() if row[k] is not None}
 
 

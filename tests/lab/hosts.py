@@ -167,11 +167,14 @@ class Host:
         return json.loads(self.psboot("status", name, "--json").text)
 
     def processes(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(_OWNER) == self._owner:
-                    found.append(process)
+        found, mark = [], f"{_OWNER}={self._owner}".encode()
+        for pid in psutil.pids():
+            with (
+                contextlib.suppress(psutil.Error, OSError),
+                open(f"/proc/{pid}/environ", "rb", 0) as file,
+            ):
+                if mark in file.read():
+                    found.append(psutil.Process(pid))
         return found
 
     def process(self, pid: int | None) -> psutil.Process:

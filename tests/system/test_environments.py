@@ -26,7 +26,7 @@ def test_setup_lines_make_the_environment_once_on_each_node(slurm):
         "sub/task.py",
     )
     lines = [
-        "hostname >>ran",
+        "hostname >>ran; umask 027",
         "cd sub; PATH=$PWD/bin:$PATH",
         "export SITE=$(hostname) TEXT=$'a\\nb'; unset GONE",
     ]
@@ -37,6 +37,7 @@ def test_setup_lines_make_the_environment_once_on_each_node(slurm):
 
     assert result.code == 0, result.text
     assert sorted((slurm.folder / "ran").read_text().split()) == ["gpu01", "gpu02"]
+    assert slurm.path("marks", "seen", "worker-3.json").stat().st_mode & 0o777 == 0o640
     env = slurm.marks("seen")["worker-3"]["env"]
     names = ("SITE", "TEXT", "GONE", "NOTE", "ME", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
     assert [env.get(name) for name in names] == ["gpu02", "a\nb", None, "a b;$c", "3", "7", "1"]
@@ -187,3 +188,15 @@ def test_the_slurm_framework_gives_what_srun_would(slurm):
     )
     assert ours == theirs
     assert len(ours) == 4
+
+
+def test_under_snapshot_the_glob_follows_the_trainers_folder(local):
+    (local.folder / "out").mkdir()
+    (local.folder / ".gitignore").write_text("out\ntmp\n")
+    probe = local.probe(
+        "mark(f'argv{ATTEMPT}', sys.argv[2:]); open(sys.argv[1] + '/a', 'w'); sys.exit(not ATTEMPT)"
+    )
+    flags = (PLAIN, "--snapshot", "--max_restarts=1", "--checkpoint=out/**", "--resume_arg=resume")
+
+    assert local.launch(*flags, *probe, "out").wait().code == 0
+    assert [local.marks(f"argv{n}")["worker-0"] for n in (0, 1)] == [[], ["resume"]]

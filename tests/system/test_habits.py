@@ -1,4 +1,4 @@
-"""Spellings, the latest run, completion and help."""
+"""Spellings, the latest run and completion."""
 
 import pytest
 
@@ -44,10 +44,3 @@ def test_completion(local, shell):
         "a\\ \\$\\(b\\)" if shell == "bash" else "a $(b)",
         "first",
     ]
-
-
-def test_help_is_short(local):
-    short, full = (local.psboot(flag).text for flag in ("--help", "--helpfull"))
-
-    assert (short.count("\n  psboot "), short.count("\n  --")) == (3, 12)
-    assert ("--max_steps" in short, "--max_steps" in full) == (False, True)

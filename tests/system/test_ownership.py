@@ -84,13 +84,13 @@ def test_a_run_whose_folder_was_replaced_stops_and_writes_nothing_there(slurm, h
     first = slurm.wait_for_state("running")
     wait_for(lambda: shutil.rmtree(slurm.path(), ignore_errors=True) or not slurm.path().exists())
     slurm.launch(PLAIN, "--detach", "--", "sleep", "300").wait()
-    slurm.wait_for_state("running")
+    (node,) = slurm.wait_for_state("running").launch.event.nodes
 
     wait_for(lambda: slurm.queue() == ["RUNNING"] and len(slurm.agents()) == 1)
     assert slurm.status()["state"] == "running"
     assert first.submitted.submission not in slurm.path("meta", "events.jsonl").read_text()
     assert slurm.path("logs", "worker-0.log").read_text() == ""
-    assert [path.name for path in slurm.path("gpu").iterdir()] == ["gpu02.jsonl"]
+    assert [path.name for path in slurm.path("gpu").iterdir()] == [f"{node}.jsonl"]
 
 
 @pytest.mark.parametrize("fate", ["removed", "moved"])

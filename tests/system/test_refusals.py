@@ -153,11 +153,12 @@ def test_dry_run_creates_nothing_and_names_each_settings_source(slurm):
     assert not (slurm.folder / "runs").exists()
 
 
-def test_help_is_short_and_lists_the_trainers_flags(local):
+def test_help_is_short_and_helpfull_lists_the_trainers_flags(local):
     result = local.psboot("--help")
     assert result.code == 0
     assert len(result.text.splitlines()) < 45
     assert "Examples:" in result.text
-    assert "--learning_rate" in result.text
+    assert result.text.count("\n  --") == 12
+    assert "--learning_rate" in local.psboot("--helpfull").text
     assert "--hang_timeout" in local.psboot("--helpfull").text
     assert "--follow" in local.psboot("logs", "--help").text

@@ -95,3 +95,14 @@ def test_sidecars_last_over_restarts_and_end_nothing(slurm):
     assert f"ssh -N -L {port}:localhost:{port} -J login gpu01" in run.wait().text
     assert slurm.psboot("logs", "x", "--task=sync").text == f"{sidecar['pid']} {port}\nflushed\n"
     assert slurm.leftovers(5) == []
+
+
+def test_a_spare_stands_in_for_a_ps_node_that_goes_down(own_slurm):
+    slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
+    slurm.launch("--ps_nodes=1", "--spare_nodes=1", "--detach", *slurm.probe(STEADY))
+    assert slurm.wait_for_marks("up0.0", 2)["ps-0"]["node"] == "gpu04"
+
+    slurm.set_down("gpu04")
+
+    assert slurm.wait_for_marks("up1.0", 2)["ps-0"]["node"] == "gpu02"
+    assert len(finish(slurm).launches) == 1

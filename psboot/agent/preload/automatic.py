@@ -26,5 +26,7 @@ def heavy_libraries(imports: ScriptImports) -> list[str]:
             is_plain = top in ("scipy", "sklearn")
             found += ["torch"] if top in _BUILT_ON_TORCH else [top]
             found += [".".join(name.split(".")[:2])] if is_plain else []
+    # When such a part is first used cannot be told, so any change counts as coming before that.
+    words = words if imports.is_untouched else set()
     found += [part for top, (part, uses) in _LAZY_PARTS.items() if top in found and uses & words]
     return list(dict.fromkeys(found))

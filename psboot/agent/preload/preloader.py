@@ -24,6 +24,7 @@ class Preloader:
         self._children = children
         self._note = note
         self._command: PythonCommand | None = None
+        self._python_path: str | None = None
         self._socket, self._their_end = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._lock = threading.Lock()
@@ -52,7 +53,7 @@ class Preloader:
             raise OSError(reply["problem"])
         if reply["guessed"]:
             self._note(f"--preload auto has imported {reply['guessed']}")
-        self._command = python
+        self._command, self._python_path = python, env.get("PYTHONPATH")
 
     def fork(
         self,
@@ -65,6 +66,8 @@ class Preloader:
         """Return the id of a forked task, or None if it must start the plain way. Blocks."""
         python = parse_python(argv)
         if not (python and self._command and python.interpreter == self._command.interpreter):
+            return None
+        if env.get("PYTHONPATH") != self._python_path:  # It is read only when Python starts.
             return None
         request = {
             **asdict(python),

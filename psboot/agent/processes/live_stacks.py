@@ -20,12 +20,7 @@ _ANSWER_SECONDS = 2
 def live_stacks(task: TaskProcesses, output: Output, scratch: str) -> dict[int, str]:
     """Return what each Python process says, by its id, parents first. Blocks."""
     members = task.members()
-    pythons = [
-        each
-        for each in members
-        if procfs.has_signal(each.pid, "SigCgt", _FORCE) or _thread_of(each.pid)
-    ]
-    pythons = pythons[:_MAX_PROCESSES]
+    pythons = [each for each in members if _has_the_hook(each.pid)][:_MAX_PROCESSES]
     paths = {each.pid: os.path.join(scratch, f"stacks-{each.pid}") for each in pythons}
     for pid, path in paths.items():
         with contextlib.suppress(FileNotFoundError):
@@ -36,6 +31,14 @@ def live_stacks(task: TaskProcesses, output: Output, scratch: str) -> dict[int, 
     while not all(map(os.path.exists, paths.values())) and time.monotonic() < deadline:
         time.sleep(0.01)
     return {each.pid: _answer(paths[each.pid]) or _forced(each, output) for each in pythons}
+
+
+def _has_the_hook(pid: int) -> bool:
+    """A container's runtime catches every signal too, and would pass ours on to kill a shell."""
+    with contextlib.suppress(OSError):
+        is_python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+        return is_python and (procfs.has_signal(pid, "SigCgt", _FORCE) or bool(_thread_of(pid)))
+    return False
 
 
 def _thread_of(pid: int) -> int | None:

@@ -211,7 +211,8 @@ class NodeTasks:
         self._outlets.send(messages.Checked(order.attempt, faults, checkpoint))
 
     async def _locate(self, order: messages.Locate) -> None:
-        found = await in_thread(newest_checkpoint, self._settings, order.task)
+        trial = order.task if self._settings.trial_count else None
+        found = await in_thread(newest_checkpoint, self._settings, trial)
         self._outlets.send(messages.Located(order.task.name, order.attempt, found))
 
     def _forget(self, run: TaskRun) -> None:

@@ -141,6 +141,8 @@ class ProcessFactory:
 
 
 def _hooked(env: dict[str, str]) -> dict[str, str]:
+    if env.get("PSBOOT_NO_HOOK"):
+        return env
     return env | {"PYTHONPATH": ":".join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
 
 

@@ -27,6 +27,8 @@ SETS = "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '2'"
         ({"t.py": "import jax", "jax.py": "import numpy"}, "numpy"),
         ({"t.py": f"import numpy\n{SETS}\nimport tensorflow"}, "numpy"),
         ({"t.py": f"import tensorflow\n{SETS}"}, "tensorflow"),
+        ({"t.py": f"import tensorflow\n{SETS}\nimport keras"}, "tensorflow"),
+        ({"t.py": "env = os.environ\nenv['A'] = '1'\nimport numpy"}, ""),
         ({"t.py": "import quiet, tensorflow", "quiet.py": SETS}, ""),
         ({"t.py": f"def quiet():\n    {SETS}\nimport numpy\nquiet()\nimport tensorflow"}, "numpy"),
         (

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from psboot.protocol import events, messages
 from psboot.spec.grid import Axis
@@ -16,7 +17,7 @@ KINDS = (
     {"max_worker_restarts": 2, "num_ps": 3},
     {"max_worker_restarts": 1, "ps_nodes": 1, "evaluator": True},
     {"max_worker_restarts": 1, "framework": "tf_coordinator", "synchronous": True},
-    {"max_worker_restarts": 1, "framework": "plain", "num_ps": 0, "hold": 2},
+    {"max_worker_restarts": 1, "framework": "plain", "num_ps": 0, "hold": 2, "resume_arg": ("-r",)},
     {"synchronous": True, "sidecar": (Sidecar("board", ("true",)),)},
     {"framework": "torch", "num_ps": 0, "resume_arg": ("-r",)},
     {"sweep": GRID, "num_ps": 0, "hold": 2},
@@ -199,3 +200,92 @@ def test_a_spare_stands_in_for_a_ps_node_and_a_lost_spare_changes_nothing():
         "ps-0": "node2",
         "ps-1": "node2",
     }
+
+
+@pytest.mark.parametrize("is_whole_job", [False, True])
+def test_a_signal_to_one_node_is_its_loss_and_one_to_all_is_a_stop(is_whole_job):
+    world = world_of(num_nodes=2, spare_nodes=1)
+    world.deliver()
+    for name in ("node1", "node0") if is_whole_job else ("node1",):
+        world.nodes[name].up.append(messages.Interrupt("signal"))
+        world.nodes[name].asked |= set(filter(world.is_driver, world.nodes[name].running))
+        world.wind_down()
+    world.tick(3)
+    world.wind_down()
+
+    assert bool(world.coordinator.outcome) == is_whole_job
+    assert (
+        len(world.of_kind(events.NodeLeft))
+        == len(world.of_kind(events.Restarting))
+        == (not is_whole_job)
+    )
+
+
+def test_finished_training_outlives_its_ps_and_its_nodes_while_the_evaluator_works():
+    world = world_of(num_nodes=2, spare_nodes=1, evaluator=True, max_restarts=1)
+    world.deliver()
+    for worker in range(4):
+        world.node_of(f"worker-{worker}").exit(f"worker-{worker}", 0)
+    world.deliver()
+    world.node_of("ps-0").exit("ps-0", -9)
+    lose(world, "node1")
+    world.node_of("evaluator-0").exit("evaluator-0", 0)
+    world.wind_down()
+
+    assert world.coordinator.outcome.state == "succeeded"
+
+
+def test_an_asynchronous_cluster_carries_on_without_a_sick_node():
+    world = world_of(num_nodes=3, min_nodes=2)
+    world.deliver()
+    world.nodes["node2"].faults = {"0": "is lost"}
+    world.nodes["node2"].exit("worker-4", 1)
+    world.wind_down()
+
+    assert set(running(world).values()) == {"node0", "node1"}
+    assert (len(running(world)), len(world.of_kind(events.AttemptStarted))) == (5, 1)
+
+
+def test_a_lost_gpu_that_nothing_makes_up_for_is_its_nodes_failure():
+    world = world_of(num_nodes=2, max_restarts=1)
+    world.deliver()
+    world.nodes["node1"].faults = {"0": "is lost"}
+    world.nodes["node1"].exit("worker-2", 1)
+    world.wind_down()
+
+    assert (world.coordinator.outcome.failure.kind, world.coordinator.outcome.failure.node) == (
+        "node",
+        "node1",
+    )
+
+
+def test_a_first_node_that_is_short_of_a_gpu_keeps_the_evaluator():
+    world = world_of(num_nodes=1, spare_nodes=1, evaluator=True)
+    joined = world.nodes["node0"].up[0]
+    joined.report = replace(joined.report, missing_gpus=1, ports=(1, 2, 3))
+    world.deliver()
+
+    assert running(world) == {
+        "evaluator-0": "node0",
+        **dict.fromkeys(("ps-0", "worker-0", "worker-1"), "node1"),
+    }
+
+
+@pytest.mark.parametrize("fate", ["lost", "sick"])
+def test_a_sweeps_last_trial_goes_to_the_spare(fate):
+    world = world_of(gpus="0", num_nodes=2, spare_nodes=1, sweep=(Axis("a", ("1", "2")),), num_ps=0)
+    world.deliver()
+    world.nodes["node0"].exit("trial-0", 0)
+    world.deliver()
+    node = world.nodes["node1"]
+    node.faults = {"0": "is lost"} if fate == "sick" else {}
+    node.exit("trial-1", -9)
+    world.coordinator.receive(world.now, "node1", node.up.pop())
+    if fate == "lost":
+        lose(world, "node1")
+    world.deliver()
+    world.node_of("trial-1").exit("trial-1", 0)
+    world.deliver()
+
+    assert world.coordinator.outcome.state == "succeeded"
+    assert world.of_kind(events.NodeLeft)[0].spare == "node2"

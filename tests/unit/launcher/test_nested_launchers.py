@@ -12,7 +12,7 @@ from psboot.spec.settings import Settings
 def check(command, workers):
     words = shlex.split(command)
     settings = Settings("x", "/x", framework="plain", command=tuple(words))
-    check_nested_launcher(
+    return check_nested_launcher(
         settings, ["--run_name", "x", "--framework", "torch", "--", *words], workers
     )
 
@@ -25,6 +25,8 @@ def check(command, workers):
         ("/venv/bin/python -u -m torch.distributed.run --nnodes=1 t.py", "t.py"),
         ("uv run accelerate launch --num_processes 8 --fp16 t.py", "--fp16 t.py"),
         ("conda run -n deepspeed deepspeed --num_gpus=8 t.py --deepspeed a", "t.py --deepspeed a"),
+        ("sh -c 'A=1 uv run .venv/bin/torchrun t.py'", "t.py'"),
+        ("torchrun --nnodes 2 t.py", "t.py"),
         ("bash -c 'cd a && torchrun --standalone t.py'", "t.py'"),
     ],
 )
@@ -44,10 +46,17 @@ def test_the_command_that_is_shown_passes(command, ending, workers):
     [
         ("python t.py --launcher torchrun", [2]),
         ("echo deepspeed", [2]),
+        ("torchrun --standalone t.py --seed={psboot.rank}", [1, 1]),
         ("conda run -n deepspeed python t.py", [2]),
         ("torchrun --standalone t.py", [1]),
         ("torchrun --nnodes {psboot.num_workers} --node_rank {psboot.rank} t.py", [2, 2]),
     ],
 )
 def test_what_makes_one_world_passes(command, workers):
-    assert check(command, workers) is None
+    assert check(command, workers) == []
+
+
+def test_a_script_that_calls_one_gets_a_warning(tmp_path):
+    (tmp_path / "run.sh").write_text("# As under torchrun\nset -e\ntorchrun --standalone t.py\n")
+
+    assert "one torchrun on each GPU" in check(f"bash {tmp_path}/run.sh", [2])[0]

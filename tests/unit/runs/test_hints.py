@@ -3,7 +3,7 @@
 import pytest
 
 from psboot.protocol.events import Failure
-from psboot.runs.hints import error_line, hint_for, lost_a_peer
+from psboot.runs.hints import cluster_flags_hint, error_line, hint_for, lost_a_peer
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,25 @@ from psboot.runs.hints import error_line, hint_for, lost_a_peer
         ("ModuleNotFoundError: No module named 'x'", 1, "module is missing"),
         ("ResourceExhaustedError: model.ckpt; No space left on device", 1, "disk is full"),
         ("OSError: [Errno 122] Disk quota exceeded", 1, "disk is full"),
-        ("t.py: error: unrecognized arguments: --job_name=ps --task=0", 2, "--noappend_flags"),
     ],
 )  # fmt: skip
 def test_common_causes(line, code, words):
     assert words in hint_for(["Traceback (most recent call last):", line], code)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "t.py: error: unrecognized arguments: --job_name=ps --task=0",
+        "FATAL Flags parsing error: Unknown command line flag 'task'",
+        "Error: No such option: --job_name",
+        "ValueError: Unknown config key: job_name",
+        "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--job_name=ps']",
+    ],
+)
+def test_a_trainer_that_does_not_take_the_cluster_flags(line):
+    assert "--noappend_flags" in cluster_flags_hint([line], "")
+    assert "--framework torch" in cluster_flags_hint([line], "torch")
 
 
 def test_an_unknown_cause_gets_no_guess():

@@ -1,0 +1,78 @@
+"""An unchanged DDP trainer on 2 nodes of 2: psboot beside torchrun and NVIDIA's ft_launcher."""
+
+import argparse
+import importlib.util
+import time
+from collections import defaultdict
+
+from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, target
+from tests.lab.hosts import Host, wait_for
+
+_SCRIPT = str(PROGRAMS / "timed_ddp.py")
+_SRUN = ("srun", "--nodes=2", "--ntasks-per-node=1", "--gres=gpu:2", "--nodelist=gpu01,gpu02")
+_ELASTIC = (
+    "--nnodes=2",
+    "--nproc_per_node=2",
+    "--max_restarts=3",
+    "--rdzv_backend=c10d",
+    "--rdzv_endpoint=gpu01:29400",
+)
+_PSBOOT = ("psboot", "--run_name=x", "--num_nodes=2", "--framework=torch", "--max_restarts=3")
+COMMANDS = {
+    "torchrun": (*_SRUN, "torchrun", *_ELASTIC, _SCRIPT),
+    "ft_launcher": (*_SRUN, "ft_launcher", *_ELASTIC, "--ft-ignore-missing-cfg", _SCRIPT),
+    "psboot": (*_PSBOOT, "--", "python", _SCRIPT),
+    "psboot --preload auto": (*_PSBOOT, "--preload=auto", "--", "python", _SCRIPT),
+}
+
+
+def _first_steps(host: Host, count: int) -> list[list[str]]:
+    """Return the time, rank and process id of each, oldest first."""
+    wait_for(lambda: len(list(host.folder.glob("*.step"))) >= count, 120, every=0.05)
+    return sorted(path.stem.split("-") for path in host.folder.glob("*.step"))
+
+
+def _one_round(host: Host, tool: str) -> tuple[float, float]:
+    began = time.time()
+    # Without this, torchrun's ranks do not find each other again after a restart.
+    shared = {} if tool.startswith("psboot") else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    run = host.start(*COMMANDS[tool], **shared)
+    try:
+        steps = _first_steps(host, 4)
+        victim = host.process(next(int(pid) for _, rank, pid in steps if rank == "3"))
+        killed = time.time()
+        victim.kill()
+        return float(steps[-1][0]) - began, float(_first_steps(host, 8)[-1][0]) - killed
+    except TimeoutError:
+        raise RuntimeError(f"{tool} did not get there:\n{run.text[-3000:]}") from None
+
+
+def main(rounds: int) -> None:
+    first: dict[str, list[float]] = defaultdict(list)
+    again: dict[str, list[float]] = defaultdict(list)
+    tools = list(COMMANDS)
+    if not importlib.util.find_spec("nvidia_resiliency_ext"):
+        print("ft_launcher is left out: it comes with `pip install nvidia-resiliency-ext`.")
+        tools.remove("ft_launcher")
+    with lab("2,2") as cluster:
+        with fresh_host(cluster) as host:
+            host.run("python", "-c", "import torch._dynamo")  # Warms the file cache.
+        for tool in tools * rounds:
+            with fresh_host(cluster) as host:
+                for figures, seconds in zip((first, again), _one_round(host, tool), strict=True):
+                    figures[tool].append(seconds)
+    show(
+        [f"median of {rounds}", "first step (s)", "kill to next step (s)"],
+        *([tool, spread(first[tool]), spread(again[tool])] for tool in tools),
+    )
+    ours = "psboot --preload auto"
+    show(
+        target("kill to next step, to torchrun's", ratio(again[ours], again["torchrun"]), 0.05),
+        target("first step, to torchrun's", ratio(first[ours], first["torchrun"]), 0.35),
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    main(parser.parse_args().rounds)

@@ -1,0 +1,20 @@
+"""The reference trainer, noting the time and the global step of each of a worker's steps."""
+
+import os
+import runpy
+import time
+
+from psboot import client
+from psboot.reference import put_on_path
+
+name = "steps-{PSBOOT_TASK}-{PSBOOT_ATTEMPT}-{PSBOOT_RESTARTS}".format_map(os.environ)
+
+
+def progress(step: int, total: int | None = None) -> None:  # noqa: ARG001
+    with open(name, "a", encoding="ascii") as file:
+        file.write(f"{time.time()} {step}\n")
+
+
+client.progress = progress
+put_on_path()
+runpy.run_module("train", run_name="__main__", alter_sys=True)
