@@ -149,7 +149,9 @@ class Connection:
         try:
             # A little before the coordinator would give up on us, without knowing why.
             folder, left = await self._setup.run(
-                marked, 0.9 * settings.ready_timeout, self._outlets.note
+                marked,
+                max(settings.ready_timeout / 2, settings.ready_timeout - 5),
+                self._outlets.note,
             )
         except SetupError as error:
             self._link.send(error.failed)

@@ -56,6 +56,10 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
 def _take_over_streams(briefing: Briefing) -> tuple[int, int]:
     """Send our own output to the node's logs, and return the streams that lead to the launcher."""
     live, errors = os.dup(1), os.dup(2)
+    if briefing.identity.rank:  # Instructions that nobody reads would in the end block srun.
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        os.close(nothing)
     for descriptor, stream in ((1, "out"), (2, "err")):
         try:
             log = os.open(briefing.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)

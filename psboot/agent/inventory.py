@@ -72,6 +72,9 @@ def take_inventory(briefing: Briefing, host: str, environment: dict[str, str]) -
             notes.append(Note(f"jemalloc was not found on {identity.name}; going on without it"))
     granted, memory = environ.get("SLURM_CPUS_ON_NODE", ""), JobMemory()
     cpus = min(len(os.sched_getaffinity(0)), int(granted) if granted.isdecimal() else 2**20)
+    asked = (
+        "" if settings.is_local or identity.rank >= settings.worker_nodes else settings.mem or ""
+    )
     report = NodeReport(
         identity.name,
         host,
@@ -80,7 +83,7 @@ def take_inventory(briefing: Briefing, host: str, environment: dict[str, str]) -
         visible.missing,
         faults,
         cpus,
-        memory.limit(with_hidden(environ)),
+        memory.limit(with_hidden(environ), asked),
     )
     runtime = _runtime(environment) if settings.container else ()
     return Inventory(

@@ -70,15 +70,15 @@ class Setup:
             shell = await self._children.adopt(start, is_helper=True)
         reading, timer = in_thread(self._read), in_background(sleep_awake(seconds))
         await first_of(reading, timer, shell.exit_code)
-        timer.cancel()
+        is_in_time = timer.cancel()
         if self._said.endswith(b"\0\0"):
             _take_over_limits(shell.id.pid)
             folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])
             pairs = (entry.partition("=") for entry in entries)
             return folder, {name: value for name, _, value in pairs if name not in _BASHS_OWN}
         what = f"did not end within {seconds:g} s (see --ready_timeout)"
-        await first_of(reading, timeout=0.5)
-        await first_of(shell.exit_code, timeout=0.5)
+        for end in (reading, shell.exit_code) if is_in_time else ():
+            await first_of(end, timeout=0.5)
         if shell.exit_code.done():
             code = shell.exit_code.result()
             what = exit_words(code) if code else "ended the shell; leave `exit` and `exec` out"

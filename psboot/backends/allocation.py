@@ -68,6 +68,9 @@ class AllocationBackend(SlurmBackend):
         return settings.in_allocation
 
     def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
+        group = value_of([*target.settings.slurm_arg, *target.settings.srun_arg], "--het-group")
+        # srun cannot single out a task of a later component.
+        stdin = "all" if target.settings.ps_options and group != "0" else stdin
         srun, *options = _step(target.settings, stdin)
         variables = target.facts.variables() if target.facts else {}
         argv = [srun, *target.step_options, *options, *program]

@@ -230,7 +230,9 @@ class Supervisor:
             state = output.stop_cause(text, was_queued=self.agents.job is not None)
             # A job that outlives nodes hears this from the one that has failed.
             is_one_node = state == "failed" and self._settings.outlives_nodes
-            if state and not is_one_node and not self.view.interrupted:
+            # salloc calls the ordinary end of a heterogeneous job a revocation.
+            is_over = self._outcome and (self._outcome.state == "succeeded" or "revoked" in text)
+            if state and not (is_one_node or is_over or self.view.interrupted):
                 self.record(events.Interrupted(state, by="slurm"))
                 self.agents.tell(Interrupt("signal"))
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) (\S*) (\S*)")
+_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) ?(\S*) ?(\S*)")
 NOTE_PREFIX = "psboot-agent note "
 
 

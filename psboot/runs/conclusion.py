@@ -63,7 +63,7 @@ def conclude(
         else None
     ):
         failure = Failure("setup", f"Slurm refused the request: {refusal.rpartition('error: ')[2]}")
-    if failure.role is None and output:
+    if failure.role is None and output and not failure.log:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
     return Ended("failed", failure)
 

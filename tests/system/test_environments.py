@@ -50,11 +50,11 @@ def test_setup_lines_make_the_environment_once_on_each_node(slurm):
     [
         ("echo no such module; false", "exited with code 1\n  | no such module\n  log: "),
         ("exit", "ended the shell"),
-        ("sleep 99", "did not end within 2.7 s"),
+        ("sleep 99", "did not end within 2 s"),
     ],
 )
 def test_a_failing_setup_line_is_the_root_cause(local, line, words):
-    timeout = f"--ready_timeout={3 if 'sleep' in line else 60}"
+    timeout = f"--ready_timeout={4 if 'sleep' in line else 60}"
     result = local.launch(
         PLAIN, timeout, "--setup=true", f"--setup={line}", "--", "touch", "ran"
     ).wait()
@@ -84,7 +84,7 @@ def test_modules_and_a_conda_environment(slurm):
 def in_container(slurm):
     """The flags for a bare image, with this machine's programs bound in."""
     require("apptainer")
-    image = slurm.folder / "an image"
+    image = slurm.folder / "bare"
     for name in (
         "etc",
         "tmp",
@@ -95,14 +95,15 @@ def in_container(slurm):
         "home",
         "var/tmp",
         "usr",
-        ".singularity.d/env",
     ):
         (image / name).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
         (image / name).symlink_to(f"usr/{name}")
     for name in ("passwd", "group", "hosts", "resolv.conf", "in-image"):
         (image / "etc" / name).touch()
-    (image / ".singularity.d/env/10-own.sh").write_text(
+    assert slurm.run("apptainer", "build", "--sandbox", "an image", "bare").code == 0
+    # As an image from Docker has its own variables.
+    (slurm.folder / "an image/.singularity.d/env/10-docker2singularity.sh").write_text(
         'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-7}"'
     )
     return (PLAIN, "--container=an image", "--container_mount=/usr")

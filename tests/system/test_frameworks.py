@@ -77,7 +77,7 @@ def test_tensorflow_takes_a_worker_back(slurm, framework, script, sign):
 
 def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     slurm = own_slurm("1,1")
-    flags = ("--num_nodes=2", "--framework=slurm", "--detach", "--time=10", "--warn_before=120")
+    flags = ("--num_nodes=2", "--framework=slurm", "--detach", "--time=10", "--warn_before=119")
     script = (EXAMPLES / "lightning_fit.py", "--steps=1000000")
     job = slurm.launch(*flags, "--grace=10", "--preload=auto", "--", "python", *script).wait()
     log = slurm.path("logs", "worker-0.log")

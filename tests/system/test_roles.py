@@ -26,8 +26,10 @@ def test_the_ps_has_a_node_without_gpus(own_slurm, mode, header):
     assert places == [("gpu04", ""), ("gpu04", ""), ("gpu01", "0"), ("gpu02", "0")]
     assert slurm.psboot("exec", "x", "--task=ps-1", "--", "hostname").text == "gpu04\n"
     assert "await_file" in slurm.psboot("stacks", "x").text
-    slurm.agents()["gpu04"].kill()
-    assert slurm.wait_for_end().failure.reason.startswith("node gpu04 was lost: its agent ended")
+    is_agent = mode == "detached"
+    (slurm.agents()["gpu04"] if is_agent else slurm.process(marks["ps-1"]["pid"])).kill()
+    reason = slurm.wait_for_end().failure.reason
+    assert reason.startswith("node gpu04 was lost" if is_agent else "ps-1 on gpu04 was killed")
     run.wait()
     wait_for(lambda: not slurm.queue(), 30)
 

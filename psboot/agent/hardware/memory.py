@@ -19,7 +19,7 @@ class JobMemory:
         self._root = os.path.join(root, "memory") if old else root
         self._path = found[1] if (found := old or new) else ""
 
-    def limit(self, environ: Mapping[str, str]) -> int | None:
+    def limit(self, environ: Mapping[str, str], asked: str = "") -> int | None:
         """Return the tightest limit in bytes, be it enforced or only what Slurm has granted."""
         texts = [
             _read(path).strip() for path in self._upwards("memory.max", "memory.limit_in_bytes")
@@ -30,6 +30,9 @@ class JobMemory:
             for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
         )
         limits.append((per_node or per_cpu * cpus) * 2**20)
+        # Where Slurm does not count memory, no variable repeats --mem.
+        if size := re.fullmatch(r"([0-9]+)([KMGT]?)B?", asked.upper()):
+            limits.append(int(size[1]) * 1024 ** " KMGT".index(size[2] or "M"))
         return min((limit for limit in limits if 0 < limit < _UNLIMITED), default=None)
 
     def kills(self) -> int:
