@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import Callable
 
-from psboot.agent.processes.live_stacks import live_stacks
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.base import codec
 from psboot.base.errors import Refused
@@ -53,6 +52,8 @@ class Door:
             if not (pids := [pid for run in runs for pid in run.paused]):
                 raise Refused(f"{visit.task} no longer waits in breakpoint().")
             return Answer(prompt=f"prompt-{min(pids)}")
+        from psboot.agent.processes.live_stacks import live_stacks
+
         asked = {
             run.task.name: in_thread(live_stacks, run.processes, run.output, self._scratch)
             for run in runs

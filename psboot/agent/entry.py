@@ -1,17 +1,24 @@
 """`--role node`: the agent's process, from its signal mask to its exit."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
 import signal
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from psboot.agent.briefing import Briefing, read_briefing
-from psboot.agent.identity import identify
 from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS, USER_SIGNALS
+
+if TYPE_CHECKING:
+    from psboot.agent.briefing import Briefing
+
+_M_ARENA_MAX = -8
+# Modules that the standard library does without, and that would cost every node time and memory.
+# asyncio would load OpenSSL, although gRPC brings its own TLS.
+_UNNEEDED = ("ssl", "bz2", "lzma", "_uuid")
 
 
 def run_node(run_dir: str, submission: str) -> NoReturn:
@@ -23,6 +30,13 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     for number in (signal.SIGTERM, *USER_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
     gc.disable()  # Until the imports are done.
+    for name in _UNNEEDED:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # Our threads seldom work at once, and glibc would give each a heap.
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
+    from psboot.agent.briefing import read_briefing
+    from psboot.agent.identity import identify
+
     try:
         identity = identify(os.environ)
     except Refused as error:
@@ -43,17 +57,21 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     os.environ.update(
         GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
     )
-    # Or asyncio would load OpenSSL on every node, although gRPC brings its own TLS.
-    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
     from psboot.agent.lifecycle import live_and_exit
 
     gc.freeze()
     gc.enable()
+    _call_glibc("malloc_trim", 0)
     live, errors = _take_over_streams(briefing)
     live_and_exit(briefing, live, errors)
 
 
-def _take_over_streams(briefing: Briefing) -> tuple[int, int]:
+def _call_glibc(function: str, *arguments: int) -> None:
+    with contextlib.suppress(AttributeError):  # Another C library.
+        getattr(ctypes.CDLL(None), function)(*arguments)
+
+
+def _take_over_streams(briefing: "Briefing") -> tuple[int, int]:
     """Send our own output to the node's logs, and return the streams that lead to the launcher."""
     live, errors = os.dup(1), os.dup(2)
     if briefing.identity.rank:  # Instructions that nobody reads would in the end block srun.

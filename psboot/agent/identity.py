@@ -12,7 +12,7 @@ from psboot.base.errors import Refused
 from psboot.plan.layout import local_node_name
 from psboot.protocol.agent_lines import AgentLine
 from psboot.protocol.node_facts import NodeFacts
-from psboot.slurm import hostlist, site
+from psboot.slurm import hostlist
 from psboot.spec.settings import Settings
 
 LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
@@ -66,6 +66,8 @@ def find_hosts(
     first, own = identity.names[0], identity.name
     known = NodeFacts.read(environ).addresses
     if known is None:  # Only then does each agent ask. Containers often lack sinfo; names must do.
+        from psboot.slurm import site
+
         known = site.addresses_of([first, own]) or {}
     coordinator = known.get(first, (first,))[0] if identity.rank else LOOPBACK
     if identity.rank and not _is_routable(coordinator):
@@ -87,7 +89,8 @@ def check_host(settings: Settings, host: str) -> None:
 
 def _is_routable(host: str) -> bool:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        # As text, the name would load the tables of Unicode.
+        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return False
     return not any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

@@ -24,7 +24,7 @@ from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import node_facts
 from psboot.protocol.events import Note
-from psboot.slurm.environment import with_hidden
+from psboot.slurm.hidden import with_hidden
 
 
 class Inventory(Struct):

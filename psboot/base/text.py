@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Iterable
 
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def counted(number: int, noun: str) -> str:
@@ -48,4 +48,4 @@ def exit_words(code: int) -> str:
 
 def printable(text: str) -> str:
     """Drop colour codes and control characters, so that log text cannot steer a terminal."""
-    return _CONTROL.sub("", text)
+    return re.sub(_CONTROL, "", text)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.version import VERSION
+from psboot.transport import credentials
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -33,6 +34,8 @@ def run(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    if any(word.startswith(("--run_name", "--run-name")) for word in arguments):
+        credentials.generate_ahead()
     from psboot.cli.names import HELP_FLAGS, VERBS
     from psboot.launcher.invocation import split_command
 

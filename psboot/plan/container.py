@@ -1,7 +1,5 @@
 """`--container`: a task's command under Apptainer or Singularity."""
 
-import csv
-import io
 from collections.abc import Iterable, Mapping, Sequence
 
 from psboot.plan.tasks import Context
@@ -20,9 +18,8 @@ def contained(settings: Settings, context: Context, argv: Sequence[str]) -> list
 
 def mount_option(folder: str) -> str:
     # Unlike --bind, this can name a path with a comma or a colon.
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(["type=bind", f"src={folder}", f"dst={folder}"])
-    return f"--mount={line.getvalue()}"
+    quoted = folder.replace('"', '""')
+    return f'--mount=type=bind,"src={quoted}","dst={quoted}"'
 
 
 def forced_in(runtime: str, env: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from psboot.base.errors import Refused, suggestion
 
 _PLACEHOLDER = re.compile(r"\{psboot\.([^{}]*)\}")
-_SHARE = re.compile(r"share:([0-9]{1,18})")
+_SHARE = r"share:([0-9]{1,18})"
 
 
 def names_in(words: Sequence[str]) -> set[str]:
@@ -18,7 +18,7 @@ def fill(word: str, values: Mapping[str, str]) -> str:
 
     def value_of(match: re.Match[str]) -> str:
         name = match[1]
-        if share := _SHARE.fullmatch(name):
+        if share := re.fullmatch(_SHARE, name):
             return str(int(share[1]) // int(values["num_workers"]))
         if name not in values:
             raise Refused(

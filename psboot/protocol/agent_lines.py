@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_LINE = re.compile(r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) ?(\S*) ?(\S*)")
+_LINE = r"psboot-agent (hello|bye) ([0-9]+) (\S+) (\S+) ?(\S*) ?(\S*)"
 NOTE_PREFIX = "psboot-agent note "
 
 
@@ -27,5 +27,5 @@ def note_line(text: str) -> bytes:
 
 
 def parse_agent_line(line: str) -> AgentLine | None:
-    match = _LINE.match(line)
+    match = re.match(_LINE, line)
     return AgentLine(match[1], int(match[2]), *match.groups()[2:]) if match else None

@@ -1,7 +1,6 @@
 """What a run has cost, and what the numbers say would cost less."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator
 
@@ -73,11 +72,12 @@ def _more_cpus(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iter
         if not (own and known and node.cpus):
             continue
         busy = sum(t.vitals.cpu_seconds or 0 for t in own if t.vitals) / running / node.cpus
-        if busy >= 0.8 and statistics.mean(known) < 60:
+        use = sum(known) / len(known)
+        if busy >= 0.8 and use < 60:
             yield (
                 f"--cpus_per_node={2 * node.cpus} may feed the GPUs better: {name} kept its "
                 f"{counted(node.cpus, 'CPU')} {min(busy, 1):.0%} busy, and its GPUs "
-                f"{statistics.mean(known):.0f}%"
+                f"{use:.0f}%"
             )
             return
 

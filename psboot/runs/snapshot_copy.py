@@ -1,7 +1,6 @@
 """Bringing `code/` up to date. Trainers write there too, so only psboot's own files may change."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -89,6 +88,8 @@ def _digest(path: str) -> str | None:
         return f"-> {os.readlink(path)}"
     if not os.path.isfile(path):
         return "other" if os.path.exists(path) else None
+    import hashlib  # It loads OpenSSL.
+
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while chunk := file.read(1024 * 1024):

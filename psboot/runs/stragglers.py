@@ -1,11 +1,17 @@
 """Naming a worker that is far behind the others."""
 
-import statistics
+from collections.abc import Iterable
 
 from psboot.base.text import listed
 from psboot.runs.view import RunView, TaskView
 
 _TIMES_SLOWER = 3
+
+
+def _median(values: Iterable[float]) -> float:
+    """Return the higher of the middle two. `statistics` would slow the launcher's start."""
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
 
 
 def stragglers(view: RunView) -> list[TaskView]:
@@ -17,9 +23,9 @@ def stragglers(view: RunView) -> list[TaskView]:
     ]
     if len(paced) < 2:
         return []
-    usual = statistics.median_high(rate for _, rate, _ in paced)
+    usual = _median(rate for _, rate, _ in paced)
     # Workers in lockstep all pause together, though their agents do not report together.
-    taken = statistics.median_high(steps for _, _, steps in paced)
+    taken = _median(steps for _, _, steps in paced)
     behind = [
         (rate, task)
         for task, rate, steps in paced
@@ -41,4 +47,4 @@ def straggler_line(view: RunView) -> str | None:
         t.vitals.steps_per_second or 0 for t in view.tasks.values() if t.vitals and t.role.is_ranked
     )
     names = listed((f"{t.task.name} on {t.task.node} ({rate_words(t)} steps/s)" for t in behind), 3)
-    return f"far behind: {names}, where the usual rate is {statistics.median_high(rates):,.3g}"
+    return f"far behind: {names}, where the usual rate is {_median(rates):,.3g}"

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.slurm import hostlist
+from psboot.slurm.hidden import HIDDEN_VARIABLE
 from psboot.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
 from psboot.spec.settings import Settings
 
-HIDDEN_VARIABLE = "PSBOOT_HIDDEN"
 # Slurm sets these where it grants GPUs; ours would claim somebody else's.
 GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
@@ -91,12 +91,6 @@ def client_environment(environ: Mapping[str, str], *, new_job: bool) -> dict[str
     # Left alone, a job started with --export=NONE would hand its agents an empty environment.
     env["SLURM_EXPORT_ENV"] = "ALL"
     return env | ({HIDDEN_VARIABLE: json.dumps(hidden)} if hidden else {})
-
-
-def with_hidden(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return an agent's environment as its tasks should have it."""
-    env = dict(environ)
-    return dict(json.loads(env.pop(HIDDEN_VARIABLE, "{}"))) | env
 
 
 def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -1,6 +1,5 @@
 """`--sweep`: the axes of a grid."""
 
-import csv
 import math
 import re
 from collections.abc import Sequence
@@ -35,6 +34,8 @@ def parse_axes(texts: Sequence[str]) -> tuple[Axis, ...]:
 
 
 def _parse_axis(text: str) -> Axis:
+    import csv  # Agents read the settings, and parse no option.
+
     name, _, listed = text.partition("=")
     if not re.fullmatch(NAME, name) or not listed:
         raise Refused(f"--sweep {text!r} is not NAME=V1,V2, as in --sweep lr=0.1,0.01.")

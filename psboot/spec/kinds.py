@@ -1,8 +1,6 @@
 """The kinds of value that an option can take. They read text as absl's flags do."""
 
-import csv
 import re
-import shlex
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +36,8 @@ def _switch(text: str) -> bool:
 
 
 def _names(text: str) -> tuple[str, ...]:
+    import csv  # Agents read the settings, and parse no option.
+
     try:
         return tuple(name.strip() for name in next(csv.reader([text], strict=True), ()))
     except csv.Error as error:
@@ -98,6 +98,8 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def split_command(text: str) -> tuple[str, ...]:
+    import shlex
+
     try:
         return tuple(shlex.split(text))
     except ValueError as error:

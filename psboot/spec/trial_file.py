@@ -1,6 +1,5 @@
 """`--sweep_file`: trials from a spreadsheet's .csv, or from a .jsonl."""
 
-import csv
 import io
 import json
 import os
@@ -99,6 +98,8 @@ def _csv_rows(text: str) -> Iterator[_Row]:
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not blank."""
+    import csv
+
     lines = (re.sub(r"[ \xa0]+$", "", line) for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:

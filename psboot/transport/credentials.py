@@ -1,12 +1,43 @@
 """The key that a run's agents show each other."""
 
+import contextlib
+import os
+
 # The name in the certificate. It is the key that is checked, not where a node stands.
 SUBJECT = "psboot"
 _CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
+# The child that is making a key, and the pipe from it.
+_ahead: list[tuple[int, int]] = []
+
+
+def generate_ahead() -> None:
+    """Have the next `generate` done by a child meanwhile. Call it before there is any thread.
+
+    Importing what it takes is a fifth of a launcher's start, and a thread would hold Python's lock.
+    """
+    reader, writer = os.pipe()
+    with contextlib.suppress(OSError):
+        if (child := os.fork()) == 0:
+            try:
+                os.closerange(0, 3)
+                os.write(writer, generate())
+            finally:
+                os._exit(0)
+        _ahead.append((child, os.dup(reader)))
+    os.close(reader)
+    os.close(writer)
 
 
 def generate() -> bytes:
     """Return a fresh key and its self-signed certificate, as PEM."""
+    if _ahead:
+        child, reader = _ahead.pop()
+        with open(reader, "rb") as pipe:
+            made = pipe.read()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+        if made:
+            return made
     # Imported here because agents only read credentials, and this would cost each 10 MB.
     import datetime as dt
 

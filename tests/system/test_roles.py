@@ -101,7 +101,10 @@ def test_sidecars_last_over_restarts_and_end_nothing(slurm):
 
 def test_a_spare_stands_in_for_a_ps_node_that_goes_down(own_slurm):
     slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
-    slurm.launch("--ps_nodes=1", "--spare_nodes=1", "--detach", *slurm.probe(STEADY))
+    result = slurm.launch(
+        "--ps_nodes=1", "--spare_nodes=1", "--detach", *slurm.probe(STEADY)
+    ).wait()
+    assert result.code == 0, result.text
     assert slurm.wait_for_marks("up0.0", 2)["ps-0"]["node"] == "gpu04"
 
     slurm.set_down("gpu04")

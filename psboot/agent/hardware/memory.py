@@ -13,11 +13,10 @@ class JobMemory:
     """Reads the cgroups, v1 or v2, that `listing` puts this process in."""
 
     def __init__(self, root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> None:
-        text = _read(listing)
-        old = re.search(r"^\d+:(?:\w+,)*memory(?:,\w+)*:(.*)", text, re.MULTILINE)
-        new = re.search(r"^0::(.*)", text, re.MULTILINE)
-        self._root = os.path.join(root, "memory") if old else root
-        self._path = found[1] if (found := old or new) else ""
+        entries = (line.split(":", 2) for line in _read(listing).splitlines())
+        paths = {name: path for _, names, path in entries for name in names.split(",")}
+        self._root = os.path.join(root, "memory") if "memory" in paths else root
+        self._path = paths.get("memory") or paths.get("", "")
 
     def limit(self, environ: Mapping[str, str], asked: str = "") -> int | None:
         """Return the tightest limit in bytes, be it enforced or only what Slurm has granted."""
@@ -38,8 +37,8 @@ class JobMemory:
     def kills(self) -> int:
         """Return how many processes of this cgroup the kernel has killed for memory."""
         for path in self._upwards("memory.events", "memory.oom_control"):
-            if count := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
-                return int(count[1])
+            if "oom_kill" in (words := _read(path).split()):
+                return int(words[words.index("oom_kill") + 1])
         return 0
 
     def _upwards(self, *names: str) -> Iterator[str]:

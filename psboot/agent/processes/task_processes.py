@@ -9,7 +9,7 @@ from msgspec import Struct
 from psboot.base import procfs
 from psboot.base.procfs import ProcessId, Stat
 
-_SIZES = re.compile(rb"Vm(RSS|HWM):\s*([0-9]+)")
+_SIZES = rb"Vm(RSS|HWM):\s*([0-9]+)"
 
 
 class TaskProcesses(Struct, frozen=True):
@@ -49,7 +49,7 @@ class TaskProcesses(Struct, frozen=True):
     def usage(self) -> tuple[int, int, float]:
         """Return their resident bytes, the peak of the largest, and their CPU seconds. Blocks."""
         members = self.members()
-        sizes = [dict(_SIZES.findall(procfs.read(member.pid, "status"))) for member in members]
+        sizes = [dict(re.findall(_SIZES, procfs.read(member.pid, "status"))) for member in members]
         resident = sum(int(own.get(b"RSS", 0)) for own in sizes)
         peak = max((int(own.get(b"HWM", 0)) for own in sizes), default=0)
         seconds = sum(member.cpu_ticks for member in members) / os.sysconf("SC_CLK_TCK")

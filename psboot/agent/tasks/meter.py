@@ -14,6 +14,7 @@ class Meter:
     def __init__(self, task: str, attempt: int, pace: Pace) -> None:
         self.pace = pace
         self.started_at: float | None = None
+        self.is_sampled = False
         self._task, self._attempt = task, attempt
         self._peak_memory: int | None = None
         self._cpu_seconds: float | None = None
@@ -26,6 +27,7 @@ class Meter:
     def sample(self, processes: TaskProcesses) -> tuple[int, float]:
         """Return the bytes in use and the CPU seconds so far, children included. Blocks."""
         memory, peak, seconds = processes.usage()
+        self.is_sampled = True
         self._raise_to(max(memory, peak), seconds)
         return memory, self._cpu_seconds or 0
 

@@ -189,6 +189,7 @@ class NodeTasks:
         run = TaskRun(self._factory, context, self._outlets, ready)
         self.runs.add(run)
         self._used_gpus.update(task.gpus)
+        self._task_sampler.wake()
         run.done.add_done_callback(lambda _: self._forget(run))
         if self._signalled:
             run.kill()
@@ -223,6 +224,7 @@ class NodeTasks:
     def _noticed(self, notice: events.TaskReady | events.Progress, steps: list[int]) -> None:
         if isinstance(notice, events.Progress):
             self._progressed.add(notice.task)
+            self._task_sampler.wake()
             for run in _named(notice.task, self.runs):
                 if run.meter.started_at is not None:
                     run.meter.showed_life()

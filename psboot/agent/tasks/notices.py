@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from psboot.protocol.events import Progress, TaskReady
 
-_NOTICE = re.compile(rb"^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$", re.MULTILINE)
-_PAUSE = re.compile(rb"^(\S+) \d+ (paused|resumed) (\d{1,9})$", re.MULTILINE)
+_NOTICE = rb"(?m)^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$"
+_PAUSE = rb"(?m)^(\S+) \d+ (paused|resumed) (\d{1,9})$"
 # A trainer may report thousands of steps a second; only the latest of them matters.
 _BATCH_SECONDS = 0.1
 
@@ -37,9 +37,9 @@ class Notices:
         with contextlib.suppress(BlockingIOError):
             latest: dict[tuple[bytes, bytes, bool], tuple[bytes, list[int]]] = {}
             said = os.read(self._pipe, 1024 * 1024)
-            for (task, pid), word in {(t, p): w for t, w, p in _PAUSE.findall(said)}.items():
+            for (task, pid), word in {(t, p): w for t, w, p in re.findall(_PAUSE, said)}.items():
                 self._pause(task.decode(errors="replace"), int(pid), word == b"paused")
-            for task, attempt, step, total in _NOTICE.findall(said):
+            for task, attempt, step, total in re.findall(_NOTICE, said):
                 steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
                 steps += [int(step)] if step else []
                 latest[key] = total, steps

@@ -4,13 +4,13 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from psboot.agent.briefing import Briefing
 from psboot.agent.inventory import Inventory
 from psboot.agent.module_arguments import PACKAGE_ROOT
-from psboot.agent.preload.preloader import Preloader
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
@@ -26,6 +26,9 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.roles import Role
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
+
+if TYPE_CHECKING:
+    from psboot.agent.preload.preloader import Preloader
 
 HOOK = os.path.join(PACKAGE_ROOT, "psboot", "agent", "python_hook")
 
@@ -62,6 +65,8 @@ class ProcessFactory:
         has_trainers = any(not slot.role.own_command(self.settings, 0) for slot, _ in shares)
         if not self.settings.preload or self.settings.container or not has_trainers:
             return
+        from psboot.agent.preload.preloader import Preloader
+
         if self._preloader:
             self._preloader.close()
         inherited = self._inventory.environment

@@ -21,18 +21,25 @@ class TaskSampler:
         self, runs: Collection[TaskRun], path: str, send: Callable[[Vitals], object]
     ) -> None:
         self._runs, self._path, self._send = runs, path, send
+        self._news = asyncio.Event()
+
+    def wake(self) -> None:
+        """Say that a task has started, or has reported a step."""
+        self._news.set()
 
     async def run(self, interval: float) -> None:
         due, sent = 0.0, Vitals(())
         while True:
+            if not any(task.steps_per_second for task in sent.tasks):  # Nothing is in motion.
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), max(0, interval - _REPORT_SECONDS))
             await asyncio.sleep(min(_REPORT_SECONDS, interval))
+            self._news.clear()
             now, started = time.monotonic(), [run for run in self._runs if run.processes]
             # A short task gets samples too.
-            is_young = any(
-                now - (run.meter.started_at or now) < 2 * _REPORT_SECONDS for run in started
-            )
+            is_young = any(not run.meter.is_sampled for run in started)
             if started and (now >= due or is_young):
-                due = now + interval
+                due = now + 0.9 * interval
                 await in_thread(self._sample, started)
             if sent != (sent := Vitals(tuple(run.meter.vitals() for run in started))) and started:
                 self._send(sent)
