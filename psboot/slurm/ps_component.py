@@ -63,6 +63,8 @@ def with_ps_component(
         raise Refused(f"--ps_nodes: {advice}") from None
     if granted.mem and not settled.mem:  # Slurm would hand on the first component's.
         settled = replace(settled, mem="0" if granted.mem == "0" else None)
+    if granted.detach and not granted.mem:  # sbatch would give ours to the first as well.
+        settled = replace(settled, mem=None)
     outlives = ["--no-kill"] if granted.outlives_nodes else []
     whole = replace(granted, ps_options=(*job_options(settled), *outlives))
     _check_together(whole, [*partitions, *own], site, test)

@@ -92,6 +92,8 @@ def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
         f"--output={_literal_path(RunPaths(settings.run_dir).batch_log)}",
         f"--signal=B:USR1@{warning}",
     ]
+    if any(option.startswith("--exclude=") for option in settings.ps_options):
+        options.append("--exclude=")  # sbatch gives a first component without one the last one's.
     return Request(("sbatch", *options, *job_options(settings), *_ps_component(settings)), script)
 
 
