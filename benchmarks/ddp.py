@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 
 from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, target
-from tests.lab.hosts import Host, wait_for
+from tests.lab.hosts import Background, Host, wait_for
 
 _SCRIPT = str(PROGRAMS / "timed_ddp.py")
 _SRUN = ("srun", "--nodes=2", "--ntasks-per-node=1", "--gres=gpu:2", "--nodelist=gpu01,gpu02")
@@ -20,15 +20,21 @@ _ELASTIC = (
 _PSBOOT = ("psboot", "--run_name=x", "--num_nodes=2", "--framework=torch", "--max_restarts=3")
 COMMANDS = {
     "torchrun": (*_SRUN, "torchrun", *_ELASTIC, _SCRIPT),
-    "ft_launcher": (*_SRUN, "ft_launcher", *_ELASTIC, "--ft-ignore-missing-cfg", _SCRIPT),
+    "ft_launcher": (*_SRUN, "ft_launcher", *_ELASTIC, "--ignore-missing-fault-tol-cfg", _SCRIPT),
     "psboot": (*_PSBOOT, "--", "python", _SCRIPT),
     "psboot --preload auto": (*_PSBOOT, "--preload=auto", "--", "python", _SCRIPT),
 }
 
 
-def _first_steps(host: Host, count: int) -> list[list[str]]:
+def _first_steps(host: Host, run: Background, count: int) -> list[list[str]]:
     """Return the time, rank and process id of each, oldest first."""
-    wait_for(lambda: len(list(host.folder.glob("*.step"))) >= count, 120, every=0.05)
+
+    def have_come() -> bool:
+        if run.popen.poll() is not None:
+            raise TimeoutError
+        return len(list(host.folder.glob("*.step"))) >= count
+
+    wait_for(have_come, 120, every=0.05)
     return sorted(path.stem.split("-") for path in host.folder.glob("*.step"))
 
 
@@ -38,11 +44,11 @@ def _one_round(host: Host, tool: str) -> tuple[float, float]:
     shared = {} if tool.startswith("psboot") else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     run = host.start(*COMMANDS[tool], **shared)
     try:
-        steps = _first_steps(host, 4)
+        steps = _first_steps(host, run, 4)
         victim = host.process(next(int(pid) for _, rank, pid in steps if rank == "3"))
         killed = time.time()
         victim.kill()
-        return float(steps[-1][0]) - began, float(_first_steps(host, 8)[-1][0]) - killed
+        return float(steps[-1][0]) - began, float(_first_steps(host, run, 8)[-1][0]) - killed
     except TimeoutError:
         raise RuntimeError(f"{tool} did not get there:\n{run.text[-3000:]}") from None
 

@@ -71,6 +71,8 @@ class Supervisor:
         self._greeted: dict[int, str] = {}
         self._first_node = ""
         self._departed: set[int] = set()
+        # Nodes that Slurm took away before any agent had said which place was theirs.
+        self._down_unplaced: list[str] = []
         self._launched = False
         self._lost: events.Failure | None = None
         self._expect_word_by = self._end_at = self._abandon_at = math.inf
@@ -206,6 +208,7 @@ class Supervisor:
             return
         self._latest = [*(each for each in self._latest if each.time == record.time), record]
         self._apply(record)
+        self._place_down_nodes()
         if isinstance(record.event, events.Outcome):
             self._give_credit()  # It tells the coordinator that we are awake.
         waits = not (self._outcome or self._lost)
@@ -241,9 +244,16 @@ class Supervisor:
         if self._settings.outlives_nodes and rank:
             self._departed.add(rank)
             self.agents.tell(AgentGone(rank, "", is_down=True))
+        elif self._settings.outlives_nodes and not self._launched and node != self._first_node:
+            self._down_unplaced.append(node)
         elif seen is None or (seen.state == "failed" and not seen.node):
             self.record(events.Interrupted("failed", by="slurm", node=node))
             self.agents.tell(Interrupt("signal"))
+
+    def _place_down_nodes(self) -> None:
+        nodes, self._down_unplaced = self._down_unplaced, []
+        for node in nodes:
+            self._node_failed(node)
 
     def _rank_of(self, node: str, otherwise: int) -> int:
         """Go by name where possible: srun counts tasks within each component of a job."""
@@ -268,6 +278,7 @@ class Supervisor:
         self._greeted[said.rank], self.agents.step = said.node, said.step
         self._first_node = said.first_node
         self._learn_job(said.job_id)
+        self._place_down_nodes()
 
     def _agent_ended(self, rank: int, node: str, fate: str) -> None:
         if rank in self._departed or self._ending:

@@ -73,6 +73,29 @@ def test_a_spare_takes_over_and_then_the_cluster_shrinks(own_slurm, mode):
     wait_for(lambda: not slurm.queue(), 30)
 
 
+def test_a_spare_takes_over_from_a_node_that_goes_down_before_any_agent_has_spoken(own_slurm):
+    slurm = own_slurm("1,1,1")
+    prolog = slurm.folder / "prolog"
+    prolog.write_text(
+        "#!/bin/sh\ntouch $SLURMD_NODENAME\nuntil [ -e go-$SLURMD_NODENAME ]; do sleep 0.05; done\n"
+    )
+    prolog.chmod(0o755)
+    flags = ("--framework=plain", "--spare_nodes=1", f"--srun_arg=--task-prolog={prolog}")
+    slurm.launch("--num_nodes=2", *flags, *slurm.probe(STEADY))
+    wait_for(lambda: len(list(slurm.folder.glob("gpu0?"))) == 3)
+
+    slurm.set_down("gpu02")
+    wait_for(lambda: len([p for p in slurm.processes() if p.name() == "prolog"]) == 2)
+    for node in ("gpu01", "gpu03"):
+        (slurm.folder / f"go-{node}").touch()
+
+    assert [mark["node"] for mark in slurm.wait_for_marks("up0.0", 2).values()] == [
+        "gpu01",
+        "gpu03",
+    ]
+    assert finish(slurm).earlier_failures[0].reason == "node gpu02 was lost: Slurm set it DOWN"
+
+
 def test_an_asynchronous_cluster_carries_on_without_a_node_that_is_cut_off(own_slurm):
     slurm = own_slurm("1,1,1")
     flags = ("--num_nodes=3", "--min_nodes=2", "--node_timeout=3", "--grace=1")
