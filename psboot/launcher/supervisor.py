@@ -285,7 +285,7 @@ class Supervisor:
             return
         self._departed.add(rank)
         if rank:
-            self.agents.tell(AgentGone(rank, fate))
+            self.agents.tell(AgentGone(rank, fate, is_down=node in self._down_unplaced))
         else:
             self._lose_coordinator(node, agent_ended(fate, had_joined=self._launched))
 
