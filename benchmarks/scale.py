@@ -8,6 +8,8 @@ from benchmarks.common import fresh_host, lab, show, target
 from tests.lab.hosts import Host, wait_for
 
 _TRIVIAL = ("sh", "-c", ": > $$.up; exec sleep 600")
+# The least that any agent in Python with gRPC could do.
+_FLOOR = "import grpc, os, sys; os.execvp('sh', sys.argv[1:])"
 _SIMULATED = (102, 4096)
 
 
@@ -28,14 +30,13 @@ def _on_real_nodes(host: Host, nodes: int, *launcher: str) -> list[str]:
 def real_nodes() -> None:
     rows = [["nodes", "launcher", "all running (s)", "kill to exit (s)", "left behind"]]
     for nodes in (13, 128):
-        launchers = {
-            "srun": (f"--nodes={nodes}", "--gres=gpu:1", "--kill-on-bad-exit"),
-            "psboot": ("--run_name=x", f"--num_nodes={nodes}", "--framework=plain", "--"),
-        }
+        srun = ("srun", f"--nodes={nodes}", "--gres=gpu:1", "--kill-on-bad-exit")
+        ours = ("psboot", "--run_name=x", f"--num_nodes={nodes}", "--framework=plain", "--")
+        launchers = {"srun": srun, "import grpc": (*srun, "python", "-c", _FLOOR), "psboot": ours}
         with lab(",".join("1" * nodes)) as cluster:
-            for tool, options in launchers.items():
+            for tool, words in launchers.items():
                 with fresh_host(cluster) as host:
-                    rows.append([str(nodes), tool, *_on_real_nodes(host, nodes, tool, *options)])
+                    rows.append([str(nodes), tool, *_on_real_nodes(host, nodes, *words)])
     show(*rows)
 
 

@@ -13,9 +13,10 @@ import psutil
 from psboot.base import codec, procfs
 from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
-from psboot.plan.tasks import Cluster, NodeReport
+from psboot.plan.tasks import NodeReport
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
+from psboot.protocol.packed_cluster import PackedCluster
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
@@ -52,7 +53,7 @@ class _Fleet:
 
     def __init__(self) -> None:
         self.orders: Counter[type] = Counter()
-        self.spec: Cluster | None = None
+        self.spec: PackedCluster | None = None
         self.news = asyncio.Event()
 
     async def got(self, kind: type, count: int) -> float:
@@ -89,7 +90,7 @@ class _Agent:
 
     def _obey(self, order: messages.Order) -> None:
         match order:
-            case Cluster():
+            case PackedCluster():
                 self._fleet.spec = order
             case messages.Start():
                 self.tasks = [task.name for task in order.tasks]

@@ -48,7 +48,7 @@ class Connection:
         self._children = children
         self._loop = loop = asyncio.get_running_loop()
         hello = messages.Hello(briefing.launch, briefing.identity.name)
-        self._link = Client(hello, briefing.credentials, self._obey)
+        self._link = Client(hello, briefing.credentials, self._obey, self._settings.all_nodes)
         show_here = show or (lambda text: self._link.send(events.Output(text)))
         self._outlets = Outlets(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
@@ -165,6 +165,7 @@ class Connection:
     async def _keep_in_touch(self) -> None:
         settings, link = self._settings, self._link
         interval = settings.heartbeat_interval
+        patience = max(settings.node_timeout / 4, 1.75 * interval)
         awake_since = last_dialled = time.monotonic()
         pauses = PauseDetector(last_dialled, interval)
         while True:
@@ -179,7 +180,7 @@ class Connection:
                 self.leave(f"no word from the coordinator on {self._first_node} for {limit:g} s")
             elif self._signalled and not link.connected:
                 self._leave_unled()
-            elif link.last_heard and min(silence, now - last_dialled) > settings.node_timeout / 4:
+            elif link.last_heard and min(silence, now - last_dialled) > patience:
                 last_dialled = now
                 link.redial()
 

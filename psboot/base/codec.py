@@ -4,7 +4,9 @@ msgspec checks the types. The text goes through `json`, which can carry a file n
 UTF-8. Unknown keys are skipped, so that formats can grow.
 """
 
+import functools
 import json
+import types
 from typing import Any
 
 import msgspec
@@ -33,6 +35,14 @@ def parse(text: bytes | str) -> Any:
 
 def convert(data: object, kind: Any) -> Any:
     try:
+        if isinstance(kind, types.UnionType):
+            return msgspec.convert([data], _holder(kind)).value
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
+
+
+@functools.cache
+def _holder(union: types.UnionType) -> Any:
+    """Return a struct with one field. msgspec keeps its plan for a struct, but not for a union."""
+    return msgspec.defstruct("Holder", [("value", union)], array_like=True)

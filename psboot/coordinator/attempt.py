@@ -16,6 +16,7 @@ from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.layout import cluster_of
 from psboot.plan.tasks import Task
 from psboot.protocol import events, messages
+from psboot.protocol.packed_cluster import PackedCluster
 
 
 class Attempt:
@@ -59,7 +60,7 @@ class Attempt:
     def start(self) -> None:
         state, tasks = self._state, tuple(self.tasks.values())
         state.record(events.AttemptStarted(self.number, tasks, self._held))
-        state.broadcast(cluster_of(tasks))
+        state.broadcast(PackedCluster.of(cluster_of(tasks)))
         by_node: dict[str, list[Task]] = {}
         for task in tasks:
             by_node.setdefault(task.node, []).append(task)

@@ -18,6 +18,7 @@ from psboot.protocol.events import (
     TaskVitals,
     Vitals,
 )
+from psboot.protocol.packed_cluster import PackedCluster
 
 
 class Hello(Tagged):
@@ -230,7 +231,7 @@ Message = (
     | Cleared
 )
 Order = (
-    Cluster
+    PackedCluster
     | Check
     | Locate
     | Start

@@ -320,4 +320,6 @@ class Settings(Resources, frozen=True):
 
     @property
     def heartbeat_interval(self) -> float:
-        return min(self.node_timeout / 7, (self.hang_timeout or 8) / 4)
+        usual = min(self.node_timeout / 7, (self.hang_timeout or 8) / 4)
+        # A beat costs the coordinator 0.4 ms, so thousands of nodes beat more slowly.
+        return max(usual, min(self.all_nodes / 800, self.node_timeout / 3))

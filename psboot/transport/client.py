@@ -22,15 +22,21 @@ CHANNEL_OPTIONS = (
     ("grpc.enable_retries", 0),
     *wire.QUIET_OPTIONS,
 )
-_NEXT_PORT_SECONDS = 0.3
+_DIALS_BEFORE_THE_NEXT_PORT = 3
 
 
 class Client:
     """Carries messages up and orders down, and loses none when a connection drops."""
 
     def __init__(
-        self, hello: messages.Hello, pem: bytes, on_order: Callable[[messages.Order], None]
+        self,
+        hello: messages.Hello,
+        pem: bytes,
+        on_order: Callable[[messages.Order], None],
+        nodes: int = 1,
     ) -> None:
+        # The longest wait between two dials. Many nodes must not swamp a coordinator that is late.
+        self._redial_ms = min(max(100, 8 * nodes), 1000)
         self.connected = False
         self.last_heard: float | None = None
         self._hello = hello
@@ -71,8 +77,9 @@ class Client:
 
     async def _connect_and_talk(self, host: str) -> None:
         channels: list[grpc.aio.Channel] = []
+        stagger = _DIALS_BEFORE_THE_NEXT_PORT * self._redial_ms / 1000
         dials = [
-            asyncio.create_task(self._dial(host, port, turn * _NEXT_PORT_SECONDS, channels))
+            asyncio.create_task(self._dial(host, port, turn * stagger, channels))
             for turn, port in enumerate(self._ports)
         ]
         try:
@@ -93,12 +100,12 @@ class Client:
         self, host: str, port: int, delay: float, channels: list[grpc.aio.Channel]
     ) -> tuple[int, grpc.aio.Channel]:
         await asyncio.sleep(delay)
-        options = [
-            *CHANNEL_OPTIONS,
-            ("grpc.ssl_target_name_override", credentials.SUBJECT),
-            ("grpc.max_receive_message_length", wire.MAX_ORDER_BYTES),
-        ]
-        channel = grpc.aio.secure_channel(address(host, port), self._tls, options)
+        options = dict(CHANNEL_OPTIONS) | {
+            "grpc.max_reconnect_backoff_ms": self._redial_ms,
+            "grpc.ssl_target_name_override": credentials.SUBJECT,
+            "grpc.max_receive_message_length": wire.MAX_ORDER_BYTES,
+        }
+        channel = grpc.aio.secure_channel(address(host, port), self._tls, [*options.items()])
         channels.append(channel)
         await channel.channel_ready()  # Only a listener with this run's key gets that far.
         return port, channel

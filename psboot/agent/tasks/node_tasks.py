@@ -24,6 +24,7 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Cluster, Context
 from psboot.protocol import events, messages
+from psboot.protocol.packed_cluster import PackedCluster
 
 # What a sidecar gets to flush, while the GPUs wait.
 _SIDECAR_SECONDS = 3
@@ -73,8 +74,8 @@ class NodeTasks:
 
     def obey(self, order: messages.Order) -> None:  # noqa: C901, PLR0912 - a case for each order
         match order:
-            case Cluster():
-                self._cluster = order
+            case PackedCluster():
+                self._cluster = order.unpack()
             case messages.Check():
                 in_background(self._check(order))
             case messages.Locate():
