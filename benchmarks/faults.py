@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -153,8 +154,12 @@ def _bystanders(cluster: Cluster) -> Iterator[Callable[[], bool]]:
         yield lambda: len(sleepers()) == 3
 
 
+def _kind_of(seed: int) -> str:
+    return list(KINDS)[seed % len(KINDS)]
+
+
 def run_one(seed: int) -> Verdict:
-    chance, name = random.Random(seed), list(KINDS)[seed % len(KINDS)]
+    chance, name = random.Random(seed), _kind_of(seed)
     kind = KINDS[name]
     moment = chance.choice(kind.moments)
     with (
@@ -189,9 +194,10 @@ def run_one(seed: int) -> Verdict:
     return Verdict(name, moment, word)
 
 
-def main(first: int, count: int, at_once: int) -> int:
+def main(first: int, count: int, at_once: int, kinds: str) -> int:
+    seeds = [seed for seed in range(first, first + count) if re.search(kinds, _kind_of(seed))]
     with ThreadPoolExecutor(at_once) as pool:
-        verdicts = list(pool.map(run_one, range(first, first + count)))
+        verdicts = list(pool.map(run_one, seeds))
     tally = Counter((key, v.word) for v in verdicts for key in (v.kind, v.moment, "all"))
     rows = [*KINDS, *MOMENTS, "all"]
     show(["fault", *VERDICTS], *([row, *(tally[row, word] for word in VERDICTS)] for row in rows))
@@ -203,5 +209,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="of the first fault")
     parser.add_argument("--count", type=int, default=10 * len(KINDS))
     parser.add_argument("--at_once", type=int, default=3)
+    parser.add_argument("--kinds", default="", help="skip faults whose kind does not match this")
     arguments = parser.parse_args()
-    sys.exit(main(arguments.seed, arguments.count, arguments.at_once))
+    sys.exit(main(arguments.seed, arguments.count, arguments.at_once, arguments.kinds))

@@ -15,8 +15,11 @@ _TRIVIAL = str(PROGRAMS / "trivial.py")
 _SRUN = ("srun", "--nodes=4", "--gres=gpu:2", "--kill-on-bad-exit")
 _TORCHRUN = "torchrun --nnodes=4 --nproc_per_node=2 --node_rank=$SLURM_NODEID --master_addr=gpu01"
 _PSBOOT = ("python", "-m", "psboot", "--run_name=x", "--num_nodes=4", "--framework=plain")
+# The least that any agent in Python with gRPC could do.
+_FLOOR = "import grpc, os, sys; [os.spawnvp(os.P_NOWAIT, 'python', sys.argv[1:]) for _ in 'ab']; os.wait(); os._exit(1)"
 COMMANDS = {
     "srun": (*_SRUN, "--ntasks-per-node=2", "python", _TRIVIAL),
+    "import grpc": (*_SRUN, "--ntasks-per-node=1", "python", "-c", _FLOOR, "python", _TRIVIAL),
     "submitit": ("python", str(PROGRAMS / "with_submitit.py"), "python", _TRIVIAL),
     "torchrun": (*_SRUN, "--ntasks-per-node=1", "sh", "-c", f'exec {_TORCHRUN} "$0"', _TRIVIAL),
     "psboot": (*_PSBOOT, "--", "python", _TRIVIAL),
