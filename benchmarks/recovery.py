@@ -38,9 +38,11 @@ def _first_step(host: Host, worker: int, attempt: int = 0, restarts: int = 0) ->
     return wait_for(lambda: _steps(host, worker, attempt, restarts), 300, every=0.1)[0][0]
 
 
-def _kill_one_of_eight(host: Host, *flags: str) -> dict[str, float]:
+def _kill_one_of_eight(host: Host, pause: float, *flags: str) -> dict[str, float]:
     began = time.time()
-    host.launch("--num_nodes=4", "--max_worker_restarts=1", *flags, *_TRAINER)
+    host.launch(
+        "--num_nodes=4", "--max_worker_restarts=1", *flags, *_TRAINER, STEP_SECONDS=str(pause)
+    )
     start = max(_first_step(host, worker) for worker in range(8)) - began
     victim = host.process(host.view().tasks["worker-5"].pid)
     time.sleep(_WINDOW + 1)
@@ -56,7 +58,8 @@ def _kill_one_of_eight(host: Host, *flags: str) -> dict[str, float]:
 
 
 def _lose_a_node(host: Host, flag: str) -> float:
-    host.launch("--num_nodes=2", "--gres=gpu:1", "--detach", _WARM, flag, *_TRAINER).wait()
+    flags = ("--num_nodes=2", "--gres=gpu:1", "--detach", _WARM, flag)
+    host.launch(*flags, *_TRAINER, STEP_SECONDS="0").wait()
     _first_step(host, 1)
     node, down = host.view().tasks["worker-1"].task.node, time.time()
     host.set_down(node)
@@ -65,12 +68,12 @@ def _lose_a_node(host: Host, flag: str) -> float:
     return seconds
 
 
-def main(rounds: int) -> None:
+def main(rounds: int, pause: float) -> None:
     figures: dict[str, list[float]] = defaultdict(list)
     with lab("2,2,2,2") as cluster:
         for way, flags in [("warm", (_WARM,)), ("cold", ())] * rounds:
             with fresh_host(cluster) as host:
-                for name, value in _kill_one_of_eight(host, *flags).items():
+                for name, value in _kill_one_of_eight(host, pause, *flags).items():
                     figures[f"{way} {name}"].append(value)
                 figures["health"].append(
                     float(host.run("python", "-c", _HEALTH, FAKE_NVML_COUNT="8").text)
@@ -82,6 +85,8 @@ def main(rounds: int) -> None:
         "a cold start, to every worker's first step (s)": "cold start",
         "kill to the replacement's first step, cold (s)": "cold back",
         "kill to the replacement's first step, preloaded (s)": "warm back",
+        "the others' step rate after the kill, cold": "cold kept",
+        "the others' step rate after the kill, preloaded": "warm kept",
         "node DOWN to the next step, by requeue (s)": "requeue",
         "node DOWN to the next step, on a spare (s)": "spare",
     }
@@ -117,4 +122,11 @@ def main(rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    main(parser.parse_args().rounds)
+    parser.add_argument(
+        "--step_seconds",
+        type=float,
+        default=0.2,
+        help="a wait in each step, as for a GPU; without it the replacement takes the others' cores",
+    )
+    arguments = parser.parse_args()
+    main(arguments.rounds, arguments.step_seconds)

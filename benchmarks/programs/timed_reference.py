@@ -13,6 +13,7 @@ name = "steps-{PSBOOT_TASK}-{PSBOOT_ATTEMPT}-{PSBOOT_RESTARTS}".format_map(os.en
 def progress(step: int, total: int | None = None) -> None:  # noqa: ARG001
     with open(name, "a", encoding="ascii") as file:
         file.write(f"{time.time()} {step}\n")
+    time.sleep(float(os.environ["STEP_SECONDS"]))
 
 
 client.progress = progress
