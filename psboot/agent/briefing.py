@@ -45,11 +45,12 @@ class Briefing(Struct, frozen=True):
         return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)
 
 
-def read_briefing(run_dir: str, submission: str, identity: Identity) -> Briefing:
+def read_briefing(
+    run_dir: str, submission: str, identity: Identity, environ: Mapping[str, str]
+) -> Briefing:
     settings, pem, folder = read_submission(run_dir, submission)
     if not settings.detach:
         identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
-    environ = dict(os.environ)
     hosts: Future[tuple[str, str]] = Future()
 
     def ask() -> None:

@@ -43,8 +43,13 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
         print(f"psboot: {error}", file=sys.stderr)
         sys.exit(2)
     os.write(2, identity.line("hello"))
+    environ = dict(os.environ)  # For the tasks.
+    # gRPC reads these at import. Set them before any thread exists: setenv can crash its getenv.
+    os.environ.update(
+        GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
+    )
     try:
-        briefing = read_briefing(run_dir, submission, identity)
+        briefing = read_briefing(run_dir, submission, identity, environ)
         os.chdir(briefing.settings.work_dir)
     except (OSError, Refused) as error:
         sys.exit(f"psboot: {identity.name}: {error}")
@@ -53,10 +58,6 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # gRPC reads these at import. Tasks get the environment as it was.
-    os.environ.update(
-        GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
-    )
     from psboot.agent.lifecycle import live_and_exit
 
     gc.freeze()

@@ -174,3 +174,20 @@ def test_a_worker_that_waits_for_a_finished_chief_is_stopped_and_one_that_comput
     assert run.wait().code == 0
     assert "stopping worker-1: idle for a minute after the chief succeeded" in run.text
     assert local.status()["tasks"][-1]["state"] == "succeeded"
+
+
+def test_no_process_changes_its_environment_once_it_has_a_thread(slurm):
+    """setenv moves the array that a getenv in another thread is reading, which is a segfault."""
+    (slurm.folder / "sitecustomize.py").write_text(
+        "import sys, threading\n"
+        "start, started = threading.Thread.start, []\n"
+        "threading.Thread.start = lambda self: started.append(1) or start(self)\n"
+        "def note(event, _):\n"
+        "    if event in ('os.putenv', 'os.unsetenv'):\n"
+        "        open('late' if started else 'early', 'w').close()\n"
+        "sys.addaudithook(note)\n"
+    )
+    flags = ("--num_nodes=2", "--framework=plain", "--", "true")
+
+    assert slurm.launch(*flags, PYTHONPATH=str(slurm.folder)).wait().code == 0
+    assert [(slurm.folder / name).exists() for name in ("early", "late")] == [True, False]
