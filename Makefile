@@ -8,11 +8,11 @@ LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libje
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
 
-# Most tests wait on other processes, so three at a time suit even two cores.
+# Most tests wait on other processes, so four at a time suit even two cores.
 # They start psboot over and over, so compile it even under PYTHONDONTWRITEBYTECODE.
 test: .venv/development lab
 	"$(BIN)/python" -m compileall -q psboot train flags
-	"$(BIN)/python" -m pytest -n 3 --dist worksteal -rs $(ARGS)
+	"$(BIN)/python" -m pytest -n 4 --dist worksteal -rs $(ARGS)
 
 lint: .venv/development
 	"$(BIN)/ruff" check .
@@ -27,6 +27,7 @@ bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.recovery
 	"$(BIN)/python" -m benchmarks.agent_cost
 	"$(BIN)/python" -m benchmarks.scheduling
+
 bench-faults: .venv/development lab
 	"$(BIN)/python" -m benchmarks.faults $(ARGS)
 

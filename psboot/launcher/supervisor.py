@@ -246,7 +246,10 @@ class Supervisor:
             self.agents.tell(AgentGone(rank, "", is_down=True))
         elif self._settings.outlives_nodes and not self._launched and node != self._first_node:
             self._down_unplaced.append(node)
-        elif seen is None or (seen.state == "failed" and not seen.node):
+        # salloc's word of a revoked job can overtake the news of its cause.
+        elif seen is None or (
+            seen.by == "slurm" and seen.state in ("failed", "cancelled") and not seen.node
+        ):
             self.record(events.Interrupted("failed", by="slurm", node=node))
             self.agents.tell(Interrupt("signal"))
 

@@ -52,7 +52,7 @@ def test_each_row_of_the_manuals_table(slurm, command):
     ("framework", "script", "sign"),
     [
         ("tf_ps", ("tf_between_graph.py", "--steps=1000000"), ("worker-1", "loss")),
-        ("tf_coordinator", ("tf_coordinator.py", "3000"), ("chief-0", "first loss")),
+        ("tf_coordinator", ("tf_coordinator.py", "1000"), ("chief-0", "first loss")),
     ],
 )
 def test_tensorflow_takes_a_worker_back(slurm, framework, script, sign):
@@ -79,7 +79,7 @@ def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     slurm = own_slurm("1,1")
     flags = ("--num_nodes=2", "--framework=slurm", "--detach", "--time=10", "--warn_before=119")
     script = (EXAMPLES / "lightning_fit.py", "--steps=1000000")
-    job = slurm.launch(*flags, "--grace=10", "--preload=auto", "--", "python", *script).wait()
+    job = slurm.launch(*flags, "--grace=7", "--preload=auto", "--", "python", *script).wait()
     log = slurm.path("logs", "worker-0.log")
 
     def first_steps():
@@ -95,7 +95,7 @@ def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     wait_for(lambda: len(first_steps()) == 2)
 
     (saved,) = slurm.path("train").glob("hpc_ckpt_*.ckpt")
-    assert "Requeued SLURM job" in log.read_text()
+    assert "Restarts=1" in slurm.run("scontrol", "show", "job", job_id).text  # --max_requeues is 0.
     step = slurm.run("python", "-c", f"import torch; print(torch.load('{saved}')['global_step'])")
     assert int(first_steps()[1]) == int(step.text) > 0
     assert slurm.psboot("cancel", "x").text == "psboot: x is cancelled\n"

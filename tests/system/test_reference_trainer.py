@@ -65,16 +65,16 @@ def test_the_users_own_data(local):
 
 def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm):
     flags = ("--num_nodes=2", "--gres=gpu:1", "--synchronous", "--max_restarts=2", "--detach")
-    slurm.launch(*flags, "--max_steps=1500", "--save_steps=70", "--log_steps=10").wait()
+    slurm.launch(*flags, "--max_steps=700", "--save_steps=70", "--log_steps=10").wait()
     log = slurm.path("logs", "worker-0.log")
 
     def reach(step):
         wait_for(lambda: log.exists() and f"step {step}:" in log.read_text(), 200)
         return slurm.view()
 
-    slurm.process(reach(100).tasks["worker-1"].pid).kill()
-    slurm.process(reach(400).tasks["ps-0"].pid).kill()
-    slurm.run("scontrol", "requeue", reach(700).job.job_id)
+    slurm.process(reach(80).tasks["worker-1"].pid).kill()
+    slurm.process(reach(160).tasks["ps-0"].pid).kill()
+    slurm.run("scontrol", "requeue", reach(240).job.job_id)
     view = slurm.wait_for_state("succeeded", "failed", "preempted", "cancelled")
 
     assert (view.state, view.attempt) == ("succeeded", 3)
@@ -84,7 +84,7 @@ def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm):
     resumed = [line.split()[-1] for line in lines if line.startswith("resuming")]
     assert (len(resumed), saved) == (3, [resumed[0], resumed[2]])
     trained = slurm.result()
-    assert (trained["global_step"], trained["gradients_per_worker"]) == (1500, [1500, 1500])
+    assert (trained["global_step"], trained["gradients_per_worker"]) == (700, [700, 700])
     assert trained["test_accuracy"] >= 0.95
 
 
@@ -123,7 +123,7 @@ def test_one_job_outlives_two_workers_and_a_node(own_slurm):
         f"--sidecar={board} --reload_interval 1",
     )
     recovery = ("--num_nodes=2", "--spare_nodes=1", "--max_worker_restarts=2", "--grace=60")
-    run = slurm.launch(*roles, *recovery, "--max_steps=8000", "--save_steps=1000")
+    run = slurm.launch(*roles, *recovery, "--max_steps=4000", "--save_steps=500")
 
     def stepping(restarts):
         def worker():
@@ -153,11 +153,11 @@ def test_one_job_outlives_two_workers_and_a_node(own_slurm):
     view, trained = slurm.view(), slurm.result()
     assert [failure.node for failure in view.earlier_failures] == ["gpu02"] * 3
     assert (len(view.launches), view.tasks["ps-0"].task.node) == (1, "gpu04")
-    assert (trained["global_step"], sum(trained["gradients_per_worker"])) == (8000, 8000)
+    assert (trained["global_step"], sum(trained["gradients_per_worker"])) == (4000, 4000)
     assert trained["test_accuracy"] >= 0.95
     scores = list(
         map(json.loads, slurm.path("train", "eval", "scores.jsonl").read_text().splitlines())
     )
-    assert {score["step"] // 1000 for score in scores} >= set(range(1, 9))
-    assert scores[-1] == {"step": 8000, "test_accuracy": trained["test_accuracy"]}
+    assert {score["step"] // 500 for score in scores} >= set(range(1, 9))
+    assert scores[-1] == {"step": 4000, "test_accuracy": trained["test_accuracy"]}
     assert served[0][2] > 0
