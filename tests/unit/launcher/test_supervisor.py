@@ -27,7 +27,7 @@ class Recorded(AgentProcesses):
         self.abandon()
 
 
-@pytest.mark.parametrize("lines", itertools.permutations(NODE_DOWN))
+@pytest.mark.parametrize("lines", list(itertools.permutations(NODE_DOWN)))
 def test_a_node_failure_is_no_cancel_in_whatever_order_slurm_tells_it(tmp_path, lines):
     folder = RunFolder(str(tmp_path))
     folder.create()
