@@ -97,7 +97,8 @@ class Host:
         self.is_isolated = init is not None
         # The words that run a command in this host's namespaces.
         self.enter = [_NSENTER, f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
-        self.enter += ["/usr/bin/env", "-C", str(folder)]
+        # Signals that nohup or a background shell ignores must not stay ignored.
+        self.enter += ["/usr/bin/env", "--default-signal", "-C", str(folder)]
         self._owner = uuid.uuid4().hex
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = ("SLURM", "PSBOOT", "CUDA", "PYTHONUNBUFFERED", "OMP_", "TF_")

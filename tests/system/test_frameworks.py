@@ -78,7 +78,11 @@ def test_tensorflow_takes_a_worker_back(slurm, framework, script, sign):
 def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     slurm = own_slurm("1,1")
     flags = ("--num_nodes=2", "--framework=slurm", "--detach", "--time=10", "--warn_before=119")
-    script = (EXAMPLES / "lightning_fit.py", "--steps=1000000")
+    script = (
+        TRAINERS / "lightning_between_steps.py",
+        EXAMPLES / "lightning_fit.py",
+        "--steps=999999",
+    )
     job = slurm.launch(*flags, "--grace=7", "--preload=auto", "--", "python", *script).wait()
     log = slurm.path("logs", "worker-0.log")
 
@@ -86,6 +90,7 @@ def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
         return re.findall(r"training from step (\d+)", log.read_text()) if log.exists() else []
 
     wait_for(first_steps)
+    wait_for(lambda: "between steps" in log.read_text())
     job_id = job.text.split()[-1]
     # As Slurm would warn, once the limit is near.
     slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=2")
