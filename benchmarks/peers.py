@@ -16,7 +16,13 @@ _SRUN = ("srun", "--nodes=4", "--gres=gpu:2", "--kill-on-bad-exit")
 _TORCHRUN = "torchrun --nnodes=4 --nproc_per_node=2 --node_rank=$SLURM_NODEID --master_addr=gpu01"
 _PSBOOT = ("python", "-m", "psboot", "--run_name=x", "--num_nodes=4", "--framework=plain")
 # The least that any agent in Python with gRPC could do.
-_FLOOR = "import grpc, os, sys; [os.spawnvp(os.P_NOWAIT, 'python', sys.argv[1:]) for _ in 'ab']; os.wait(); os._exit(1)"
+_FLOOR = """
+import grpc, os, sys
+tasks = {os.spawnvp(os.P_NOWAIT, "python", sys.argv[1:]) for _ in range(2)}
+for survivor in tasks - {os.wait()[0]}:
+    os.kill(survivor, 9)
+os._exit(1)
+"""
 COMMANDS = {
     "srun": (*_SRUN, "--ntasks-per-node=2", "python", _TRIVIAL),
     "import grpc": (*_SRUN, "--ntasks-per-node=1", "python", "-c", _FLOOR, "python", _TRIVIAL),
