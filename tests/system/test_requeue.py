@@ -34,6 +34,20 @@ def test_the_time_limit_requeues_until_no_requeue_is_left(slurm):
     assert "No requeue is left (--max_requeues=1). To go on" in slurm.psboot("status", "x").text
 
 
+def test_a_trainer_that_hangs_in_its_own_requeue_handler_is_requeued(slurm):
+    task = slurm.probe("""
+        signal.signal(signal.SIGUSR1, lambda *_: mark("warned"))
+        if ATTEMPT == 0:
+            forever()
+    """)
+    flags = ("--time=1", "--warn_before=54", "--grace=1", "--max_requeues=1")
+    slurm.launch("--detach", "--framework=slurm", *flags, *task).wait()
+
+    view = slurm.wait_for_state("timed_out", "failed", "succeeded")
+    assert (view.state, view.attempt) == ("succeeded", 1)
+    assert "worker-0" in slurm.marks("warned")
+
+
 @pytest.mark.parametrize("grace_time", [0, 30])
 def test_preemption_is_always_requeued(own_slurm, grace_time):
     slurm = own_slurm("1,1", *PREEMPTION)
