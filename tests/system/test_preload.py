@@ -32,14 +32,16 @@ print("to stderr", file=sys.stderr)
 """
 
 
-@pytest.mark.parametrize("form", ["script", "module", "code"])
-def test_a_forked_task_is_like_a_fresh_one(local, driver, form):
+# Each has ports of its own: which ones are free depends on the tests that run beside it.
+@pytest.mark.parametrize(("form", "port"), [("script", 18300), ("module", 18310), ("code", 18320)])
+def test_a_forked_task_is_like_a_fresh_one(local, driver, form, port):
     (local.folder / "heavy.py").write_text("import os\nPID = os.getpid()\nos.environ['SET'] = '1'")
     local.probe(SELF_PORTRAIT)
     code = (local.folder / "task.py").read_text()
     target = {"script": ["task.py"], "module": ["-m", "task"], "code": ["-c", code]}[form]
     for name, modules in (("fresh", ""), ("forked", "heavy,numpy.random")):
-        arguments = (*PLAIN, f"--preload={modules}", "--", "python", *target, "a b", "")
+        flags = (*PLAIN, f"--preload={modules}", f"--worker_port_min={port}")
+        arguments = (*flags, "--", "python", *target, "a b", "")
         result = local.launch(*arguments, name=name, **driver, CUDA_VISIBLE_DEVICES="4,5").wait()
         assert result.code == 0, result.text
         log = local.path("logs", "worker-1.log", name=name).read_text()
