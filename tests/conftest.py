@@ -54,3 +54,15 @@ def driver(tmp_path_factory):
     library, source = folder / "libnvidia-ml.so.1", hosts.HERE / "fake_nvml.c"
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     return {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML_COUNT": "8"}
+
+
+@pytest.fixture(scope="session")
+def lean(tmp_path_factory):
+    """The variables under which TensorFlow starts as if installed alone, in far less time.
+
+    It imports these packages if it finds them. The manual's commands run with them in sight.
+    """
+    folder = tmp_path_factory.mktemp("lean")
+    for name in ("jax", "matplotlib", "scipy"):
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    return {"PYTHONPATH": str(folder)}

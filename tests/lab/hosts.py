@@ -44,6 +44,16 @@ def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: flo
     return value
 
 
+def pids_named(processes: list[psutil.Process], name: str) -> set[int]:
+    """Any of the processes may end while we look."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() == name:
+                found.add(process.pid)
+    return found
+
+
 class Result(NamedTuple):
     code: int
     text: str
@@ -230,7 +240,8 @@ class Host:
 
     def controller(self) -> psutil.Process:
         init = psutil.Process(self.cluster.pid if self.cluster else None)
-        return next(child for child in init.children() if child.name() == "slurmctld")
+        pids = pids_named(init.children(), "slurmctld")
+        return next(child for child in init.children() if child.pid in pids)
 
     def stop_controller(self) -> None:
         self.run("scontrol", "shutdown", "slurmctld")

@@ -19,9 +19,9 @@ def assert_trained(slurm, result, workers):
     assert slurm.leftovers(2) == []
 
 
-def test_a_textbook_trainer_runs_unchanged(slurm):
+def test_a_textbook_trainer_runs_unchanged(slurm, lean):
     command = ("--", "python", TRAINERS / "textbook.py")
-    result = slurm.launch(*TWO_WORKERS, "--synchronous", *command).wait(380)
+    result = slurm.launch(*TWO_WORKERS, "--synchronous", *command, **lean).wait(380)
 
     assert result.code == 0, result.text
     assert "slope 3.00" in result.text
@@ -34,12 +34,12 @@ def table_rows():
 
 
 @pytest.mark.parametrize("command", table_rows(), ids=lambda command: command.split()[2])
-def test_each_row_of_the_manuals_table(slurm, command):
+def test_each_row_of_the_manuals_table(slurm, lean, command):
     (slurm.folder / "examples").symlink_to(EXAMPLES)
     each = 2 if "--gpus_per_worker all" in command else 1
     (slurm.folder / "psboot.flags").write_text(f"--gres=gpu:{each}\n")
     words = shlex.split(command)
-    result = slurm.run(*words[:2], "x", *words[3:])
+    result = slurm.run(*words[:2], "x", *words[3:], **(lean if "examples/tf_" in command else {}))
 
     assert result.code == 0, result.text
     trained = slurm.result()
@@ -55,9 +55,10 @@ def test_each_row_of_the_manuals_table(slurm, command):
         ("tf_coordinator", ("tf_coordinator.py", "1000"), ("chief-0", "first loss")),
     ],
 )
-def test_tensorflow_takes_a_worker_back(slurm, framework, script, sign):
+def test_tensorflow_takes_a_worker_back(slurm, lean, framework, script, sign):
     flags = (f"--framework={framework}", "--preload=auto", "--max_worker_restarts=1")
-    run = slurm.launch(*TWO_WORKERS, *flags, "--", "python", EXAMPLES / script[0], script[1])
+    command = ("--", "python", EXAMPLES / script[0], script[1])
+    run = slurm.launch(*TWO_WORKERS, *flags, *command, **lean)
     log = slurm.path("logs", f"{sign[0]}.log")
     wait_for(lambda: log.exists() and sign[1] in log.read_text())
     before = slurm.view().tasks

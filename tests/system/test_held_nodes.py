@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import pids_named, wait_for
 
 PLAIN = "--framework=plain"
 QUICK_TO_GIVE_UP = ("--conf", "MessageTimeout=2")
@@ -103,7 +103,7 @@ def test_a_requeue_waits_for_the_controller(own_slurm):
     asked = set()
 
     def has_asked_thrice():
-        asked.update(p.pid for p in slurm.processes() if p.is_running() and p.name() == "scontrol")
+        asked.update(pids_named(slurm.processes(), "scontrol"))
         return len(asked) >= 3
 
     wait_for(has_asked_thrice, every=0.2)

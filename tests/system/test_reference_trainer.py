@@ -12,8 +12,8 @@ from tests.lab.hosts import CPU_PARTITION, wait_for
 
 
 @pytest.mark.parametrize("mode", ["--synchronous", "--nosynchronous"])
-def test_the_main_job(slurm, mode):
-    result = slurm.psboot("--run_name", "x", "--num_nodes", "4", mode)
+def test_the_main_job(slurm, lean, mode):
+    result = slurm.psboot("--run_name", "x", "--num_nodes", "4", mode, **lean)
 
     assert result.code == 0, result.text
     trained = slurm.result()
@@ -29,11 +29,11 @@ def test_the_main_job(slurm, mode):
     assert slurm.leftovers(2) == []
 
 
-def test_without_slurm_beside_the_users_own_train_and_flags(local):
+def test_without_slurm_beside_the_users_own_train_and_flags(local, lean):
     for name in ("train.py", "flags.py"):
         (local.folder / name).write_text("raise SystemExit('the wrong module')")
     flags = ("--num_nodes=2", "--num_ps=2", "--synchronous", "--scale_lr=linear")
-    result = local.psboot("--run_name=x", *flags, PATH=f"{sys.prefix}/bin")
+    result = local.psboot("--run_name=x", *flags, PATH=f"{sys.prefix}/bin", **lean)
 
     assert result.code == 0, result.text
     assert "using the local backend (no Slurm cluster is configured here)" in result.text
@@ -44,28 +44,28 @@ def test_without_slurm_beside_the_users_own_train_and_flags(local):
     assert summaries.Scalars("loss")[-1].value < summaries.Scalars("loss")[0].value / 4
 
 
-def test_every_optimizer_learns_as_a_trial(local):
-    result = local.launch("--sweep=optimizer=sgd,momentum,adagrad,adam,rmsprop").wait()
+def test_every_optimizer_learns_as_a_trial(local, lean):
+    result = local.launch("--sweep=optimizer=sgd,momentum,adagrad,adam,rmsprop", **lean).wait()
 
     assert result.code == 0, result.text
     assert all(local.result(f"trials/{n}")["test_accuracy"] >= 0.95 for n in range(5))
     assert "test_accuracy" in result.text
 
 
-def test_the_users_own_data(local):
+def test_the_users_own_data(local, lean):
     x = np.random.default_rng(0).normal(size=(500, 2, 3))
     np.savez(local.folder / "mine.npz", x=x, y=np.where(x[:, 0, 0] > 0, 7, -1))
     np.savez(local.folder / "wrong.npz", features=x)
-    result = local.launch("--sweep=data=mine.npz,wrong.npz").wait()
+    result = local.launch("--sweep=data=mine.npz,wrong.npz", **lean).wait()
 
     assert local.result("trials/0")["test_accuracy"] >= 0.9
     assert result.code == 1
     assert "--data takes an .npz with the arrays x and y" in result.text
 
 
-def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm):
+def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm, lean):
     flags = ("--num_nodes=2", "--gres=gpu:1", "--synchronous", "--max_restarts=2", "--detach")
-    slurm.launch(*flags, "--max_steps=700", "--save_steps=70", "--log_steps=10").wait()
+    slurm.launch(*flags, "--max_steps=700", "--save_steps=70", "--log_steps=10", **lean).wait()
     log = slurm.path("logs", "worker-0.log")
 
     def reach(step):
@@ -88,9 +88,9 @@ def test_a_killed_worker_a_killed_ps_and_a_requeue(slurm):
     assert trained["test_accuracy"] >= 0.95
 
 
-def test_a_kill_in_the_middle_of_saving(local):
+def test_a_kill_in_the_middle_of_saving(local, lean):
     flags = ("--synchronous", "--max_restarts=1", "--hidden_units=30000", "--batch_size=8")
-    run = local.launch(*flags, "--max_steps=40", "--save_steps=2")
+    run = local.launch(*flags, "--max_steps=40", "--save_steps=2", **lean)
     train = local.path("train")
     wait_for((train / "checkpoint").exists)
     chief = local.process(local.view().tasks["worker-0"].pid)
@@ -113,7 +113,7 @@ def test_a_kill_in_the_middle_of_saving(local):
     shutil.rmtree(train)
 
 
-def test_one_job_outlives_two_workers_and_a_node(own_slurm):
+def test_one_job_outlives_two_workers_and_a_node(own_slurm, lean):
     slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
     board = "board=tensorboard --logdir {psboot.train_dir} --host localhost --port {psboot.port}"
     roles = (
@@ -123,7 +123,7 @@ def test_one_job_outlives_two_workers_and_a_node(own_slurm):
         f"--sidecar={board} --reload_interval 1",
     )
     recovery = ("--num_nodes=2", "--spare_nodes=1", "--max_worker_restarts=2", "--grace=60")
-    run = slurm.launch(*roles, *recovery, "--max_steps=4000", "--save_steps=500")
+    run = slurm.launch(*roles, *recovery, "--max_steps=4000", "--save_steps=500", **lean)
 
     def stepping(restarts):
         def worker():

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import pids_named, wait_for
 
 PLAIN = "--framework=plain"
 WITH_LOADERS = """
@@ -166,7 +166,7 @@ def test_a_user_signal_reaches_each_trainer_once_by_any_way(slurm, number):
     for agent in slurm.agents().values():  # As a site that tracks processes by cgroup does.
         agent.send_signal(number)
     slurm.wait_for_marks("got2", 2)
-    witnesses = {p.pid for p in slurm.agents()["gpu02"].children() if p.name() == "cat"}
+    witnesses = pids_named(slurm.agents()["gpu02"].children(), "cat")
     slurm.run("scancel", f"--signal={number:d}", job)  # Here it reaches every process.
     slurm.wait_for_marks("got3", 2)
     wait_for(lambda: witnesses.isdisjoint(p.pid for p in slurm.agents()["gpu02"].children()))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import pids_named, wait_for
 
 STEADY = """
 seen = {k: os.environ[f"PSBOOT_{k.upper()}"] for k in ("node", "address", "gpu", "num_workers", "num_nodes")}
@@ -85,7 +85,7 @@ def test_a_spare_takes_over_from_a_node_that_goes_down_before_any_agent_has_spok
     wait_for(lambda: len(list(slurm.folder.glob("gpu0?"))) == 3)
 
     slurm.set_down("gpu02")
-    wait_for(lambda: len([p for p in slurm.processes() if p.name() == "prolog"]) == 2)
+    wait_for(lambda: len(pids_named(slurm.processes(), "prolog")) == 2)
     for node in ("gpu01", "gpu03"):
         (slurm.folder / f"go-{node}").touch()
 
