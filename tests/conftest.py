@@ -60,7 +60,7 @@ def driver(tmp_path_factory):
 def lean(tmp_path_factory):
     """The variables under which TensorFlow starts as if installed alone, in far less time.
 
-    It imports these packages if it finds them. The manual's commands run with them in sight.
+    It imports these packages if it finds them. The README's commands run with them in sight.
     """
     folder = tmp_path_factory.mktemp("lean")
     for name in ("jax", "matplotlib", "scipy"):

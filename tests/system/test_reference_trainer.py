@@ -5,28 +5,35 @@ import shutil
 import sys
 
 import numpy as np
-import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.lab.hosts import CPU_PARTITION, wait_for
+from tests.system.test_manual import README, commands
 
 
-@pytest.mark.parametrize("mode", ["--synchronous", "--nosynchronous"])
-def test_the_main_job(slurm, lean, mode):
-    result = slurm.psboot("--run_name", "x", "--num_nodes", "4", mode, **lean)
-
+def main_jobs_gradients(slurm, result, name):
     assert result.code == 0, result.text
-    trained = slurm.result()
+    trained = json.loads(slurm.path("train", "result.json", name=name).read_text())
     assert trained["global_step"] == 300
     assert trained["test_accuracy"] >= 0.95
-    gradients = trained["gradients_per_worker"]
-    if mode == "--synchronous":
-        assert gradients == [300] * 8
-    else:
-        assert (len(gradients), sum(gradients)) == (8, 300)
-        assert min(gradients) > 0
     assert "--preload is off" not in result.text
+    assert "root cause" not in result.text
     assert slurm.leftovers(2) == []
+    return trained["gradients_per_worker"]
+
+
+def test_the_main_job_as_the_readme_types_it(slurm):
+    result = slurm.run("bash", "-exc", commands(README))
+
+    assert main_jobs_gradients(slurm, result, "first") == [300] * 8
+
+
+def test_the_main_job_asynchronously(slurm, lean):
+    result = slurm.psboot("--run_name", "x", "--num_nodes", "4", "--nosynchronous", **lean)
+
+    gradients = main_jobs_gradients(slurm, result, "x")
+    assert (len(gradients), sum(gradients)) == (8, 300)
+    assert min(gradients) > 0
 
 
 def test_without_slurm_beside_the_users_own_train_and_flags(local, lean):
