@@ -149,8 +149,8 @@ class Host:
     def path(self, *parts: str, name: str = "x") -> Path:
         return self.folder.joinpath("runs", name, *parts)
 
-    def result(self, folder: str = "train") -> Any:
-        return json.loads(self.path(folder, "result.json").read_text())
+    def result(self, folder: str = "train", name: str = "x") -> Any:
+        return json.loads(self.path(folder, "result.json", name=name).read_text())
 
     def marks(self, label: str, name: str = "x") -> dict[str, Any]:
         """Return what each task passed to `mark(label, ...)`."""
@@ -240,8 +240,7 @@ class Host:
 
     def controller(self) -> psutil.Process:
         init = psutil.Process(self.cluster.pid if self.cluster else None)
-        pids = pids_named(init.children(), "slurmctld")
-        return next(child for child in init.children() if child.pid in pids)
+        return psutil.Process(min(pids_named(init.children(), "slurmctld")))
 
     def stop_controller(self) -> None:
         self.run("scontrol", "shutdown", "slurmctld")

@@ -13,7 +13,7 @@ from tests.system.test_manual import README, commands
 
 def main_jobs_gradients(slurm, result, name):
     assert result.code == 0, result.text
-    trained = json.loads(slurm.path("train", "result.json", name=name).read_text())
+    trained = slurm.result(name=name)
     assert trained["global_step"] == 300
     assert trained["test_accuracy"] >= 0.95
     assert "--preload is off" not in result.text
