@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from psboot.display.table import table
+from psboot.display.tables import table
 from tests.lab import hosts
 
 PROGRAMS = Path(__file__).parent / "programs"

@@ -11,7 +11,7 @@ TYPE_CHECKING = False  # Importing `typing` would cost every trainer that import
 if TYPE_CHECKING:
     from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
-    from psboot.launcher.status import Status, TaskStatus, TrialStatus
+    from psboot.launcher.control.run_status import Status, TaskStatus, TrialStatus
     from psboot.protocol.events import Failure
 
 __version__ = VERSION
@@ -29,7 +29,7 @@ __all__ = [
     "open_run",
     "submit",
 ]
-_HOMES = ("base.errors", "protocol.events", "launcher.status", "api")
+_HOMES = ("base.errors", "protocol.events", "launcher.control.run_status", "api")
 
 
 def __getattr__(name: str) -> object:

@@ -42,11 +42,11 @@ def main() -> None:
 
             allocate_and_run(wish, ["salloc", *words])
         case ["--role", "visit", question, *doors] if doors:
-            from psboot.agent.visitor import visit
+            from psboot.agent.control_client import visit
 
             sys.exit(visit(question, doors))
         case ["--role", "flags", "--serve"]:
-            from psboot.trainer_flags.apart import serve
+            from psboot.trainer_flags.in_subprocess import serve
 
             serve()
         case arguments:

@@ -13,15 +13,16 @@ from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
-from psboot.launcher import cancel, keywords
-from psboot.launcher.deputy import submit_with_deputy
-from psboot.launcher.prepare import PreparedRun, prepare
-from psboot.launcher.status import Status, status_of
-from psboot.launcher.tracking import TrackedRun
+from psboot.launcher.checking import keywords
+from psboot.launcher.control import cancelling
+from psboot.launcher.control.run_status import Status, status_of
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.submitting.background_supervisor import submit_with_deputy
+from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.plan.command import task_command
 from psboot.runs.folder import RunFolder, find_run, runs_in
-from psboot.runs.logs import task_called
 from psboot.runs.tail import start_of_last_lines
+from psboot.runs.task_names import task_called
 from psboot.spec.flag_files import site_default
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
@@ -68,7 +69,7 @@ class Run:
 
     def cancel(self) -> Status:
         """Stop the run in good order, and wait for it to end. Raises Unreachable."""
-        _log.info("%s", cancel.cancel(self._folder))
+        _log.info("%s", cancelling.cancel(self._folder))
         return self.status()
 
     def __fspath__(self) -> str:

@@ -37,7 +37,7 @@ class PsbootLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from psboot.launcher.tracking import TrackedRun
+        from psboot.launcher.control.tracking import TrackedRun
         from psboot.runs.folder import RunFolder
         from psboot.runs.hints import error_line
 
@@ -124,9 +124,9 @@ def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[s
     """Run the sweep in the foreground, and return the status that `psboot` would exit with."""
     from psboot.base.errors import Refused
     from psboot.display.console import say
-    from psboot.launcher.deputy import submit_with_deputy
-    from psboot.launcher.keywords import read_keywords
-    from psboot.launcher.prepare import prepare
+    from psboot.launcher.checking.keywords import read_keywords
+    from psboot.launcher.submitting.background_supervisor import submit_with_deputy
+    from psboot.launcher.submitting.prepare import prepare
 
     try:
         with read_keywords(keywords, command, flags) as invocation:

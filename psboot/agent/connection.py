@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from psboot.agent.briefing import Briefing
-from psboot.agent.checkpoints import newest_checkpoint
-from psboot.agent.door import Door
+from psboot.agent.agent_config import Briefing
+from psboot.agent.checkpoint_search import newest_checkpoint
+from psboot.agent.control_socket import Door
 from psboot.agent.inventory import inherited, take_inventory
 from psboot.agent.processes.children import Children
-from psboot.agent.processes.witness import SignalWitness
+from psboot.agent.processes.signal_probe import SignalWitness
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.agent.tasks.task_run import Outlets
 from psboot.agent.workspace import Workspace, make_held

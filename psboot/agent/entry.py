@@ -13,7 +13,7 @@ from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS, USER_SIGNALS
 
 if TYPE_CHECKING:
-    from psboot.agent.briefing import Briefing
+    from psboot.agent.agent_config import Briefing
 
 _M_ARENA_MAX = -8
 # Modules that the standard library does without, and that would cost every node time and memory.
@@ -34,7 +34,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # Our threads seldom work at once, and glibc would give each a heap.
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
-    from psboot.agent.briefing import read_briefing
+    from psboot.agent.agent_config import read_briefing
     from psboot.agent.identity import identify
 
     try:

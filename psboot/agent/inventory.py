@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from psboot.agent.briefing import Briefing
+from psboot.agent.agent_config import Briefing
 from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card
 from psboot.agent.hardware.health import Health
 from psboot.agent.hardware.memory import JobMemory
-from psboot.agent.hardware.ports import Ports
+from psboot.agent.hardware.reserved_ports import Ports
 from psboot.agent.hardware.topology import find_jemalloc, read_topology
 from psboot.agent.identity import LOCAL_RANK_VARIABLE, check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
@@ -24,7 +24,7 @@ from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import node_facts
 from psboot.protocol.events import Note
-from psboot.slurm.hidden import with_hidden
+from psboot.slurm.hidden_variables import with_hidden
 
 
 class Inventory(Struct):

@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from psboot.agent.briefing import Briefing
+from psboot.agent.agent_config import Briefing
 from psboot.agent.connection import Connection, forward_signals
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.watchdog import Watchdog
@@ -61,7 +61,7 @@ async def _live(briefing: Briefing, live: int, errors: int) -> str | None:
     children = Children(watchdog)
     first, port = None, None
     if identity.rank == 0:
-        from psboot.agent.first_node import FirstNode  # The others save this memory.
+        from psboot.agent.coordinator_host import FirstNode  # The others save this memory.
 
         first = FirstNode(briefing, live)
         port = await first.listen()

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from psboot.backends.slurm import on_parents_death
+from psboot.backends.slurm_backend import on_parents_death
 from psboot.base import codec
 from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Job
-from psboot.slurm.options import value_of
 from psboot.slurm.step import StepWish, in_own_job
+from psboot.slurm.user_options import value_of
 
 # It hands us the job's environment, and waits until our end of its stdin closes.
 _HOLDER = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Sighting, Target
-from psboot.backends.slurm import SlurmBackend, SrunAgents, job_of
+from psboot.backends.slurm_backend import SlurmBackend, SrunAgents, job_of
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.layout import expected_gpus
@@ -15,15 +15,15 @@ from psboot.runs.record import RunRecord
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, host_file_order, job_in
-from psboot.slurm.holdings import Holdings, parse_holdings
+from psboot.slurm.job_resources import Holdings, parse_holdings
 from psboot.slurm.jobs import Job
-from psboot.slurm.options import value_of
 from psboot.slurm.request import Request, named, step_command
 from psboot.slurm.step import StepWish, plan_step, ps_part, with_ps_part
+from psboot.slurm.user_options import value_of
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import ALL_NODES
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings
+from psboot.spec.value_types import ALL_NODES
 
 
 class AllocationBackend(SlurmBackend):

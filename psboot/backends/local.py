@@ -20,9 +20,9 @@ from psboot.protocol.node_facts import VARIABLE as FACTS_VARIABLE
 from psboot.runs.record import RunRecord
 from psboot.slurm.request import Request
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import ALL_NODES
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings
+from psboot.spec.value_types import ALL_NODES
 
 _MAX_NODES = 256
 

@@ -9,6 +9,7 @@ from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.layout import expected_gpus, node_slots
 from psboot.slurm import site as slurm_site
+from psboot.slurm.candidates import fitting
 from psboot.slurm.commands import SlurmError, run
 from psboot.slurm.environment import (
     client_environment,
@@ -19,14 +20,13 @@ from psboot.slurm.environment import (
 )
 from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.negotiation import Grant, Negotiation
-from psboot.slurm.options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
 from psboot.slurm.ps_component import with_ps_component
 from psboot.slurm.request import sbatch_request, srun_request
 from psboot.slurm.site import Site
-from psboot.slurm.wishes import fitting
+from psboot.slurm.user_options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import ALL_NODES
 from psboot.spec.settings import Settings
+from psboot.spec.value_types import ALL_NODES
 
 
 def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:

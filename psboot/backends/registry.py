@@ -6,7 +6,7 @@ from psboot.backends.local import LocalBackend, no_cluster
 from psboot.backends.sbatch import SbatchBackend
 from psboot.backends.srun import SrunBackend
 from psboot.base.errors import Refused
-from psboot.slurm.options import checked
+from psboot.slurm.user_options import checked
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 

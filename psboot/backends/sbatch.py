@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
 from psboot.backends.new_job import negotiate
-from psboot.backends.slurm import SlurmBackend, SrunAgents
+from psboot.backends.slurm_backend import SlurmBackend, SrunAgents
 from psboot.base.errors import Refused, Unreachable
 from psboot.runs.record import RunRecord
 from psboot.runs.tail import last_lines

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
 from psboot.backends.new_job import negotiate
-from psboot.backends.slurm import SlurmBackend, SrunAgents
+from psboot.backends.slurm_backend import SlurmBackend, SrunAgents
 from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import site
+from psboot.slurm.candidates import fitting
 from psboot.slurm.negotiation import Grant, Negotiation
-from psboot.slurm.options import cluster_asked_for, gpus_passed_on, gpus_per_node, grouped
 from psboot.slurm.request import Request, salloc_request, srun_request
-from psboot.slurm.wishes import fitting
+from psboot.slurm.user_options import cluster_asked_for, gpus_passed_on, gpus_per_node, grouped
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from psboot.cli.names import VERBS, load_absl_flags
-from psboot.launcher.invocation import load_trainer_flags, split_command
-from psboot.launcher.settings import CHOICES
+from psboot.launcher.checking.build_settings import CHOICES
+from psboot.launcher.checking.invocation import load_trainer_flags, split_command
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.spec.flag_files import with_defaults
 from psboot.spec.options import Option, options_of

@@ -8,11 +8,11 @@ from typing import BinaryIO
 from psboot.cli.names import VERBS, load_absl_flags
 from psboot.cli.supervising import show_until_end
 from psboot.display.console import say, write
-from psboot.launcher import foreground
-from psboot.launcher.invocation import read_invocation
-from psboot.launcher.prepare import prepare
-from psboot.launcher.streams import Signals
-from psboot.launcher.submit import submit
+from psboot.launcher.checking.invocation import read_invocation
+from psboot.launcher.submitting.prepare import prepare
+from psboot.launcher.submitting.submit import submit
+from psboot.launcher.supervising import foreground
+from psboot.launcher.supervising.streams import Signals
 from psboot.protocol.events import Process
 
 

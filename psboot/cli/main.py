@@ -37,7 +37,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if any(word.startswith(("--run_name", "--run-name")) for word in arguments):
         credentials.generate_ahead()
     from psboot.cli.names import HELP_FLAGS, VERBS
-    from psboot.launcher.invocation import split_command
+    from psboot.launcher.checking.invocation import split_command
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from psboot.agent.briefing import read_submission
+from psboot.agent.agent_config import read_submission
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.registry import backend_of
 from psboot.base import codec
@@ -13,11 +13,11 @@ from psboot.base.errors import Refused
 from psboot.display.console import PlainConsole
 from psboot.display.summary import summary
 from psboot.display.terminal import open_console
-from psboot.launcher import batch, foreground
-from psboot.launcher.deputy import Handover
-from psboot.launcher.streams import Signals
-from psboot.launcher.submit import Submission
-from psboot.launcher.supervisor import Supervisor
+from psboot.launcher.submitting.background_supervisor import Handover
+from psboot.launcher.submitting.submit import Submission
+from psboot.launcher.supervising import batch, foreground
+from psboot.launcher.supervising.streams import Signals
+from psboot.launcher.supervising.supervisor import Supervisor
 from psboot.runs.conclusion import exit_status
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings

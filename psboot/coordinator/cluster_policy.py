@@ -4,12 +4,12 @@ import signal
 
 from msgspec import Struct
 
-from psboot.coordinator import blame
-from psboot.coordinator.attempt import Attempt
 from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
-from psboot.coordinator.blame import Suspect
-from psboot.coordinator.lone_restarts import LoneRestarts, could_restart_alone
-from psboot.coordinator.state import SharedState
+from psboot.coordinator.gangs.gang import Attempt
+from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
+from psboot.coordinator.shared import blame
+from psboot.coordinator.shared.blame import Suspect
+from psboot.coordinator.shared.state import SharedState
 from psboot.protocol import events, messages
 from psboot.runs.view import RunView
 

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from psboot.base.text import counted, listed
-from psboot.coordinator.blame import unfit_failure
-from psboot.coordinator.state import SharedState
+from psboot.coordinator.shared.blame import unfit_failure
+from psboot.coordinator.shared.state import SharedState
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import node_slots
 from psboot.plan.tasks import NodeReport

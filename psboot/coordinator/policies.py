@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from psboot.coordinator.cluster_policy import ClusterPolicy
-from psboot.coordinator.state import Policy, SharedState
-from psboot.coordinator.sweep_policy import SweepPolicy
+from psboot.coordinator.shared.state import Policy, SharedState
+from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
 from psboot.plan.frameworks import Schedule
 from psboot.runs.view import RunView
 

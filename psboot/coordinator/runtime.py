@@ -6,8 +6,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from psboot.coordinator.machine import TICK_SECONDS, Coordinator
 from psboot.coordinator.recorder import Recorder
+from psboot.coordinator.state_machine import TICK_SECONDS, Coordinator
 from psboot.plan.frameworks import framework_of
 from psboot.plan.roles import EVALUATOR
 from psboot.protocol import events, messages

@@ -2,8 +2,8 @@
 
 import re
 
-from psboot.coordinator.blame import task_failure
-from psboot.coordinator.state import SharedState
+from psboot.coordinator.shared.blame import task_failure
+from psboot.coordinator.shared.state import SharedState
 from psboot.plan.tasks import Task
 from psboot.protocol import events, messages
 from psboot.runs.hints import error_line

@@ -4,9 +4,9 @@ import os
 import shlex
 
 from psboot.base.text import counted
-from psboot.display.table import table
-from psboot.launcher.invocation import Invocation
-from psboot.launcher.prepare import PreparedRun
+from psboot.display.tables import table
+from psboot.launcher.checking.invocation import Invocation
+from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.plan.command import task_command
 
 _MOST_TASKS = 64

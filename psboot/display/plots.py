@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from psboot.runs.usage import Usage
+from psboot.runs.gpu_usage import Usage
 from psboot.runs.view import TaskView
 
 _COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}

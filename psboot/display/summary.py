@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Sequence
 
 from psboot.base.text import counted, duration, listed, printable, size
-from psboot.display.table import table
+from psboot.display.tables import table
 from psboot.display.trials import trial_rows
 from psboot.protocol.events import Failure, GpuUse
-from psboot.runs.bill import suggestions, time_line
+from psboot.runs.costs import suggestions, time_line
+from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 from psboot.runs.hints import error_line
 from psboot.runs.stragglers import straggler_line
-from psboot.runs.usage import IDLE_BELOW_PERCENT
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card
-from psboot.agent.hardware.ports import Ports
+from psboot.agent.hardware.reserved_ports import Ports
 from psboot.agent.identity import check_host, find_hosts, identify
 from psboot.base import codec
 from psboot.base.codec import Tagged

@@ -12,7 +12,7 @@ from psboot.plan import placeholders
 from psboot.plan.container import contained
 from psboot.plan.frameworks import framework_of, master_of
 from psboot.plan.roles import PS, WORKER
-from psboot.plan.slurm_world import OTHER_RANK_VARIABLES, slurm_world
+from psboot.plan.slurm_variables import OTHER_RANK_VARIABLES, slurm_world
 from psboot.plan.tasks import Context
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings

@@ -20,7 +20,7 @@ from psboot.plan.roles import (
     Role,
     within_trials,
 )
-from psboot.plan.slurm_world import slurm_world
+from psboot.plan.slurm_variables import slurm_world
 from psboot.plan.tasks import Context, Task
 from psboot.spec.settings import Settings
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.slurm import hostlist
-from psboot.slurm.hidden import HIDDEN_VARIABLE
-from psboot.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
+from psboot.slurm.hidden_variables import HIDDEN_VARIABLE
+from psboot.slurm.user_options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
 from psboot.spec.settings import Settings
 
 # Slurm sets these where it grants GPUs; ours would claim somebody else's.

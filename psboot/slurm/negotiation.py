@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import counted, duration, listed
+from psboot.slurm.candidates import fitting, has_cpus, leaves_gpus_open, wishes
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.durations import parse_duration
-from psboot.slurm.options import passed_on
 from psboot.slurm.site import Site
-from psboot.slurm.wishes import fitting, has_cpus, leaves_gpus_open, wishes
+from psboot.slurm.user_options import passed_on
 from psboot.spec.settings import Settings
 
 # Returns what Slurm says to `--test-only`, or raises SlurmError.

@@ -10,9 +10,9 @@ from psboot.base.text import counted
 from psboot.slurm import hostlist
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.negotiation import Negotiation, Test
-from psboot.slurm.options import grouped, passed_on
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
+from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.settings import Settings
 
 # The user's options that are about the whole job, rather than about the workers' nodes.

@@ -10,8 +10,8 @@ from msgspec import Struct
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.jobs import tag
-from psboot.slurm.options import grouped, passed_on
 from psboot.slurm.step import StepWish
+from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 

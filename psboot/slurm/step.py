@@ -11,9 +11,9 @@ from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.gres import gpu_count
-from psboot.slurm.holdings import Holdings, parse_holdings
+from psboot.slurm.job_resources import Holdings, parse_holdings
 from psboot.slurm.jobs import Job
-from psboot.slurm.options import GPU_OPTIONS, value_of
+from psboot.slurm.user_options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
 
 # python -m psboot --role node --run_dir DIR --submission NAME

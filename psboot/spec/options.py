@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from psboot.spec.kinds import Kind
+from psboot.spec.value_types import Kind
 
 
 class Option(msgspec.Struct, frozen=True):

@@ -9,7 +9,10 @@ from typing import Annotated
 from msgspec import Struct
 
 from psboot.spec.grid import Axis, grid_size, parse_axes
-from psboot.spec.kinds import (
+from psboot.spec.options import Option
+from psboot.spec.sidecars import SIDECARS, Sidecar
+from psboot.spec.trial_file import TRIAL_FILE, TrialTable
+from psboot.spec.value_types import (
     COMMAND,
     COUNT_OR_ALL,
     FOLDER,
@@ -29,9 +32,6 @@ from psboot.spec.kinds import (
     seconds,
     whole,
 )
-from psboot.spec.options import Option
-from psboot.spec.sidecars import SIDECARS, Sidecar
-from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 
 FORMAT = 1
 _PORT = whole(1024, 65535)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.spec.kinds import Kind, split_command
+from psboot.spec.value_types import Kind, split_command
 
 # What a shell would act on. No shell runs the command, so it would arrive as an argument.
 _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from psboot.base.text import size
 from psboot.spec.grid import MAX_TRIALS, NAME
-from psboot.spec.kinds import Kind
+from psboot.spec.value_types import Kind
 
 MAX_BYTES = 16 * 1024 * 1024
 # The line that a trial stands on, and its parameters.

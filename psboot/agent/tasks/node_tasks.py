@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 
-from psboot.agent.briefing import Briefing
-from psboot.agent.checkpoints import newest_checkpoint
-from psboot.agent.hardware.sampler import Sampler
+from psboot.agent.agent_config import Briefing
+from psboot.agent.checkpoint_search import newest_checkpoint
+from psboot.agent.hardware.gpu_sampler import Sampler
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
-from psboot.agent.tasks.notices import Notices
+from psboot.agent.tasks.client_pipe import Notices
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.task_run import Outlets, TaskRun
 from psboot.agent.tasks.task_sampler import TaskSampler

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from psboot.agent.briefing import Briefing
+from psboot.agent.agent_config import Briefing
 from psboot.agent.inventory import Inventory
 from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
-from psboot.agent.tasks.notices import Notices
+from psboot.agent.tasks.client_pipe import Notices
 from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS

@@ -11,12 +11,12 @@ from psboot.base.text import listed
 from psboot.cli.verbs.exec import become_visitor
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say
-from psboot.launcher import visiting
-from psboot.protocol.visits import Visit
-from psboot.runs.logs import task_called
+from psboot.launcher.control import node_commands
+from psboot.protocol.control_requests import Visit
+from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import TEXT
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import TEXT
 
 
 class _Flags(Struct):
@@ -25,7 +25,7 @@ class _Flags(Struct):
 
 def _attach(given: Given) -> int:
     run = open_run(given)
-    visiting.live_launch(run)
+    node_commands.live_launch(run)
     paused = dict(sorted(run.view.paused.items(), key=lambda item: (len(item[0]), item[0])))
     if not paused:
         raise Refused("no task waits in breakpoint(). To see where they are, run `psboot stacks`.")

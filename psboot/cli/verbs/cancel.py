@@ -2,7 +2,7 @@
 
 from psboot.cli.verbs.verb import Verb, run_folder
 from psboot.display.console import say
-from psboot.launcher.cancel import cancel
+from psboot.launcher.control.cancelling import cancel
 from psboot.spec.arguments import Given
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from psboot.base.errors import Refused
 from psboot.cli.names import VERBS
 from psboot.cli.verbs.verb import Verb
-from psboot.launcher.settings import CHOICES
+from psboot.launcher.checking.build_settings import CHOICES
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.settings import Settings

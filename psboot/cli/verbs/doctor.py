@@ -10,10 +10,10 @@ from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute, as_user_has_it
 from psboot.base.text import counted, printable
 from psboot.cli.verbs.verb import Verb
-from psboot.doctor.cluster import check_cluster
 from psboot.doctor.findings import Finding
-from psboot.doctor.machine import check_machine
-from psboot.doctor.site import check_site, flag_file_lines
+from psboot.doctor.machine_checks import check_machine
+from psboot.doctor.node_checks import check_cluster
+from psboot.doctor.site_checks import check_site, flag_file_lines
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings

@@ -10,13 +10,13 @@ from msgspec import Struct
 from psboot.backends.backend import Manner
 from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.launcher import visiting
-from psboot.launcher.tracking import TrackedRun
-from psboot.protocol.visits import Visit
-from psboot.runs.logs import task_called
+from psboot.launcher.control import node_commands
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.protocol.control_requests import Visit
+from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import TEXT
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import TEXT
 
 
 class _Flags(Struct):
@@ -24,15 +24,15 @@ class _Flags(Struct):
 
 
 def become_visitor(run: TrackedRun, node: str, visit: Visit, manner: Manner) -> NoReturn:
-    (argv,) = visiting.commands(run, [node], visit, manner)
+    (argv,) = node_commands.commands(run, [node], visit, manner)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvpe(argv[0], argv, visiting.environment(run))  # noqa: S606
+    os.execvpe(argv[0], argv, node_commands.environment(run))  # noqa: S606
 
 
 def _exec(given: Given) -> int:
     run = open_run(given)
-    launch, tasks = visiting.live_launch(run), run.view.tasks | run.view.sidecars
+    launch, tasks = node_commands.live_launch(run), run.view.tasks | run.view.sidecars
     name = task_called(run, given["task"])
     if run.settings.trial_count and not given["task"]:
         name = next((own for own, view in run.view.tasks.items() if view.active), name)

@@ -10,12 +10,12 @@ from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.base.text import duration
 from psboot.cli.verbs.verb import Verb
-from psboot.display.table import table
-from psboot.launcher.tracking import TrackedRun
+from psboot.display.tables import table
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import SWITCH
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import SWITCH
 
 
 class _Flags(Struct):

@@ -12,13 +12,13 @@ from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.launcher.tracking import TrackedRun
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
-from psboot.runs.logs import failed_tasks, task_called, task_names
 from psboot.runs.tail import start_of_last_lines
+from psboot.runs.task_names import failed_tasks, task_called, task_names
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import SWITCH, TEXT, whole
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import SWITCH, TEXT, whole
 
 _CHUNK = 1024 * 1024
 _FOLLOW_SECONDS = 0.2

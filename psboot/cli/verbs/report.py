@@ -5,8 +5,8 @@ import sys
 
 from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.display.report import NO_PLOTS, TITLE_END, report_page
-from psboot.launcher.checks import has_module
+from psboot.display.html_report import NO_PLOTS, TITLE_END, report_page
+from psboot.launcher.checking.checks import has_module
 from psboot.runs.folder import write_atomically
 from psboot.spec.arguments import Given
 

@@ -2,7 +2,7 @@
 
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say
-from psboot.launcher.restart import restart
+from psboot.launcher.control.restarting import restart
 from psboot.spec.arguments import Given
 
 

@@ -8,13 +8,13 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.base.text import printable
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say
-from psboot.display.stacks import stack_lines
-from psboot.launcher import visiting
-from psboot.protocol.visits import Visit
-from psboot.runs.logs import task_called
+from psboot.display.stack_groups import stack_lines
+from psboot.launcher.control import node_commands
+from psboot.protocol.control_requests import Visit
+from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import TEXT
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import TEXT
 
 
 class _Flags(Struct):
@@ -23,7 +23,7 @@ class _Flags(Struct):
 
 def _stacks(given: Given) -> int:
     run = open_run(given)
-    launch = visiting.live_launch(run)
+    launch = node_commands.live_launch(run)
     task = task_called(run, given["task"]) if given["task"] else ""
     views = [*run.view.tasks.values(), *run.view.sidecars.values()]
     nodes = {view.task.node for view in views if view.active and task in ("", view.task.name)}
@@ -33,7 +33,7 @@ def _stacks(given: Given) -> int:
         raise Refused(
             f"{task or 'no task'} is {'not ' if task else ''}running. See `psboot status`."
         )
-    printed, problem = visiting.ask(run, sorted(nodes), Visit("stacks", task))
+    printed, problem = node_commands.ask(run, sorted(nodes), Visit("stacks", task))
     if not printed:
         raise Unreachable(f"no stacks came: {problem or 'no such task is running now.'}")
     print("\n".join(map(printable, stack_lines(printed))), end="")

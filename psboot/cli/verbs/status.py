@@ -10,11 +10,11 @@ from psboot.base.errors import Refused
 from psboot.base.text import printable
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.summary import explain, recovery_lines, summary
-from psboot.display.table import table
+from psboot.display.tables import table
 from psboot.display.tasks import task_rows
 from psboot.display.terminal import is_terminal, open_console
-from psboot.launcher.status import status_of
-from psboot.launcher.tracking import TrackedRun
+from psboot.launcher.control.run_status import status_of
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
 from psboot.protocol.events import Output, Record
 from psboot.runs.phase import phase
@@ -22,8 +22,8 @@ from psboot.runs.samples import latest_use
 from psboot.runs.stragglers import straggler_line
 from psboot.runs.tail import LatestLines
 from psboot.spec.arguments import Given
-from psboot.spec.kinds import SWITCH
 from psboot.spec.options import Option, options_of
+from psboot.spec.value_types import SWITCH
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2

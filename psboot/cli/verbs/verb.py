@@ -10,9 +10,9 @@ from psboot.base.linked_paths import absolute
 from psboot.base.text import printable
 from psboot.cli.help import option_lines
 from psboot.cli.names import HELP_FLAGS
-from psboot.launcher.invocation import split_command
-from psboot.launcher.settings import check_choices
-from psboot.launcher.tracking import TrackedRun
+from psboot.launcher.checking.build_settings import check_choices
+from psboot.launcher.checking.invocation import split_command
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, find_run, latest_run
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
 from psboot.spec.flag_files import Word, flag_name, with_defaults

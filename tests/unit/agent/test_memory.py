@@ -3,7 +3,7 @@
 import pytest
 
 from psboot.agent.hardware.memory import JobMemory
-from psboot.coordinator.blame import task_failure
+from psboot.coordinator.shared.blame import task_failure
 from psboot.plan.tasks import Task
 from psboot.protocol.events import TaskVitals
 from psboot.protocol.messages import TaskExited

@@ -2,7 +2,7 @@
 
 import pytest
 
-from psboot.coordinator.state import SharedState
+from psboot.coordinator.shared.state import SharedState
 from psboot.spec.settings import Settings
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from psboot.coordinator.shutdown import FREEZE_SECONDS
+from psboot.coordinator.gangs.shutdown import FREEZE_SECONDS
 from psboot.protocol import events, messages
 from psboot.spec.grid import Axis
 from psboot.spec.settings import Settings

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from psboot.base.errors import Refused
-from psboot.launcher.nested_launchers import check_nested_launcher
+from psboot.launcher.checking.nested_launchers import check_nested_launcher
 from psboot.spec.settings import Settings
 
 

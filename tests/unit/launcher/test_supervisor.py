@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.launcher.supervisor import Supervisor
+from psboot.launcher.supervising.supervisor import Supervisor
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder

@@ -4,7 +4,7 @@ import pytest
 
 from psboot.plan.tasks import Task
 from psboot.protocol import events
-from psboot.runs.bill import seconds_of, suggestions
+from psboot.runs.costs import seconds_of, suggestions
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 

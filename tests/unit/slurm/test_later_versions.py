@@ -6,7 +6,7 @@ The lines are the lab's own, changed where those versions' sources and manuals w
 import pytest
 
 from psboot.slurm.environment import client_environment
-from psboot.slurm.holdings import parse_holdings
+from psboot.slurm.job_resources import parse_holdings
 from psboot.slurm.jobs import Job
 from psboot.slurm.site import parse_site
 from psboot.slurm.step import StepWish, plan_step

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from psboot.slurm import hostlist, output
+from psboot.slurm import hostlist, srun_messages
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.gres import gpu_count
@@ -83,7 +83,7 @@ def test_gpu_counts(gres, count):
     ],
 )  # fmt: skip
 def test_why_slurm_stopped_a_job(line, state):
-    assert output.stop_cause(line) == state
+    assert srun_messages.stop_cause(line) == state
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from absl import flags
 
 from psboot.base.errors import Refused
-from psboot.launcher.invocation import read_invocation
-from psboot.spec import kinds
+from psboot.launcher.checking.invocation import read_invocation
+from psboot.spec import value_types
 from psboot.spec.trainer_flags import NoFlags, TrainerFlag
 
 TEXTS = [
@@ -24,10 +24,10 @@ def outcome(parse, text):
 @pytest.mark.parametrize(
     ("kind", "parse"),
     [
-        (kinds.SWITCH, flags.BooleanParser().parse),
-        (kinds.whole(1, 500), flags.IntegerParser(1, 500).parse),
-        (kinds.seconds(1), flags.FloatParser(1).parse),
-        (kinds.NAMES, lambda text: tuple(flags.ListParser().parse(text))),
+        (value_types.SWITCH, flags.BooleanParser().parse),
+        (value_types.whole(1, 500), flags.IntegerParser(1, 500).parse),
+        (value_types.seconds(1), flags.FloatParser(1).parse),
+        (value_types.NAMES, lambda text: tuple(flags.ListParser().parse(text))),
     ],
 )
 def test_values_read_as_in_absl(kind, parse):

@@ -1,0 +1,101 @@
+"""`--role visit`: what a verb runs on a node, to do its business with the agent there."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+
+from psboot.base import codec
+from psboot.base.sockets import short_path
+from psboot.protocol.control_requests import DOOR, Answer, Visit
+
+_PROMPT_SECONDS = 2
+
+
+def visit(question: str, doors: Sequence[str]) -> int:
+    """`doors` are NODE=FOLDER. Given several, this is the node that Slurm says it is."""
+    folders = dict(door.split("=", 1) for door in doors)
+    node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
+    try:
+        with _connect(folders[node], DOOR) as agent, agent.makefile("rb") as replies:
+            agent.sendall(question.encode() + b"\n")
+            answer: Answer = codec.decode(replies.read(), Answer)
+    except (OSError, ValueError):
+        return _fail(f"the agent on {node} does not answer; the run may have just ended.")
+    if answer.problem:
+        return _fail(answer.problem)
+    match codec.decode(question, Visit).purpose:
+        case "stacks":
+            _print_stacks(answer)
+        case "exec":
+            return _become(answer)
+        case "attach":
+            return _relay(folders[node], answer.prompt)
+    return 0
+
+
+def _fail(problem: str, status: int = 1) -> int:
+    print(f"psboot: {problem}", file=sys.stderr)
+    return status
+
+
+def _connect(folder: str, name: str) -> socket.socket:
+    # Once the agent is gone, another user could make a folder of that name.
+    if os.stat(folder).st_uid != os.geteuid():
+        raise PermissionError(folder)
+    connection = socket.socket(socket.AF_UNIX)
+    with short_path(folder, name) as path:
+        connection.connect(path)
+    return connection
+
+
+def _print_stacks(answer: Answer) -> None:
+    """Print short lines that each say whose they are: srun mixes those of all nodes."""
+    for task, processes in answer.stacks.items():
+        for number, text in enumerate(processes or [""]):
+            for line in text.split("\n"):
+                os.write(1, f"{task}\t{number}\t{line[:800]}\n".encode(errors="replace"))
+
+
+def _become(answer: Answer) -> int:
+    terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.chdir(answer.folder)
+        os.execvpe(answer.argv[0], answer.argv, answer.env | terminal)  # noqa: S606
+    except OSError as error:
+        return _fail(f"cannot run {answer.argv[0]}: {error.strerror}.", 127)
+
+
+def _relay(folder: str, name: str) -> int:
+    deadline = time.monotonic() + _PROMPT_SECONDS
+    while True:
+        try:
+            prompt = _connect(folder, name)
+            break
+        except OSError:
+            if time.monotonic() > deadline:
+                return _fail(
+                    "another `psboot attach` has that prompt. Leave it first, with Ctrl-D."
+                )
+            time.sleep(0.05)
+    sources = [0, prompt.fileno()]
+    with prompt, contextlib.suppress(ConnectionError, KeyboardInterrupt):
+        while True:
+            if 0 in (readable := select.select(sources, [], [])[0]):
+                if typed := os.read(0, 65536):
+                    prompt.sendall(typed)
+                else:  # The answers to what was typed are still to come.
+                    sources.remove(0)
+                    prompt.shutdown(socket.SHUT_WR)
+            if prompt.fileno() in readable:
+                if not (said := prompt.recv(65536)):
+                    break
+                os.write(1, said)
+    print()
+    return 0

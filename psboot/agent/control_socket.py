@@ -1,0 +1,62 @@
+"""Where the verbs that steer a run reach its agent: a socket in the agent's private folder."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+
+from psboot.agent.tasks.node_tasks import NodeTasks
+from psboot.base import codec
+from psboot.base.errors import Refused
+from psboot.base.sockets import short_path
+from psboot.base.threads import in_thread
+from psboot.protocol.control_requests import DOOR, Answer, Visit
+
+
+class Door:
+    """Only the run's owner can open the folder, and so only the owner can knock."""
+
+    def __init__(self, scratch: str, tasks: NodeTasks, restart: Callable[[], object]) -> None:
+        self._scratch, self._tasks, self._restart = scratch, tasks, restart
+
+    async def open(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        # A temp folder that cannot hold a socket is no reason to fail a run.
+        with contextlib.suppress(OSError), short_path(self._scratch, DOOR) as path:
+            listener.bind(path)
+            self._server = await asyncio.start_server(self._serve, sock=listener)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            try:
+                answer = await self._answer(codec.decode(await reader.readline(), Visit))
+            except Refused as error:
+                answer = Answer(problem=str(error))
+            writer.write(codec.encode(answer))
+            await writer.drain()
+
+    async def _answer(self, visit: Visit) -> Answer:
+        runs = [
+            run
+            for run in self._tasks.runs
+            if visit.task in ("", run.task.name, run.task.name.partition(".")[0])
+        ]
+        if visit.purpose == "restart":
+            self._restart()
+            return Answer()
+        if visit.purpose == "exec":
+            argv, env = self._tasks.beside(visit.task, visit.command)
+            return Answer(argv=argv, env=env, folder=os.getcwd())
+        if visit.purpose == "attach":
+            if not (pids := [pid for run in runs for pid in run.paused]):
+                raise Refused(f"{visit.task} no longer waits in breakpoint().")
+            return Answer(prompt=f"prompt-{min(pids)}")
+        from psboot.agent.processes.live_stacks import live_stacks
+
+        asked = {
+            run.task.name: in_thread(live_stacks, run.processes, run.output, self._scratch)
+            for run in runs
+            if run.processes
+        }
+        return Answer(stacks={name: list((await found).values()) for name, found in asked.items()})

@@ -1,0 +1,116 @@
+"""What only the first node does: host the coordinator, and take its instructions from outside."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+
+from psboot.agent.agent_config import Briefing
+from psboot.agent.identity import LOOPBACK
+from psboot.base import codec
+from psboot.base.threads import in_background, in_thread
+from psboot.coordinator.recorder import Recorder
+from psboot.coordinator.runtime import CoordinatorRuntime
+from psboot.protocol import events, messages
+from psboot.runs.event_log import EventLog
+from psboot.runs.view import RunView
+from psboot.slurm.commands import SlurmError
+from psboot.slurm.jobs import Job
+from psboot.spec.submission import Ownership, ownership
+
+_FOLDER_CHECK_SECONDS = 2
+_LAUNCHER_SECONDS = 3
+
+
+class FirstNode:
+    """The running coordinator, with an ear on the launcher and an eye on the run folder."""
+
+    def __init__(self, briefing: Briefing, live: int) -> None:
+        identity = briefing.identity
+        self._briefing = briefing
+        self._loop = asyncio.get_running_loop()
+        self._log = EventLog(briefing.folder)
+        self._past = RunView(self._log.read())
+        write_live = functools.partial(os.write, live)
+        self._recorder = Recorder(briefing.launch, EventLog(briefing.folder), write_live)
+        process = events.Process.current()
+        self._recorder.record(
+            events.Launched(
+                identity.names, identity.job_id, identity.step, identity.restarts, process
+            )
+        )
+        self._runtime = CoordinatorRuntime(
+            briefing.settings, identity.names, self._recorder, self._past, briefing.facts
+        )
+
+    async def listen(self) -> int:
+        """Start serving, and return the port."""
+        host = "[::]" if self._briefing.identity.job_id else LOOPBACK
+        port = await self._runtime.server.listen(
+            host, self._briefing.credentials, self._briefing.settings.control_ports
+        )
+        if self._past.cancel_requested:
+            self._runtime.instruct(messages.Interrupt("cancel"))
+        in_background(in_thread(self._follow_launcher))
+        in_background(in_thread(self._watch_folder))
+        return port
+
+    def show(self, text: str) -> None:
+        self._recorder.show(events.Output(text))
+
+    async def finish(self, *, at_once: bool) -> None:
+        if at_once:
+            self._runtime.instruct(messages.Interrupt("kill"))
+        await self._runtime.finished()
+
+    async def release_nodes_if_unwatched(self) -> None:
+        """End the job if the launcher is stopped: srun would wait for ever on a lost node."""
+        identity, runtime = self._briefing.identity, self._runtime
+        failure = runtime.outcome.failure if runtime.outcome else None
+        if not (failure and failure.kind == "node" and identity.job_id):
+            return
+        # A launcher that runs answers the outcome with a credit.
+        while 0 < self._recorder.credited_at < runtime.concluded_at:
+            if time.monotonic() > runtime.concluded_at + _LAUNCHER_SECONDS:
+                step = identity.step if self._briefing.settings.in_allocation else ""
+                with contextlib.suppress(SlurmError):
+                    await in_thread(Job(identity.job_id).cancel, step)
+                return
+            await asyncio.sleep(0.01)
+
+    def _instruct(self, instruction: messages.Instruction) -> None:
+        self._loop.call_soon_threadsafe(self._runtime.instruct, instruction)
+
+    def _follow_launcher(self) -> None:
+        """Read the launcher's instructions from stdin. When that closes, the launcher is gone."""
+        with contextlib.suppress(OSError), open(0, "rb", closefd=False) as launcher:
+            for line in launcher:
+                with contextlib.suppress(ValueError):
+                    instruction = codec.decode(line, messages.Instruction)
+                    if isinstance(instruction, messages.Credit):
+                        self._recorder.credit(instruction.limit)
+                    else:
+                        self._instruct(instruction)
+        self._instruct(messages.Interrupt("cancel"))
+
+    def _watch_folder(self) -> None:
+        """Stop the run when its folder is no longer its own, or records a cancel."""
+        settings, before, has_said = self._briefing.settings, Ownership.OURS, False
+        while before is not Ownership.TAKEN:
+            time.sleep(_FOLDER_CHECK_SECONDS)
+            now = ownership(settings.run_dir, settings.submission)
+            # Gone counts at the second look, since an automounter can hide a folder briefly.
+            if now is Ownership.TAKEN or now is before is Ownership.GONE:
+                if not has_said:
+                    said = f"stopping: the run folder {settings.run_dir} was removed or moved"
+                    self._loop.call_soon_threadsafe(self._recorder.record, events.Note(said))
+                # A save would land in the other run, or bring a removed run back for the next.
+                was_moved = now is Ownership.GONE and self._briefing.folder.exists()
+                self._instruct(messages.Interrupt("cancel" if was_moved else "kill"))
+                has_said = True
+            with contextlib.suppress(OSError):
+                self._past.update(self._log.read(containing=b'"Interrupted"'))
+            if self._past.cancel_requested:  # `psboot cancel` may not have reached Slurm.
+                self._instruct(messages.Interrupt("cancel"))
+            before = now

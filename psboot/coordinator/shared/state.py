@@ -1,0 +1,109 @@
+"""What the coordinator shares with its policy, and what it asks of one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+from psboot.coordinator.shared.blame import Suspect
+from psboot.coordinator.shared.membership import Membership, Standing
+from psboot.protocol.events import Event, Failure, Outcome
+from psboot.protocol.messages import Finish, Message, Order
+from psboot.spec.settings import Settings
+
+# How long past the grace a node may take to get rid of its tasks.
+CLEAR_SECONDS = 30
+# A node's first messages wait behind its start-up, which looks like a clock that is behind.
+_FIRST_MESSAGES, _FIRST_DELAY_SECONDS = 5, 0.25
+
+
+class SharedState:
+    """The clock, the nodes, and the orders and events that pile up until they are taken."""
+
+    def __init__(self, settings: Settings, names: Sequence[str], now: float) -> None:
+        self.settings = settings
+        self.nodes = Membership(settings, names)
+        self.now = now
+        self.grace = settings.grace
+        # A stop from outside has begun.
+        self.is_interrupted = self.is_deadline = False
+        # What the next attempt resumes from, as the first node has found it.
+        self.checkpoint = ""
+        self.orders: list[tuple[Sequence[str], Order]] = []
+        self.events: list[Event] = []
+        self._clock_offsets: dict[str, float] = {}
+        self._comparisons: Counter[str] = Counter()
+
+    def send(self, node: str, order: Order) -> None:
+        self.orders.append(((node,), order))
+
+    def broadcast(self, order: Order) -> None:
+        self.orders.append((tuple(self.nodes.heard), order))
+
+    def record(self, event: Event) -> None:
+        self.events.append(event)
+
+    def goes_on_without(self, failure: Failure) -> bool:
+        """Take a failed node out of the run, if the run can do without it."""
+        node, nodes = failure.node or "", self.nodes
+        is_lost = nodes.standing(node) is Standing.LOST
+        if is_lost and node == nodes.names[0]:
+            return False
+        if nodes.has_a_place(node):
+            left = None if self.is_interrupted else nodes.take_out(node, failure)
+            if left is None:
+                return False
+            self.record(left)
+        if is_lost:  # Should it come back, its tasks must not work on beside their successors.
+            self.send(node, Finish())
+        return True
+
+    def gives_up_stuck(self, failure: Failure) -> bool:
+        """Count a node whose processes will not die as lost, if the run can do without it."""
+        if failure.node == self.nodes.names[0] or not self.goes_on_without(failure):
+            return False
+        self.nodes.lose(failure.node or "")
+        self.send(failure.node or "", Finish())
+        return True
+
+    def compare_clocks(self, node: str, sent: float) -> None:
+        """Learn a node's clock: the quickest message so far had the least delay."""
+        offset = self.now - sent
+        self._comparisons[node] += 1
+        self._clock_offsets[node] = min(offset, self._clock_offsets.get(node, offset))
+
+    def own_time(self, node: str, time: float) -> float:
+        offset = self._clock_offsets.get(node, self.now - time)
+        shared = self._clock_offsets.get(self.nodes.names[0], offset)
+        is_unproven = self._comparisons[node] < _FIRST_MESSAGES
+        is_in_step = is_unproven and abs(offset - shared) < _FIRST_DELAY_SECONDS
+        return time + (shared if is_in_step else offset)
+
+    def is_overdue(self, node: str) -> bool:
+        return self.now - self.nodes.heard[node] > 2 * self.settings.heartbeat_interval
+
+    def is_hung(self, last_active: float) -> bool:
+        # Activity is reported with the next heartbeat, so allow for two of those.
+        limit, interval = self.settings.hang_timeout, self.settings.heartbeat_interval
+        return limit is not None and self.now - last_active > limit + 2 * interval
+
+
+class Policy(Protocol):
+    """Decides what runs where, once all nodes have joined."""
+
+    outcome: Outcome | None
+
+    def start(self) -> None: ...
+    def receive(self, node: str, message: Message) -> None: ...
+    def tick(self) -> None: ...
+    def extend_deadlines(self, seconds: float) -> None:
+        """Move all deadlines: the coordinator itself stood still for so long."""
+
+    def interrupt(self, cause: str) -> None: ...
+    def restart(self) -> None:
+        """Start the tasks again at the user's wish."""
+
+    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
+        """Go on without a node that the membership has taken out."""
+
+    def fail(self, suspect: Suspect) -> None:
+        """End for a reason that no restart can mend."""

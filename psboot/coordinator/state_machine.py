@@ -1,0 +1,219 @@
+"""The coordinator: messages and time in, orders and events out. It does no I/O."""
+
+from collections.abc import Sequence
+
+from psboot.base.errors import Refused
+from psboot.base.pauses import PauseDetector
+from psboot.base.text import listed
+from psboot.coordinator import gpu_check
+from psboot.coordinator.policies import POLICIES
+from psboot.coordinator.shared.blame import (
+    SET_DOWN,
+    Suspect,
+    agent_ended,
+    node_failure,
+    setup_failure,
+)
+from psboot.coordinator.shared.membership import Standing
+from psboot.coordinator.shared.state import Policy, SharedState
+from psboot.coordinator.sidecars import Sidecars
+from psboot.plan.frameworks import framework_of
+from psboot.protocol import events, messages
+from psboot.protocol.node_facts import NodeFacts
+from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
+
+TICK_SECONDS = 0.5
+# How long Slurm's signal to a whole job may take from one node to the first.
+_SPREAD_SECONDS = 2
+
+
+class Coordinator:
+    """Keeps track of the nodes, and leaves the tasks to a policy. `past` is the run so far."""
+
+    def __init__(
+        self, settings: Settings, names: Sequence[str], now: float, past: RunView, facts: NodeFacts
+    ) -> None:
+        self.state = SharedState(settings, names, now)
+        self.outcome: events.Outcome | None = None
+        self._past, self._facts = past, facts
+        self._policy: Policy | None = None
+        self._sidecars = Sidecars(self.state)
+        self._unprepared = set(names)
+        self._join_deadline = now + settings.ready_timeout
+        self._pauses = PauseDetector(now, 2 * TICK_SECONDS)
+        # Nodes that alone have been told to stop: since when, and what they have said meanwhile.
+        self._signalled: dict[str, tuple[float, list[messages.Message]]] = {}
+        self._notes: set[str] = set()
+        self._gpus: dict[str, events.GpuReport] = {}
+
+    def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901, PLR0912 - a case for each message
+        state = self.state
+        self._set_clock(now)
+        if self.outcome or state.nodes.standing(node) is Standing.LOST:
+            return
+        state.nodes.hear(node, now)
+        if self._holds_back(node, message):
+            return
+        if isinstance(message, messages.Joined | messages.Heartbeat):
+            state.compare_clocks(node, message.time)
+        match message:
+            case messages.Joined():
+                self._join(node, message)
+            case events.Staging():
+                state.record(message)
+                if message.finished:
+                    self._prepared(node)
+            case events.Note() if message.text not in self._notes:
+                self._notes.add(message.text)
+                state.record(message)
+            case events.TaskPaused():
+                state.record(message)
+            case events.GpuReport():
+                self._gpus[node] = message
+            case messages.NodeFailed():
+                self._lose(node, setup_failure(node, message))
+            case messages.Interrupt():
+                self.instruct(now, message)
+            case messages.Restart() if self._policy:
+                self._policy.restart()
+            case _ if self._policy and not self._sidecars.takes(message):
+                self._policy.receive(node, message)
+        self._check_policy()
+
+    def instruct(self, now: float, instruction: messages.Instruction) -> None:
+        self._set_clock(now)
+        if self.outcome:
+            return
+        if isinstance(instruction, messages.AgentGone):
+            node = self.state.nodes.names[instruction.rank]
+            what = agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
+            self._lose(node, node_failure(node, SET_DOWN if instruction.is_down else what))
+        elif isinstance(instruction, messages.PassOn):
+            self.state.broadcast(instruction)
+        elif isinstance(instruction, messages.Credit):
+            return
+        elif self._policy:
+            self.state.grace = instruction.grace or self.state.grace
+            self.state.is_interrupted, self.state.is_deadline = True, instruction.is_deadline
+            self._policy.interrupt(instruction.cause)
+            signalled, self._signalled = self._signalled, {}
+            for node, (_, said) in signalled.items():
+                for message in said:
+                    self.receive(now, node, message)
+        else:
+            self._finish(events.Outcome("interrupted"))
+        self._check_policy()
+
+    def tick(self, now: float) -> None:
+        state, settings = self.state, self.state.settings
+        self._set_clock(now)
+        if self.outcome:
+            return
+        for node, (since, _) in list(self._signalled.items()):
+            if now > since + _SPREAD_SECONDS:
+                del self._signalled[node]
+                self._lose(
+                    node, node_failure(node, "was lost: it alone was told to stop, as at a reboot")
+                )
+        silent = state.nodes.silent_since(now - settings.node_timeout)
+        if silent:
+            self._blame_self_if_alone()
+        for node in silent:
+            what = f"was lost: it was silent for {settings.node_timeout:g} s"
+            self._lose(node, node_failure(node, what))
+        if self._policy:
+            self._policy.tick()
+        elif now > self._join_deadline and (missing := state.nodes.having(Standing.EXPECTED)):
+            hint = "Check the nodes with `psboot doctor --num_nodes N`, or raise --ready_timeout."
+            for at, node in enumerate(missing):
+                reason = f"{listed(missing[at:])} did not join within {settings.ready_timeout:g} s"
+                self._lose(node, events.Failure("node", reason, node, hint=hint))
+        self._check_policy()
+
+    def _holds_back(self, node: str, message: messages.Message) -> bool:
+        """Keep a signalled node's messages until it shows whether the whole job is being stopped."""
+        state = self.state
+        may_go_alone = state.settings.outlives_nodes and node != state.nodes.names[0]
+        is_signal = isinstance(message, messages.Interrupt) and message.cause == "signal"
+        if is_signal and may_go_alone and not state.is_interrupted:
+            self._signalled.setdefault(node, (state.now, []))
+        if node in self._signalled:
+            self._signalled[node][1].append(message)
+        return node in self._signalled
+
+    def _set_clock(self, now: float) -> None:
+        self.state.now = now
+        if seconds := self._pauses.extension(now):
+            self.state.nodes.extend_deadlines(seconds)
+            self._join_deadline += seconds
+            if self._policy:
+                self._policy.extend_deadlines(seconds)
+
+    def _blame_self_if_alone(self) -> None:
+        """When several other nodes fall silent together, this node is the one cut off."""
+        state = self.state
+        first = state.nodes.names[0]
+        others = [node for node in state.nodes.heard if node != first]
+        if len(others) > 1 and all(map(state.is_overdue, others)):
+            failure = node_failure(first, "was lost: it cannot reach any other node")
+            self._fail(Suspect(min(state.nodes.heard.values()) - 1, failure))
+
+    def _join(self, node: str, joined: messages.Joined) -> None:
+        state, report = self.state, joined.report
+        state.nodes.join(node, report, state.now)
+        state.record(
+            events.NodeJoined(node, len(report.gpus), joined.scratch, report.cpus, report.memory)
+        )
+        if node == state.nodes.names[0]:
+            state.checkpoint = joined.checkpoint
+        if not state.settings.stage:
+            self._prepared(node)
+
+    def _prepared(self, node: str) -> None:
+        self._unprepared.discard(node)
+        if self._unprepared or self._policy or self.outcome:
+            return
+        state = self.state
+        if failure := gpu_check.take_out_the_unfit(state, self._facts):
+            self._finish(events.Outcome("failed", failure))
+            return
+        try:
+            if unused := gpu_check.unused(state, self._facts):
+                state.record(events.Note(unused, is_warning=True))
+            self._policy = POLICIES[framework_of(state.settings).schedule](state, self._past)
+            self._policy.start()
+            self._sidecars.start(self._past.attempt + 1)
+        except Refused as error:
+            self._finish(events.Outcome("failed", events.Failure("setup", str(error))))
+
+    def _lose(self, node: str, failure: events.Failure) -> None:
+        state = self.state
+        if self.outcome or state.nodes.standing(node) is Standing.LOST:
+            return
+        last_heard, has_spare = state.nodes.lose(node), bool(state.nodes.spares)
+        suspect = Suspect(state.now if last_heard is None else last_heard, failure)
+        if not state.goes_on_without(failure):
+            self._fail(suspect)
+        elif self._policy:
+            self._policy.node_left(suspect, is_replaced=has_spare)
+        else:
+            self._prepared(node)
+
+    def _fail(self, suspect: Suspect) -> None:
+        if self._policy:
+            self._policy.fail(suspect)
+        else:
+            self._finish(events.Outcome("failed", suspect.failure))
+
+    def _check_policy(self) -> None:
+        if self._policy and self._policy.outcome:
+            self._finish(self._policy.outcome)
+
+    def _finish(self, outcome: events.Outcome) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            uses = tuple(use for report in self._gpus.values() for use in report.uses)
+            self.state.record(events.GpuReport(uses))
+            self.state.record(outcome)
+            self.state.orders.append((self.state.nodes.names, messages.Finish()))

@@ -1,0 +1,1 @@
+"""Running a sweep's trials on free slots, and avoiding bad GPUs."""

@@ -1,0 +1,81 @@
+"""The slots of a sweep, as nodes come and go and GPUs fall sick."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.sweeps.device_health import SlotHealth
+from psboot.plan.trial_slots import Seat, TrialSlot, grouped, seats_of, too_few_seats
+from psboot.protocol.events import Note
+
+
+class SlotPool:
+    """All slots, and those that are free. Raises Refused if the nodes have room for none."""
+
+    def __init__(self, state: SharedState) -> None:
+        self.slots: list[TrialSlot] = []
+        self.free: deque[TrialSlot] = deque()
+        self.health = SlotHealth([])
+        self.last_sick_node = ""
+        self._state = state
+        self._nodes: set[str] = set()
+        self._sick: set[tuple[str, str]] = set()
+        self._loose: list[Seat] = []
+        seats = self.take_in_new_nodes()
+        if not self.slots:
+            raise too_few_seats(state.settings, seats)
+        idle = sum(map(self._is_sound, seats)) - len(self.slots) * state.settings.workers_per_trial
+        if idle:
+            said = f"warning: {idle:,} of {len(seats):,} places for workers stay idle"
+            state.record(Note(f"{said}; see --workers_per_trial", is_warning=True))
+
+    def take_in_new_nodes(self) -> list[Seat]:
+        state = self._state
+        new = [node for node in state.nodes.workers if node not in self._nodes]
+        self._nodes.update(new)
+        seats = (
+            seats_of(state.settings, [t for t in state.nodes.tasks() if t.node in new])
+            if new
+            else []
+        )
+        self._loose += seats
+        for node in new:
+            self.mark_sick(node, state.nodes.reports[node].gpu_faults)
+        self._regroup()
+        return seats
+
+    def mark_sick(self, node: str, faults: Mapping[str, str]) -> None:
+        for gpu, fault in faults.items():
+            if (node, gpu) not in self._sick:
+                self._sick.add((node, gpu))
+                self.last_sick_node = node
+                said = f"GPU {gpu} of {node} is set aside, and its trials run elsewhere"
+                self._state.record(Note(f"{said}: the GPU {fault}", is_warning=True))
+
+    def has_sound_gpus(self, node: str) -> bool:
+        return any((node, gpu) not in self._sick for gpu in self._state.nodes.reports[node].gpus)
+
+    def give_back(self, slot: TrialSlot) -> None:
+        self.free.append(slot)
+        if not all(map(self._is_sound, slot.seats)):
+            self._regroup()
+
+    def discard(self, slot: TrialSlot) -> None:
+        self.slots.remove(slot)
+
+    def _is_sound(self, seat: Seat) -> bool:
+        node = seat.task.node
+        is_sick = any((node, gpu) in self._sick for gpu in seat.task.gpus)
+        return not is_sick and self._state.nodes.is_usable(node)
+
+    def _regroup(self) -> None:
+        """Take apart the free slots that have lost a seat, and make new ones of what is left."""
+        for slot in [slot for slot in self.free if not all(map(self._is_sound, slot.seats))]:
+            self.free.remove(slot)
+            self.slots.remove(slot)
+            self._loose += slot.seats
+        new, self._loose = grouped(self._state.settings, list(filter(self._is_sound, self._loose)))
+        self.slots += new
+        self.free += new
+        self.health.add(new)
+        self.health.keep_only(self.slots)

@@ -1,0 +1,167 @@
+"""report.html: one page that needs no other file. All text goes through `_text`."""
+
+import base64
+import html
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from psboot.base.text import duration, printable
+from psboot.display.summary import explain, how_to_go_on
+from psboot.display.tasks import task_rows
+from psboot.display.trials import trial_rows
+from psboot.runs.costs import seconds_of, suggestions
+from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage
+from psboot.runs.hints import error_line
+from psboot.runs.record import RunRecord
+from psboot.runs.stragglers import straggler_line
+
+NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
+TITLE_END = ": psboot report</title>"
+_MOST_TRIALS = 5000
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1d2329; max-width: 62rem; margin: 2rem auto;
+  padding: 0 1rem; overflow-wrap: anywhere }
+h1 { margin-bottom: .6rem } h2 { font-size: 1.1rem; margin: 1.6rem 0 .4rem }
+h1 span { font-size: 1rem; color: white; background: #5b6670; border-radius: 1rem;
+  padding: .2rem .8rem; vertical-align: middle }
+h1 .succeeded { background: #2e8b57 } h1 .failed { background: #d1342f }
+dl { display: flex; flex-wrap: wrap; gap: .5rem 2.2rem } dt { color: #5b6670; font-size: .85rem }
+dd { margin: 0; font-size: 1.15rem } img { max-width: 100% }
+pre { background: #f3f5f7; padding: .7rem; white-space: pre-wrap; font-size: .85rem }
+table { border-collapse: collapse } th, td { text-align: left; padding: .15rem 1.2rem .15rem 0;
+  border-bottom: 1px solid #e1e5e9 }
+"""
+
+
+def report_page(run: RunRecord, *, can_plot: bool) -> str:
+    view, name = run.view, _text(run.settings.run_name)
+    if view.live and view.launch and not view.launch.over:
+        view.launch.last_seen = time.time()
+    usage = Usage(run.folder, view, run.settings.gpu_log_interval)
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{name}{TITLE_END}<style>{_STYLE}</style>",
+        f'<h1>{name} <span class="{_text(view.state)}">{_text(view.state)}</span></h1>',
+        _figures(run, usage),
+        *_failures(run),
+        *(_plots(run, usage) if can_plot else [f"<p>{NO_PLOTS}</p>"]),
+        *_tasks(run),
+        *_sweep(run),
+        *_origin(run),
+        "</html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def _block(heading: str, lines: Sequence[str]) -> str:
+    return f"<h2>{heading}</h2><pre>" + "\n".join(map(_text, lines)) + "</pre>"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return (
+        "<table>"
+        + row(rows[0], "th")
+        + "".join(row(cells, "td") for cells in rows[1:])
+        + "</table>"
+    )
+
+
+def _figures(run: RunRecord, usage: Usage) -> str:
+    view = run.view
+    figures = {
+        "Submitted": time.strftime("%F %R %Z", time.localtime(view.submitted_at)),
+        "Job": view.job.job_id if view.job else "none",
+        "Nodes": run.settings.all_nodes,
+        "Attempts": view.attempt + 1,
+        "On the nodes": duration(sum(each.last_seen - each.started for each in view.launches)),
+        **{name.title(): duration(spent) for name, spent in seconds_of(run.settings, view).items()},
+        "GPU-hours held": _hours(usage.held_hours),
+        f"GPU-hours idle (under {IDLE_BELOW_PERCENT}%)": _hours(usage.idle_hours),
+    }
+    items = (
+        f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in figures.items()
+    )
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.001 else f"{hours:.4f}"
+
+
+def _failures(run: RunRecord) -> Iterator[str]:
+    view = run.view
+    if view.failure:
+        yield _block("Root cause", [view.failure.reason, *explain(view.failure)[1:]])
+    if advice := how_to_go_on(run.settings, view):
+        yield f"<p>{_text(advice)}</p>"
+    if advice_lines := suggestions(run.settings, view):
+        yield _block("Suggestions", advice_lines)
+    if view.earlier_failures:
+        yield _block("Recovered from", [error_line(each) for each in view.earlier_failures[-100:]])
+    if view.notes:
+        yield _block("Notes", view.notes[-100:])
+
+
+def _plots(run: RunRecord, usage: Usage) -> Iterator[str]:
+    from psboot.display import plots
+
+    def picture(heading: str, png: bytes) -> str:
+        data = base64.b64encode(png).decode()
+        return f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{data}">'
+
+    if started := [task for task in run.view.history if task.started]:
+        yield picture("Timeline of tasks", plots.timeline(started, usage.start, usage.end))
+    if any(card.utilization_counts for card in usage.cards):
+        yield picture("GPU use", plots.utilization(usage))
+    if any(card.peak_memory for card in usage.cards):
+        yield picture("GPU memory", plots.memory(usage))
+
+
+def _tasks(run: RunRecord) -> Iterator[str]:
+    view = run.view
+    if view.tasks and not view.trials:
+        yield "<h2>Tasks</h2>"
+        if behind := straggler_line(view):
+            yield f"<p><strong>{_text(behind)}</strong></p>"
+        yield _table(task_rows(run.settings, list(view.tasks.values())[:_MOST_TRIALS]))
+
+
+def _sweep(run: RunRecord) -> Iterator[str]:
+    trials = run.view.all_trials(run.settings)
+    if not trials:
+        return
+    rows, problems = trial_rows(run.settings, trials[:_MOST_TRIALS])
+    yield "<h2>Trials</h2>" + _table(rows)
+    yield from (f"<p>{_text(problem)}</p>" for problem in problems)
+    if len(trials) > _MOST_TRIALS:
+        yield f"<p>These are the first {_MOST_TRIALS:,}; <code>psboot status</code> lists all.</p>"
+    if failed := [
+        f"{t.task.parameter_words}: {error_line(t.failure)}" for t in trials if t.failure
+    ]:
+        yield _block("Failed trials", failed[:1000])
+
+
+def _origin(run: RunRecord) -> Iterator[str]:
+    submitted = run.view.submitted
+    if submitted is None:
+        return
+    yield _block("Command", [f"cd {shlex.quote(submitted.work_dir)}", shlex.join(submitted.argv)])
+    code = f"git commit {submitted.commit}" if submitted.commit else "not in a git repository"
+    if submitted.uncommitted_changes:
+        code += ", with uncommitted changes"
+    if run.settings.work_dir != submitted.work_dir:
+        code += f"; run from the snapshot in {run.folder.code}"
+    yield f"<h2>Code version</h2><p>{_text(code)}</p>"
+    packages = _table([("package", "version"), *submitted.packages.items()])
+    yield f"<details><summary>Package versions</summary>{packages}</details>"

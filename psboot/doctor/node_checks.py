@@ -1,0 +1,125 @@
+"""Runs the probe on every node and gathers what it finds."""
+
+import contextlib
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+
+from msgspec import to_builtins
+
+from psboot.backends.backend import Backend, Target
+from psboot.base import codec
+from psboot.base.text import counted
+from psboot.display.console import say
+from psboot.doctor.findings import Finding
+from psboot.doctor.probe import Done, Listening
+from psboot.launcher.supervising.streams import Line, Streams
+from psboot.slurm import srun_messages
+from psboot.transport.wire import candidate_ports
+
+_ROUND_SECONDS = 60
+
+
+def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Finding]:
+    with _token_in(base_folder) as token:
+        probes = _Probes(backend, target, token)
+        try:
+            probes.wait_for(probes.listening)
+            probes.tell(json.dumps(to_builtins(list(probes.listening.values()))))
+            probes.wait_for(probes.done)
+        finally:
+            probes.close()
+    findings = sorted(probes.findings, key=lambda finding: finding.subject)
+    if missing := target.settings.num_nodes - len(probes.done):
+        text = "\n      | ".join(
+            [f"{counted(missing, 'node')} did not run the check", *probes.output[-10:]]
+        )
+        fix = f"Every node must see {target.settings.python}, with psboot installed for it."
+        findings.append(Finding("FAIL", "nodes", text, fix))
+    return findings
+
+
+@contextlib.contextmanager
+def _token_in(folder: str) -> Iterator[str]:
+    """Put a file in the base folder for the nodes to look for, and leave no trace."""
+    missing, path = [], folder
+    while not os.path.exists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-") as token:
+            yield token.name
+    finally:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+
+
+class _Probes:
+    def __init__(self, backend: Backend, target: Target, token: str) -> None:
+        self.findings: list[Finding] = []
+        self.output: list[str] = []
+        self.listening: dict[int, Listening] = {}
+        self.done: dict[int, Done] = {}
+        settings = target.settings
+        self._expected = set(range(settings.num_nodes))
+        probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
+        probe += map(str, candidate_ports(token, settings.control_ports))
+        request = backend.request(target, probe, stdin="all")
+        self._agents = backend.start(
+            settings, request.argv, {**backend.environment(os.environ), **request.variables}
+        )
+        self._processes = self._agents.processes
+        self._streams = Streams(self._processes)
+
+    def wait_for(self, answers: dict[int, Listening] | dict[int, Done]) -> None:
+        deadline = math.inf
+        while (
+            self._streams.open and self._expected - answers.keys() and time.monotonic() < deadline
+        ):
+            for line in self._streams.read(1):
+                self._read(line)
+            if self.findings:  # The queue may take as long as it likes; the nodes may not.
+                deadline = min(deadline, time.monotonic() + _ROUND_SECONDS)
+        self._expected &= answers.keys()
+
+    def tell(self, line: str) -> None:
+        for process in self._processes:
+            with contextlib.suppress(OSError):
+                if process.stdin:
+                    process.stdin.write(line.encode() + b"\n")
+
+    def close(self) -> None:
+        self.tell("")
+        deadline = time.monotonic() + (2 if self.findings or self.output else 0)
+        while self._streams.open and time.monotonic() < deadline:
+            for line in self._streams.read(0.2):
+                self._read(line)
+        for process in self._processes:
+            process.terminate()
+
+    def _read(self, line: Line) -> None:
+        if line.text is None:
+            self._expected -= {line.source} if self._agents.node_of(line.source) else set()
+            return
+        text = line.text.decode(errors="replace")
+        try:
+            said = codec.decode(text, Finding | Listening | Done)
+        except ValueError:
+            if job := srun_messages.queued_job(text):
+                if "queued" in text:
+                    say(f"job {job} is waiting in the queue; Ctrl-C gives up")
+            elif not srun_messages.is_routine(text):
+                self.output.append(text)
+                self._expected -= {rank for rank, _, _ in srun_messages.ended_agents(text)}
+            return
+        if isinstance(said, Finding):
+            self.findings.append(said)
+        elif isinstance(said, Listening):
+            self.listening[said.rank] = said
+        else:
+            self.done[said.rank] = said

@@ -1,0 +1,1 @@
+"""Reading what the user typed, and checking it without asking Slurm."""

@@ -1,0 +1,152 @@
+"""From what the user asked for to checked settings."""
+
+import os
+import sys
+
+from msgspec.structs import replace
+
+from psboot import reference
+from psboot.backends.registry import BACKEND_CHOICES
+from psboot.base.errors import Refused, suggestion
+from psboot.base.linked_paths import absolute, as_user_has_it, current_folder
+from psboot.launcher.checking import checks
+from psboot.launcher.checking.combinations import check_combinations, title
+from psboot.launcher.checking.invocation import SHARED, Invocation
+from psboot.plan.checkpoints import checkpoint_pattern
+from psboot.plan.command import CLUSTER_FLAGS, placed_names
+from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
+from psboot.spec.arguments import Given
+from psboot.spec.paths import RunPaths
+from psboot.spec.settings import Settings
+from psboot.spec.submission import new_submission
+from psboot.spec.trainer_flags import Usage, own_names
+from psboot.spec.trial_file import TrialTable
+
+# The options whose values are the names of things in higher layers than their own.
+CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": ("launcher", "node")}
+# The reference trainer and sweeps lose nothing when they come back.
+_RESUMABLE_REQUEUES = 3
+
+
+def check_choices(own: Given) -> None:
+    for name, choices in CHOICES.items():
+        if name in own.assignments and own[name] not in choices:
+            raise own.assignments[name].refusal(f"it takes one of <{'|'.join(choices)}>")
+
+
+def settings_from(invocation: Invocation) -> Settings:
+    """Check all that can be checked without asking Slurm."""
+    own, is_reference = invocation.own, not invocation.command
+    check_choices(own)
+    if own["role"] == "node":
+        raise Refused("--role node is what the launcher starts inside a job. Leave --role out.")
+    paths = RunPaths(os.path.join(absolute(own["base_folder"]), checks.run_name(own["run_name"])))
+    for path in (paths.path, paths.meta, paths.logs):
+        checks.writable_folder(path)
+    python, here = as_user_has_it(sys.executable), current_folder()
+    by_name = sorted(invocation.trainer, key=lambda assignment: assignment.name)
+    settings = Settings(
+        **own.values,
+        run_dir=paths.path,
+        submission=new_submission(),
+        use_gpus=own["gres"] != "none",
+        has_cluster_trials=bool(own["sweep"] or own["sweep_file"])
+        and (
+            own["workers_per_trial"] > 1
+            or (own.on_command_line("workers_per_trial") and own.on_command_line("framework"))
+        ),
+        asked=tuple(own.assignments),
+        login=os.uname().nodename,
+        python=python,
+        work_dir=here,
+        linked_folder="" if here == os.getcwd() else here,
+        given=(
+            *invocation.command,
+            *(assignment.argument for assignment in by_name),
+            *_of_each_trial(own),
+        ),
+        command=invocation.command or (python, "-m", reference.__name__),
+        trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
+    )
+    _check_trainer(invocation, settings)
+    settings = replace(settings, synchronous=_holds_chief(invocation, settings))
+    check_combinations(own, settings)
+    framework = framework_of(settings)
+    checks.setup(settings.setup)
+    checkpoint_pattern(settings, None)
+    ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
+    derived = {
+        "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
+        "preload": reference.PRELOAD if is_reference else (),
+    }
+    return replace(
+        settings,
+        **{name: value for name, value in derived.items() if name not in own.assignments},
+        num_ps=max(settings.num_ps, ps_nodes) if framework.has_ps else 0,
+        ps_nodes=ps_nodes,
+        max_worker_restarts=settings.max_worker_restarts if is_asynchronous(settings) else 0,
+        stage=checks.stage(settings.stage),
+        container=checks.container(settings),
+        container_mount=checks.container_mounts(settings),
+        deadline_signal="" if "stop_signal" in own.assignments else framework.deadline_signal,
+    )
+
+
+def _of_each_trial(own: Given) -> list[str]:
+    """Return the flags that make a trial another than one with the same command and parameters."""
+    names = (
+        ("env", "setup", "container", "workers_per_trial")
+        if own["sweep"] or own["sweep_file"]
+        else ()
+    )
+    return [f"--{name}={own[name]}" for name in names if own.on_command_line(name)]
+
+
+def _check_trainer(invocation: Invocation, settings: Settings) -> None:
+    command, framework = invocation.command, framework_of(settings)
+    is_told_its_place = framework.takes_cluster_flags and settings.append_flags
+    for other in filter(None, (settings.ps_command, *(each.command for each in settings.sidecar))):
+        checks.command(other, settings)
+    if command:
+        checks.command(command, settings)
+    elif settings.container:
+        raise Refused("--container is for a trainer of your own. Give its command after `--`.")
+    elif not (is_told_its_place or (settings.trial_count and not settings.has_cluster_trials)):
+        raise Refused(
+            "the reference trainer runs under tf_ps with --append_flags. "
+            "Give your own command after `--`."
+        )
+    else:
+        checks.tensorflow_is_installed()
+    defined, placed, swept = own_names(invocation.trainer_flags), placed_names(settings), []
+    table = settings.sweep_file or TrialTable((), ())
+    columns = dict(zip(table.names, zip(*table.rows, strict=True), strict=True))
+    for name, values in (*columns.items(), *((axis.name, axis.values) for axis in settings.sweep)):
+        if not command and (name not in defined or name in CLUSTER_FLAGS):
+            near = suggestion(name, set(defined) - set(CLUSTER_FLAGS)) or " See --helpfull."
+            flag = "--sweep_file" if name in columns else "--sweep"
+            raise Refused(f"{flag}: the reference trainer has no flag --{name}.{near}")
+        if f"sweep.{name}" not in placed:
+            swept += [(name, value) for value in dict.fromkeys(values) if value is not None]
+    in_command = (word.lstrip("-").partition("=")[0] for word in command if word.startswith("-"))
+    set_later = [*CLUSTER_FLAGS, *in_command, *settings.swept_names]
+    usage = Usage(invocation.trainer, swept, defined if "flagfile" in set_later else set_later)
+    invocation.trainer_flags.check(usage)
+
+
+def _holds_chief(invocation: Invocation, settings: Settings) -> bool:
+    framework = framework_of(settings)
+    # Plain workers have no server to ask, but can say for themselves that they are ready.
+    says_ready = (
+        settings.framework == "plain"
+        and not framework.driver.is_queued
+        and settings.ready != "server"
+    )
+    if not settings.synchronous or framework.can_hold_chief or says_ready:
+        return settings.synchronous
+    if SHARED in invocation.trainer_flags.by_name or not invocation.own.on_command_line(SHARED):
+        return False
+    raise Refused(
+        f"{title(settings)} has no chief for --synchronous to hold. Leave it out, or if it is the "
+        "trainer's own flag, put it after `--`."
+    )

@@ -1,0 +1,89 @@
+"""Python keywords as the flags that they stand for, so that both go through the same checks."""
+
+import contextlib
+import csv
+import enum
+import functools
+import io
+import os
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from psboot.base.errors import Refused
+from psboot.launcher.checking.invocation import Invocation, load_trainer_flags, read_invocation
+from psboot.spec.flag_files import with_defaults
+from psboot.spec.flag_names import PREFIX, spellings
+from psboot.spec.options import options_of
+from psboot.spec.settings import Settings
+from psboot.trainer_flags.in_subprocess import FlagsApart
+
+_ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Settings).items() if o.kind.collect)}
+
+
+@contextlib.contextmanager
+def read_keywords(
+    keywords: Mapping[str, object], command: Iterable[object] | None, flags: Sequence[str] = ()
+) -> Iterator[Invocation]:
+    """Yield what the keywords, and after them `flags` as typed, ask for. Raises Refused."""
+    if isinstance(command, str | bytes):
+        raise Refused('command takes a list of words, as in ["python", "train.py"].')
+    words = [] if command is None else ["--", *map(_text, command)]
+    keywords = {name: _rereadable(value) for name, value in keywords.items()}
+    with contextlib.ExitStack() as stack:
+        load = functools.cache(functools.partial(FlagsApart, stack))
+        # Which flags repeat is known only once the trainer's are.
+        first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
+        theirs = load_trainer_flags(first_pass, words[1:], load).by_name
+        ours = spellings(options_of(Settings), theirs)
+        repeating = {"flagfile", *(name for name, flag in theirs.items() if flag.repeats)}
+        repeating |= {name for name, option in ours.items() if option.kind.collect}
+        yield read_invocation([*_flags_for(keywords, repeating), *flags, *words], load)
+
+
+def _rereadable(value: object) -> object:
+    """Return the value with a list in the place of each iterator."""
+    if isinstance(value, Mapping):
+        return {key: _rereadable(each) for key, each in value.items()}
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _flags_for(keywords: Mapping[str, object], repeating: Collection[str]) -> list[str]:
+    """Return a word for each value. A list repeats a flag in `repeating`, and is joined otherwise."""
+    return [word for name, value in keywords.items() for word in _words(name, value, repeating)]
+
+
+def _words(name: str, value: object, repeating: Collection[str]) -> Iterator[str]:
+    if value is None:
+        return
+    if isinstance(value, Mapping):
+        if name not in repeating:
+            raise Refused(f"{name} cannot be a mapping.")
+        value = [f"{key}={_entry(name, each)}" for key, each in value.items()]
+    elif name.removeprefix(PREFIX) == "ps_command" and name not in repeating:
+        value = _entry("sidecar", value)
+    for each in value if name in repeating and _is_several(value) else [value]:  # type: ignore[attr-defined]
+        yield f"--{name}={_text(each)}"
+
+
+def _entry(name: str, value: object) -> str:
+    if name.removeprefix(PREFIX) == "sidecar" and _is_several(value):
+        return shlex.join(map(_text, value))  # type: ignore[call-overload]
+    return _text(value, csv.QUOTE_NONNUMERIC)
+
+
+def _is_several(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _text(value: object, quoting: int = csv.QUOTE_MINIMAL) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    if not isinstance(value, Iterable):
+        return str(value)
+    line = io.StringIO()
+    csv.writer(line, quoting=quoting, lineterminator="").writerow(map(_text, value))  # type: ignore[arg-type]
+    return line.getvalue()

@@ -1,0 +1,169 @@
+"""Commands that are launchers themselves. One on each GPU would make a world of its own."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from psboot.base.errors import Refused
+from psboot.launcher.checking.invocation import split_command
+from psboot.plan.frameworks import framework_of
+from psboot.spec.flag_files import flag_name
+from psboot.spec.settings import Settings
+
+_MASTER = "--master_addr={psboot.master_addr} --master_port={psboot.master_port}"
+
+
+class _Launcher(Struct, frozen=True):
+    # Matches the words that call it, joined by spaces.
+    call: str
+    # The options that join its nodes into one world.
+    joining: str
+    # Its further options that those replace, with the number of values that each takes.
+    replaced: dict[str, int]
+    # An option or variable that shows that the user has joined the nodes already.
+    sign: str
+
+
+_LAUNCHERS = {
+    "torchrun": _Launcher(
+        r"torchrun|-m torch\.distributed\.(run|launch)",
+        "--nnodes={psboot.num_nodes} --node_rank={psboot.node_rank} "
+        f"--nproc_per_node={{psboot.num_gpus}} {_MASTER}",
+        {"standalone": 0, "rdzv_backend": 1, "rdzv_endpoint": 1, "rdzv_id": 1},
+        r"(?s)^(?=.*(--nnodes(?![= ]1\b(?!:))|PET_NNODES)).*(--node[-_]rank|--rdzv[-_]endpoint|PET_(NODE_RANK|RDZV))",
+    ),
+    "accelerate": _Launcher(
+        r"accelerate launch|accelerate-launch|-m accelerate\.commands\.launch",
+        "--multi_gpu --num_machines={psboot.num_nodes} --machine_rank={psboot.node_rank} "
+        "--num_processes={psboot.total_gpus} --main_process_ip={psboot.master_addr} "
+        "--main_process_port={psboot.master_port}",
+        {"multi_gpu": 0},
+        r"--machine[-_]rank|--rdzv[-_]backend",
+    ),
+    "deepspeed": _Launcher(
+        r"deepspeed|-m deepspeed\.launcher\.runner",
+        f"--no_ssh --hostfile={{psboot.hostfile}} --node_rank={{psboot.node_rank}} {_MASTER}",
+        {"no_ssh": 0, "num_gpus": 1, "num_nodes": 1, "H": 1},
+        r"--node[-_]rank",
+    ),
+}
+# Programs that only run the command that follows them.
+_WRAPPERS = (
+    r"python[0-9.]*|env|uv|uvx|conda|mamba|micromamba|pixi|poetry|pdm|pipenv|time|timeout|nice"
+)
+_IN_A_SHELL = rf"(?:^|[;&|(])[ \t]*(?:(?:\w+=\S*|(?:\S*/)?(?:{_WRAPPERS}|exec|run|-u))[ \t]+)*(?:\S*/)?({{}})(?=\s)"
+_OWN_FLAGS = ("framework", "gpus_per_worker", "workers_per_node", "workers_per_trial")
+
+
+def check_nested_launcher(
+    settings: Settings, arguments: Sequence[str], workers: Sequence[int]
+) -> list[str]:
+    """Refuse a launcher whose copies would not meet. `workers` is their number on each node.
+
+    A shell script may call one only in some cases, so for that a warning is returned.
+    """
+    own, command = split_command(arguments)
+    is_shell = len(command) > 1 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
+    line = command[2] if is_shell and command[2:] and re.fullmatch(r"-\w*c", command[1]) else ""
+    script = "" if line else _script_text(command[: 2 if is_shell else 1])
+    text = " ".join([*command, script, *(name for name, _ in settings.env), *os.environ])
+    for name, launcher in _LAUNCHERS.items():
+        found = re.search(_IN_A_SHELL.format(launcher.call), line or script, re.MULTILINE)
+        end = None if line or script else _end_of_call(command, launcher)
+        if not found and end is None:
+            continue
+        problem = _problem(settings, name, text, workers, takes_flags=not found)
+        if not problem:
+            return []
+        if script:
+            return [
+                f"warning: {problem}, if the script calls it; use --gpus_per_worker=all, and give it {launcher.joining}, as $PSBOOT_ variables"
+            ]
+        if found:
+            rest = " ".join(_without_replaced(line[found.end() :].split(" "), launcher))
+            mended = [*command[:2], f"{line[: found.end()]} {launcher.joining}{rest}", *command[3:]]
+        else:
+            mended = [
+                *command[:end],
+                *launcher.joining.split(),
+                *_without_replaced(command[end:], launcher),
+            ]
+        share = sum(workers) * (settings.gpus_per_worker or 1) if settings.trial_count else "all"
+        flags = [
+            *_without(own, dict.fromkeys(_OWN_FLAGS, 1)),
+            "--framework=plain",
+            f"--gpus_per_worker={share}",
+        ]
+        raise Refused(
+            f"{problem}. Run its script with --framework torch in place of {name}, or run this:\n"
+            f"  {shlex.join(['psboot', *flags, '--', *mended])}"
+        )
+    return []
+
+
+def _problem(
+    settings: Settings, name: str, text: str, workers: Sequence[int], *, takes_flags: bool
+) -> str:
+    is_joined = re.search(_LAUNCHERS[name].sign, text) and "--standalone" not in text
+    # Whoever tells the copies apart means to have several.
+    is_meant = re.search(r"psboot\.(rank|task)|\$\{?PSBOOT_(RANK|TASK)", text)
+    if not is_meant and (max(workers) > 1 or (len(workers) > 1 and not is_joined)):
+        return f"one {name} on each {'GPU' if max(workers) > 1 else 'node'} would each train alone"
+    appends = framework_of(settings).takes_cluster_flags and settings.append_flags
+    return (
+        f"{name} would get the flags of --framework tf_ps"
+        if appends and takes_flags and not is_meant
+        else ""
+    )
+
+
+def _script_text(words: Sequence[str]) -> str:
+    if words and words[-1].endswith(".sh") and os.path.isfile(words[-1]):
+        with (
+            contextlib.suppress(OSError),
+            open(words[-1], encoding="utf-8", errors="replace") as file,
+        ):
+            return file.read(100_000)
+    return ""
+
+
+def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
+    """Return the position of the launcher's first argument."""
+    names = [os.path.basename(word) for word in command]
+    for at, word in enumerate(names):
+        for length in (1, 2):
+            if re.fullmatch(launcher.call, " ".join(names[at : at + length])):
+                # As in `conda run -n deepspeed`, or `uv run --with deepspeed`.
+                is_value = at > 0 and names[at - 1] in ("-n", "--name", "--with", "--extra", "-e")
+                if not is_value:
+                    return at + length
+        is_script = word.endswith(".py") or word in ("-m", "-c")
+        if is_script or not re.fullmatch(_WRAPPERS, names[0]):
+            return None
+    return None
+
+
+def _without_replaced(words: Sequence[str], launcher: _Launcher) -> list[str]:
+    """Drop the launcher's own options that psboot gives, and none of its script's."""
+    ends = (
+        at
+        for at, word in enumerate(words)
+        if word.endswith(".py") or flag_name(word) in ("m", "module")
+    )
+    end = next(ends, len(words))
+    options = dict.fromkeys(map(flag_name, launcher.joining.split()), 1) | launcher.replaced
+    return [*_without(words[:end], options), *words[end:]]
+
+
+def _without(words: Sequence[str], options: dict[str, int]) -> list[str]:
+    kept, remaining = [], iter(words)
+    for word in remaining:
+        if flag_name(word) not in options:
+            kept.append(word)
+        elif options[flag_name(word)] and "=" not in word:
+            next(remaining, None)
+    return kept

@@ -1,0 +1,1 @@
+"""Looking up a submitted run, and cancelling, restarting or entering it."""

@@ -1,0 +1,102 @@
+"""Stopping a run from outside, whatever state its launcher and its record are in."""
+
+import contextlib
+import signal
+import time
+
+from psboot.backends.registry import backend_of
+from psboot.base import procfs
+from psboot.base.errors import Refused, Unreachable
+from psboot.base.signals import CANCEL_SIGNAL
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.remnants import remnants
+from psboot.protocol import events
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.slurm.commands import SlurmError
+
+# What the run gets beyond its grace, before Slurm is asked to end it.
+_PATIENCE_SECONDS = 30
+# A supervisor records the end at once. Without one, only looking can tell.
+_LOOK_SECONDS = 2
+
+
+def cancel(folder: RunFolder) -> str:
+    """Stop a run in good order, wait for it, and say how it stands. Raises Refused, Unreachable."""
+    try:
+        try:
+            return _cancel(TrackedRun(folder))
+        except DamagedRunError:
+            return _cancel_damaged(folder)
+    except SlurmError as error:
+        what = "cannot be reached" if error.unanswered else "refused"
+        said = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
+        raise Unreachable(said) from None
+
+
+def _cancel(run: TrackedRun) -> str:
+    name, view, backend = run.folder.name, run.view, backend_of(run.settings)
+    if run.original and view.live:
+        raise Refused(f"{run.folder.path} is a copy. Cancel the run in {run.original}.")
+    if not view.live and not run.no_answer:
+        backend.signal_launcher(run)  # A stopped one still holds the run's lock.
+        return f"{name} has already ended ({view.state})"
+    backend.check_can_stop(run)
+    # First the record, so that no requeue can slip in.
+    is_recorded = _record(run, events.Interrupted("cancelled", by="user"))
+    if run.no_answer:
+        backend.signal_launcher(run, signal.SIGTERM)
+    else:
+        _ask_to_stop(run)
+        if not _ends_within(run, run.settings.grace + _PATIENCE_SECONDS):
+            _force(run)
+            _ends_within(run, 2 * _LOOK_SECONDS)
+    if run.no_answer:
+        then = "The run will stop when it reads the request" if is_recorded else "Try again later"
+        raise Unreachable(
+            f"Slurm cannot be reached, so {name} may still be live: {run.no_answer}. {then}."
+        )
+    return f"{name} is {'still stopping' if view.live else view.state}"
+
+
+def _cancel_damaged(folder: RunFolder) -> str:
+    agents, job = remnants(folder)
+    if job:
+        job.cancel()
+    for agent in agents:
+        procfs.send(agent, CANCEL_SIGNAL)
+    did = "it was told to stop" if job or agents else "nothing of it was found running"
+    return f"the record of {folder.name} is damaged; {did}"
+
+
+def _record(run: TrackedRun, event: events.Event) -> bool:
+    """Put an event in the log if that can be written, and in our view of it in any case."""
+    log = EventLog(run.folder, run.settings.submission)
+    run.view.apply(log.record(event))
+    with contextlib.suppress(OSError):
+        log.add(event)
+    return not log.unwritten
+
+
+def _ask_to_stop(run: TrackedRun) -> None:
+    if not backend_of(run.settings).ask_to_stop(run):
+        _force(run)
+
+
+def _force(run: TrackedRun) -> None:
+    if backend_of(run.settings).force_stop(run) and run.view.state == "pending":
+        _record(run, events.Ended("cancelled"))
+
+
+def _ends_within(run: TrackedRun, seconds: float) -> bool:
+    deadline, next_look = time.monotonic() + seconds, time.monotonic() + _LOOK_SECONDS
+    while run.view.live and time.monotonic() < deadline:
+        time.sleep(0.1)
+        if is_due := time.monotonic() > next_look:
+            next_look = time.monotonic() + _LOOK_SECONDS
+        news = [record.event for record in run.refresh(look_now=is_due)]
+        if any(isinstance(event, events.Requeued) for event in news):
+            _force(run)
+        elif any(isinstance(event, events.Launched | events.Queued) for event in news):
+            _ask_to_stop(run)
+    return not run.view.live

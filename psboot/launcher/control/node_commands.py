@@ -1,0 +1,77 @@
+"""Reaching the agents of a live run, for the verbs that look into it or steer it."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from psboot.backends.backend import Manner
+from psboot.backends.registry import backend_of
+from psboot.base import codec
+from psboot.base.errors import Refused, Unreachable
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.protocol.control_requests import Visit
+from psboot.runs.view import Launch
+from psboot.slurm.environment import client_environment
+
+_ANSWER_SECONDS = 60
+
+
+def live_launch(run: TrackedRun) -> Launch:
+    """Return the launch of a run that is the caller's own, and has tasks. Raises Refused."""
+    view, name = run.view, run.folder.name
+    if view.submitted and view.submitted.uid not in (None, os.geteuid()):
+        raise Refused(f"{name} is another user's run, and only its owner can do this.")
+    if run.no_answer:
+        raise Unreachable(f"{run.no_answer}. Try again later.")
+    if not view.live:
+        raise Refused(
+            f"{name} has already ended ({view.state}). Its command, run again, continues it."
+        )
+    if run.doubt:
+        raise Refused(f"{run.doubt}.")
+    if not view.launch or view.launch.over or not (view.tasks or view.state == "running"):
+        raise Refused(f"{name} has no tasks yet. Follow it with `psboot status --watch`.")
+    if not all(node.scratch for node in view.launch.nodes.values()):
+        raise Refused(f"{name} was started by an older psboot, which cannot do this.")
+    return view.launch
+
+
+def commands(
+    run: TrackedRun, nodes: Sequence[str], visit: Visit, manner: Manner
+) -> list[list[str]]:
+    joined = live_launch(run).nodes
+    program = [run.settings.python, "-m", "psboot", "--role", "visit", codec.encode(visit).decode()]
+    return [
+        [*errand.prefix, *program, *(f"{node}={joined[node].scratch}" for node in errand.nodes)]
+        for errand in backend_of(run.settings).beside(run, nodes, manner)
+    ]
+
+
+def environment(run: TrackedRun) -> Mapping[str, str]:
+    # Inside a job, its variables would steer the step to that job's shape.
+    return os.environ if run.settings.is_local else client_environment(os.environ, new_job=True)
+
+
+def ask(run: TrackedRun, nodes: Sequence[str], visit: Visit) -> tuple[str, str]:
+    """Visit nodes, and return what was printed, and what went wrong."""
+    pipe = subprocess.PIPE
+    processes = [
+        subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            env=environment(run),
+            errors="replace",
+        )
+        for argv in commands(run, nodes, visit, Manner())
+    ]
+    said, problems = "", ""
+    for process in processes:
+        try:
+            out, errors = process.communicate(timeout=_ANSWER_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            out, errors = process.communicate()[0], f"no answer within {_ANSWER_SECONDS} s\n"
+        said, problems = said + out, problems + (errors if process.returncode else "")
+    return said, " ".join(problems.replace("psboot: ", "").split())

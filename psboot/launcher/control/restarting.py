@@ -1,0 +1,36 @@
+"""Starting a live run's tasks again in the same job, with the code as it is now."""
+
+import time
+from collections.abc import Callable
+
+from psboot.base.errors import Unreachable
+from psboot.launcher.control import node_commands
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.protocol import events
+from psboot.protocol.control_requests import Visit
+from psboot.runs.snapshot import Snapshot
+
+# NFS may take a minute to show that the coordinator has heard.
+_HEARING_SECONDS = 70
+
+
+def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
+    """Return once the new attempt has begun. Raises Refused or Unreachable."""
+    launch, name = node_commands.live_launch(run), run.folder.name
+    if run.settings.snapshot and run.view.submitted:
+        for note in Snapshot(run.folder, run.view.submitted.work_dir).copy(0):
+            say(note)
+    run.refresh()
+    _, problem = node_commands.ask(run, launch.event.nodes[:1], Visit("restart"))
+    deadline, was_heard = time.monotonic() + (0 if problem else _HEARING_SECONDS), False
+    while True:
+        for record in run.refresh():
+            if was_heard and isinstance(record.event, events.AttemptStarted):
+                say(f"{name} has restarted, as attempt {record.event.attempt}")
+                return
+            was_heard |= isinstance(record.event, events.RestartAsked)
+        if not run.view.live or launch.over:
+            raise Unreachable(f"{name} did not restart: it is {run.view.state} now.")
+        if not was_heard and time.monotonic() > deadline:
+            raise Unreachable(f"{name} did not restart: {problem or 'its log does not show it.'}")
+        time.sleep(0.05)

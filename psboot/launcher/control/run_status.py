@@ -1,0 +1,137 @@
+"""A run's status, as `status --json` prints it and the Python API returns it."""
+
+from typing import Any
+
+import msgspec
+
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.protocol.events import Failure, TaskVitals
+from psboot.runs.costs import seconds_of
+from psboot.runs.phase import phase
+from psboot.runs.results import trial_result
+from psboot.runs.view import TaskView
+
+
+class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One task of the current attempt, or one trial of the grid."""
+
+    role: str
+    """`worker`, `ps`, `chief`, `evaluator`, `sidecar` or `trial`."""
+    task: int
+    """Its index within that role."""
+    node: str | None
+    """Where it runs."""
+    address: str | None
+    """Its `host:port`."""
+    gpu: str | None
+    """Its GPUs, as in CUDA_VISIBLE_DEVICES."""
+    pid: int | None
+    """Its process id on its node."""
+    exit_code: int | None
+    """Negative for a signal."""
+    state: str
+    """`waiting`, `running`, `ready`, `paused`, `succeeded`, `failed` or `stopped`."""
+    step: int | None
+    """The last that it reported through `psboot.client.progress`."""
+    steps_per_second: float | None
+    """Over the last 10 s; once it has ended, over all of its steps."""
+    restarts: int
+    """How often it has restarted alone."""
+    peak_memory: int | None
+    """Resident bytes, its children's included."""
+    cpu_seconds: float | None
+    """Likewise with its children's."""
+    parameters: dict[str, str] | None = None
+    """A trial's point of the grid."""
+
+
+class TrialStatus(msgspec.Struct, frozen=True):
+    """One trial of a sweep."""
+
+    trial: int
+    """Its number."""
+    parameters: dict[str, str]
+    """Its point of the grid, or its row."""
+    state: str
+    """As a task's."""
+    folder: str
+    """Its PSBOOT_TRAIN_DIR."""
+    result: dict[str, Any] | None
+    """The object in its result.json, once it has succeeded."""
+
+
+class Status(msgspec.Struct, frozen=True):
+    """Where a run stands."""
+
+    run_name: str
+    """As submitted."""
+    run_dir: str
+    """Where its folder is now."""
+    backend: str
+    """`slurm` or `local`."""
+    state: str
+    """`pending`, `starting`, `running`, `succeeded`, `failed`, `cancelled`, `preempted`, `timed_out`."""
+    phase: str
+    """For people: what it is doing or waiting for."""
+    doubt: str | None
+    """Why `state` may be stale, if it may."""
+    job_id: str | None
+    """Slurm's."""
+    attempt: int
+    """0 at first."""
+    tasks: list[TaskStatus]
+    """The current attempt's tasks, or every trial of the grid."""
+    failure: Failure | None
+    """The root cause."""
+    seconds: dict[str, float]
+    """The submission's time so far: `queued`, `starting`, `running` and `recovering`."""
+    trials: list[TrialStatus] | None
+    """Every trial, if the run is a sweep."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return what `status --json` prints."""
+        return dict(msgspec.to_builtins(self))
+
+
+def status_of(run: TrackedRun) -> Status:
+    view, settings = run.view, run.settings
+    return Status(
+        settings.run_name,
+        run.folder.path,
+        settings.backend,
+        view.state,
+        phase(settings, view),
+        run.doubt or None,
+        view.job.job_id if view.job else None,
+        max(view.attempt, 0),
+        [task_status(task) for task in view.all_tasks(settings)],
+        view.failure,
+        seconds_of(settings, view),
+        [_trial_status(run, trial) for trial in view.all_trials(settings)] or None,
+    )
+
+
+def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
+    number = view.task.index
+    result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
+    return TrialStatus(number, view.task.parameters, view.state, run.folder.trial(number), result)
+
+
+def task_status(view: TaskView) -> TaskStatus:
+    task, vitals = view.task, view.vitals or TaskVitals("", 0)
+    return TaskStatus(
+        task.role,
+        task.index,
+        task.node or None,
+        task.address or None,
+        ",".join(task.gpus) or None,
+        view.pid,
+        view.exit_code,
+        view.state,
+        vitals.step,
+        vitals.steps_per_second,
+        view.attempt if view.role.is_queued else task.restarts,
+        vitals.peak_memory,
+        vitals.cpu_seconds,
+        task.parameters if view.role.is_queued else None,
+    )

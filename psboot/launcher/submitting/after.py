@@ -1,0 +1,43 @@
+"""`--after`: making a job wait for another run."""
+
+import os
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.runs.folder import find_run
+from psboot.slurm.user_options import passed_on
+from psboot.spec.settings import Predecessor, Settings
+
+
+def waiting_for_predecessor(settings: Settings) -> Settings:
+    """Return settings whose job starts once the `--after` run has succeeded. Raises Refused."""
+    if not settings.after:
+        return settings
+    run = TrackedRun(find_run(absolute(settings.base_folder), settings.after))
+    name, view = run.folder.name, run.view
+    if os.path.realpath(run.folder.path) == os.path.realpath(settings.run_dir):
+        raise Refused("--after names this very run. Give another run, or another --run_name.")
+    if view.state == "succeeded":
+        return settings
+    if not view.live:
+        raise Refused(f"--after: {name} has already ended ({view.state}). Submit it again first.")
+    if run.doubt:
+        raise Refused(f"--after cannot wait for {name}: {run.doubt}.")
+    if view.job is None or run.settings.in_allocation:
+        raise Refused(
+            f"--after needs a run with a Slurm job of its own, and {name} has none. "
+            f"Use `psboot wait {name} && psboot ...`."
+        )
+    # A requeued job keeps its id, so the dependency lasts over requeues.
+    theirs = passed_on(settings, "--dependency", "-d")
+    # srun fails once it has lost a node, whatever becomes of the run. Its record decides then.
+    when = "afterany" if run.settings.outlives_nodes and not run.settings.detach else "afterok"
+    dependency = ",".join(filter(None, (theirs, f"{when}:{view.job.job_id}")))
+    return replace(
+        settings,
+        predecessor=Predecessor(run.folder.path, run.settings.submission, not run.settings.detach),
+        slurm_arg=(*settings.slurm_arg, f"--dependency={dependency}", "--kill-on-invalid-dep=yes"),
+    )

@@ -1,0 +1,65 @@
+"""A process that supervises an attached run for a program that has other things to do.
+
+It has the signal handlers and the children, so that the caller needs neither, and it stops the run
+in good order when the caller ends.
+"""
+
+import contextlib
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from psboot.base import codec
+from psboot.launcher.submitting.prepare import PreparedRun
+from psboot.launcher.submitting.submit import submit
+from psboot.protocol.events import Process
+from psboot.slurm.request import role_command
+from psboot.spec.paths import RunPaths
+
+
+class Handover(Struct):
+    """What the deputy reads from its stdin, once the run is recorded."""
+
+    caller: Process
+    argv: tuple[str, ...]
+    # The descriptor of the run's lock, which it has inherited.
+    lock: int
+
+
+def submit_with_deputy(
+    prepared: PreparedRun, say: Callable[[str], object], *, shows_run: bool = False
+) -> "subprocess.Popen[bytes] | None":
+    """Submit a run, and return its deputy if it needs one. That prints to a log, or `shows_run`."""
+    deputy: subprocess.Popen[bytes] | None = None
+
+    def appoint(lock: BinaryIO) -> Process:
+        nonlocal deputy
+        if not prepared.backend.is_attached:
+            return Process.current()
+        path = RunPaths(prepared.settings.run_dir).launcher_log
+        with contextlib.nullcontext() if shows_run else open(path, "ab") as log:
+            deputy = subprocess.Popen(
+                role_command(prepared.settings, "deputy"),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=prepared.env,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+        return Process.of(deputy.pid)
+
+    try:
+        with submit(prepared, say, appoint).lock as lock:
+            if deputy and deputy.stdin:
+                handover = Handover(Process.current(), prepared.request.argv, lock.fileno())
+                deputy.stdin.write(codec.encode(handover))
+    finally:
+        if deputy and deputy.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                deputy.stdin.close()
+            threading.Thread(target=deputy.wait, daemon=True).start()
+    return deputy

@@ -1,0 +1,60 @@
+"""Whether a folder's earlier run may be continued."""
+
+import difflib
+import os
+import shlex
+
+from psboot.base.errors import Refused
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.remnants import remnants
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.slurm.commands import SlurmError
+from psboot.spec.settings import Settings
+
+
+def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> TrackedRun | None:
+    """Refuse a run that is live, or whose files are another command's. Returns its past."""
+    folder = RunFolder(settings.run_dir)
+    if not folder.exists():
+        return None
+    try:
+        run = TrackedRun(folder, holds_lock=holds_lock)
+    except DamagedRunError:
+        _check_nothing_runs(settings, folder)
+        if not settings.resume and (_has_files(folder.train) or _has_files(folder.trials)):
+            raise
+        return None
+    if run.view.live and not run.original:
+        raise still_live(settings, f" ({run.doubt or run.view.state})")
+    if _has_files(folder.train) and run.settings.given != settings.given and not settings.resume:
+        lines = difflib.ndiff(_shown(run.settings), _shown(settings))
+        changes = "\n".join(f"  {line}" for line in lines if line[0] in "+-")
+        raise Refused(
+            f"{folder.train} holds files from a different command:\n{changes}\n"
+            "Add --resume to continue from them, or choose another --run_name."
+        )
+
+    return run
+
+
+def _has_files(path: str) -> bool:
+    return os.path.isdir(path) and bool(os.listdir(path))
+
+
+def _check_nothing_runs(settings: Settings, folder: RunFolder) -> None:
+    try:
+        if any(remnants(folder)):
+            raise still_live(settings)
+    except SlurmError as error:
+        raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
+
+
+def _shown(settings: Settings) -> list[str]:
+    return [shlex.quote(word) for word in settings.given]
+
+
+def still_live(settings: Settings, detail: str = "") -> Refused:
+    return Refused(
+        f"the run {settings.run_name} is still live{detail}. Choose another --run_name, or stop "
+        f"it with `psboot cancel {shlex.quote(settings.run_name)}`."
+    )

@@ -1,0 +1,147 @@
+"""Everything that comes before a submission. It creates nothing, so `--dry_run` ends here."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from psboot.backends import registry
+from psboot.backends.backend import Backend, Target
+from psboot.launcher.checking.build_settings import settings_from
+from psboot.launcher.checking.invocation import Invocation
+from psboot.launcher.checking.nested_launchers import check_nested_launcher
+from psboot.launcher.checking.script_hints import read_script
+from psboot.launcher.submitting.after import waiting_for_predecessor
+from psboot.launcher.submitting.continuing import check_can_continue
+from psboot.plan.command import task_command
+from psboot.plan.frameworks import framework_of
+from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
+from psboot.plan.roles import role_named
+from psboot.plan.sweep import trials_of
+from psboot.plan.tasks import Context, Task
+from psboot.plan.trial_slots import TrialSlot, grouped, seats_of, too_few_seats
+from psboot.protocol.events import Submitted
+from psboot.runs.folder import RunFolder
+from psboot.runs.provenance import describe_submission
+from psboot.runs.snapshot import Snapshot
+from psboot.slurm.request import Request, role_command
+from psboot.slurm.user_options import gpus_per_node
+from psboot.spec.settings import Settings
+from psboot.transport import credentials
+
+
+class PreparedRun(Struct, frozen=True):
+    """A run that has passed every check."""
+
+    settings: Settings
+    backend: Backend
+    # The very command that will be run, and its environment.
+    request: Request
+    env: Mapping[str, str]
+    # The tasks that would start first, if the nodes are as expected.
+    contexts: list[Context]
+    notes: list[str]
+    snapshot: Snapshot | None
+    key: bytes
+    submitted: Submitted
+
+
+def prepare(invocation: Invocation) -> PreparedRun:
+    """Check a run, and settle what to ask for. Raises Refused."""
+    settings = settings_from(invocation)
+    # These take as long as the questions to Slurm, and need none of the answers.
+    with ThreadPoolExecutor() as pool:
+        key = pool.submit(credentials.generate)
+        submitted = pool.submit(describe_submission, settings, invocation.arguments)
+        script = pool.submit(read_script, invocation.command) if invocation.command else None
+        check_can_continue(settings)
+        backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
+        snapshot = Snapshot(RunFolder(settings.run_dir)) if settings.snapshot else None
+        if snapshot:
+            target = replace(target, settings=snapshot.applied_to(target.settings))
+        settings = replace(target.settings, **(script.result() if script else {}))
+        contexts = _expected_contexts(target)
+        nested = check_nested_launcher(
+            settings, invocation.arguments, _workers_by_node(settings, contexts)
+        )
+        # Placeholders and sizes are checked here, once for each command.
+        for context in {
+            c.task.name if role_named(c.task.role).lasts else c.task.role: c for c in contexts
+        }.values():
+            task_command(settings, context, os.environ)
+        request = backend.request(target, role_command(settings, "node"))
+    environ = snapshot.environment(os.environ) if snapshot else os.environ
+    return PreparedRun(
+        settings,
+        backend,
+        request,
+        {**backend.environment(environ), **request.variables},
+        contexts,
+        [*target.notes, *nested, *_warnings(invocation, settings)],
+        snapshot,
+        key.result(),
+        replace(submitted.result(), site=target.site.name),
+    )
+
+
+def _expected_contexts(target: Target) -> list[Context]:
+    settings = target.settings
+    placed = place_tasks(settings, expected_reports(settings, target.gpus))
+    worlds = [placed]
+    if settings.trial_count:
+        lasting = [task for task in placed if role_named(task.role).lasts]
+        seats = seats_of(settings, [task for task in placed if task not in lasting])
+        slots, _ = grouped(settings, seats)
+        if not slots and (
+            settings.is_local
+            or not (settings.takes_all_gpus or settings.has_unlisted_gpus or settings.gres is None)
+        ):
+            raise too_few_seats(settings, seats)
+        # The nodes may turn out to have more GPUs than were asked for.
+        slots = slots or [TrialSlot(tuple(seats[:1]) * settings.workers_per_trial)]
+        trials = zip(slots, trials_of(settings, {}), strict=False)
+        worlds = [lasting, *(slot.tasks(settings, trial) for slot, trial in trials)]
+    stage_dir = os.path.join(settings.stage_dir or "TEMP", "STAGE") if settings.stage else ""
+    contexts = []
+    for tasks in worlds:
+        cluster, by_node = cluster_of(tasks), dict[str, list[Task]]()
+        for task in tasks:
+            by_node.setdefault(task.node, []).append(task)
+        beside = {node: gpus_by_local_rank(own, node) for node, own in by_node.items()}
+        contexts += [
+            Context(task, cluster, 0, beside[task.node], stage_dir, "TEMP") for task in tasks
+        ]
+    return contexts
+
+
+def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
+    """Return one world's workers on each node. Where only the nodes will know, assume several."""
+    counts = list(contexts[-1].cluster.nodes.values())
+    is_open = (
+        not (settings.is_local or settings.in_allocation or settings.trial_count)
+        and gpus_per_node(settings) is None
+    )
+    may_be_more = is_open and settings.gpus_per_worker and not settings.workers_per_node
+    return [max(count, 2) for count in counts] if may_be_more else counts
+
+
+def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
+    appends = settings.append_flags and framework_of(settings).takes_cluster_flags
+    if appends and any(word.partition("=")[0] == "--train_dir" for word in invocation.command):
+        yield "psboot appends its own --train_dir, which overrules the one in the command"
+    for name in ("max_requeues", "warn_before"):
+        if invocation.own.on_command_line(name) and not settings.detach:
+            yield f"--{name} has no effect without --detach"
+    if (
+        settings.trial_count
+        and settings.checkpoint
+        and not re.search(r"{psboot\.(train_dir|sweep\.)", settings.checkpoint)
+    ):
+        yield "all trials share this --checkpoint, so one may resume from another's; put {psboot.train_dir} in it"
+    if settings.container and settings.preload:
+        yield "--preload cannot reach into a container; going on without it"
+    if settings.outlives_nodes and settings.in_allocation:
+        yield "unless this job was submitted with --no-kill, Slurm ends it when a node goes DOWN"

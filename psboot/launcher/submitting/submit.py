@@ -1,0 +1,112 @@
+"""Claiming a run folder, recording the submission, and handing a detached run to Slurm."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import BinaryIO
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from psboot.base import locks
+from psboot.base.errors import Refused
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.submitting.continuing import check_can_continue, still_live
+from psboot.launcher.submitting.prepare import PreparedRun
+from psboot.protocol import events
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import RunFolder
+from psboot.runs.snapshot_copy import CodeFolder
+
+
+class Submission(Struct, frozen=True):
+    """A recorded run. An attached one has yet to be started, by whoever holds `lock`."""
+
+    # Pinned, so that it never leads into a later folder of that name.
+    folder: RunFolder
+    # It keeps other launchers out until it is closed.
+    lock: BinaryIO
+    job_id: str | None
+
+
+def submit(
+    prepared: PreparedRun,
+    say: Callable[[str], object],
+    appoint: Callable[[BinaryIO], events.Process],
+) -> Submission:
+    """Submit a run. Raises Refused, having removed a new folder again, or Unreachable.
+
+    `appoint` gets the lock just before the run is recorded, and returns the process in charge.
+    """
+    settings = prepared.settings
+    folder = RunFolder(settings.run_dir)
+    is_new, is_ours = not os.path.lexists(folder.path), False
+    with contextlib.ExitStack() as on_error:
+        try:
+            folder.create()
+            lock = on_error.enter_context(open(folder.lock, "ab"))
+            if not locks.try_lock(lock.fileno()):
+                raise still_live(settings)
+            # Another launcher may have come and gone since the first look.
+            is_ours = is_new and not folder.exists()
+            for note in _prepare_work_dir(prepared, check_can_continue(settings, holds_lock=True)):
+                say(note)
+            log = _record(prepared, folder.pinned(), appoint(lock))
+            job_id = None if prepared.backend.is_attached else _hand_over(prepared, log)
+        except (OSError, Refused, KeyboardInterrupt) as error:
+            # After a Ctrl-C that came once the run was recorded, Slurm may have its job.
+            if is_ours and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
+                _remove_own_files(folder)
+            if isinstance(error, OSError):
+                raise Refused(
+                    f"cannot write the run folder: {error}. Choose another --base_folder."
+                ) from None
+            raise
+        on_error.pop_all()
+    return Submission(log.folder, lock, job_id)
+
+
+def _prepare_work_dir(prepared: PreparedRun, past: TrackedRun | None) -> list[str]:
+    notes, copied_at, snapshot = [], 0.0, prepared.snapshot
+    if past and (submitted := past.view.submitted):
+        was_snapshot = past.settings.work_dir != submitted.work_dir
+        copied_at = past.view.submitted_at if was_snapshot else 0
+        if was_snapshot != bool(snapshot):
+            notes.append(
+                f"the run last worked in {past.settings.work_dir}, and now in "
+                f"{prepared.settings.work_dir}: files that it saved there stay where they are"
+            )
+    return notes + (snapshot.copy(copied_at) if snapshot else [])
+
+
+def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) -> EventLog:
+    settings = prepared.settings
+    folder.write_settings(settings)
+    folder.write_key(settings.submission, prepared.key)
+    log = EventLog(folder, settings.submission)
+    log.add(replace(prepared.submitted, launcher=launcher))
+    log.reserve_space()
+    return log
+
+
+def _hand_over(prepared: PreparedRun, log: EventLog) -> str:
+    try:
+        job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
+    except Refused as refusal:
+        log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
+        raise
+    with contextlib.suppress(OSError):  # The job can be found without this.
+        log.add(events.Queued(job.id, job.cluster))
+    return job.id
+
+
+def _remove_own_files(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):
+        CodeFolder(folder).update({}, {})
+    own = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
+    for path in own:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    for path in (folder.train, folder.logs, folder.gpu, folder.meta, folder.code, folder.path):
+        with contextlib.suppress(OSError):
+            os.rmdir(path)

@@ -1,0 +1,1 @@
+"""Watching a run's agents from outside, until the run ends or is requeued."""

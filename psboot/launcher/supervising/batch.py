@@ -1,0 +1,87 @@
+"""The batch script of a detached run: it supervises, minds the time limit, and requeues."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+from psboot.backends.registry import backend_of
+from psboot.launcher.control.tracking import unmet_predecessor
+from psboot.launcher.supervising.requeue import requeue
+from psboot.launcher.supervising.streams import Signals
+from psboot.launcher.supervising.supervisor import Supervisor, Viewer
+from psboot.protocol import events
+from psboot.protocol.messages import PassOn
+from psboot.runs.conclusion import exit_status
+from psboot.runs.event_log import EventLog
+from psboot.runs.folder import RunFolder
+from psboot.runs.view import RunView
+from psboot.slurm.durations import warning_seconds
+from psboot.slurm.environment import client_environment
+from psboot.slurm.jobs import Job, JobInfo
+from psboot.spec.settings import Settings
+
+# Slurm's TERM reaches the agents too, and they act on it; we stay to write the last event.
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+# A limit can be changed while the job runs.
+_LIMIT_CHECK_SECONDS = 300
+# What is kept back from a preempted job's grace time, to clean up.
+_REQUEUE_SECONDS = 5
+
+
+def run_batch(
+    settings: Settings, folder: RunFolder, srun: Sequence[str], signals: Signals, viewer: Viewer
+) -> tuple[RunView, int]:
+    """Return the run as this job leaves it, and the job's exit status."""
+    log = EventLog(folder, settings.submission)
+    past = RunView(log.read())
+    if past.live and past.cancel_requested:
+        log.add(events.Ended("cancelled"))
+    elif past.live and not past.launch and (unmet := unmet_predecessor(settings)):
+        log.add(unmet)
+    # A launcher that gave up on sbatch has said that nothing will run.
+    elif past.live or (past.job and not past.cancel_requested and past.state != "succeeded"):
+        env = client_environment(os.environ, new_job=False)
+        agents = backend_of(settings).start(settings, srun, env)
+        supervisor = Supervisor(settings, folder, agents, signals, viewer)
+        return supervisor.view, _supervise(settings, supervisor, signals)
+    past.update(log.read())
+    return past, exit_status(past.state)
+
+
+def _supervise(settings: Settings, supervisor: Supervisor, signals: Signals) -> int:
+    job, next_check = Job(os.environ["SLURM_JOB_ID"]), 0.0
+    if supervisor.view.job is None:
+        supervisor.record(events.Queued(job.id))
+    while supervisor.running:
+        supervisor.step()
+        taken = signals.take()
+        if signal.SIGUSR2 in taken:
+            supervisor.agents.tell(PassOn(signal.SIGUSR2))
+        was_warned = signal.SIGUSR1 in taken
+        if (was_warned or time.monotonic() >= next_check) and not supervisor.view.interrupted:
+            info = job.info_if_known()
+            seconds = _seconds_to_warning(settings, info, was_warned=was_warned)
+            if info and info.preempted:  # The site has sent the warning at the start of its grace.
+                grace = max(settings.grace, info.grace_left - _REQUEUE_SECONDS)
+                supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
+            elif seconds <= 0:
+                supervisor.stop(events.Interrupted("timed_out", by="psboot"))
+            next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
+    # Requeueing makes Slurm signal this script's children too.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    ended, info = supervisor.conclusion()
+    if not requeue(settings, supervisor, job, ended, info):
+        supervisor.record(ended)
+    supervisor.finish_log()
+    return exit_status(ended.state)
+
+
+def _seconds_to_warning(settings: Settings, info: JobInfo | None, *, was_warned: bool) -> float:
+    """Slurm's own warning may come a minute early, so it only makes us look at the clock."""
+    if info is None:
+        return 0 if was_warned else 30
+    if info.limit is None:
+        return _LIMIT_CHECK_SECONDS
+    warning = warning_seconds(settings.warn_before, info.limit)
+    return info.limit - info.elapsed - (warning if warning < info.limit else info.limit / 4)

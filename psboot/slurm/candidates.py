@@ -1,0 +1,124 @@
+"""What psboot would add to a new job's request, best first. Slurm then picks: see `negotiation`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from psboot.plan.frameworks import framework_of
+from psboot.slurm import hostlist
+from psboot.slurm.gres import gpu_types
+from psboot.slurm.site import NodeKind, Site
+from psboot.slurm.user_options import (
+    CPU_OPTIONS,
+    MEMORY_OPTIONS,
+    gpus_passed_on,
+    gpus_per_node,
+    passed_on,
+)
+from psboot.spec.settings import Settings
+
+
+def leaves_gpus_open(settings: Settings) -> bool:
+    return settings.gres is None and not gpus_passed_on(settings)
+
+
+def fitting(settings: Settings, kinds: Sequence[NodeKind]) -> list[NodeKind]:
+    """Return the kinds of node that have the GPUs which a request asks for."""
+    needed = 1 if gpus_passed_on(settings) else gpus_per_node(settings) or 0
+    types = gpu_types(settings.gres or "")
+    return [kind for kind in kinds if kind.gpus >= needed and types <= gpu_types(kind.gres)]
+
+
+def wishes(
+    asked: Settings, site: Site, partitions: Sequence[str], *, must_be_whole: bool
+) -> Iterator[Settings]:
+    """Yield the requests to try for a job that is expected to land in `partitions`."""
+    kinds = _not_ruled_out(asked, site.kinds_in(partitions))
+    with_gpus = list(_with_gpus(asked, site, kinds))
+    cpu_cap = site.tightest(partitions, "MaxCPUsPerNode")
+    if not asked.exclusive:
+        yield from with_gpus
+        return
+    for wish in with_gpus:
+        nodes = [kind for kind in fitting(wish, kinds) if kind.cpus <= (cpu_cap or kind.cpus)]
+        if nodes or must_be_whole or not cpu_cap:
+            yield from _with_memory(wish, site, partitions, nodes)
+    # Some sites give no whole nodes. Take all GPUs then, and as many CPUs as they allow.
+    for wish in () if must_be_whole else with_gpus:
+        shared, nodes = replace(wish, exclusive=False), fitting(wish, kinds)
+        cpus = min(filter(None, [cpu_cap, *(kind.cpus for kind in nodes)]), default=None)
+        if cpus and not has_cpus(shared):
+            yield from _with_memory(replace(shared, cpus_per_node=cpus), site, partitions, nodes)
+        yield shared
+
+
+def _not_ruled_out(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
+    """Return the kinds of node that the user's --nodelist and --exclude leave."""
+    try:
+        named, shunned = (
+            set(hostlist.expand(text)) if (text := passed_on(asked, *options)) else set()
+            for options in (("--nodelist", "-w"), ("--exclude", "-x"))
+        )
+    except ValueError:  # Slurm will say what is wrong with it.
+        return kinds
+    if not (named or shunned):
+        return kinds
+    only = named if len(named) >= asked.worker_nodes else None
+    nodes = ((kind, set(hostlist.expand(kind.nodes)) - shunned) for kind in kinds)
+    return [kind for kind, own in nodes if own & (only or own)] or kinds
+
+
+def has_cpus(settings: Settings) -> bool:
+    return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
+
+
+def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterator[Settings]:
+    """Ask for as few GPUs as lead to nodes that have enough: a whole node comes with all of its."""
+    if not leaves_gpus_open(asked):
+        yield asked
+        return
+    if site.lists_no_gpus:
+        yield replace(asked, has_unlisted_gpus=True)
+        return
+    each = asked.gpus_per_worker or 1
+    needed = each if framework_of(asked).can_share_gpus else each * (asked.workers_per_node or 1)
+    counts = sorted({kind.gpus for kind in kinds} - {0})
+    count = next((count for count in counts if count >= needed), max(counts, default=1))
+    types = set().union(*(gpu_types(kind.gres) for kind in kinds))
+    # A filter may insist on the type, or send the job to smaller nodes than we can see.
+    spellings = [
+        f"gpu:{count}",
+        *(f"gpu:{name}:{count}" for name in types if len(types) == 1),
+        "gpu:1",
+    ]
+    for gres in dict.fromkeys(spellings):
+        yield replace(asked, gres=gres, takes_all_gpus=True)
+
+
+def _with_memory(
+    wish: Settings, site: Site, partitions: Sequence[str], nodes: Sequence[NodeKind]
+) -> Iterator[Settings]:
+    """Ask for all the memory that the site allows, and else for none, which gives its default."""
+    if wish.mem is None and passed_on(wish, *MEMORY_OPTIONS) is None:
+        # Under these caps Slurm passes --mem=0 in a test, and then never starts the job.
+        per_cpu, per_node = site.memory(partitions, "Max")
+        default_per_cpu, default = site.memory(partitions, "Def")
+        cpus = [wish.cpus_per_node or kind.cpus for kind in nodes] or [1]
+        if wish.exclusive and not (per_cpu or per_node):
+            yield replace(wish, mem="0")
+        # A site may keep some memory back, which sinfo does not show.
+        for share in (1, 0.9, 0.8):
+            sizes = [int(share * kind.megabytes) for kind in nodes]
+            if per_cpu:
+                most = min(
+                    [per_cpu, *(size // k.cpus for size, k in zip(sizes, nodes, strict=True))]
+                )
+                if most >= (default_per_cpu or 0) and most * min(cpus) >= (default or 0):
+                    yield replace(wish, slurm_arg=(f"--mem-per-cpu={most}M", *wish.slurm_arg))
+            elif per_node or (wish.exclusive and sizes and (default or default_per_cpu)):
+                most = min(filter(None, [per_node, *sizes]))
+                # A default above the cap is one that no job could get.
+                if most >= min(default or (default_per_cpu or 0) * max(cpus), per_node or math.inf):
+                    yield replace(wish, mem=f"{most}M")
+    yield wish
