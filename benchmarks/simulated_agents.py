@@ -15,8 +15,8 @@ from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import events, messages
+from psboot.protocol.messages import PackedCluster
 from psboot.protocol.node_facts import NodeFacts
-from psboot.protocol.packed_cluster import PackedCluster
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView

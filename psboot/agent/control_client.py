@@ -10,8 +10,7 @@ import time
 from collections.abc import Sequence
 
 from psboot.base import codec
-from psboot.base.sockets import short_path
-from psboot.protocol.control_requests import DOOR, Answer, Visit
+from psboot.protocol.control_requests import DOOR, Answer, Visit, short_path
 
 _PROMPT_SECONDS = 2
 

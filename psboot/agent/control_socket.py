@@ -9,9 +9,8 @@ from collections.abc import Callable
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.base import codec
 from psboot.base.errors import Refused
-from psboot.base.sockets import short_path
 from psboot.base.threads import in_thread
-from psboot.protocol.control_requests import DOOR, Answer, Visit
+from psboot.protocol.control_requests import DOOR, Answer, Visit, short_path
 
 
 class Door:

@@ -1,23 +1,25 @@
 """What an agent works out about its node before it joins."""
 
+import glob
 import os
 import shutil
-from collections.abc import Mapping
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from psboot.agent.agent_config import Briefing
 from psboot.agent.hardware import visibility
-from psboot.agent.hardware.gpus import Card
+from psboot.agent.hardware.gpus import Card, read_cpu_list
 from psboot.agent.hardware.health import Health
 from psboot.agent.hardware.memory import JobMemory
 from psboot.agent.hardware.reserved_ports import Ports
-from psboot.agent.hardware.topology import find_jemalloc, read_topology
 from psboot.agent.identity import LOCAL_RANK_VARIABLE, check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.base import procfs
 from psboot.base.errors import Refused
-from psboot.plan.binding import Binding, plan_bindings
+from psboot.plan.binding import Binding, Topology, plan_bindings
 from psboot.plan.container import RUNTIMES
 from psboot.plan.layout import Slot, node_slots, port_wishes
 from psboot.plan.placeholders import names_in
@@ -123,3 +125,30 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
 
 def _joined(*entries: str | None) -> str:
     return ":".join(filter(None, entries))
+
+
+def read_topology(cards: Sequence[Card]) -> Topology:
+    pattern = "/sys/devices/system/node/node[0-9]*"
+    memory_nodes = {
+        int(path.rpartition("node")[2]): read_cpu_list(f"{path}/cpulist")
+        for path in glob.glob(pattern)
+    }
+    gpu_cpus = {card.entry: card.cpus() for card in cards}
+    return Topology(frozenset(os.sched_getaffinity(0)), memory_nodes, gpu_cpus)
+
+
+def find_jemalloc(environ: Mapping[str, str]) -> str | None:
+    folders = [*environ.get("LD_LIBRARY_PATH", "").split(":"), os.path.join(sys.prefix, "lib")]
+    if "CONDA_PREFIX" in environ:
+        folders.append(os.path.join(environ["CONDA_PREFIX"], "lib"))
+    for folder in filter(None, folders):
+        for path in glob.glob(os.path.join(glob.escape(folder), "libjemalloc.so*")):
+            return os.path.abspath(path)
+    try:
+        cache = subprocess.run(
+            ["/sbin/ldconfig", "-p"], capture_output=True, text=True, check=False
+        )
+    except OSError:
+        return None
+    entries = (line.rpartition("=> ")[2] for line in cache.stdout.splitlines())
+    return next((path for path in entries if "/libjemalloc.so" in path), None)

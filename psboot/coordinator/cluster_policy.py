@@ -4,12 +4,11 @@ import signal
 
 from msgspec import Struct
 
-from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
 from psboot.coordinator.gangs.gang import Attempt
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
-from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
 from psboot.protocol import events, messages
 from psboot.runs.view import RunView
 

@@ -1,12 +1,12 @@
 """The coordinator: messages and time in, orders and events out. It does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
 from psboot.base.text import listed
 from psboot.coordinator import gpu_check
-from psboot.coordinator.policies import POLICIES
+from psboot.coordinator.cluster_policy import ClusterPolicy
 from psboot.coordinator.shared.blame import (
     SET_DOWN,
     Suspect,
@@ -17,11 +17,18 @@ from psboot.coordinator.shared.blame import (
 from psboot.coordinator.shared.membership import Standing
 from psboot.coordinator.shared.state import Policy, SharedState
 from psboot.coordinator.sidecars import Sidecars
-from psboot.plan.frameworks import framework_of
+from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
+from psboot.plan.frameworks import Schedule, framework_of
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
+
+POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
+    Schedule.TOGETHER: ClusterPolicy,
+    Schedule.QUEUED: SweepPolicy,
+}
+
 
 TICK_SECONDS = 0.5
 # How long Slurm's signal to a whole job may take from one node to the first.

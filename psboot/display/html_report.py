@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, printable
 from psboot.display.summary import explain, how_to_go_on
-from psboot.display.tasks import task_rows
-from psboot.display.trials import trial_rows
+from psboot.display.tables import task_rows, trial_rows
 from psboot.runs.costs import seconds_of, suggestions
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage
 from psboot.runs.hints import error_line

@@ -13,8 +13,7 @@ from rich.text import Text
 from psboot.base.text import duration, printable
 from psboot.display.console import PlainConsole
 from psboot.protocol import events
-from psboot.runs.phase import phase, staging_progress
-from psboot.runs.progress import progress_of
+from psboot.runs.progress import phase, progress_of, staging_progress
 from psboot.runs.stragglers import rate_words, straggler_line
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings

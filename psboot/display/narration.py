@@ -5,8 +5,7 @@ import shlex
 from psboot.base.text import counted, listed, size
 from psboot.protocol import events
 from psboot.runs.hints import error_line
-from psboot.runs.phase import STOP_WORDS, phase
-from psboot.runs.progress import progress_of
+from psboot.runs.progress import STOP_WORDS, phase, progress_of
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 

@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from psboot.base.text import counted, duration, listed, printable, size
-from psboot.display.tables import table
-from psboot.display.trials import trial_rows
+from psboot.display.tables import table, trial_rows
 from psboot.protocol.events import Failure, GpuUse
 from psboot.runs.costs import suggestions, time_line
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT

@@ -1,8 +1,13 @@
-"""Plain-text tables."""
+"""The tables of tasks and of trials, for the terminal and for the report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from psboot.base.text import printable
+from psboot.base.text import printable, size
+from psboot.runs.folder import RunFolder
+from psboot.runs.results import Result, trial_result
+from psboot.runs.stragglers import rate_words
+from psboot.runs.view import TaskView
+from psboot.spec.settings import Settings
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
@@ -13,3 +18,62 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+_ALWAYS = ("task", "node", "address", "gpu", "pid", "state", "exit_code")
+
+
+def task_rows(settings: Settings, views: Iterable[TaskView]) -> list[list[str]]:
+    """Return a heading and a row for each task, without the columns that none has a figure for."""
+    rows = [_cells(settings, view) for view in views]
+    shown = [name for name in rows[0] if name in _ALWAYS or any(row[name] for row in rows)]
+    return [shown, *([row[name] for name in shown] for row in rows)]
+
+
+def _cells(settings: Settings, view: TaskView) -> dict[str, str]:
+    task, vitals = view.task, view.vitals
+    cells = {
+        "task": task.name + (f" ({settings.sidecar[task.index].name})" if view.role.lasts else ""),
+        "node": task.node,
+        "address": task.address,
+        "gpu": ",".join(task.gpus),
+        "pid": view.pid,
+        "state": view.state,
+        "exit_code": view.exit_code,
+        "restarts": task.restarts or None,
+        "step": vitals and vitals.step,
+        "steps/s": rate_words(view),
+        "peak memory": vitals and vitals.peak_memory and size(vitals.peak_memory),
+        "CPU s": vitals and vitals.cpu_seconds,
+    }
+    return {name: "" if cell is None else str(cell) for name, cell in cells.items()}
+
+
+_MOST_PROBLEMS = 5
+
+
+def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
+    """Return a heading and a row for each trial, and what was wrong with their results."""
+    folder, names = RunFolder(settings.run_dir), settings.swept_names
+    results = [
+        trial_result(folder, trial.task.index) if trial.state == "succeeded" else Result({})
+        for trial in trials
+    ]
+    measures = list(dict.fromkeys(name for result in results for name in result.numbers))
+    rows = [["trial", "state", *names, *measures]]
+    for trial, result in zip(trials, results, strict=True):
+        values = [trial.task.parameters.get(name, "") for name in names]
+        numbers = [_number(result.numbers.get(name)) for name in measures]
+        rows.append([str(trial.task.index), trial.state, *values, *numbers])
+    problems = [
+        f"trials/{trial.task.index}/result.json {result.problem}"
+        for trial, result in zip(trials, results, strict=True)
+        if result.problem
+    ]
+    if len(problems) > _MOST_PROBLEMS:
+        problems[_MOST_PROBLEMS:] = [f"and so on: {len(problems):,} results have a problem"]
+    return rows, problems
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

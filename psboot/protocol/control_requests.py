@@ -1,5 +1,8 @@
-"""What a verb asks of an agent on its own node, and the answer."""
+"""The requests that verbs send to an agent's control socket, and the replies."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -26,3 +29,12 @@ class Answer(Struct, frozen=True):
     folder: str = ""
     # A socket beside the door.
     prompt: str = ""
+
+
+@contextlib.contextmanager
+def short_path(folder: str, name: str) -> Iterator[str]:
+    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{handle}/{name}"
+    finally:
+        os.close(handle)

@@ -1,9 +1,12 @@
 """What agents, the coordinator and the launcher say to each other, beside plain events."""
 
+import zlib
 from typing import Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
+from psboot.base import codec
 from psboot.base.codec import Tagged
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.protocol.events import (
@@ -18,7 +21,33 @@ from psboot.protocol.events import (
     TaskVitals,
     Vitals,
 )
-from psboot.protocol.packed_cluster import PackedCluster
+
+# Each role's hosts, and their ports.
+_Columns = dict[str, tuple[tuple[str, ...], tuple[str, ...]]]
+
+
+class PackedCluster(codec.Tagged):
+    """Sent plainly, the spec of 4,096 nodes would come to 3 GB. Apart, its ports pack to nothing."""
+
+    packed: bytes
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "PackedCluster":
+        columns = {
+            role: tuple(zip(*(address.rsplit(":", 1) for address in addresses), strict=True))
+            for role, addresses in cluster.hosts.items()
+        }
+        parts = {"columns": columns, "rest": replace(cluster, hosts={})}
+        return cls(zlib.compress(codec.encode(parts)))
+
+    def unpack(self) -> Cluster:
+        parts = codec.parse(zlib.decompress(self.packed))
+        hosts = {
+            role: tuple(map(":".join, zip(*columns, strict=True)))
+            for role, columns in codec.convert(parts["columns"], _Columns).items()
+        }
+        rest: Cluster = codec.convert(parts["rest"], Cluster)
+        return replace(rest, hosts=hosts)
 
 
 class Hello(Tagged):

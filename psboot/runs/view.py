@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from psboot.plan.roles import TRIAL, Role, role_named
-from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Task
+from psboot.plan.trials import trials_of
 from psboot.protocol import events
 from psboot.protocol.events import Failure, Record
 from psboot.runs.timesheet import Timesheet

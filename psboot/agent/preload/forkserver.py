@@ -3,16 +3,20 @@
 It runs in the trainer's interpreter, so it uses the standard library alone.
 """
 
+import contextlib
+import ctypes
 import gc
 import importlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
+import threading
 from typing import Any
 
-from psboot.agent.preload import fork_safety, forked_task
+from psboot.agent.preload import forked_task
 from psboot.agent.preload.automatic import AUTO, heavy_libraries
 from psboot.base.script_imports import ScriptImports
 from psboot.base.signals import USER_SIGNALS
@@ -31,7 +35,7 @@ def main() -> None:
     forked_task.set_import_path(kind, target)
     sys.argv[:] = [target]
     guessed = heavy_libraries(ScriptImports(kind, target)) if AUTO in modules else []
-    problem = _import([name for name in modules if name != AUTO], guessed) or fork_safety.problem()
+    problem = _import([name for name in modules if name != AUTO], guessed) or _why_fork_is_unsafe()
     imported = [name for name in guessed if name in sys.modules]
     if modules == [AUTO] and not (imported or problem):
         problem = (
@@ -97,3 +101,36 @@ def _fork_orphan() -> int:
         theirs.sendall(str(os.getpid()).encode())
         theirs.recv(1)  # Ends when the server has reaped the middle process.
         return 0
+
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+def _why_fork_is_unsafe() -> str | None:
+    if _driver_initialised() or _device_open() or _torch_initialised():
+        return "importing the modules initialised CUDA, which does not survive a fork"
+    if threading.active_count() > 1:
+        return "importing the modules started a Python thread, which does not survive a fork"
+    return None
+
+
+def _driver_initialised() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        result = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    except (OSError, AttributeError):
+        return False
+    return bool(result != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+def _device_open() -> bool:
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if re.search(r"/nvidia(\d+|ctl|-uvm)$", os.readlink(f"/proc/self/fd/{descriptor}")):
+                return True
+    return False
+
+
+def _torch_initialised() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda.is_initialized())

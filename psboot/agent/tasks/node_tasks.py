@@ -24,7 +24,7 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Cluster, Context
 from psboot.protocol import events, messages
-from psboot.protocol.packed_cluster import PackedCluster
+from psboot.protocol.messages import PackedCluster
 
 # What a sidecar gets to flush, while the GPUs wait.
 _SIDECAR_SECONDS = 3

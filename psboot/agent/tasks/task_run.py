@@ -12,8 +12,7 @@ from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
-from psboot.agent.tasks.meter import Meter
-from psboot.agent.tasks.pace import Pace
+from psboot.agent.tasks.meter import Meter, Pace
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import server_answers
 from psboot.base.errors import Refused

@@ -10,15 +10,14 @@ from psboot.base.errors import Refused
 from psboot.base.text import printable
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.summary import explain, recovery_lines, summary
-from psboot.display.tables import table
-from psboot.display.tasks import task_rows
+from psboot.display.tables import table, task_rows
 from psboot.display.terminal import is_terminal, open_console
 from psboot.launcher.control.run_status import status_of
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
 from psboot.protocol.events import Output, Record
-from psboot.runs.phase import phase
-from psboot.runs.samples import latest_use
+from psboot.runs.gpu_usage import latest_use
+from psboot.runs.progress import phase
 from psboot.runs.stragglers import straggler_line
 from psboot.runs.tail import LatestLines
 from psboot.spec.arguments import Given

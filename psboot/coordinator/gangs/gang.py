@@ -16,7 +16,7 @@ from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.layout import cluster_of
 from psboot.plan.tasks import Task
 from psboot.protocol import events, messages
-from psboot.protocol.packed_cluster import PackedCluster
+from psboot.protocol.messages import PackedCluster
 
 
 class Attempt:

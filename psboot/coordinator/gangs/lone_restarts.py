@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
 from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
-from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
 from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.tasks import Task
 from psboot.spec.settings import Settings

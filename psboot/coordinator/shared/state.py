@@ -10,6 +10,15 @@ from psboot.protocol.events import Event, Failure, Outcome
 from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
 
+# A failure after this long is no part of a crash loop.
+QUICK_SECONDS = 60
+
+
+def backoff_seconds(failures_in_a_row: int, most: float = 30) -> float:
+    """Return 0 after the first failure, and then 1, 2, 4 and so on."""
+    return 0 if failures_in_a_row < 2 else min(most, 2.0 ** min(failures_in_a_row - 2, 16))
+
+
 # How long past the grace a node may take to get rid of its tasks.
 CLEAR_SECONDS = 30
 # A node's first messages wait behind its start-up, which looks like a clock that is behind.

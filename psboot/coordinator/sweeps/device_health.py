@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from psboot.coordinator.backoff import backoff_seconds
-from psboot.plan.trial_slots import TrialSlot
+from psboot.coordinator.shared.state import backoff_seconds
+from psboot.plan.trials import TrialSlot
 
 _MOST_WAIT_SECONDS = 10
 # Trials can be flaky, so a place that shows no symptom gets another chance after this many

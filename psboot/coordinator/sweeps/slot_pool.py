@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from psboot.coordinator.shared.state import SharedState
 from psboot.coordinator.sweeps.device_health import SlotHealth
-from psboot.plan.trial_slots import Seat, TrialSlot, grouped, seats_of, too_few_seats
+from psboot.plan.trials import Seat, TrialSlot, grouped, seats_of, too_few_seats
 from psboot.protocol.events import Note
 
 

@@ -4,17 +4,15 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 
-from psboot.coordinator.backoff import QUICK_SECONDS, backoff_seconds
 from psboot.coordinator.gangs.shutdown import Shutdown
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
-from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
 from psboot.coordinator.sweeps.device_health import Place, SlotHealth
 from psboot.coordinator.sweeps.slot_pool import SlotPool
 from psboot.coordinator.sweeps.trial_queue import TrialQueue
 from psboot.coordinator.sweeps.trial_run import TrialRun
-from psboot.plan.sweep import Trial, trials_of
-from psboot.plan.trial_slots import TrialSlot
+from psboot.plan.trials import Trial, TrialSlot, trials_of
 from psboot.protocol import events, messages
 from psboot.runs.hints import blames_the_node, error_line
 from psboot.runs.view import RunView

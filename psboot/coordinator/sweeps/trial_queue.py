@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from psboot.coordinator.sweeps.device_health import Place, SlotHealth
-from psboot.plan.sweep import Trial
+from psboot.plan.trials import Trial
 
 
 class _Doubt(Struct):

@@ -9,9 +9,8 @@ from psboot.coordinator.shared.state import SharedState
 from psboot.plan.checkpoints import needs_checkpoint
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of
-from psboot.plan.sweep import Trial
 from psboot.plan.tasks import Task
-from psboot.plan.trial_slots import TrialSlot
+from psboot.plan.trials import Trial, TrialSlot
 from psboot.protocol import events, messages
 
 

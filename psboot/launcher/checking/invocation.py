@@ -10,9 +10,8 @@ from psboot import reference
 from psboot.base.errors import Refused, suggestion
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.python_command import parse_python
-from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
+from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, spellings, winning
 from psboot.spec.flag_files import Word, flag_name, with_defaults
-from psboot.spec.flag_names import spellings
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
 from psboot.spec.trainer_flags import Loader, NoFlags, TrainerFlags, own_names

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from psboot.base.errors import Refused
 from psboot.launcher.checking.invocation import Invocation, load_trainer_flags, read_invocation
+from psboot.spec.arguments import PREFIX, spellings
 from psboot.spec.flag_files import with_defaults
-from psboot.spec.flag_names import PREFIX, spellings
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
 from psboot.trainer_flags.in_subprocess import FlagsApart

@@ -8,8 +8,7 @@ from psboot.backends.registry import backend_of
 from psboot.base import procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
-from psboot.launcher.control.tracking import TrackedRun
-from psboot.launcher.remnants import remnants
+from psboot.launcher.control.tracking import TrackedRun, remnants
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder

@@ -7,7 +7,7 @@ import msgspec
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol.events import Failure, TaskVitals
 from psboot.runs.costs import seconds_of
-from psboot.runs.phase import phase
+from psboot.runs.progress import phase
 from psboot.runs.results import trial_result
 from psboot.runs.view import TaskView
 

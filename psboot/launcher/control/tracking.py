@@ -1,16 +1,21 @@
 """A run as seen from outside: its record, checked against what is really alive."""
 
+import os
+import shutil
 import time
 
+from psboot.backends.local import local_agents
 from psboot.backends.registry import backend_of
-from psboot.base import locks
+from psboot.base import locks, procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.protocol import events
 from psboot.runs.conclusion import conclude
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord
-from psboot.slurm.jobs import JobInfo
+from psboot.slurm import site
+from psboot.slurm.jobs import Claim, Job, JobInfo
 from psboot.spec.settings import Predecessor, Settings
+from psboot.spec.submission import owner_of
 
 _SLURM_SECONDS = 10
 _POLL_SECONDS = 0.1
@@ -126,3 +131,13 @@ def _without_proof(awaited: Predecessor) -> events.Ended | None:
 def _unmet(awaited: Predecessor, fate: str) -> events.Ended:
     reason = f"it was to start after {RunFolder(awaited.run_dir).name}, {fate}"
     return events.Ended("cancelled", events.Failure("setup", reason))
+
+
+def remnants(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]:
+    """Return the agents on this machine and the job of a damaged run. Raises SlurmError."""
+    submission = owner_of(folder.path)
+    if submission is None:
+        return [], None
+    claim = Claim(submission, folder.name, os.stat(folder.meta).st_uid)
+    has_slurm = shutil.which("squeue") and site.configuration(os.environ)
+    return local_agents(submission), Job.find(claim) if has_slurm else None

@@ -5,8 +5,7 @@ import os
 import shlex
 
 from psboot.base.errors import Refused
-from psboot.launcher.control.tracking import TrackedRun
-from psboot.launcher.remnants import remnants
+from psboot.launcher.control.tracking import TrackedRun, remnants
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings

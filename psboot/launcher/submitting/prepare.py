@@ -20,9 +20,8 @@ from psboot.plan.command import task_command
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
 from psboot.plan.roles import role_named
-from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Context, Task
-from psboot.plan.trial_slots import TrialSlot, grouped, seats_of, too_few_seats
+from psboot.plan.trials import TrialSlot, grouped, seats_of, too_few_seats, trials_of
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission

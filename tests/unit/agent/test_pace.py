@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from psboot.agent.tasks.pace import Pace
+from psboot.agent.tasks.meter import Pace
 
 
 def paced(steps, gap, *, shared):

@@ -8,8 +8,8 @@ from psboot.agent.hardware.visibility import entries_of
 from psboot.base.errors import Refused
 from psboot.plan.command import task_command
 from psboot.plan.layout import cluster_of, expected_reports, place_tasks
-from psboot.plan.sweep import trials_of
 from psboot.plan.tasks import Context
+from psboot.plan.trials import trials_of
 from psboot.spec.grid import parse_axes
 from psboot.spec.settings import Settings
 

@@ -3,7 +3,7 @@
 import pytest
 
 from psboot.plan.layout import expected_reports, place_tasks
-from psboot.plan.trial_slots import grouped, seats_of
+from psboot.plan.trials import grouped, seats_of
 from psboot.spec.grid import Axis
 from psboot.spec.settings import Settings
 

@@ -2,8 +2,7 @@ import pytest
 
 from psboot.base import codec
 from psboot.plan.tasks import Cluster
-from psboot.protocol.messages import Order
-from psboot.protocol.packed_cluster import PackedCluster
+from psboot.protocol.messages import Order, PackedCluster
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from psboot.plan.sweep import trials_of
+from psboot.plan.trials import trials_of
 from psboot.spec.grid import Axis
 from psboot.spec.settings import Settings
 from psboot.spec.trial_file import MAX_BYTES, TrialTable, read_trials

@@ -1,7 +1,9 @@
-"""The places that a sweep's trials run in: one worker's slot each, or several together."""
+"""A sweep's trials, and the slots that they run in."""
 
+import itertools
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,9 +12,33 @@ from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import FRAMEWORKS
 from psboot.plan.roles import TRIAL, WORKER
-from psboot.plan.sweep import Trial
 from psboot.plan.tasks import Task
 from psboot.spec.settings import Settings
+from psboot.spec.trial_file import TrialTable
+
+
+class Trial(Struct, frozen=True):
+    """One point of the grid. `key` stands for its command and parameters."""
+
+    number: int
+    key: str
+    parameters: dict[str, str]
+
+
+def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
+    """Yield the grid. Trials that ran before keep their number, and so their folder."""
+    if not settings.trial_count:
+        return
+    import hashlib  # It loads OpenSSL, which only a sweep's first node should pay for.
+
+    fresh = itertools.count(max(known.values(), default=-1) + 1)
+    table = settings.sweep_file or TrialTable((), ((),))
+    for row, *values in itertools.product(table.rows, *(axis.values for axis in settings.sweep)):
+        pairs = zip(settings.swept_names, (*row, *values), strict=True)
+        parameters = {name: str(value) for name, value in pairs if value is not None}
+        identity = json.dumps([settings.given, parameters], sort_keys=True)
+        key = hashlib.sha256(identity.encode()).hexdigest()[:20]
+        yield Trial(known[key] if key in known else next(fresh), key, parameters)
 
 
 class Seat(Struct, frozen=True):
