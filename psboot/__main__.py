@@ -33,18 +33,18 @@ def main() -> None:
             from psboot.cli.supervising import run_batch
 
             sys.exit(run_batch(run_dir, submission, srun))
-        case ["--role", "deputy", "--run_dir", run_dir, "--submission", submission]:
-            from psboot.cli.supervising import run_deputy
+        case ["--role", "supervisor", "--run_dir", run_dir, "--submission", submission]:
+            from psboot.cli.supervising import run_background_supervisor
 
-            sys.exit(run_deputy(run_dir, submission))
-        case ["--role", "allocate", wish, "salloc", *words]:
+            sys.exit(run_background_supervisor(run_dir, submission))
+        case ["--role", "allocate", spec, "salloc", *words]:
             from psboot.backends.allocate import allocate_and_run
 
-            allocate_and_run(wish, ["salloc", *words])
-        case ["--role", "visit", question, *doors] if doors:
+            allocate_and_run(spec, ["salloc", *words])
+        case ["--role", "visit", question, *folders_by_node] if folders_by_node:
             from psboot.agent.control_client import visit
 
-            sys.exit(visit(question, doors))
+            sys.exit(visit(question, folders_by_node))
         case ["--role", "flags", "--serve"]:
             from psboot.trainer_flags.in_subprocess import serve
 

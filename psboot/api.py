@@ -17,7 +17,7 @@ from psboot.launcher.checking import keywords
 from psboot.launcher.control import cancelling
 from psboot.launcher.control.run_status import Status, status_of
 from psboot.launcher.control.tracking import TrackedRun
-from psboot.launcher.submitting.background_supervisor import submit_with_deputy
+from psboot.launcher.submitting.background_supervisor import submit_in_background
 from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.plan.command import task_command
 from psboot.runs.folder import RunFolder, find_run, runs_in
@@ -107,7 +107,7 @@ def submit(*, command: Iterable[object] | None = None, **flags: Any) -> Run:
         raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
     for note in prepared.notes:
         _log.info("%s", note)
-    submit_with_deputy(prepared, functools.partial(_log.warning, "%s"))
+    submit_in_background(prepared, functools.partial(_log.warning, "%s"))
     return Run(prepared.settings.run_dir)
 
 

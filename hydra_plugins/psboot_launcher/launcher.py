@@ -125,7 +125,7 @@ def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[s
     from psboot.base.errors import Refused
     from psboot.display.console import say
     from psboot.launcher.checking.keywords import read_keywords
-    from psboot.launcher.submitting.background_supervisor import submit_with_deputy
+    from psboot.launcher.submitting.background_supervisor import submit_in_background
     from psboot.launcher.submitting.prepare import prepare
 
     try:
@@ -133,13 +133,13 @@ def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[s
             prepared = prepare(invocation)
         for note in prepared.notes:
             say(note)
-        deputy = submit_with_deputy(prepared, say, shows_run=True)
+        supervisor = submit_in_background(prepared, say, shows_run=True)
     except Refused as refusal:
         say(str(refusal), descriptor=2)
         return 2
-    while deputy:
+    while supervisor:
         try:
-            return deputy.wait()
+            return supervisor.wait()
         except KeyboardInterrupt:
-            deputy.send_signal(signal.SIGINT)  # It stops the jobs in good order.
+            supervisor.send_signal(signal.SIGINT)  # It stops the jobs in good order.
     return 2

@@ -23,7 +23,7 @@ _VISIBLE_SECONDS = 70
 _LEAST_PATIENCE_SECONDS = 3
 
 
-class Briefing(Struct, frozen=True):
+class AgentConfig(Struct, frozen=True):
     """What an agent is told. `environ` is the environment as the agent got it."""
 
     settings: Settings
@@ -45,9 +45,9 @@ class Briefing(Struct, frozen=True):
         return self.folder.agent_log(self.identity.name, self.identity.job_id, stream)
 
 
-def read_briefing(
+def read_agent_config(
     run_dir: str, submission: str, identity: Identity, environ: Mapping[str, str]
-) -> Briefing:
+) -> AgentConfig:
     settings, pem, folder = read_submission(run_dir, submission)
     if not settings.detach:
         identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
@@ -60,7 +60,7 @@ def read_briefing(
             hosts.set_exception(error)
 
     threading.Thread(target=ask, daemon=True).start()  # Slurm answers while gRPC is imported.
-    return Briefing(settings, pem, folder, identity, environ, hosts)
+    return AgentConfig(settings, pem, folder, identity, environ, hosts)
 
 
 def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:

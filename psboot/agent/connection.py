@@ -8,15 +8,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import newest_checkpoint
-from psboot.agent.control_socket import Door
+from psboot.agent.control_socket import ControlSocket
 from psboot.agent.inventory import inherited, take_inventory
 from psboot.agent.processes.children import Children
-from psboot.agent.processes.signal_probe import SignalWitness
+from psboot.agent.processes.signal_probe import SignalProbe
 from psboot.agent.tasks.node_tasks import NodeTasks
-from psboot.agent.tasks.task_run import Outlets
-from psboot.agent.workspace import Workspace, make_held
+from psboot.agent.tasks.task_run import TaskReporter
+from psboot.agent.workspace import Workspace, make_locked_folder
 from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.pauses import PauseDetector
@@ -37,20 +37,20 @@ class Connection:
 
     def __init__(
         self,
-        briefing: Briefing,
+        config: AgentConfig,
         workspace: Workspace,
         children: Children,
         show: Callable[[str], object] | None,
     ) -> None:
-        self._briefing = briefing
-        self._settings = briefing.settings
+        self._config = config
+        self._settings = config.settings
         self._workspace = workspace
         self._children = children
         self._loop = loop = asyncio.get_running_loop()
-        hello = messages.Hello(briefing.launch, briefing.identity.name)
-        self._link = Client(hello, briefing.credentials, self._obey, self._settings.all_nodes)
+        hello = messages.Hello(config.launch, config.identity.name)
+        self._link = Client(hello, config.credentials, self._obey, self._settings.all_nodes)
         show_here = show or (lambda text: self._link.send(events.Output(text)))
-        self._outlets = Outlets(
+        self._reporter = TaskReporter(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
             show=lambda text: loop.call_soon_threadsafe(show_here, text),
         )
@@ -58,16 +58,16 @@ class Connection:
         # None if the coordinator dismissed us, else why we leave by ourselves.
         self._leaving: asyncio.Future[str | None] = loop.create_future()
         self._signalled = False
-        self._witness = SignalWitness(children)
+        self._signal_probe = SignalProbe(children)
 
     async def run(self, coordinator_port: int | None) -> str | None:
         """Serve until the run ends. Returns the problem if it did not end by order."""
         ports = (
             [coordinator_port]
             if coordinator_port
-            else wire.candidate_ports(self._briefing.launch, self._settings.control_ports)
+            else wire.candidate_ports(self._config.launch, self._settings.control_ports)
         )
-        coordinator, host = await asyncio.wrap_future(self._briefing.hosts)
+        coordinator, host = await asyncio.wrap_future(self._config.hosts)
         for work in (self._link.run(coordinator, ports), self._join(host), self._keep_in_touch()):
             in_background(work)
         problem = await self._leaving
@@ -83,7 +83,7 @@ class Connection:
             return
         if self._tasks:
             self._tasks.expect_exits()
-        may_go_alone = self._settings.outlives_nodes and self._briefing.identity.rank > 0
+        may_go_alone = self._settings.survives_node_loss and self._config.identity.rank > 0
         if number != CANCEL_SIGNAL and not self._signalled and not may_go_alone:
             self._link.send(events.Note(f"stopping: an agent got {signal_name(number)}"))
         self._signalled = True
@@ -96,7 +96,7 @@ class Connection:
             self._leaving.set_result(problem)
 
     async def _pass_on(self, number: int) -> None:
-        if self._tasks and not await self._witness.also_got(number):
+        if self._tasks and not await self._signal_probe.also_got(number):
             await self._tasks.pass_on(number)
 
     def _obey(self, order: messages.Order) -> None:
@@ -106,20 +106,20 @@ class Connection:
             self._tasks.obey(order)
 
     async def _join(self, host: str) -> None:
-        briefing, workspace = self._briefing, self._workspace
+        config, workspace = self._config, self._workspace
         try:
-            make_held(workspace.scratch)
+            make_locked_folder(workspace.scratch)
             notes = await in_thread(workspace.remove_abandoned)
-            if briefing.identity.job_id:
-                await self._witness.start()
-            environment = await self._set_up(inherited(briefing.environ))
+            if config.identity.job_id:
+                await self._signal_probe.start()
+            environment = await self._set_up(inherited(config.environ))
             if environment is None:
                 return
-            briefing = self._briefing
-            inventory = await in_thread(take_inventory, briefing, host, environment)
-            is_first = briefing.identity.rank == 0 and not self._settings.trial_count
+            config = self._config
+            inventory = await in_thread(take_inventory, config, host, environment)
+            is_first = config.identity.rank == 0 and not self._settings.trial_count
             checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
-            self._tasks = NodeTasks(briefing, inventory, workspace, self._children, self._outlets)
+            self._tasks = NodeTasks(config, inventory, workspace, self._children, self._reporter)
         except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
@@ -131,27 +131,27 @@ class Connection:
         for note in (*map(events.Note, notes), *inventory.notes):
             self._link.send(note)
         self._tasks.begin()
-        await Door(
+        await ControlSocket(
             workspace.scratch, self._tasks, lambda: self._link.send(messages.Restart())
         ).open()
 
     async def _set_up(self, environment: dict[str, str]) -> dict[str, str] | None:
         """Return the environment that `--setup` leaves, or report its failure."""
-        briefing, settings = self._briefing, self._settings
+        config, settings = self._config, self._settings
         if not settings.setup:
             return environment
         from psboot.agent.setup_lines import Setup, SetupError
 
-        name = briefing.identity.name
+        name = config.identity.name
         shown = RunPaths(settings.run_dir).setup_log(name)
-        self._setup = Setup(settings.setup, self._children, briefing.folder.setup_log(name), shown)
+        self._setup = Setup(settings.setup, self._children, config.folder.setup_log(name), shown)
         marked = {**environment, procfs.MARKER: f"{self._workspace.marker}/setup/"}
         try:
             # A little before the coordinator would give up on us, without knowing why.
             folder, left = await self._setup.run(
                 marked,
                 max(settings.ready_timeout / 2, settings.ready_timeout - 5),
-                self._outlets.note,
+                self._reporter.note,
             )
         except SetupError as error:
             self._link.send(error.failed)
@@ -159,7 +159,7 @@ class Connection:
         if not await in_thread(os.path.samefile, folder, "."):
             os.chdir(folder)
             self._settings = replace(settings, work_dir=folder)
-            self._briefing = replace(briefing, settings=self._settings)
+            self._config = replace(config, settings=self._settings)
         return left
 
     async def _keep_in_touch(self) -> None:
@@ -189,7 +189,7 @@ class Connection:
 
     @property
     def _first_node(self) -> str:
-        return self._briefing.identity.names[0]
+        return self._config.identity.names[0]
 
 
 def forward_signals(connection: Connection, children: Children) -> None:

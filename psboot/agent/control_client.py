@@ -10,24 +10,29 @@ import time
 from collections.abc import Sequence
 
 from psboot.base import codec
-from psboot.protocol.control_requests import DOOR, Answer, Visit, short_path
+from psboot.protocol.control_requests import (
+    CONTROL_SOCKET,
+    ControlReply,
+    ControlRequest,
+    short_path,
+)
 
 _PROMPT_SECONDS = 2
 
 
-def visit(question: str, doors: Sequence[str]) -> int:
-    """`doors` are NODE=FOLDER. Given several, this is the node that Slurm says it is."""
-    folders = dict(door.split("=", 1) for door in doors)
+def visit(question: str, folders_by_node: Sequence[str]) -> int:
+    """`folders_by_node` are NODE=FOLDER. Given several, this is the node that Slurm says it is."""
+    folders = dict(door.split("=", 1) for door in folders_by_node)
     node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
     try:
-        with _connect(folders[node], DOOR) as agent, agent.makefile("rb") as replies:
+        with _connect(folders[node], CONTROL_SOCKET) as agent, agent.makefile("rb") as replies:
             agent.sendall(question.encode() + b"\n")
-            answer: Answer = codec.decode(replies.read(), Answer)
+            answer: ControlReply = codec.decode(replies.read(), ControlReply)
     except (OSError, ValueError):
         return _fail(f"the agent on {node} does not answer; the run may have just ended.")
     if answer.problem:
         return _fail(answer.problem)
-    match codec.decode(question, Visit).purpose:
+    match codec.decode(question, ControlRequest).purpose:
         case "stacks":
             _print_stacks(answer)
         case "exec":
@@ -52,7 +57,7 @@ def _connect(folder: str, name: str) -> socket.socket:
     return connection
 
 
-def _print_stacks(answer: Answer) -> None:
+def _print_stacks(answer: ControlReply) -> None:
     """Print short lines that each say whose they are: srun mixes those of all nodes."""
     for task, processes in answer.stacks.items():
         for number, text in enumerate(processes or [""]):
@@ -60,7 +65,7 @@ def _print_stacks(answer: Answer) -> None:
                 os.write(1, f"{task}\t{number}\t{line[:800]}\n".encode(errors="replace"))
 
 
-def _become(answer: Answer) -> int:
+def _become(answer: ControlReply) -> int:
     terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
         signal.signal(number, signal.SIG_DFL)

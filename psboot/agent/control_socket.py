@@ -10,10 +10,15 @@ from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.base import codec
 from psboot.base.errors import Refused
 from psboot.base.threads import in_thread
-from psboot.protocol.control_requests import DOOR, Answer, Visit, short_path
+from psboot.protocol.control_requests import (
+    CONTROL_SOCKET,
+    ControlReply,
+    ControlRequest,
+    short_path,
+)
 
 
-class Door:
+class ControlSocket:
     """Only the run's owner can open the folder, and so only the owner can knock."""
 
     def __init__(self, scratch: str, tasks: NodeTasks, restart: Callable[[], object]) -> None:
@@ -22,35 +27,35 @@ class Door:
     async def open(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
         # A temp folder that cannot hold a socket is no reason to fail a run.
-        with contextlib.suppress(OSError), short_path(self._scratch, DOOR) as path:
+        with contextlib.suppress(OSError), short_path(self._scratch, CONTROL_SOCKET) as path:
             listener.bind(path)
             self._server = await asyncio.start_server(self._serve, sock=listener)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             try:
-                answer = await self._answer(codec.decode(await reader.readline(), Visit))
+                answer = await self._answer(codec.decode(await reader.readline(), ControlRequest))
             except Refused as error:
-                answer = Answer(problem=str(error))
+                answer = ControlReply(problem=str(error))
             writer.write(codec.encode(answer))
             await writer.drain()
 
-    async def _answer(self, visit: Visit) -> Answer:
+    async def _answer(self, request: ControlRequest) -> ControlReply:
         runs = [
             run
             for run in self._tasks.runs
-            if visit.task in ("", run.task.name, run.task.name.partition(".")[0])
+            if request.task in ("", run.task.name, run.task.name.partition(".")[0])
         ]
-        if visit.purpose == "restart":
+        if request.purpose == "restart":
             self._restart()
-            return Answer()
-        if visit.purpose == "exec":
-            argv, env = self._tasks.beside(visit.task, visit.command)
-            return Answer(argv=argv, env=env, folder=os.getcwd())
-        if visit.purpose == "attach":
+            return ControlReply()
+        if request.purpose == "exec":
+            argv, env = self._tasks.exec_command(request.task, request.command)
+            return ControlReply(argv=argv, env=env, folder=os.getcwd())
+        if request.purpose == "attach":
             if not (pids := [pid for run in runs for pid in run.paused]):
-                raise Refused(f"{visit.task} no longer waits in breakpoint().")
-            return Answer(prompt=f"prompt-{min(pids)}")
+                raise Refused(f"{request.task} no longer waits in breakpoint().")
+            return ControlReply(prompt=f"prompt-{min(pids)}")
         from psboot.agent.processes.live_stacks import live_stacks
 
         asked = {
@@ -58,4 +63,6 @@ class Door:
             for run in runs
             if run.processes
         }
-        return Answer(stacks={name: list((await found).values()) for name, found in asked.items()})
+        return ControlReply(
+            stacks={name: list((await found).values()) for name, found in asked.items()}
+        )

@@ -6,7 +6,7 @@ import functools
 import os
 import time
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.identity import LOOPBACK
 from psboot.base import codec
 from psboot.base.threads import in_background, in_thread
@@ -23,17 +23,17 @@ _FOLDER_CHECK_SECONDS = 2
 _LAUNCHER_SECONDS = 3
 
 
-class FirstNode:
+class CoordinatorHost:
     """The running coordinator, with an ear on the launcher and an eye on the run folder."""
 
-    def __init__(self, briefing: Briefing, live: int) -> None:
-        identity = briefing.identity
-        self._briefing = briefing
+    def __init__(self, config: AgentConfig, live: int) -> None:
+        identity = config.identity
+        self._config = config
         self._loop = asyncio.get_running_loop()
-        self._log = EventLog(briefing.folder)
+        self._log = EventLog(config.folder)
         self._past = RunView(self._log.read())
         write_live = functools.partial(os.write, live)
-        self._recorder = Recorder(briefing.launch, EventLog(briefing.folder), write_live)
+        self._recorder = Recorder(config.launch, EventLog(config.folder), write_live)
         process = events.Process.current()
         self._recorder.record(
             events.Launched(
@@ -41,14 +41,14 @@ class FirstNode:
             )
         )
         self._runtime = CoordinatorRuntime(
-            briefing.settings, identity.names, self._recorder, self._past, briefing.facts
+            config.settings, identity.names, self._recorder, self._past, config.facts
         )
 
     async def listen(self) -> int:
         """Start serving, and return the port."""
-        host = "[::]" if self._briefing.identity.job_id else LOOPBACK
+        host = "[::]" if self._config.identity.job_id else LOOPBACK
         port = await self._runtime.server.listen(
-            host, self._briefing.credentials, self._briefing.settings.control_ports
+            host, self._config.credentials, self._config.settings.control_ports
         )
         if self._past.cancel_requested:
             self._runtime.instruct(messages.Interrupt("cancel"))
@@ -66,14 +66,14 @@ class FirstNode:
 
     async def release_nodes_if_unwatched(self) -> None:
         """End the job if the launcher is stopped: srun would wait for ever on a lost node."""
-        identity, runtime = self._briefing.identity, self._runtime
+        identity, runtime = self._config.identity, self._runtime
         failure = runtime.outcome.failure if runtime.outcome else None
         if not (failure and failure.kind == "node" and identity.job_id):
             return
         # A launcher that runs answers the outcome with a credit.
         while 0 < self._recorder.credited_at < runtime.concluded_at:
             if time.monotonic() > runtime.concluded_at + _LAUNCHER_SECONDS:
-                step = identity.step if self._briefing.settings.in_allocation else ""
+                step = identity.step if self._config.settings.in_allocation else ""
                 with contextlib.suppress(SlurmError):
                     await in_thread(Job(identity.job_id).cancel, step)
                 return
@@ -96,7 +96,7 @@ class FirstNode:
 
     def _watch_folder(self) -> None:
         """Stop the run when its folder is no longer its own, or records a cancel."""
-        settings, before, has_said = self._briefing.settings, Ownership.OURS, False
+        settings, before, has_said = self._config.settings, Ownership.OURS, False
         while before is not Ownership.TAKEN:
             time.sleep(_FOLDER_CHECK_SECONDS)
             now = ownership(settings.run_dir, settings.submission)
@@ -106,7 +106,7 @@ class FirstNode:
                     said = f"stopping: the run folder {settings.run_dir} was removed or moved"
                     self._loop.call_soon_threadsafe(self._recorder.record, events.Note(said))
                 # A save would land in the other run, or bring a removed run back for the next.
-                was_moved = now is Ownership.GONE and self._briefing.folder.exists()
+                was_moved = now is Ownership.GONE and self._config.folder.exists()
                 self._instruct(messages.Interrupt("cancel" if was_moved else "kill"))
                 has_said = True
             with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS, USER_SIGNALS
 
 if TYPE_CHECKING:
-    from psboot.agent.agent_config import Briefing
+    from psboot.agent.agent_config import AgentConfig
 
 _M_ARENA_MAX = -8
 # Modules that the standard library does without, and that would cost every node time and memory.
@@ -34,7 +34,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # Our threads seldom work at once, and glibc would give each a heap.
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
-    from psboot.agent.agent_config import read_briefing
+    from psboot.agent.agent_config import read_agent_config
     from psboot.agent.identity import identify
 
     try:
@@ -49,8 +49,8 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
         GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
     )
     try:
-        briefing = read_briefing(run_dir, submission, identity, environ)
-        os.chdir(briefing.settings.work_dir)
+        config = read_agent_config(run_dir, submission, identity, environ)
+        os.chdir(config.settings.work_dir)
     except (OSError, Refused) as error:
         sys.exit(f"psboot: {identity.name}: {error}")
 
@@ -58,13 +58,13 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    from psboot.agent.lifecycle import live_and_exit
+    from psboot.agent.lifecycle import run_and_exit
 
     gc.freeze()
     gc.enable()
     _call_glibc("malloc_trim", 0)
-    live, errors = _take_over_streams(briefing)
-    live_and_exit(briefing, live, errors)
+    live, errors = _take_over_streams(config)
+    run_and_exit(config, live, errors)
 
 
 def _call_glibc(function: str, *arguments: int) -> None:
@@ -72,16 +72,16 @@ def _call_glibc(function: str, *arguments: int) -> None:
         getattr(ctypes.CDLL(None), function)(*arguments)
 
 
-def _take_over_streams(briefing: "Briefing") -> tuple[int, int]:
+def _take_over_streams(config: "AgentConfig") -> tuple[int, int]:
     """Send our own output to the node's logs, and return the streams that lead to the launcher."""
     live, errors = os.dup(1), os.dup(2)
-    if briefing.identity.rank:  # Instructions that nobody reads would in the end block srun.
+    if config.identity.rank:  # Instructions that nobody reads would in the end block srun.
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, 0)
         os.close(nothing)
     for descriptor, stream in ((1, "out"), (2, "err")):
         try:
-            log = os.open(briefing.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            log = os.open(config.log(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         except OSError:
             log = os.open(os.devnull, os.O_WRONLY)
         os.dup2(log, descriptor)

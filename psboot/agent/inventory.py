@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card, read_cpu_list
 from psboot.agent.hardware.health import Health
@@ -21,7 +21,7 @@ from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.plan.binding import Binding, Topology, plan_bindings
 from psboot.plan.container import RUNTIMES
-from psboot.plan.layout import Slot, node_slots, port_wishes
+from psboot.plan.layout import Slot, node_slots, port_requests
 from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import node_facts
@@ -46,20 +46,20 @@ class Inventory(Struct):
     memory: JobMemory
 
 
-def take_inventory(briefing: Briefing, host: str, environment: dict[str, str]) -> Inventory:
+def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) -> Inventory:
     """Blocks on the driver and on name service. Raises Refused."""
-    settings, identity, environ = briefing.settings, briefing.identity, briefing.environ
+    settings, identity, environ = config.settings, config.identity, config.environ
     check_host(settings, host)
     if settings.is_local:
         visible, sharers = visibility.of_local_node(environ), settings.all_nodes
     else:
-        owns_unlisted = briefing.facts.owns_unlisted_gpus and settings.use_gpus
+        owns_unlisted = config.facts.owns_unlisted_gpus and settings.use_gpus
         visible, sharers = visibility.granted(environ, owns_unlisted=owns_unlisted), 1
     if not settings.use_gpus or identity.rank >= settings.worker_nodes:
         visible = visible._replace(entries=(), missing=0)
     gpus = visible.entries
-    slots = node_slots(settings, identity.rank, () if _is_short(briefing, visible) else gpus)
-    ports = Ports(port_wishes(settings, identity.rank, slots))
+    slots = node_slots(settings, identity.rank, () if _is_short(config, visible) else gpus)
+    ports = Ports(port_requests(settings, identity.rank, slots))
     cards = [Card(entry, is_nvidia=not visible.other_variables) for entry in gpus]
     bindings = plan_bindings(read_topology(cards if settings.bind else ()), slots, sharers)
     used = {gpu for slot in slots for gpu in slot.gpus}
@@ -104,10 +104,10 @@ def _runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
     return (program, "exec", *(["--userns"] if os.geteuid() == 0 else []))
 
 
-def _is_short(briefing: Briefing, visible: visibility.Visible) -> bool:
+def _is_short(config: AgentConfig, visible: visibility.Visible) -> bool:
     """Tell whether the coordinator will fail this node, and with a better reason than ours."""
-    name = briefing.identity.name
-    asked = node_facts.per_node(briefing.facts.gpus_asked, [name])[name]
+    name = config.identity.name
+    asked = node_facts.per_node(config.facts.gpus_asked, [name])[name]
     return bool(visible.missing) or len(visible.entries) < asked
 
 

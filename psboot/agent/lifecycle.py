@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.connection import Connection, forward_signals
 from psboot.agent.processes.children import Children
 from psboot.agent.processes.watchdog import Watchdog
@@ -19,12 +19,12 @@ from psboot.base.threads import in_thread
 from psboot.protocol.agent_lines import note_line
 
 
-def live_and_exit(briefing: Briefing, live: int, errors: int) -> NoReturn:
+def run_and_exit(config: AgentConfig, live: int, errors: int) -> NoReturn:
     """Run the agent. `live` and `errors` lead to the launcher's ends of stdout and stderr."""
 
     def crash(error: BaseException) -> NoReturn:
         # The watchdog cleans up, and the launcher shows what we print here.
-        said = f"psboot: {briefing.identity.name}: {error}\n"
+        said = f"psboot: {config.identity.name}: {error}\n"
         lines = [said] if isinstance(error, Refused) else traceback.format_exception(error)
         text = "".join(lines).encode(errors="replace")
         for descriptor in (errors, 2):
@@ -41,19 +41,19 @@ def live_and_exit(briefing: Briefing, live: int, errors: int) -> NoReturn:
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(on_loop_error)
     try:
-        problem = loop.run_until_complete(_live(briefing, live, errors))
+        problem = loop.run_until_complete(_live(config, live, errors))
     except Exception as error:  # noqa: BLE001
         crash(error)
     with contextlib.suppress(OSError):
         if problem:
-            os.write(errors, f"psboot: {briefing.identity.name}: {problem}\n".encode())
-        os.write(errors, briefing.identity.line("bye"))
+            os.write(errors, f"psboot: {config.identity.name}: {problem}\n".encode())
+        os.write(errors, config.identity.line("bye"))
     _log(problem or "done")
     os._exit(3 if problem else 0)  # Threads may be stuck on a disk, and gRPC is slow to leave.
 
 
-async def _live(briefing: Briefing, live: int, errors: int) -> str | None:
-    identity, settings = briefing.identity, briefing.settings
+async def _live(config: AgentConfig, live: int, errors: int) -> str | None:
+    identity, settings = config.identity, config.settings
     workspace = Workspace.choose(
         settings.run_dir, settings.submission, identity.name, settings.stage_dir
     )
@@ -61,13 +61,13 @@ async def _live(briefing: Briefing, live: int, errors: int) -> str | None:
     children = Children(watchdog)
     first, port = None, None
     if identity.rank == 0:
-        from psboot.agent.coordinator_host import FirstNode  # The others save this memory.
+        from psboot.agent.coordinator_host import CoordinatorHost  # The others save this memory.
 
-        first = FirstNode(briefing, live)
+        first = CoordinatorHost(config, live)
         port = await first.listen()
-    connection = Connection(briefing, workspace, children, first.show if first else None)
+    connection = Connection(config, workspace, children, first.show if first else None)
     forward_signals(connection, children)
-    in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {briefing.launch}")
+    in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {config.launch}")
 
     problem = await connection.run(port)
     survivors = await children.kill_all(helpers_too=True)

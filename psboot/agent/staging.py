@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from psboot.agent.workspace import STAGED_DATA, STAGED_LIST, fingerprint, make_held
+from psboot.agent.workspace import STAGED_DATA, STAGED_LIST, fingerprint, make_locked_folder
 from psboot.base.errors import Refused
 from psboot.base.text import counted, listed, size
 from psboot.plan.command import staged_name
@@ -39,7 +39,7 @@ class Stager:
             raise Refused(f"cannot stage to {self._folder}: {error}. See --stage_dir.") from None
 
     def _copy(self, progress: Callable[[int, int], object]) -> int:
-        make_held(self._folder)
+        make_locked_folder(self._folder)
         partial = os.path.join(self._folder, "partial")
         entries = [
             entry

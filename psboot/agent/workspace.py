@@ -66,7 +66,7 @@ class Workspace(NamedTuple):
         return [said] if theirs else []
 
 
-def make_held(folder: str) -> None:
+def make_locked_folder(folder: str) -> None:
     """Make a private folder, and lock it for as long as this process lives."""
     os.makedirs(folder, mode=0o700)
     with contextlib.suppress(OSError):  # Where there are no locks, nobody will call it abandoned.

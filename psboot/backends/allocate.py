@@ -15,14 +15,14 @@ from psboot.backends.slurm_backend import on_parents_death
 from psboot.base import codec
 from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Job
-from psboot.slurm.step import StepWish, in_own_job
+from psboot.slurm.step import StepSpec, in_own_job
 from psboot.slurm.user_options import value_of
 
 # It hands us the job's environment, and waits until our end of its stdin closes.
 _HOLDER = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")
 
 
-def allocate_and_run(wish: str, words: Sequence[str]) -> NoReturn:
+def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
     """`words` are salloc's command, `--`, and srun's."""
     salloc, srun = words[: words.index("--")], words[words.index("--") + 1 :]
     holder = subprocess.Popen(
@@ -41,7 +41,7 @@ def allocate_and_run(wish: str, words: Sequence[str]) -> NoReturn:
     entries = (os.fsdecode(entry).partition("=") for entry in said[:-2].split(b"\0"))
     environ = {name.rpartition("\n")[2]: value for name, _, value in entries}
     job = Job(environ["SLURM_JOB_ID"], value_of(salloc, "--clusters", "--cluster", "-M") or "")
-    argv, variables = in_own_job(codec.decode(wish, StepWish), srun, job, environ)
+    argv, variables = in_own_job(codec.decode(spec, StepSpec), srun, job, environ)
     for pipe in filter(None, (holder.stdin, holder.stdout)):
         os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

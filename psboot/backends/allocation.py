@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses
-from psboot.backends.backend import Sighting, Target
+from psboot.backends.backend import Liveness, Target
 from psboot.backends.slurm_backend import SlurmBackend, SrunAgents, job_of
 from psboot.base.errors import Refused
 from psboot.base.text import counted
@@ -15,10 +15,10 @@ from psboot.runs.record import RunRecord
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, host_file_order, job_in
-from psboot.slurm.job_resources import Holdings, parse_holdings
+from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.request import Request, named, step_command
-from psboot.slurm.step import StepWish, plan_step, ps_part, with_ps_part
+from psboot.slurm.step import StepSpec, plan_step, ps_part, with_ps_part
 from psboot.slurm.user_options import value_of
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
@@ -42,7 +42,7 @@ class AllocationBackend(SlurmBackend):
         try:
             settings, ps_component = _with_ps_component(settings, os.environ)
             settings, job = _in_component(settings, os.environ)
-            held = parse_holdings(job.describe("--details") or "")
+            held = parse_job_resources(job.describe("--details") or "")
             here = site.read_site()
         except SlurmError as error:
             raise Refused(
@@ -51,7 +51,7 @@ class AllocationBackend(SlurmBackend):
         if not _is_ours(held, here.name, os.environ):
             return None
         settings = _fitted(settings, job, held, lists_no_gpus=here.lists_no_gpus)
-        step = plan_step(StepWish.of(settings), held, _step(settings, "0"), job)
+        step = plan_step(StepSpec.of(settings), held, _step(settings, "0"), job)
         one = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
         gpus = [expected_gpus(one, count)[0] for count in step.gpus.values()]
         facts = step.facts
@@ -86,12 +86,12 @@ class AllocationBackend(SlurmBackend):
     ) -> AgentProcesses:
         return SrunAgents(argv, env, owns_job=False)
 
-    def _ask_slurm(self, run: RunRecord) -> Sighting:
+    def _ask_slurm(self, run: RunRecord) -> Liveness:
         job, launch = job_of(run), run.view.launch
         info = job.info() if job else None
         if job is None or info is None or info.over:
-            return Sighting(is_alive=False, job=info)
-        return Sighting(launch is not None and job.has_step(launch.event.step))
+            return Liveness(is_alive=False, job=info)
+        return Liveness(launch is not None and job.has_step(launch.event.step))
 
     def force_stop(self, run: RunRecord) -> bool:
         job, launch = job_of(run), run.view.launch
@@ -108,7 +108,7 @@ def _step(settings: Settings, stdin: str) -> list[str]:
 
 def _with_ps_component(
     settings: Settings, environ: Mapping[str, str]
-) -> tuple[Settings, tuple[Holdings, int] | None]:
+) -> tuple[Settings, tuple[JobResources, int] | None]:
     """In a heterogeneous job, give the ps the part with the fewest GPUs, and the workers another."""
     groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
     if not settings.ps_nodes or len(groups) < 2:
@@ -116,7 +116,7 @@ def _with_ps_component(
     lines = [
         Job(environ[f"SLURM_JOB_ID_HET_GROUP_{n}"]).describe("--details") or "" for n in groups
     ]
-    parts = [parse_holdings(line) for line in lines]
+    parts = [parse_job_resources(line) for line in lines]
     if not all(part.is_running for part in parts):
         return settings, None
     named = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
@@ -153,7 +153,7 @@ def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Setti
     return settings, Job(job)
 
 
-def _is_ours(held: Holdings, cluster: str, environ: Mapping[str, str]) -> bool:
+def _is_ours(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bool:
     """Tell whether the variables are of this live job: a shell can keep them for weeks."""
     is_same_cluster = not cluster or environ.get("SLURM_CLUSTER_NAME", cluster) == cluster
     nodes = environ.get("SLURM_JOB_NODELIST")
@@ -163,7 +163,7 @@ def _is_ours(held: Holdings, cluster: str, environ: Mapping[str, str]) -> bool:
     return held.is_running and held.uid == os.geteuid() and is_same_cluster and bool(is_same_place)
 
 
-def _fitted(settings: Settings, job: Job, held: Holdings, *, lists_no_gpus: bool) -> Settings:
+def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool) -> Settings:
     order = host_file_order(os.environ)
     others = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
     is_all = settings.num_nodes == ALL_NODES
@@ -190,9 +190,9 @@ def _fitted(settings: Settings, job: Job, held: Holdings, *, lists_no_gpus: bool
     )
 
 
-def _notes(settings: Settings, job: Job, held: Holdings) -> list[str]:
+def _notes(settings: Settings, job: Job, held: JobResources) -> list[str]:
     notes = [f"using Slurm, inside job {job.id}"]
-    if unused := len(held.gpus) - StepWish.of(settings).num_nodes:
+    if unused := len(held.gpus) - StepSpec.of(settings).num_nodes:
         notes.append(
             f"this leaves {unused:,} of the job's {counted(len(held.gpus), 'node')} unused; "
             "--num_nodes all takes them too"

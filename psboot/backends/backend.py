@@ -33,14 +33,14 @@ class Target(Struct, frozen=True):
     step_options: Sequence[str] = ()
 
 
-class Sighting(Struct, frozen=True):
+class Liveness(Struct, frozen=True):
     """Whether anything of a run is left, and what Slurm says of its job."""
 
     is_alive: bool
     job: JobInfo | None = None
 
 
-class Manner(Struct, frozen=True):
+class ExecOptions(Struct, frozen=True):
     """What a program beside a run needs."""
 
     has_input: bool = False
@@ -48,7 +48,7 @@ class Manner(Struct, frozen=True):
     has_gpus: bool = False
 
 
-class Errand(Struct, frozen=True):
+class NodeCommand(Struct, frozen=True):
     """The words to put in front of a program, for it to run on `nodes`."""
 
     nodes: Sequence[str]
@@ -100,14 +100,16 @@ class Backend(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def look(self, run: RunRecord) -> Sighting:
+    def look(self, run: RunRecord) -> Liveness:
         """Look for the run, and put what is learnt in its view. Raises Unreachable."""
 
     @abc.abstractmethod
-    def beside(self, run: RunRecord, nodes: Sequence[str], manner: Manner) -> list[Errand]:
+    def exec_on(
+        self, run: RunRecord, nodes: Sequence[str], options: ExecOptions
+    ) -> list[NodeCommand]:
         """Return how to run a program once on each of these nodes of a live run. Raises Refused."""
 
-    def last_words(self, _run: RunRecord) -> list[str]:
+    def final_output(self, _run: RunRecord) -> list[str]:
         """Return what may explain a run that left no last event."""
         return []
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from psboot.agent.hardware.visibility import machine_gpus, machine_variable
 from psboot.agent.identity import LOCAL_RANK_VARIABLE
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, Errand, Manner, Sighting, Target
+from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand, Target
 from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.signals import CANCEL_SIGNAL
@@ -92,15 +92,17 @@ class LocalBackend(Backend):
         )
         return _LocalAgents([start_process(argv, {**env, **place}) for place in places])
 
-    def look(self, run: RunRecord) -> Sighting:
+    def look(self, run: RunRecord) -> Liveness:
         launch = run.view.launch
-        return Sighting(launch is not None and launch.event.coordinator.runs_here())
+        return Liveness(launch is not None and launch.event.coordinator.runs_here())
 
-    def beside(self, run: RunRecord, nodes: Sequence[str], _manner: Manner) -> list[Errand]:
+    def exec_on(
+        self, run: RunRecord, nodes: Sequence[str], _options: ExecOptions
+    ) -> list[NodeCommand]:
         host = run.view.submitted.launcher.host if run.view.submitted else None
         if host not in (None, Process.current().host):
             raise Refused(f"{run.folder.name} runs on {host}. Do this there.")
-        return [Errand([node]) for node in nodes]
+        return [NodeCommand([node]) for node in nodes]
 
     def check_can_stop(self, run: RunRecord) -> None:
         host = run.view.submitted.launcher.host if run.view.submitted else None

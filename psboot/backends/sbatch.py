@@ -12,9 +12,9 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.runs.record import RunRecord
 from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
-from psboot.slurm.jobs import Claim, Job
+from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.request import Request, sbatch_request
-from psboot.slurm.step import StepWish, in_own_job
+from psboot.slurm.step import StepSpec, in_own_job
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -46,7 +46,7 @@ class SbatchBackend(SlurmBackend):
     ) -> AgentProcesses:
         """Start the agents from the batch script, which must live on to requeue the job."""
         job = Job(env["SLURM_JOB_ID"])
-        argv, variables = in_own_job(StepWish.of(settings), argv, job, env)
+        argv, variables = in_own_job(StepSpec.of(settings), argv, job, env)
         agents = SrunAgents(argv, {**env, **variables}, owns_job=False)
         agents.job = job
         return agents
@@ -71,18 +71,18 @@ class SbatchBackend(SlurmBackend):
         is_recent = time.time() - run.view.updated_at < _COMEBACK_SECONDS
         return run.view.job is not None and is_recent and run.view.state in _MAY_COME_BACK
 
-    def last_words(self, run: RunRecord) -> list[str]:
+    def final_output(self, run: RunRecord) -> list[str]:
         return last_lines(run.folder.batch_log, 10)
 
 
 def _search(settings: Settings, *, is_uncertain: bool) -> Job | None:
     """Look for the job that a failed sbatch may have left."""
-    claim = Claim(settings.submission, settings.run_name, os.geteuid())
+    fingerprint = JobFingerprint(settings.submission, settings.run_name, os.geteuid())
     deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain
     while True:
         is_last = time.monotonic() >= deadline
         try:
-            if (job := Job.find(claim)) or is_last:
+            if (job := Job.find(fingerprint)) or is_last:
                 return job
         except SlurmError:
             if not is_uncertain:

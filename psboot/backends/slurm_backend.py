@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, Errand, Manner, Sighting
+from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.protocol import events
@@ -18,17 +18,17 @@ from psboot.runs.view import RunView
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.environment import client_environment
-from psboot.slurm.jobs import Claim, Job
+from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.user_options import value_of
 from psboot.spec.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
 
 
-def claim_of(settings: Settings, view: RunView, folder: RunFolder) -> Claim:
+def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobFingerprint:
     """Return what the run's job must match."""
     uid = view.submitted.uid if view.submitted else None
-    return Claim(
+    return JobFingerprint(
         settings.submission,
         settings.run_name,
         os.stat(folder.meta).st_uid if uid is None else uid,
@@ -42,7 +42,7 @@ def job_of(run: RunRecord) -> Job | None:
     queued = run.view.job
     if queued is None:
         return None
-    return Job(queued.job_id, queued.cluster, claim_of(run.settings, run.view, run.folder))
+    return Job(queued.job_id, queued.cluster, fingerprint_of(run.settings, run.view, run.folder))
 
 
 def _on(nodes: Sequence[str]) -> list[str]:
@@ -89,7 +89,7 @@ class SlurmBackend(Backend):
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=True)
 
-    def look(self, run: RunRecord) -> Sighting:
+    def look(self, run: RunRecord) -> Liveness:
         view = run.view
         try:
             # Clusters share home folders, and this one knows nothing of another's jobs.
@@ -102,21 +102,23 @@ class SlurmBackend(Backend):
         except SlurmError as error:
             raise Unreachable(f"Slurm gave no answer ({error})") from None
 
-    def _ask_slurm(self, run: RunRecord) -> Sighting:
+    def _ask_slurm(self, run: RunRecord) -> Liveness:
         view, launch = run.view, run.view.launch
-        if view.job is None and (found := Job.find(claim_of(run.settings, view, run.folder))):
+        if view.job is None and (found := Job.find(fingerprint_of(run.settings, view, run.folder))):
             view.apply(events.Record.now(events.Queued(found.id)))
         job = job_of(run)
         info = job.info() if job else None
         if job is None or info is None or info.over:
-            return Sighting(is_alive=False, job=info)
+            return Liveness(is_alive=False, job=info)
         if launch and (info.waiting or info.restarts > launch.event.restarts):
             view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
         if view.state == "pending":
             view.job = events.Queued(job.id, job.cluster, info.reason)
-        return Sighting(is_alive=True, job=info)
+        return Liveness(is_alive=True, job=info)
 
-    def beside(self, run: RunRecord, nodes: Sequence[str], manner: Manner) -> list[Errand]:
+    def exec_on(
+        self, run: RunRecord, nodes: Sequence[str], needs: ExecOptions
+    ) -> list[NodeCommand]:
         """Go through a step of the job: a login node can always do that, and only as its owner."""
         job, launch, settings = job_of(run), run.view.launch, run.settings
         try:
@@ -136,7 +138,7 @@ class SlurmBackend(Backend):
             )
             parts.setdefault(group, []).append(node)
         gpus = launch.gpu_counts.get(nodes[0], 0) * (
-            manner.has_gpus and not settings.has_unlisted_gpus
+            needs.has_gpus and not settings.has_unlisted_gpus
         )
         options = [
             f"--jobid={record.get('HetJobId', job.id)}",
@@ -144,11 +146,13 @@ class SlurmBackend(Backend):
             *("--overlap", "--whole", "--quiet", "--job-name=psboot-visit"),
             f"--chdir={run.view.submitted.work_dir if run.view.submitted else '/'}",
             f"--gres=gpu:{gpus}" if gpus else "--gres=none",
-            *(["--pty"] if manner.has_terminal else []),
-            *(["--quit-on-interrupt"] if manner.has_input else ["--input=none"]),
+            *(["--pty"] if needs.has_terminal else []),
+            *(["--quit-on-interrupt"] if needs.has_input else ["--input=none"]),
         ]
         return [
-            Errand(own, ["srun", *options, *([f"--het-group={group}"] if group else []), *_on(own)])
+            NodeCommand(
+                own, ["srun", *options, *([f"--het-group={group}"] if group else []), *_on(own)]
+            )
             for group, own in parts.items()
         ]
 

@@ -3,7 +3,7 @@
 import os
 
 
-def as_user_has_it(path: str) -> str:
+def through_user_links(path: str) -> str:
     """Return an absolute path that goes through the user's links, where it lies behind them."""
     for name in ("PWD", "HOME"):
         linked = os.path.normpath(os.environ.get(name) or "/")
@@ -14,10 +14,12 @@ def as_user_has_it(path: str) -> str:
 
 
 def current_folder() -> str:
-    return as_user_has_it(os.getcwd())
+    return through_user_links(os.getcwd())
 
 
 def absolute(path: str) -> str:
     # The shell leaves a ~ alone after `=`, and so does a flag file.
     path = os.path.expanduser(path)
-    return os.path.normpath(path) if os.path.isabs(path) else as_user_has_it(os.path.abspath(path))
+    return (
+        os.path.normpath(path) if os.path.isabs(path) else through_user_links(os.path.abspath(path))
+    )

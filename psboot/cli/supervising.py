@@ -34,15 +34,15 @@ def show_until_end(
     """Supervise and show an attached run, and return the exit status."""
     with open_console(settings) as console:
         supervisor = Supervisor(settings, submission.folder, agents, signals, console)
-        foreground.stay_with(supervisor, signals, submission.lock, is_wanted)
+        foreground.supervise_until_end(supervisor, signals, submission.lock, is_wanted)
         _sum_up(console, settings, supervisor.view)
         signals.restore()  # All that is left is to wait for the reader.
     gc.freeze()  # The caller waits for our exit, and the last collections are slow.
     return exit_status(supervisor.view.state)
 
 
-def run_deputy(run_dir: str, submission: str) -> int:
-    """`--role deputy`."""
+def run_background_supervisor(run_dir: str, submission: str) -> int:
+    """`--role supervisor`."""
     signals = Signals()
     signals.catch(foreground.SIGNALS)
     if not (text := sys.stdin.buffer.read()):

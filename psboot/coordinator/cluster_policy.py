@@ -54,7 +54,7 @@ class ClusterPolicy:
         if not attempt.shutdown.begun:
             attempt.tick()
         elif stuck := attempt.shutdown.tick():
-            if state.gives_up_stuck(stuck.failure):
+            if state.try_evict_stuck(stuck.failure):
                 self.node_left(stuck, is_replaced=True)
             else:
                 self.fail(stuck)
@@ -182,6 +182,6 @@ class ClusterPolicy:
         if node == state.nodes.names[0]:
             state.checkpoint = checked.checkpoint
         if checked.gpu_faults:
-            unfit = blame.unfit_failure(node, checked.gpu_faults)
-            if not state.goes_on_without(unfit):
+            unfit = blame.gpu_fault_failure(node, checked.gpu_faults)
+            if not state.try_evict(unfit):
                 self.fail(Suspect(state.now, unfit))

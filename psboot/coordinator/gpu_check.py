@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from psboot.base.text import counted, listed
-from psboot.coordinator.shared.blame import unfit_failure
+from psboot.coordinator.shared.blame import gpu_fault_failure
 from psboot.coordinator.shared.state import SharedState
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import node_slots
@@ -14,7 +14,7 @@ from psboot.protocol.node_facts import NodeFacts, per_node
 _HINT = "Run `psboot doctor --num_nodes N`. To keep off the node, add --slurm_arg=--exclude={}."
 
 
-def take_out_the_unfit(state: SharedState, facts: NodeFacts) -> Failure | None:
+def evict_unhealthy_nodes(state: SharedState, facts: NodeFacts) -> Failure | None:
     """Go without each node that is short of GPUs or has a sick one. Returns what cannot be borne."""
     nodes = state.nodes
     asked = per_node(facts.gpus_asked, nodes.names)
@@ -28,13 +28,13 @@ def take_out_the_unfit(state: SharedState, facts: NodeFacts) -> Failure | None:
             failure = Failure("setup", reason, node, hint=_HINT.format(node))
             nodes.reports[node] = replace(report, gpus=())  # Its agent has kept no ports for them.
         elif report.gpu_faults:
-            failure = unfit_failure(node, report.gpu_faults)
+            failure = gpu_fault_failure(node, report.gpu_faults)
             is_sweep = framework_of(state.settings).driver.is_queued
             if is_sweep and not nodes.spares and len(report.gpu_faults) < len(report.gpus):
                 continue  # Its other cards can take trials.
         else:
             continue
-        if not state.goes_on_without(failure):
+        if not state.try_evict(failure):
             return failure
     reports = list(nodes.reports.values())
     found = sum(len(report.gpus) for report in reports)
@@ -61,7 +61,7 @@ def _likely_cause(report: NodeReport) -> str:
 
 def unused(state: SharedState, facts: NodeFacts) -> str | None:
     """Return a warning if the job holds GPUs that no task will get. Raises Refused."""
-    settings, reports = state.settings, state.nodes.seated_reports()
+    settings, reports = state.settings, state.nodes.assigned_reports()
     held = per_node(facts.gpus_held, (report.name for report in reports))
     ranks = {node: rank for rank, node in enumerate(state.nodes.names)}
     idle, is_within_reach = {}, False

@@ -14,7 +14,7 @@ from psboot.coordinator.shared.blame import (
     node_failure,
     setup_failure,
 )
-from psboot.coordinator.shared.membership import Standing
+from psboot.coordinator.shared.membership import NodeState
 from psboot.coordinator.shared.state import Policy, SharedState
 from psboot.coordinator.sidecars import Sidecars
 from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
@@ -57,7 +57,7 @@ class Coordinator:
     def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901, PLR0912 - a case for each message
         state = self.state
         self._set_clock(now)
-        if self.outcome or state.nodes.standing(node) is Standing.LOST:
+        if self.outcome or state.nodes.state_of(node) is NodeState.LOST:
             return
         state.nodes.hear(node, now)
         if self._holds_back(node, message):
@@ -131,7 +131,7 @@ class Coordinator:
             self._lose(node, node_failure(node, what))
         if self._policy:
             self._policy.tick()
-        elif now > self._join_deadline and (missing := state.nodes.having(Standing.EXPECTED)):
+        elif now > self._join_deadline and (missing := state.nodes.having(NodeState.EXPECTED)):
             hint = "Check the nodes with `psboot doctor --num_nodes N`, or raise --ready_timeout."
             for at, node in enumerate(missing):
                 reason = f"{listed(missing[at:])} did not join within {settings.ready_timeout:g} s"
@@ -141,7 +141,7 @@ class Coordinator:
     def _holds_back(self, node: str, message: messages.Message) -> bool:
         """Keep a signalled node's messages until it shows whether the whole job is being stopped."""
         state = self.state
-        may_go_alone = state.settings.outlives_nodes and node != state.nodes.names[0]
+        may_go_alone = state.settings.survives_node_loss and node != state.nodes.names[0]
         is_signal = isinstance(message, messages.Interrupt) and message.cause == "signal"
         if is_signal and may_go_alone and not state.is_interrupted:
             self._signalled.setdefault(node, (state.now, []))
@@ -182,7 +182,7 @@ class Coordinator:
         if self._unprepared or self._policy or self.outcome:
             return
         state = self.state
-        if failure := gpu_check.take_out_the_unfit(state, self._facts):
+        if failure := gpu_check.evict_unhealthy_nodes(state, self._facts):
             self._finish(events.Outcome("failed", failure))
             return
         try:
@@ -196,11 +196,11 @@ class Coordinator:
 
     def _lose(self, node: str, failure: events.Failure) -> None:
         state = self.state
-        if self.outcome or state.nodes.standing(node) is Standing.LOST:
+        if self.outcome or state.nodes.state_of(node) is NodeState.LOST:
             return
         last_heard, has_spare = state.nodes.lose(node), bool(state.nodes.spares)
         suspect = Suspect(state.now if last_heard is None else last_heard, failure)
-        if not state.goes_on_without(failure):
+        if not state.try_evict(failure):
             self._fail(suspect)
         elif self._policy:
             self._policy.node_left(suspect, is_replaced=has_spare)

@@ -24,7 +24,7 @@ from psboot.base.errors import Refused
 from psboot.base.ports import is_free
 from psboot.base.text import counted, listed
 from psboot.doctor.findings import Finding
-from psboot.plan.layout import PortWish
+from psboot.plan.layout import PortRequest
 from psboot.plan.roles import WORKER_PORTS
 from psboot.protocol.node_facts import NodeFacts, per_node
 from psboot.spec.settings import Settings
@@ -68,7 +68,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
         _name(node, settings, host),
     ):
         _tell(finding)
-    ports = Ports([PortWish(WORKER_PORTS.first, None)])
+    ports = Ports([PortRequest(WORKER_PORTS.first, None)])
     with contextlib.ExitStack() as listeners:
         listeners.enter_context(_listen(ports.numbers[0]))
         # Any node can be a job's first, but local ones share a machine and so its ports.

@@ -22,18 +22,18 @@ class Slot(Struct, frozen=True):
     is_extra: bool = False
 
 
-class Seating(Struct, frozen=True):
+class NodeAssignment(Struct, frozen=True):
     """The nodes that hold the workers, and those that hold only servers, by rank in the job."""
 
     workers: Sequence[int]
     servers: Sequence[int] = ()
 
     @classmethod
-    def at_first(cls, settings: Settings) -> "Seating":
+    def at_first(cls, settings: Settings) -> "NodeAssignment":
         return cls(range(settings.num_nodes), range(settings.worker_nodes, settings.all_nodes))
 
 
-class PortWish(Struct, frozen=True):
+class PortRequest(Struct, frozen=True):
     """The port that a slot wants; `flag` names the flag that made it exact."""
 
     port: int
@@ -75,19 +75,19 @@ def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ..
     return [groups[worker % len(groups)] for worker in range(workers)]
 
 
-def port_wishes(settings: Settings, node_rank: int, slots: Sequence[Slot]) -> list[PortWish]:
+def port_requests(settings: Settings, node_rank: int, slots: Sequence[Slot]) -> list[PortRequest]:
     """Return each slot's port. Nodes of the local backend share a host, so they count on."""
     taken: Counter[PortRange] = Counter()
     for rank, gpus in enumerate(settings.local_gpus[:node_rank]):
         taken.update(slot.role.ports for slot in node_slots(settings, rank, gpus))
-    wishes = []
+    requests = []
     for slot in slots:
         ports = slot.role.ports
         exact = getattr(settings, ports.option, None)
         flag = f"--{ports.option}" if exact else None
-        wishes.append(PortWish((exact or ports.first) + taken[ports], flag))
+        requests.append(PortRequest((exact or ports.first) + taken[ports], flag))
         taken[ports] += 1
-    return wishes
+    return requests
 
 
 def address(host: str, port: int) -> str:
@@ -95,15 +95,17 @@ def address(host: str, port: int) -> str:
 
 
 def place_tasks(
-    settings: Settings, reports: Mapping[int, NodeReport], seating: Seating | None = None
+    settings: Settings, reports: Mapping[int, NodeReport], assignment: NodeAssignment | None = None
 ) -> list[Task]:
     """Return the tasks of all roles, given each node's report by its rank in the job."""
-    seating = seating or Seating.at_first(settings)
-    seats = {rank: seat for seat, rank in enumerate((*seating.workers, *seating.servers))}
+    assignment = assignment or NodeAssignment.at_first(settings)
+    seats = {rank: seat for seat, rank in enumerate((*assignment.workers, *assignment.servers))}
     slots = {rank: node_slots(settings, rank, reports[rank].gpus) for rank in (0, *seats)}
     tasks = []
     for role in framework_of(settings).roles:
-        for index, (rank, on_node, position) in enumerate(_places(settings, role, seating, slots)):
+        for index, (rank, on_node, position) in enumerate(
+            _places(settings, role, assignment, slots)
+        ):
             report = reports[rank]
             tasks.append(
                 Task(
@@ -122,7 +124,7 @@ def place_tasks(
 
 
 def _places(
-    settings: Settings, role: Role, seating: Seating, slots: Mapping[int, Sequence[Slot]]
+    settings: Settings, role: Role, assignment: NodeAssignment, slots: Mapping[int, Sequence[Slot]]
 ) -> Iterator[tuple[int, int, int]]:
     """Yield each task's node, its number among its role's there, and its slot."""
 
@@ -130,19 +132,19 @@ def _places(
         return [position for position, slot in enumerate(slots[rank]) if slot.role is role]
 
     if role.home is Home.ROUND_THE_SERVERS:
-        servers = seating.servers or seating.workers
+        servers = assignment.servers or assignment.workers
         for index in range(settings.num_ps):
             on_node, turn = divmod(index, len(servers))
             yield servers[turn], on_node, positions(servers[turn])[on_node]
     else:
-        for rank in seating.workers if role.home is Home.EACH_WORKER_NODE else [0]:
+        for rank in assignment.workers if role.home is Home.EACH_WORKER_NODE else [0]:
             yield from ((rank, *place) for place in enumerate(positions(rank)))
 
 
 def cluster_of(tasks: Sequence[Task]) -> Cluster:
     hosts: dict[str, list[str]] = {}
     for task in tasks:
-        if not role_named(task.role).is_onlooker:
+        if not role_named(task.role).is_observer:
             hosts.setdefault(task.role, []).append(task.address)
     workers = [task for task in tasks if task.rank >= 0]
     hosts.pop(TRIAL.name, None)  # A trial of one process has no peers.
@@ -157,12 +159,12 @@ def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> dict[
     """Return what nodes with these GPUs would report, for checks and for `--dry_run`."""
     reports = {}
     for rank, node_gpus in enumerate(gpus):
-        wishes = port_wishes(settings, rank, node_slots(settings, rank, node_gpus))
-        ports = [wish.port if wish.flag else 0 for wish in wishes]
+        requests = port_requests(settings, rank, node_slots(settings, rank, node_gpus))
+        ports = [request.port if request.flag else 0 for request in requests]
         _check_exact_ports([port for port in ports if port])
-        for position, wish in enumerate(wishes):
-            port = wish.port
-            while not wish.flag and port in ports:
+        for position, request in enumerate(requests):
+            port = request.port
+            while not request.flag and port in ports:
                 port += 1
             ports[position] = port
         name = local_node_name(rank) if settings.is_local else f"node{rank}"

@@ -54,7 +54,7 @@ class Role(Struct, frozen=True):
     # Its places are slots that take one independent task after another, each with its own folder.
     is_queued: bool = False
     # It only looks on: no other task is told of it, or waits for it.
-    is_onlooker: bool = False
+    is_observer: bool = False
     # It belongs to no attempt, lasts over restarts, and is told nothing of the framework.
     lasts: bool = False
     ports: PortRange = WORKER_PORTS
@@ -76,7 +76,7 @@ def _round_the_servers(settings: Settings, node_rank: int, _shares: Sequence[Gpu
 
 
 def _after_a_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    if not settings.outlives_nodes or (settings.ps_nodes and node_rank < settings.num_nodes):
+    if not settings.survives_node_loss or (settings.ps_nodes and node_rank < settings.num_nodes):
         return []
     return [()] * -(-settings.num_ps // (settings.ps_nodes or settings.fewest_nodes))
 
@@ -112,7 +112,7 @@ EVALUATOR = Role(
     _on_the_first_node,
     Home.FIRST_NODE,
     is_passive=True,
-    is_onlooker=True,
+    is_observer=True,
 )
 SIDECAR = Role(
     "sidecar",
@@ -120,7 +120,7 @@ SIDECAR = Role(
     _each_sidecar,
     Home.FIRST_NODE,
     is_passive=True,
-    is_onlooker=True,
+    is_observer=True,
     lasts=True,
     ports=PortRange(6006),
     own_command=lambda settings, index: settings.sidecar[index].command,

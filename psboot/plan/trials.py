@@ -41,7 +41,7 @@ def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
         yield Trial(known[key] if key in known else next(fresh), key, parameters)
 
 
-class Seat(Struct, frozen=True):
+class WorkerSlot(Struct, frozen=True):
     """A slot for one worker."""
 
     task: Task
@@ -54,7 +54,7 @@ class Seat(Struct, frozen=True):
 class TrialSlot(Struct, frozen=True):
     """The seats that take one trial after another."""
 
-    seats: tuple[Seat, ...]
+    seats: tuple[WorkerSlot, ...]
 
     @property
     def node(self) -> str:
@@ -101,7 +101,7 @@ class TrialSlot(Struct, frozen=True):
         ]
 
 
-def seats_of(settings: Settings, tasks: Sequence[Task]) -> list[Seat]:
+def worker_slots_of(settings: Settings, tasks: Sequence[Task]) -> list[WorkerSlot]:
     """Return the seats among what `place_tasks` gives for a sweep."""
     by_node: dict[str, dict[str, list[Task]]] = {}
     for task in sorted(tasks, key=lambda task: (task.node_rank, task.slot)):
@@ -111,17 +111,19 @@ def seats_of(settings: Settings, tasks: Sequence[Task]) -> list[Seat]:
         own = roles.pop(TRIAL.name, [])
         for at, task in enumerate(own):
             helpers = tuple(helper for each in roles.values() for helper in each[at :: len(own)])
-            seats.append(Seat(task, at * settings.jobs_per_gpu // len(own), helpers))
+            seats.append(WorkerSlot(task, at * settings.jobs_per_gpu // len(own), helpers))
     return seats
 
 
-def grouped(settings: Settings, seats: Sequence[Seat]) -> tuple[list[TrialSlot], list[Seat]]:
+def grouped(
+    settings: Settings, seats: Sequence[WorkerSlot]
+) -> tuple[list[TrialSlot], list[WorkerSlot]]:
     """Return slots, and the seats that more nodes could complete. A trial spans nodes only if it must."""
     size = settings.workers_per_trial
-    rows: dict[tuple[int, str], list[Seat]] = {}
+    rows: dict[tuple[int, str], list[WorkerSlot]] = {}
     for seat in seats:
         rows.setdefault((seat.layer, seat.task.node), []).append(seat)
-    pooled: dict[int, list[Seat]] = {}
+    pooled: dict[int, list[WorkerSlot]] = {}
     for (layer, _), row in rows.items():
         pooled.setdefault(layer, []).extend(row if len(row) < size else ())
     slots = [
@@ -134,7 +136,7 @@ def grouped(settings: Settings, seats: Sequence[Seat]) -> tuple[list[TrialSlot],
     return slots, [seat for row in pooled.values() for seat in row[len(row) - len(row) % size :]]
 
 
-def too_few_seats(settings: Settings, seats: Sequence[Seat]) -> Refused:
+def too_few_worker_slots(settings: Settings, seats: Sequence[WorkerSlot]) -> Refused:
     workers = counted(len(seats) // settings.jobs_per_gpu, "worker")
     return Refused(
         f"--workers_per_trial is {settings.workers_per_trial}, and the nodes have room for "

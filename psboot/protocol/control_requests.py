@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-DOOR = "door"
+CONTROL_SOCKET = "door"
 
 
-class Visit(Struct, frozen=True):
+class ControlRequest(Struct, frozen=True):
     """A question about one task, or about all on the node."""
 
     purpose: Literal["restart", "stacks", "exec", "attach"]
@@ -18,7 +18,7 @@ class Visit(Struct, frozen=True):
     command: tuple[str, ...] = ()
 
 
-class Answer(Struct, frozen=True):
+class ControlReply(Struct, frozen=True):
     """Each purpose fills in its own part."""
 
     problem: str = ""

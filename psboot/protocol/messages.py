@@ -88,7 +88,7 @@ class TaskExited(Tagged):
     asked: bool = False
     last_lines: tuple[str, ...] = ()
     # After a Dump: where its main threads stood, and whether it was stopped by a signal.
-    stood_at: tuple[str, ...] = ()
+    main_frames: tuple[str, ...] = ()
     was_frozen: bool = False
     # When it last began a traceback; if it was asked, before that.
     raised_at: float | None = None

@@ -16,7 +16,7 @@ _SETTLED_SECONDS = 600
 
 
 def seconds_of(settings: Settings, view: RunView) -> dict[str, float]:
-    seconds = view.timesheet.seconds(time.time() if view.live else view.updated_at)
+    seconds = view.time_account.seconds(time.time() if view.live else view.updated_at)
     if settings.is_local or settings.in_allocation:  # There is no queue.
         seconds["starting"], seconds["queued"] = seconds["starting"] + seconds["queued"], 0
     return {period: round(spent, 3) for period, spent in seconds.items()}

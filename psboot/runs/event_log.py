@@ -60,7 +60,7 @@ class EventLog:
         self.unwritten = b""
 
     def reserve_space(self) -> None:
-        """Claim blocks past the end, so that the outcome can be written to a full disk."""
+        """JobFingerprint blocks past the end, so that the outcome can be written to a full disk."""
         with open(self.folder.events, "ab") as file:
             start, length = ctypes.c_int64(file.tell()), ctypes.c_int64(_RESERVED_BYTES)
             ctypes.CDLL(None).fallocate(file.fileno(), _FALLOC_FL_KEEP_SIZE, start, length)

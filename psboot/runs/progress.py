@@ -42,7 +42,7 @@ class _ClusterProgress:
             return f"{'' if self._restarts_alone else 'stopping: '}{listed(failed, 2)} failed"
         if view.state == "running":
             return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
-        gated = (name for name in tasks if name != view.held and not tasks[name].role.is_onlooker)
+        gated = (name for name in tasks if name != view.held and not tasks[name].role.is_observer)
         unready = [name for name in gated if tasks[name].state != "ready"]
         if view.held and unready:
             return f"holding {view.held}; waiting for {listed(unready, 2)} to be ready"

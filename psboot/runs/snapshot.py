@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import as_user_has_it, current_folder
+from psboot.base.linked_paths import current_folder, through_user_links
 from psboot.runs.folder import RunFolder
 from psboot.runs.snapshot_copy import CodeFolder
 from psboot.spec.settings import Settings
@@ -66,7 +66,7 @@ class Snapshot:
             elif (real := os.path.realpath(source)) in self._copied and self._is_within(real):
                 links[name] = os.path.relpath(real, os.path.dirname(source))
             else:
-                links[name] = as_user_has_it(real)
+                links[name] = through_user_links(real)
         notes = CodeFolder(self._folder, copied_at).update(files, links)
         os.makedirs(self._inside(self._origin), exist_ok=True)
         return notes
@@ -112,7 +112,7 @@ class Snapshot:
         is_copied = path in self._copied and self._is_within(path)
         if os.path.isabs(value):
             return flag + equals + self._inside(path) if is_copied else word
-        return word if is_copied else flag + equals + as_user_has_it(path)
+        return word if is_copied else flag + equals + through_user_links(path)
 
     def _list(self, root: str) -> Iterator[str]:
         listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")

@@ -9,7 +9,7 @@ from psboot.plan.tasks import Task
 from psboot.plan.trials import trials_of
 from psboot.protocol import events
 from psboot.protocol.events import Failure, Record
-from psboot.runs.timesheet import Timesheet
+from psboot.runs.time_account import TimeAccount
 from psboot.spec.settings import Settings
 
 LIVE_STATES = ("pending", "starting", "running")
@@ -85,7 +85,7 @@ class RunView:
         self.is_restarting = False
         # The node of each task that waits in `breakpoint()`.
         self.paused: dict[str, str] = {}
-        self.timesheet = Timesheet(time)
+        self.time_account = TimeAccount(time)
         self._unstarted: set[str] = set()
         self.progress: events.Progress | None = None
         self.failure: Failure | None = None
@@ -143,7 +143,7 @@ class RunView:
             self._about_recovery(self.launch, event, time)
             self._about_tasks(event, time)
         is_between = self.is_restarting or self.holds_until is not None
-        self.timesheet.take(event, time, self.state, is_between=is_between)
+        self.time_account.take(event, time, self.state, is_between=is_between)
 
     def _from_outside(self, event: events.Event, time: float) -> None:
         match event:

@@ -30,7 +30,7 @@ def fitting(settings: Settings, kinds: Sequence[NodeKind]) -> list[NodeKind]:
     return [kind for kind in kinds if kind.gpus >= needed and types <= gpu_types(kind.gres)]
 
 
-def wishes(
+def candidates(
     asked: Settings, site: Site, partitions: Sequence[str], *, must_be_whole: bool
 ) -> Iterator[Settings]:
     """Yield the requests to try for a job that is expected to land in `partitions`."""
@@ -40,13 +40,13 @@ def wishes(
     if not asked.exclusive:
         yield from with_gpus
         return
-    for wish in with_gpus:
-        nodes = [kind for kind in fitting(wish, kinds) if kind.cpus <= (cpu_cap or kind.cpus)]
+    for candidate in with_gpus:
+        nodes = [kind for kind in fitting(candidate, kinds) if kind.cpus <= (cpu_cap or kind.cpus)]
         if nodes or must_be_whole or not cpu_cap:
-            yield from _with_memory(wish, site, partitions, nodes)
+            yield from _with_memory(candidate, site, partitions, nodes)
     # Some sites give no whole nodes. Take all GPUs then, and as many CPUs as they allow.
-    for wish in () if must_be_whole else with_gpus:
-        shared, nodes = replace(wish, exclusive=False), fitting(wish, kinds)
+    for candidate in () if must_be_whole else with_gpus:
+        shared, nodes = replace(candidate, exclusive=False), fitting(candidate, kinds)
         cpus = min(filter(None, [cpu_cap, *(kind.cpus for kind in nodes)]), default=None)
         if cpus and not has_cpus(shared):
             yield from _with_memory(replace(shared, cpus_per_node=cpus), site, partitions, nodes)
@@ -97,16 +97,16 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
 
 
 def _with_memory(
-    wish: Settings, site: Site, partitions: Sequence[str], nodes: Sequence[NodeKind]
+    candidate: Settings, site: Site, partitions: Sequence[str], nodes: Sequence[NodeKind]
 ) -> Iterator[Settings]:
     """Ask for all the memory that the site allows, and else for none, which gives its default."""
-    if wish.mem is None and passed_on(wish, *MEMORY_OPTIONS) is None:
+    if candidate.mem is None and passed_on(candidate, *MEMORY_OPTIONS) is None:
         # Under these caps Slurm passes --mem=0 in a test, and then never starts the job.
         per_cpu, per_node = site.memory(partitions, "Max")
         default_per_cpu, default = site.memory(partitions, "Def")
-        cpus = [wish.cpus_per_node or kind.cpus for kind in nodes] or [1]
-        if wish.exclusive and not (per_cpu or per_node):
-            yield replace(wish, mem="0")
+        cpus = [candidate.cpus_per_node or kind.cpus for kind in nodes] or [1]
+        if candidate.exclusive and not (per_cpu or per_node):
+            yield replace(candidate, mem="0")
         # A site may keep some memory back, which sinfo does not show.
         for share in (1, 0.9, 0.8):
             sizes = [int(share * kind.megabytes) for kind in nodes]
@@ -115,10 +115,12 @@ def _with_memory(
                     [per_cpu, *(size // k.cpus for size, k in zip(sizes, nodes, strict=True))]
                 )
                 if most >= (default_per_cpu or 0) and most * min(cpus) >= (default or 0):
-                    yield replace(wish, slurm_arg=(f"--mem-per-cpu={most}M", *wish.slurm_arg))
-            elif per_node or (wish.exclusive and sizes and (default or default_per_cpu)):
+                    yield replace(
+                        candidate, slurm_arg=(f"--mem-per-cpu={most}M", *candidate.slurm_arg)
+                    )
+            elif per_node or (candidate.exclusive and sizes and (default or default_per_cpu)):
                 most = min(filter(None, [per_node, *sizes]))
                 # A default above the cap is one that no job could get.
                 if most >= min(default or (default_per_cpu or 0) * max(cpus), per_node or math.inf):
-                    yield replace(wish, mem=f"{most}M")
-    yield wish
+                    yield replace(candidate, mem=f"{most}M")
+    yield candidate

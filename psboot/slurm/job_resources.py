@@ -11,7 +11,7 @@ from psboot.slurm.gres import gpu_count, items
 _NODES = re.compile(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
 
 
-class Holdings(Struct, frozen=True):
+class JobResources(Struct, frozen=True):
     """One job, or one component of a heterogeneous job."""
 
     is_running: bool
@@ -26,7 +26,7 @@ class Holdings(Struct, frozen=True):
     has_whole_nodes: bool
 
 
-def parse_holdings(line: str) -> Holdings:
+def parse_job_resources(line: str) -> JobResources:
     """Read a line of `scontrol --oneliner --details show job`."""
     record = fields(line)
     counts = {
@@ -36,7 +36,7 @@ def parse_holdings(line: str) -> Holdings:
     nodes = hostlist.expand(listed) if listed not in ("", "(null)") else []
     per_node = record.get("TresPerNode", "")
     uid = re.search(r"\(([0-9]+)\)$", record.get("UserId", ""))
-    return Holdings(
+    return JobResources(
         record.get("JobState") in ("RUNNING", "CONFIGURING", "SUSPENDED", "RESIZING"),
         int(uid[1]) if uid else None,
         {node: counts.get(node, 0) for node in nodes},

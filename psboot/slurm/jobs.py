@@ -39,7 +39,7 @@ def tag(submission: str) -> str:
     return _TAG + submission
 
 
-class Claim(Struct, frozen=True):
+class JobFingerprint(Struct, frozen=True):
     """What tells a submission's job from another that has its id: ids come round again."""
 
     submission: str
@@ -84,26 +84,28 @@ class JobInfo(Struct, frozen=True):
 class Job(Struct, frozen=True):
     """A job, and its cluster where sbatch named one.
 
-    Give a `claim` unless this process runs in the job. One that fails it counts as forgotten: it
+    Give a `fingerprint` unless this process runs in the job. One that fails it counts as forgotten: it
     is neither believed nor signalled.
     """
 
     id: str
     cluster: str = ""
-    claim: Claim | None = None
+    fingerprint: JobFingerprint | None = None
 
     @classmethod
-    def find(cls, claim: Claim) -> "Job | None":
+    def find(cls, fingerprint: JobFingerprint) -> "Job | None":
         """Look in the queue for a job whose id is not on record. Raises SlurmError."""
-        query = ("--noheader", "--all", f"--user={claim.uid}", "--format=%A|%k|%j")
+        query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
         # The first component of a heterogeneous job stands for all.
         lines = ask(["squeue", *query]).splitlines()
         for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
-            job = cls(line.partition("|")[0], claim=claim)
-            if f"|{tag(claim.submission)}|" in line:
+            job = cls(line.partition("|")[0], fingerprint=fingerprint)
+            if f"|{tag(fingerprint.submission)}|" in line:
                 return job
             # The user's own --comment takes the place of ours.
-            if line.endswith(f"|{claim.name}") and job._runs_submission(claim.submission):
+            if line.endswith(f"|{fingerprint.name}") and job._runs_submission(
+                fingerprint.submission
+            ):
                 return job
         return None
 
@@ -140,7 +142,7 @@ class Job(Struct, frozen=True):
         if (line := self.describe(timeout=timeout)) is None:
             return None
         record = fields(line)
-        if self.claim and not self._meets(self.claim, record):
+        if self.fingerprint and not self._meets(self.fingerprint, record):
             return None
         preempted, end = bool(_text(record, "PreemptTime")), record.get("EndTime", "")
         return JobInfo(
@@ -159,17 +161,21 @@ class Job(Struct, frozen=True):
             lost_batch_host=_lost_batch_host(record),
         )
 
-    def _meets(self, claim: Claim, record: dict[str, str]) -> bool:
+    def _meets(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
         comment, is_batch = _text(record, "Comment"), record.get("BatchFlag", "0") != "0"
-        if not claim.is_enclosing and comment.startswith(_TAG):
-            return comment == tag(claim.submission)
-        if not record.get("UserId", "").endswith(f"({claim.uid})"):
+        if not fingerprint.is_enclosing and comment.startswith(_TAG):
+            return comment == tag(fingerprint.submission)
+        if not record.get("UserId", "").endswith(f"({fingerprint.uid})"):
             return False
-        if not claim.is_enclosing and is_batch:  # A requeue changes its submit time.
-            return self._runs_submission(claim.submission)
+        if not fingerprint.is_enclosing and is_batch:  # A requeue changes its submit time.
+            return self._runs_submission(fingerprint.submission)
         submitted = int(text) if (text := record.get("SubmitTime", "")).isdecimal() else time.time()
-        is_timely = claim.not_before - _SKEW_SECONDS <= submitted <= claim.not_after + _SKEW_SECONDS
-        return is_timely and (claim.is_enclosing or self._name() == claim.name)
+        is_timely = (
+            fingerprint.not_before - _SKEW_SECONDS
+            <= submitted
+            <= fingerprint.not_after + _SKEW_SECONDS
+        )
+        return is_timely and (fingerprint.is_enclosing or self._name() == fingerprint.name)
 
     def _name(self) -> str:
         query = ("--noheader", "--states=all", f"--jobs={self.id}", "--format=%j")
@@ -194,8 +200,8 @@ class Job(Struct, frozen=True):
         query = ("--noheader", "--steps", f"--jobs={self.id}", "--format=%i|%j")
         steps = (line.partition("|") for line in self._call("squeue", *query).splitlines())
         names = [name for number, _, name in steps if number.endswith(f".{step}")]
-        is_shared = self.claim and self.claim.is_enclosing
-        return self.claim.name in names if self.claim and is_shared else bool(names)
+        is_shared = self.fingerprint and self.fingerprint.is_enclosing
+        return self.fingerprint.name in names if self.fingerprint and is_shared else bool(names)
 
     def cancel(self, step: str = "") -> None:
         if self._may_touch(step):
@@ -206,10 +212,12 @@ class Job(Struct, frozen=True):
             self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
     def _may_touch(self, step: str, timeout: float = TIMEOUT) -> bool:
-        if self.claim is None:
+        if self.fingerprint is None:
             return True
         info = self.info(timeout)
-        return bool(info and not info.over and (not self.claim.is_enclosing or self.has_step(step)))
+        return bool(
+            info and not info.over and (not self.fingerprint.is_enclosing or self.has_step(step))
+        )
 
     def _target(self, step: str) -> str:
         return f"{self.id}.{step}" if step else self.id

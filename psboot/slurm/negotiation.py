@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import counted, duration, listed
-from psboot.slurm.candidates import fitting, has_cpus, leaves_gpus_open, wishes
+from psboot.slurm.candidates import candidates, fitting, has_cpus, leaves_gpus_open
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.site import Site
@@ -66,35 +66,39 @@ class Negotiation:
             raise self._refusal(asked, partitions, found)
         return found
 
-    def tried(self, wish: Settings, partitions: Sequence[str]) -> Grant | str:
+    def tried(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
         """Return the grant for one request, or why there is none. Raises Refused."""
-        if wish not in self._answers:
+        if candidate not in self._answers:
             try:
-                start = _START.search(self._test(wish))
+                start = _START.search(self._test(candidate))
             except SlurmError as error:
                 if error.unanswered:
                     raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
-                self._answers[wish] = str(error)
+                self._answers[candidate] = str(error)
             else:
                 chosen = [start[2]] if start and start[2] not in partitions else partitions
-                self._answers[wish] = Grant(wish, chosen, int(start[1]) if start else None)
-        return self._answers[wish]
+                self._answers[candidate] = Grant(
+                    candidate, chosen, int(start[1]) if start else None
+                )
+        return self._answers[candidate]
 
     def _best(
         self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
         refusal, reserve = "", None
-        for wish in wishes(asked, self._site, partitions, must_be_whole=self._must_be_whole):
-            answer = self.tried(wish, partitions)
+        for candidate in candidates(
+            asked, self._site, partitions, must_be_whole=self._must_be_whole
+        ):
+            answer = self.tried(candidate, partitions)
             if isinstance(answer, str):
-                answer = self._later(wish, partitions, answer) or answer
+                answer = self._later(candidate, partitions, answer) or answer
             if isinstance(answer, str):
                 refusal = answer  # The last is the one with least of ours in it.
             elif answer.partitions != partitions and may_move:
                 # A filter sends it elsewhere, where the nodes and the caps are others.
                 there = self._best(asked, answer.partitions, may_move=False)
                 return answer if isinstance(there, str) else there
-            elif beyond := self._beyond_limits(wish, answer.partitions):
+            elif beyond := self._beyond_limits(candidate, answer.partitions):
                 return beyond
             elif self._is_doubtful(answer):
                 reserve = reserve or answer
@@ -102,54 +106,66 @@ class Negotiation:
                 return answer
         return reserve or refusal
 
-    def _later(self, wish: Settings, partitions: Sequence[str], refusal: str) -> Grant | None:
+    def _later(self, candidate: Settings, partitions: Sequence[str], refusal: str) -> Grant | None:
         """Return a grant if the request may run once drained or reserved nodes are back."""
         if _LATER.search(refusal):
-            return Grant(wish, partitions)
+            return Grant(candidate, partitions)
         if _NO_NODES not in refusal:
             return None
-        on_one = self._on_one_node(wish, partitions)
+        on_one = self._on_one_node(candidate, partitions)
         partitions = on_one.partitions if isinstance(on_one, Grant) else partitions
         if not (kinds := self._site.kinds_in(partitions)):  # The submission will show.
-            may_run = isinstance(on_one, Grant) or not (wish.takes_all_gpus or self._site.kinds)
-            return Grant(wish, partitions) if may_run else None
-        able = [kind for kind in fitting(wish, kinds) if kind.cpus >= (wish.cpus_per_node or 0)]
-        is_enough = sum(kind.count for kind in able) >= wish.worker_nodes
+            may_run = isinstance(on_one, Grant) or not (
+                candidate.takes_all_gpus or self._site.kinds
+            )
+            return Grant(candidate, partitions) if may_run else None
+        able = [
+            kind
+            for kind in fitting(candidate, kinds)
+            if kind.cpus >= (candidate.cpus_per_node or 0)
+        ]
+        is_enough = sum(kind.count for kind in able) >= candidate.worker_nodes
         may_run = is_enough and not all(kind.is_available for kind in able)
-        return Grant(wish, partitions) if may_run else None
+        return Grant(candidate, partitions) if may_run else None
 
-    def _on_one_node(self, wish: Settings, partitions: Sequence[str]) -> Grant | str:
+    def _on_one_node(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
         """With too few nodes up, this still shows if a request is sound, and where it goes."""
-        if wish.node_order or passed_on(wish, "--nodelist", "-w"):
+        if candidate.node_order or passed_on(candidate, "--nodelist", "-w"):
             return ""
-        return self.tried(replace(wish, num_nodes=1, spare_nodes=0, min_nodes=None), partitions)
+        return self.tried(
+            replace(candidate, num_nodes=1, spare_nodes=0, min_nodes=None), partitions
+        )
 
     def _is_doubtful(self, grant: Grant) -> bool:
-        """Tell whether a later wish may serve better."""
-        wish = grant.settings
-        kinds = fitting(wish, self._site.kinds_in(grant.partitions))
+        """Tell whether a later candidate may serve better."""
+        candidate = grant.settings
+        kinds = fitting(candidate, self._site.kinds_in(grant.partitions))
         if grant.cpus is None:
             is_one_up = any(kind.is_available for kind in kinds)
-            return is_one_up and _NO_NODES in str(self._on_one_node(wish, grant.partitions))
+            return is_one_up and _NO_NODES in str(self._on_one_node(candidate, grant.partitions))
         # A filter or --exclusive=user has undone --exclusive, which leaves one core a node.
-        is_one_core = grant.cpus / wish.worker_nodes <= 2 < min((k.cpus for k in kinds), default=0)
-        return wish.exclusive and is_one_core and not has_cpus(wish)
+        is_one_core = (
+            grant.cpus / candidate.worker_nodes <= 2 < min((k.cpus for k in kinds), default=0)
+        )
+        return candidate.exclusive and is_one_core and not has_cpus(candidate)
 
-    def _beyond_limits(self, wish: Settings, partitions: Sequence[str]) -> str | None:
+    def _beyond_limits(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
         """Slurm queues such a job for ever. A QOS can lift the limits, so with those we wait."""
         site, name = self._site, ",".join(partitions)
         totals = site.limits(partitions, "TotalNodes")
-        if all(total and total < wish.worker_nodes for total in totals) and len(totals) == 1:
+        if all(total and total < candidate.worker_nodes for total in totals) and len(totals) == 1:
             return f"partition {name} has {counted(totals[0] or 0, 'node')}"
         if "qos" in site.config.get("AccountingStorageEnforce", ""):
             return None
         most_nodes, most_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
-        if all(most and most < wish.worker_nodes for most in most_nodes):
+        if all(most and most < candidate.worker_nodes for most in most_nodes):
             return f"partition {name} allows a job {counted(most_nodes[0] or 0, 'node')}"
         seconds = 0
         with contextlib.suppress(ValueError):
-            seconds = parse_duration(passed_on(wish, "--time", "-t") or wish.time or "0") or 0
-        has_minimum = passed_on(wish, "--time-min") is not None
+            seconds = (
+                parse_duration(passed_on(candidate, "--time", "-t") or candidate.time or "0") or 0
+            )
+        has_minimum = passed_on(candidate, "--time-min") is not None
         if not has_minimum and all(most and most < seconds for most in most_time):
             return f"partition {name} allows a job {duration(most_time[0] or 0)} (--time)"
         return None

@@ -38,7 +38,7 @@ def with_ps_component(
     has_cpu_nodes = sum(kind.count for kind in kinds if not kind.gpus) >= granted.ps_nodes
     if has_cpu_nodes:
         shunned += [kind.nodes for kind in kinds if kind.gpus]
-    wish = replace(
+    candidate = replace(
         asked,
         num_nodes=granted.ps_nodes,
         spare_nodes=0,
@@ -55,7 +55,7 @@ def with_ps_component(
         srun_arg=(),
     )
     try:
-        settled = Negotiation(site, test).settle(wish).settings
+        settled = Negotiation(site, test).settle(candidate).settings
     except Refused as error:
         advice = (
             str(error).replace("--num_nodes", "--ps_nodes").replace("--partition", "--ps_partition")
@@ -65,7 +65,7 @@ def with_ps_component(
         settled = replace(settled, mem="0" if granted.mem == "0" else None)
     if granted.detach and not granted.mem:  # sbatch would give ours to the first as well.
         settled = replace(settled, mem=None)
-    outlives = ["--no-kill"] if granted.outlives_nodes else []
+    outlives = ["--no-kill"] if granted.survives_node_loss else []
     whole = replace(granted, ps_options=(*job_options(settled), *outlives))
     _check_together(whole, [*partitions, *own], site, test)
     return whole

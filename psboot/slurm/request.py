@@ -10,7 +10,7 @@ from msgspec import Struct
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.jobs import tag
-from psboot.slurm.step import StepWish
+from psboot.slurm.step import StepSpec
 from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
@@ -61,11 +61,11 @@ def salloc_request(settings: Settings, program: Sequence[str], *, stdin: str = "
     job = [word for name, words in groups if not _STEP_ONLY.fullmatch(name) for word in words]
     step = [word for name, words in groups if _STEP_ONLY.fullmatch(name) for word in words]
     role = (settings.python, "-m", "psboot", "--role", "allocate")
-    wish = codec.encode(StepWish.of(settings)).decode()
+    spec = codec.encode(StepSpec.of(settings)).decode()
     return Request(
         (
             *role,
-            wish,
+            spec,
             "salloc",
             *job,
             *_ps_component(settings),
@@ -134,7 +134,7 @@ def _shape(settings: Settings) -> list[str]:
     nodes = settings.all_nodes if is_one_part else settings.worker_nodes
     name = f"--job-name={settings.run_name}"
     folder = [f"--chdir={settings.linked_folder}"] if settings.linked_folder else []
-    outlives = ["--no-kill"] if settings.outlives_nodes else []
+    outlives = ["--no-kill"] if settings.survives_node_loss else []
     return [
         name,
         *folder,

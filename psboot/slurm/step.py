@@ -11,7 +11,7 @@ from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.gres import gpu_count
-from psboot.slurm.job_resources import Holdings, parse_holdings
+from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
@@ -20,7 +20,7 @@ from psboot.spec.settings import Settings
 _AGENT_WORDS = 9
 
 
-class StepWish(Struct, frozen=True, omit_defaults=True):
+class StepSpec(Struct, frozen=True, omit_defaults=True):
     """The part of the settings that shapes a step."""
 
     num_nodes: int
@@ -32,11 +32,11 @@ class StepWish(Struct, frozen=True, omit_defaults=True):
     ps_nodes: int = 0
 
     @classmethod
-    def of(cls, settings: Settings) -> "StepWish":
-        wish = cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+    def of(cls, settings: Settings) -> "StepSpec":
+        spec = cls(*(getattr(settings, name) for name in cls.__struct_fields__))
         if settings.ps_options:
-            return replace(wish, num_nodes=settings.worker_nodes)
-        return replace(wish, num_nodes=settings.all_nodes, ps_nodes=0)
+            return replace(spec, num_nodes=settings.worker_nodes)
+        return replace(spec, num_nodes=settings.all_nodes, ps_nodes=0)
 
 
 class Step(Struct, frozen=True):
@@ -48,32 +48,34 @@ class Step(Struct, frozen=True):
     facts: NodeFacts
 
 
-def plan_step(wish: StepWish, held: Holdings, srun: Sequence[str], job: Job | None = None) -> Step:
+def plan_step(
+    spec: StepSpec, held: JobResources, srun: Sequence[str], job: Job | None = None
+) -> Step:
     """Plan a step for the command `srun`, whose own options come later, and win."""
-    nodes = _choose_nodes(wish, held, srun)
+    nodes = _choose_nodes(spec, held, srun)
     counts = {node: held.gpus[node] for node in nodes}
-    eligible = _eligible(wish, held, srun, nodes)
+    eligible = _eligible(spec, held, srun, nodes)
     others = [node for node in held.gpus if node not in eligible]
-    is_pinned = wish.node_order or (others and eligible == nodes)
+    is_pinned = spec.node_order or (others and eligible == nodes)
     options = [f"--nodelist={','.join(nodes)}"] if is_pinned else []
     # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
     options += [f"--exclude={','.join(others)}"] if others else []
-    options += ["--distribution=arbitrary"] if wish.node_order else []
-    asks, each, in_all = _gpus(wish, held, counts, srun)
+    options += ["--distribution=arbitrary"] if spec.node_order else []
+    asks, each, in_all = _gpus(spec, held, counts, srun)
     facts = NodeFacts(
         site.addresses_of(eligible, job.cluster) if job else None,
-        tuple(nodes) if wish.node_order else (),
+        tuple(nodes) if spec.node_order else (),
         gpus_held=_by_count(counts),
         gpus_asked=_by_count(each),
         gpus_asked_in_all=in_all,
-        owns_unlisted_gpus=wish.has_unlisted_gpus and held.has_whole_nodes,
+        owns_unlisted_gpus=spec.has_unlisted_gpus and held.has_whole_nodes,
     )
     is_known = not (facts.owns_unlisted_gpus or in_all or (each == {} and any(counts.values())))
     return Step([*options, *asks], {n: each.get(n, 0) if is_known else None for n in nodes}, facts)
 
 
 def ps_part(
-    step: Step, ps_nodes: int, held: Holdings, group: int, cluster: str = ""
+    step: Step, ps_nodes: int, held: JobResources, group: int, cluster: str = ""
 ) -> tuple[list[str], NodeFacts]:
     """Return the options of a heterogeneous step's ps part, and the facts with its nodes last."""
     nodes = list(held.gpus)[:ps_nodes]
@@ -96,64 +98,66 @@ def with_ps_part(srun: Sequence[str], options: Sequence[str]) -> list[str]:
 
 
 def in_own_job(
-    wish: StepWish, srun: Sequence[str], job: Job, environ: Mapping[str, str]
+    spec: StepSpec, srun: Sequence[str], job: Job, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     """Return srun's command and further variables, for a job that psboot submitted itself."""
-    if wish.ps_nodes:
-        return _in_both_components(wish, srun, job, environ)
+    if spec.ps_nodes:
+        return _in_both_components(spec, srun, job, environ)
     # Without a plan, the step takes after the job's request.
     try:
-        held = parse_holdings(job.describe("--details") or "")
+        held = parse_job_resources(job.describe("--details") or "")
     except SlurmError:
         return list(srun), {}
     try:
-        step = plan_step(wish, held, srun, job)
+        step = plan_step(spec, held, srun, job)
     except Refused:
         return list(srun), NodeFacts(gpus_held=_by_count(held.gpus)).variables()
     return [srun[0], *step.options, *srun[1:]], step.facts.variables()
 
 
 def _in_both_components(
-    wish: StepWish, srun: Sequence[str], job: Job, environ: Mapping[str, str]
+    spec: StepSpec, srun: Sequence[str], job: Job, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     parts = []
     for group in (0, 1):
         try:
             own = Job(environ[f"SLURM_JOB_ID_HET_GROUP_{group}"], job.cluster)
-            parts.append(parse_holdings(own.describe("--details") or ""))
+            parts.append(parse_job_resources(own.describe("--details") or ""))
         except SlurmError:  # The step then takes after the job's request.
             nodes = hostlist.expand(environ[f"SLURM_JOB_NODELIST_HET_GROUP_{group}"])
-            parts.append(Holdings(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False))  # noqa: FBT003
-    step = plan_step(wish, parts[0], srun, job)
-    options, facts = ps_part(step, wish.ps_nodes, parts[1], 1, job.cluster)
+            parts.append(JobResources(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False))  # noqa: FBT003
+    step = plan_step(spec, parts[0], srun, job)
+    options, facts = ps_part(step, spec.ps_nodes, parts[1], 1, job.cluster)
     return with_ps_part(
         [srun[0], "--het-group=0", *step.options, *srun[1:]], options
     ), facts.variables()
 
 
-def _choose_nodes(wish: StepWish, held: Holdings, srun: Sequence[str]) -> list[str]:
+def _choose_nodes(spec: StepSpec, held: JobResources, srun: Sequence[str]) -> list[str]:
     named, shunned = (
         hostlist.expand(text) if (text := value_of(srun, *options)) else []
         for options in (("--nodelist", "-w"), ("--exclude", "-x"))
     )
-    if strangers := [node for node in (*wish.node_order, *named) if node not in held.gpus]:
-        where = "$SLURM_HOSTFILE" if strangers[0] in wish.node_order else "--nodelist"
+    if strangers := [node for node in (*spec.node_order, *named) if node not in held.gpus]:
+        where = "$SLURM_HOSTFILE" if strangers[0] in spec.node_order else "--nodelist"
         raise Refused(f"{where} names {listed(strangers, 3)}, which the job does not have.")
-    with_gpus_first = sorted(held.gpus, key=lambda node: wish.use_gpus and not held.gpus[node])
-    offered = wish.node_order or dict.fromkeys([*named, *with_gpus_first])
-    nodes = [node for node in offered if node not in shunned][: wish.num_nodes]
-    if len(nodes) < wish.num_nodes:
+    with_gpus_first = sorted(held.gpus, key=lambda node: spec.use_gpus and not held.gpus[node])
+    offered = spec.node_order or dict.fromkeys([*named, *with_gpus_first])
+    nodes = [node for node in offered if node not in shunned][: spec.num_nodes]
+    if len(nodes) < spec.num_nodes:
         raise Refused(
-            f"the run needs {counted(wish.num_nodes, 'node')} (--num_nodes), but only {listed(nodes) or 'none'} can be used."
+            f"the run needs {counted(spec.num_nodes, 'node')} (--num_nodes), but only {listed(nodes) or 'none'} can be used."
         )
-    return nodes if wish.node_order else [node for node in held.gpus if node in nodes]
+    return nodes if spec.node_order else [node for node in held.gpus if node in nodes]
 
 
-def _eligible(wish: StepWish, held: Holdings, srun: Sequence[str], nodes: list[str]) -> list[str]:
+def _eligible(
+    spec: StepSpec, held: JobResources, srun: Sequence[str], nodes: list[str]
+) -> list[str]:
     """Return the nodes that would do as well, so that Slurm can put runs side by side."""
     counts = {held.gpus[node] for node in nodes}
     is_chosen = (
-        wish.node_order or wish.ps_nodes or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
+        spec.node_order or spec.ps_nodes or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
     )
     if is_chosen or len(counts) > 1:
         return nodes
@@ -161,7 +165,7 @@ def _eligible(wish: StepWish, held: Holdings, srun: Sequence[str], nodes: list[s
 
 
 def _gpus(
-    wish: StepWish, held: Holdings, counts: Mapping[str, int], srun: Sequence[str]
+    spec: StepSpec, held: JobResources, counts: Mapping[str, int], srun: Sequence[str]
 ) -> tuple[list[str], dict[str, int], int]:
     """Return the options, the GPUs asked for on each node, and those asked for in all."""
     least, total = min(counts.values()), sum(counts.values())
@@ -169,11 +173,11 @@ def _gpus(
         return [], dict.fromkeys(counts, gpu_count(own)), 0
     if not total or value_of(srun, *GPU_OPTIONS) is not None:
         return [], {}, 0
-    if not wish.use_gpus:
+    if not spec.use_gpus:
         return ["--gres=none"], dict.fromkeys(counts, 0), 0
     # A step with no options of its own takes after the job's request, with types and all.
     if held.asked_per_node and (
-        not wish.takes_all_gpus or total == held.asked_per_node * len(counts)
+        not spec.takes_all_gpus or total == held.asked_per_node * len(counts)
     ):
         return [], dict.fromkeys(counts, held.asked_per_node), 0
     if len(counts) == len(held.gpus) and 0 < held.asked_in_all < total:

@@ -315,7 +315,7 @@ class Settings(Resources, frozen=True):
         return self.min_nodes or self.num_nodes
 
     @property
-    def outlives_nodes(self) -> bool:
+    def survives_node_loss(self) -> bool:
         return self.fewest_nodes < self.worker_nodes
 
     @property

@@ -22,7 +22,7 @@ class _Answer(Struct):
     flags: dict[str, TrainerFlag] = {}
 
 
-class FlagsApart:
+class SubprocessFlags:
     """Asks `python -m psboot --role flags`, which lives as long as `stack`."""
 
     def __init__(
@@ -52,7 +52,7 @@ class FlagsApart:
 
 
 def serve() -> None:
-    """Answer a `FlagsApart`: first with the flags, and then each check."""
+    """ControlReply a `SubprocessFlags`: first with the flags, and then each check."""
     from psboot.trainer_flags.in_process import AbslFlags
 
     with open(os.dup(1), "wb", buffering=0) as replies:

@@ -16,7 +16,7 @@ from psboot.protocol.events import GpuReport, GpuUse, Note
 _READABLE_LINE_SECONDS = 60
 
 
-class Sampler:
+class GpuSampler:
     """Samples in a thread of its own, so that neither the driver nor the disk stalls the agent."""
 
     def __init__(

@@ -5,29 +5,31 @@ from collections.abc import Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.ports import hold
-from psboot.plan.layout import PortWish
+from psboot.plan.layout import PortRequest
 
 
 class Ports:
     """The ports of one node's slots. They are held until the agent exits."""
 
-    def __init__(self, wishes: Sequence[PortWish]) -> None:
-        self._wishes = wishes
+    def __init__(self, requests: Sequence[PortRequest]) -> None:
+        self._requests = requests
         self._sockets: list[socket.socket] = []
-        exact = {wish: self._take_exact(wish) for wish in wishes if wish.flag}
-        self.numbers = tuple(exact.get(wish) or self._take_from(wish.port) for wish in wishes)
+        exact = {request: self._take_exact(request) for request in requests if request.flag}
+        self.numbers = tuple(
+            exact.get(request) or self._take_from(request.port) for request in requests
+        )
 
     def renew_first(self) -> None:
         """Move the first slot to a port that no earlier attempt used, unless it is exact."""
-        if not self._wishes[0].flag:
+        if not self._requests[0].flag:
             self.numbers = (self._take_from(self.numbers[0]), *self.numbers[1:])
 
-    def _take_exact(self, wish: PortWish) -> int:
-        if not self._take(wish.port, despite_time_wait=True):
+    def _take_exact(self, request: PortRequest) -> int:
+        if not self._take(request.port, despite_time_wait=True):
             raise Refused(
-                f"port {wish.port} is in use. Choose another {wish.flag}, or leave it unset."
+                f"port {request.port} is in use. Choose another {request.flag}, or leave it unset."
             )
-        return wish.port
+        return request.port
 
     def _take_from(self, first: int) -> int:
         for port in range(first, 65536):

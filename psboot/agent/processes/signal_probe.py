@@ -16,7 +16,7 @@ from psboot.base.threads import in_thread
 _SPREAD_SECONDS = 0.2
 
 
-class SignalWitness:
+class SignalProbe:
     """A `cat` that waits on a pipe from the agent, and ends with it."""
 
     def __init__(self, children: Children) -> None:

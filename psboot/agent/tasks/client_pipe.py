@@ -14,7 +14,7 @@ _PAUSE = rb"(?m)^(\S+) \d+ (paused|resumed) (\d{1,9})$"
 _BATCH_SECONDS = 0.1
 
 
-class Notices:
+class ClientPipe:
     """Reads what tasks send. It passes on the latest of each kind, with all steps since the last."""
 
     def __init__(

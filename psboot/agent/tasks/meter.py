@@ -1,4 +1,4 @@
-"""What one task has done and used: its pace, its peak memory and its CPU time."""
+"""What one task has done and used: its step_rate, its peak memory and its CPU time."""
 
 import math
 import resource
@@ -12,7 +12,7 @@ from psboot.protocol.events import TaskVitals
 _WINDOW_SECONDS = 10
 
 
-class Pace:
+class StepRate:
     """Counts the steps of one task.
 
     Asynchronous workers report a global step, which a slow one sees rise as fast as the others do.
@@ -68,8 +68,8 @@ class Pace:
 class Meter:
     """The running figures of one start of one task."""
 
-    def __init__(self, task: str, attempt: int, pace: Pace) -> None:
-        self.pace = pace
+    def __init__(self, task: str, attempt: int, step_rate: StepRate) -> None:
+        self.step_rate = step_rate
         self.started_at: float | None = None
         self.is_sampled = False
         self._task, self._attempt = task, attempt
@@ -95,14 +95,14 @@ class Meter:
         self._raise_to(usage.ru_maxrss * 1024 * is_its_own, usage.ru_utime + usage.ru_stime)
 
     def vitals(self, *, is_over: bool = False) -> TaskVitals:
-        pace = self.pace
-        rate = pace.mean_rate() if is_over else pace.rate(time.monotonic())
+        step_rate = self.step_rate
+        rate = step_rate.mean_rate() if is_over else step_rate.rate(time.monotonic())
         return TaskVitals(
             self._task,
             self._attempt,
-            pace.step,
+            step_rate.step,
             None if rate is None else float(f"{rate:.4g}"),
-            pace.taken,
+            step_rate.taken,
             self._peak_memory,
             self._cpu_seconds,
             self._quiet_seconds,

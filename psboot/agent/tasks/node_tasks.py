@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import newest_checkpoint
-from psboot.agent.hardware.gpu_sampler import Sampler
+from psboot.agent.hardware.gpu_sampler import GpuSampler
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
-from psboot.agent.tasks.client_pipe import Notices
+from psboot.agent.tasks.client_pipe import ClientPipe
 from psboot.agent.tasks.process_factory import ProcessFactory
-from psboot.agent.tasks.task_run import Outlets, TaskRun
+from psboot.agent.tasks.task_run import TaskReporter, TaskRun
 from psboot.agent.tasks.task_sampler import TaskSampler
 from psboot.agent.tasks.workload import report_busy
 from psboot.agent.workspace import Workspace
@@ -35,20 +35,20 @@ class NodeTasks:
 
     def __init__(
         self,
-        briefing: Briefing,
+        config: AgentConfig,
         inventory: Inventory,
         workspace: Workspace,
         children: Children,
-        outlets: Outlets,
+        reporter: TaskReporter,
     ) -> None:
-        self._settings = settings = briefing.settings
+        self._settings = settings = config.settings
         self._inventory = inventory
         self._workspace = workspace
-        self._outlets = outlets
-        notices = Notices(workspace.scratch, self._noticed, self._paused)
-        self._factory = ProcessFactory(briefing, inventory, workspace, children, notices)
-        samples = briefing.folder.samples(inventory.report.name)
-        self._sampler = Sampler(inventory.report.name, inventory.cards, samples, outlets.send)
+        self._reporter = reporter
+        client_pipe = ClientPipe(workspace.scratch, self._noticed, self._paused)
+        self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
+        samples = config.folder.samples(inventory.report.name)
+        self._sampler = GpuSampler(inventory.report.name, inventory.cards, samples, reporter.send)
         self._stager = Stager(settings.stage, workspace.stage)
         self._cluster = Cluster({})
         self.runs: set[TaskRun] = set()
@@ -60,13 +60,13 @@ class NodeTasks:
         self._used_gpus: set[str] = set()
         # The latest task of each slot, for `psboot exec`.
         self._contexts: dict[int, Context] = {}
-        self._is_first = briefing.identity.rank == 0
-        self._log = briefing.log("out")
-        usage = briefing.folder.task_samples(inventory.report.name)
-        self._task_sampler = TaskSampler(self.runs, usage, outlets.send)
+        self._is_first = config.identity.rank == 0
+        self._log = config.log("out")
+        usage = config.folder.task_samples(inventory.report.name)
+        self._task_sampler = TaskSampler(self.runs, usage, reporter.send)
 
     def begin(self) -> None:
-        self._factory.begin(self._log, self._outlets.note)
+        self._factory.begin(self._log, self._reporter.note)
         in_background(self._task_sampler.run(self._settings.gpu_log_interval))
         if self._settings.stage:
             self._sampler.start(self._settings.gpu_log_interval)
@@ -108,7 +108,7 @@ class NodeTasks:
     async def pass_on(self, number: int) -> None:
         drivers = self._drivers()
         if drivers and not any(await in_thread(lambda: [run.pass_on(number) for run in drivers])):
-            self._outlets.note(f"{signal_name(number)} was not passed on: no trainer handles it")
+            self._reporter.note(f"{signal_name(number)} was not passed on: no trainer handles it")
 
     def heartbeat(self) -> messages.Heartbeat:
         """Name the tasks that showed life, and those that worked, since the last call."""
@@ -127,7 +127,7 @@ class NodeTasks:
                 active.add(run.task.name)
         return messages.Heartbeat(time.time(), tuple(active), busy, bool(paused))
 
-    def beside(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    def exec_command(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Return how to run a command, or else a shell, as that task would be. Raises Refused."""
         for context in reversed(self._contexts.values()):
             if context.task.name == task:
@@ -187,7 +187,7 @@ class NodeTasks:
         }
         gpus = self._used_gpus.intersection(task.gpus) - shared
         ready = in_background(self._make_way(earlier, gpus)) if earlier or gpus else None
-        run = TaskRun(self._factory, context, self._outlets, ready)
+        run = TaskRun(self._factory, context, self._reporter, ready)
         self.runs.add(run)
         self._used_gpus.update(task.gpus)
         self._task_sampler.wake()
@@ -200,22 +200,22 @@ class NodeTasks:
         if earlier:
             await asyncio.wait(earlier)
         if gpus:
-            await self._factory.health.memory_cleared(gpus, self._outlets.note)
+            await self._factory.health.memory_cleared(gpus, self._reporter.note)
 
     async def _check(self, order: messages.Check) -> None:
         if order.reloads:
-            self._factory.begin(self._log, self._outlets.note)
+            self._factory.begin(self._log, self._reporter.note)
         faults, warnings = await self._factory.health.read_in_time()
         for warning in warnings:
-            self._outlets.send(warning)
+            self._reporter.send(warning)
         is_first = self._is_first and not self._settings.trial_count
         checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
-        self._outlets.send(messages.Checked(order.attempt, faults, checkpoint))
+        self._reporter.send(messages.Checked(order.attempt, faults, checkpoint))
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None
         found = await in_thread(newest_checkpoint, self._settings, trial)
-        self._outlets.send(messages.Located(order.task.name, order.attempt, found))
+        self._reporter.send(messages.Located(order.task.name, order.attempt, found))
 
     def _forget(self, run: TaskRun) -> None:
         self.runs.discard(run)
@@ -229,20 +229,20 @@ class NodeTasks:
             for run in _named(notice.task, self.runs):
                 if run.meter.started_at is not None:
                     run.meter.showed_life()
-                    run.meter.pace.report(time.monotonic(), steps)
+                    run.meter.step_rate.report(time.monotonic(), steps)
         if isinstance(notice, events.Progress) or self._settings.ready == "notify":
-            self._outlets.send(notice)
+            self._reporter.send(notice)
 
     def _paused(self, task: str, pid: int, is_paused: bool) -> None:  # noqa: FBT001
         for run in _named(task, self.runs):
             was_paused = bool(run.paused)
             (run.paused.add if is_paused else run.paused.discard)(pid)
             if was_paused != bool(run.paused):
-                self._outlets.send(events.TaskPaused(task, run.task.node, not was_paused))
+                self._reporter.send(events.TaskPaused(task, run.task.node, not was_paused))
 
     async def _freeze(self, attempt: int) -> None:
         await asyncio.gather(*(run.freeze() for run in self._of_the_attempt()))
-        self._outlets.send(messages.Frozen(attempt))
+        self._reporter.send(messages.Frozen(attempt))
 
     async def _clear(self, attempt: int) -> None:
         self._held = None
@@ -253,10 +253,10 @@ class NodeTasks:
             self._inventory.ports.renew_first()
         if self._sampler.has_started:  # An idle spare has nothing to report.
             await in_thread(self._sampler.sampled_once.wait, 2)
-        self._outlets.send(messages.Cleared(attempt, self._inventory.ports.numbers))
+        self._reporter.send(messages.Cleared(attempt, self._inventory.ports.numbers))
 
     async def _stage(self) -> None:
-        node, send = self._inventory.report.name, self._outlets.send
+        node, send = self._inventory.report.name, self._reporter.send
         try:
             total = await in_thread(
                 self._stager.copy, lambda done, total: send(events.Staging(node, done, total))
@@ -265,7 +265,7 @@ class NodeTasks:
             send(messages.NodeFailed(str(error)))
         else:
             for note in self._stager.notes:
-                self._outlets.note(note)
+                self._reporter.note(note)
             send(events.Staging(node, total, total, finished=True))
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from psboot.agent.agent_config import Briefing
+from psboot.agent.agent_config import AgentConfig
 from psboot.agent.inventory import Inventory
 from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
-from psboot.agent.tasks.client_pipe import Notices
+from psboot.agent.tasks.client_pipe import ClientPipe
 from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS
@@ -38,18 +38,18 @@ class ProcessFactory:
 
     def __init__(
         self,
-        briefing: Briefing,
+        config: AgentConfig,
         inventory: Inventory,
         workspace: Workspace,
         children: Children,
-        notices: Notices,
+        client_pipe: ClientPipe,
     ) -> None:
-        self.settings = briefing.settings
-        self.folder = briefing.folder
+        self.settings = config.settings
+        self.folder = config.folder
         self.health, self.memory = inventory.health, inventory.memory
         self.memory_limit = inventory.report.memory
         self.children = children
-        self.notices = notices
+        self.client_pipe = client_pipe
         self.warm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.warm.set_result(None)
         self._inventory = inventory
@@ -115,7 +115,7 @@ class ProcessFactory:
         own = {
             **thread_variables(binding, inherited),
             **command.variables,
-            **self.notices.variable(context.task.name, context.attempt),
+            **self.client_pipe.variable(context.task.name, context.attempt),
             procfs.MARKER: self.marker(context),
         }
         kept = {
@@ -155,4 +155,4 @@ def _shield(role: Role) -> set[int]:
     """Return the signals that a task must outlive: a server must, so that the chief can save."""
     if role.drives:
         return set()
-    return {*USER_SIGNALS} if role.is_onlooker else {signal.SIGTERM, *USER_SIGNALS}
+    return {*USER_SIGNALS} if role.is_observer else {signal.SIGTERM, *USER_SIGNALS}

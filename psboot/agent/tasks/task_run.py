@@ -12,7 +12,7 @@ from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
-from psboot.agent.tasks.meter import Meter, Pace
+from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import server_answers
 from psboot.base.errors import Refused
@@ -23,7 +23,7 @@ from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
 
 
-class Outlets(Struct, frozen=True):
+class TaskReporter(Struct, frozen=True):
     """Where a task's news go. All may be called from any thread."""
 
     send: Callable[[messages.Message], object]
@@ -40,7 +40,7 @@ class TaskRun:
         self,
         factory: ProcessFactory,
         context: Context,
-        outlets: Outlets,
+        reporter: TaskReporter,
         ready: "asyncio.Future[None] | None" = None,
     ) -> None:
         self.task, self.attempt = context.task, context.attempt
@@ -49,7 +49,7 @@ class TaskRun:
         self.role = framework_of(factory.settings).role_of(context.task)
         self.processes: TaskProcesses | None = None
         shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
-        self.meter = Meter(self.task.name, self.attempt, Pace(may_share_steps=shares_steps))
+        self.meter = Meter(self.task.name, self.attempt, StepRate(may_share_steps=shares_steps))
         # Its processes that wait in `breakpoint()`.
         self.paused: set[int] = set()
         self._memory_kills = factory.memory.kills()
@@ -57,7 +57,7 @@ class TaskRun:
         self._factory = factory
         self._settings = factory.settings
         self._context = context
-        self._outlets = outlets
+        self._reporter = reporter
         # Its result is the grace.
         self._stop: asyncio.Future[float] = asyncio.Future()
         self._is_deadline = False
@@ -67,7 +67,7 @@ class TaskRun:
         self._dump: asyncio.Future[None] | None = None
         self._dumped: list[bytes] = []
         header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
-        self.output = Output(factory.folder.task_log(self.task.name), header, outlets.note)
+        self.output = Output(factory.folder.task_log(self.task.name), header, reporter.note)
         self.done = in_background(self._run())
 
     def expect_exit(self) -> None:
@@ -126,7 +126,7 @@ class TaskRun:
             return
         marker = self._factory.marker(self._context)
         self.processes = processes = TaskProcesses(child.id, marker, self.output.inode)
-        self._outlets.send(events.TaskStarted(self.task.name, self.attempt, child.id.pid))
+        self._reporter.send(events.TaskStarted(self.task.name, self.attempt, child.id.pid))
         await self._watch(child, processes)
         self.processes = None
         killing = in_thread(processes.kill)
@@ -191,16 +191,16 @@ class TaskRun:
         settings = self._settings
         self.output.listeners.append(self.meter.showed_life)
         if self.task.name == framework_of(settings).chief and not settings.trial_count:
-            self.output.listeners.append(echo(self._outlets.show))
+            self.output.listeners.append(echo(self._reporter.show))
         if settings.ready.startswith("log:") and not self.role.is_passive:
             self.output.listeners.append(match_once(settings.ready[4:], self._ready))
 
     def _ready(self) -> None:
-        self._outlets.send(events.TaskReady(self.task.name, self.attempt))
+        self._reporter.send(events.TaskReady(self.task.name, self.attempt))
 
     async def _probe(self) -> None:
         settings = self._settings
-        if self.role.is_onlooker:
+        if self.role.is_observer:
             return
         if settings.ready != "server":
             if self.role.is_passive:
@@ -212,10 +212,10 @@ class TaskRun:
     async def _report(self) -> None:
         exited = self._exited
         await self.output.close()
-        self._factory.notices.drain()
+        self._factory.client_pipe.drain()
         if self._dump:
             text = b"".join(self._dumped).decode(errors="replace")
-            exited.stood_at = stacks.main_thread_frames(text)
+            exited.main_frames = stacks.main_thread_frames(text)
             exited.was_frozen = bool(self._was_frozen)
             path = self._factory.folder.stacks(self.task.name, self.attempt)
             await in_thread(stacks.save, path, text)
@@ -227,4 +227,4 @@ class TaskRun:
             exited.memory_kills = self._factory.memory.kills() - self._memory_kills
             exited.gpu_faults = await self._factory.health.faults_of(self.task.gpus)
         exited.vitals = self.meter.vitals(is_over=True)
-        self._outlets.send(exited)
+        self._reporter.send(exited)

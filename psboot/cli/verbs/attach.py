@@ -5,14 +5,14 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from psboot.backends.backend import Manner
+from psboot.backends.backend import ExecOptions
 from psboot.base.errors import Refused
 from psboot.base.text import listed
-from psboot.cli.verbs.exec import become_visitor
+from psboot.cli.verbs.exec import exec_control_client
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say
 from psboot.launcher.control import node_commands
-from psboot.protocol.control_requests import Visit
+from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -33,8 +33,8 @@ def _attach(given: Given) -> int:
     if name not in paused:
         raise Refused(f"{name} does not wait in breakpoint(). These do: {listed(paused)}.")
     say(f"{name} on {paused[name]}: `c` lets it go on, and Ctrl-D leaves it waiting", descriptor=2)
-    manner = Manner(has_input=True, has_terminal=os.isatty(0) and os.isatty(1))
-    become_visitor(run, paused[name], Visit("attach", name), manner)
+    options = ExecOptions(has_input=True, has_terminal=os.isatty(0) and os.isatty(1))
+    exec_control_client(run, paused[name], ControlRequest("attach", name), options)
 
 
 VERB = Verb(

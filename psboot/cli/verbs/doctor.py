@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from psboot.backends import registry
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import absolute, as_user_has_it
+from psboot.base.linked_paths import absolute, through_user_links
 from psboot.base.text import counted, printable
 from psboot.cli.verbs.verb import Verb
 from psboot.doctor.findings import Finding
@@ -44,7 +44,7 @@ def _findings(given: Given) -> Iterator[Finding]:
         **given.values,
         "framework": "plain",
         "num_ps": 0,
-        "python": as_user_has_it(sys.executable),
+        "python": through_user_links(sys.executable),
     }
     try:
         backend, target = registry.choose(Settings("psboot-doctor", base_folder, **values), given)

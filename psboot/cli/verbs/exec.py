@@ -7,12 +7,12 @@ from typing import Annotated, NoReturn
 
 from msgspec import Struct
 
-from psboot.backends.backend import Manner
+from psboot.backends.backend import ExecOptions
 from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.launcher.control import node_commands
 from psboot.launcher.control.tracking import TrackedRun
-from psboot.protocol.control_requests import Visit
+from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -23,8 +23,10 @@ class _Flags(Struct):
     task: Annotated[str | None, Option(TEXT, "The task to be beside. Unset: the chief.")] = None
 
 
-def become_visitor(run: TrackedRun, node: str, visit: Visit, manner: Manner) -> NoReturn:
-    (argv,) = node_commands.commands(run, [node], visit, manner)
+def exec_control_client(
+    run: TrackedRun, node: str, request: ControlRequest, options: ExecOptions
+) -> NoReturn:
+    (argv,) = node_commands.commands(run, [node], request, options)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvpe(argv[0], argv, node_commands.environment(run))  # noqa: S606
@@ -39,8 +41,10 @@ def _exec(given: Given) -> int:
     view = tasks.get(name.partition(".")[0])
     if view is None or view.task.node in launch.left:
         raise Refused(f"{name} is on no node now. See `psboot status`.")
-    manner = Manner(has_input=True, has_terminal=os.isatty(0) and os.isatty(1), has_gpus=True)
-    become_visitor(run, view.task.node, Visit("exec", name, given["command"]), manner)
+    options = ExecOptions(has_input=True, has_terminal=os.isatty(0) and os.isatty(1), has_gpus=True)
+    exec_control_client(
+        run, view.task.node, ControlRequest("exec", name, given["command"]), options
+    )
 
 
 VERB = Verb(

@@ -10,7 +10,7 @@ from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say
 from psboot.display.stack_groups import stack_lines
 from psboot.launcher.control import node_commands
-from psboot.protocol.control_requests import Visit
+from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.task_names import task_called
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -33,7 +33,7 @@ def _stacks(given: Given) -> int:
         raise Refused(
             f"{task or 'no task'} is {'not ' if task else ''}running. See `psboot status`."
         )
-    printed, problem = node_commands.ask(run, sorted(nodes), Visit("stacks", task))
+    printed, problem = node_commands.ask(run, sorted(nodes), ControlRequest("stacks", task))
     if not printed:
         raise Unreachable(f"no stacks came: {problem or 'no such task is running now.'}")
     print("\n".join(map(printable, stack_lines(printed))), end="")

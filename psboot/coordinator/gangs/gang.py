@@ -5,7 +5,7 @@ import math
 from msgspec.structs import replace
 
 from psboot.base.text import counted
-from psboot.coordinator.gangs.idle_workers import IDLE_SECONDS, Lingerers
+from psboot.coordinator.gangs.idle_workers import IDLE_SECONDS, IdleWorkers
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts
 from psboot.coordinator.gangs.shutdown import Shutdown
 from psboot.coordinator.shared import blame
@@ -36,7 +36,7 @@ class Attempt:
         self.tasks = {t.name: replace(t, restarts=lone.counts[t.name]) for t in state.nodes.tasks()}
         roles = {name: framework.role_of(task) for name, task in self.tasks.items()}
         self._held = framework.chief if state.settings.synchronous else ""
-        self._onlookers = {name for name, role in roles.items() if role.is_onlooker}
+        self._onlookers = {name for name, role in roles.items() if role.is_observer}
         self._alive = self.tasks.keys() - {self._held}
         self._unready = self._alive - self._onlookers if self._held else set()
         # The drivers that have not exited; a held chief is one, and so is one about to restart.
@@ -47,7 +47,7 @@ class Attempt:
         # Tasks that were told to stop, but may have been failing already.
         self._dying: list[Suspect] = []
         self._leavers: list[Task] = []
-        self._lingerers: Lingerers | None = None
+        self._lingerers: IdleWorkers | None = None
         self._alone_at = self._hung_at = math.inf
         self._dumps: list[messages.TaskExited] | None = None
         self._deadlines = {"ready": state.now + state.settings.ready_timeout} if self._held else {}
@@ -191,7 +191,7 @@ class Attempt:
         name = f"{failure.role}-{failure.task}"
         if any((s.failure.role, s.failure.task) == (failure.role, failure.task) for s in dying):
             self._state.record(events.TaskEnded(name, "failed", failure.exit_code))
-        return blame.with_early_leavers(self._settings, failure, self._leavers, len(self.tasks))
+        return blame.with_early_exits(self._settings, failure, self._leavers, len(self.tasks))
 
     def _heard(self, heartbeat: messages.Heartbeat) -> None:
         now = self._state.now
@@ -230,7 +230,7 @@ class Attempt:
         state = self._state
         self._alive.discard(task.name)
         self._drivers.discard(task.name)
-        time, code = state.own_time(task.node, exited.time), exited.exit_code
+        time, code = state.coordinator_time(task.node, exited.time), exited.exit_code
         ending = "stopped" if exited.asked else "failed" if code else "succeeded"
         state.record(events.TaskEnded(task.name, ending, code, vitals=exited.vitals))  # type: ignore[arg-type]
         if self.is_trained and task.name not in self._onlookers:
@@ -262,9 +262,9 @@ class Attempt:
                 self._drivers.add(task.name)
             return
         if exited.gpu_faults and not self.succeeded:
-            unfit = blame.unfit_failure(task.node, exited.gpu_faults)
+            unfit = blame.gpu_fault_failure(task.node, exited.gpu_faults)
             has_spare = bool(self._state.nodes.spares)
-            if self._state.goes_on_without(unfit):
+            if self._state.try_evict(unfit):
                 self.node_left(
                     Suspect(suspect.time, unfit), is_replaced=has_spare, failed=task.name
                 )
@@ -313,7 +313,7 @@ class Attempt:
             state.record(events.Note(note))
         elif task.name == framework.chief and (framework.has_ps or self._settings.synchronous):
             left = [each for name, each in self.tasks.items() if name in self._drivers]
-            self._lingerers = Lingerers(state, left)
+            self._lingerers = IdleWorkers(state, left)
         elif self._drivers == {framework.chief}:
             # A chief that only writes its last checkpoint is not worth a word.
             self._alone_at = state.now + SETTLE_SECONDS
@@ -337,7 +337,7 @@ class Attempt:
         quiet = state.is_hung(max(self._last_active.values())) and not self._lone.waiting
         return quiet and not any(map(state.is_overdue, state.nodes.heard))
 
-    def _is_winding_down(self, lingerers: Lingerers) -> bool:
+    def _is_winding_down(self, lingerers: IdleWorkers) -> bool:
         """Tell whether the idle rule, rather than --hang_timeout, has the say."""
         is_early = self._state.now <= lingerers.since + IDLE_SECONDS + SETTLE_SECONDS
         return is_early or self._drivers <= lingerers.dismissed

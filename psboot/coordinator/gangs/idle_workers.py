@@ -11,7 +11,7 @@ from psboot.protocol.events import Note
 IDLE_SECONDS = 60
 
 
-class Lingerers:
+class IdleWorkers:
     """Stops each once it has been idle for a minute: it waits for a chief that will not return."""
 
     def __init__(self, state: SharedState, tasks: Collection[Task]) -> None:

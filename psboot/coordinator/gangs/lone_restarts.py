@@ -16,7 +16,7 @@ def could_restart_alone(settings: Settings, task: Task) -> bool:
     """Tell whether a task is of a kind that `--max_worker_restarts` applies to."""
     framework = framework_of(settings)
     role = framework.role_of(task)
-    is_replaceable = role.is_onlooker or (role.is_ranked and task.name != framework.chief)
+    is_replaceable = role.is_observer or (role.is_ranked and task.name != framework.chief)
     return is_replaceable and is_asynchronous(settings)
 
 

@@ -57,7 +57,7 @@ def root_cause(suspects: Sequence[Suspect]) -> Failure:
     return replace(first.failure, followers=sum(s.failure.kind == "task" for s in others))
 
 
-def with_early_leavers(
+def with_early_exits(
     settings: Settings, failure: Failure, leavers: Sequence[Task], task_count: int
 ) -> Failure:
     """Bring in the tasks that exited with 0, if the others hung or lost a connection afterwards."""
@@ -86,7 +86,7 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
         what, hint = _with_memory(exited, what, hint)
     if exited.gpu_faults:
         what += ", and its " + listed(f"GPU {gpu} {why}" for gpu, why in exited.gpu_faults.items())
-        hint = unfit_failure(task.node, exited.gpu_faults).hint
+        hint = gpu_fault_failure(task.node, exited.gpu_faults).hint
     return Failure(
         "task",
         f"{task.name} on {task.node} {what}",
@@ -164,7 +164,7 @@ def setup_failure(node: str, failed: NodeFailed) -> Failure:
     return Failure("setup", reason, node, last_lines=failed.last_lines, log=failed.log, hint=hint)
 
 
-def unfit_failure(node: str, gpu_faults: Mapping[str, str]) -> Failure:
+def gpu_fault_failure(node: str, gpu_faults: Mapping[str, str]) -> Failure:
     cards = listed((f"GPU {gpu} {fault}" for gpu, fault in gpu_faults.items()), 4)
     hint = f"Tell your admins, and keep off the node with --slurm_arg=--exclude={node}."
     return Failure("node", f"node {node} is unhealthy: {cards}", node, hint=hint)
@@ -203,16 +203,16 @@ def straggler(
     dumps: Sequence[TaskExited], steps: Mapping[str, int], last_active: Mapping[str, float]
 ) -> TaskExited:
     """Pick the task that the others were most likely waiting for."""
-    alike = Counter(dump.stood_at for dump in dumps)
+    alike = Counter(dump.main_frames for dump in dumps)
 
     def innocence(dump: TaskExited) -> tuple[float, ...]:
-        waits = any(re.search(_WAITS_FOR_OTHERS, frame) for frame in dump.stood_at)
+        waits = any(re.search(_WAITS_FOR_OTHERS, frame) for frame in dump.main_frames)
         return (
             not dump.was_frozen,
             dump.task not in last_active,  # A ps stands alone and silent by nature.
             waits,
             steps.get(dump.task, -1),
-            alike[dump.stood_at],
+            alike[dump.main_frames],
             last_active.get(dump.task, 0),
         )
 

@@ -3,14 +3,14 @@
 import enum
 from collections.abc import Sequence
 
-from psboot.plan.layout import Seating, place_tasks
+from psboot.plan.layout import NodeAssignment, place_tasks
 from psboot.plan.roles import role_named
 from psboot.plan.tasks import NodeReport, Task
 from psboot.protocol.events import Failure, NodeLeft
 from psboot.spec.settings import Settings
 
 
-class Standing(enum.Enum):
+class NodeState(enum.Enum):
     """Where a node stands in the run."""
 
     EXPECTED = enum.auto()
@@ -33,34 +33,36 @@ class Membership:
         self.spares = list(names[settings.num_nodes : settings.worker_nodes])
         self.servers = list(names[settings.worker_nodes :])
         self._settings = settings
-        self._standings = dict.fromkeys(names, Standing.EXPECTED)
+        self._states = dict.fromkeys(names, NodeState.EXPECTED)
 
-    def standing(self, node: str) -> Standing:
-        return self._standings[node]
+    def state_of(self, node: str) -> NodeState:
+        return self._states[node]
 
-    def having(self, standing: Standing) -> list[str]:
-        return [node for node, own in self._standings.items() if own is standing]
+    def having(self, state: NodeState) -> list[str]:
+        return [node for node, own in self._states.items() if own is state]
 
     def is_usable(self, node: str) -> bool:
-        return self._standings[node] is Standing.ACTIVE
+        return self._states[node] is NodeState.ACTIVE
 
     def has_a_place(self, node: str) -> bool:
         return node in self.workers or node in self.servers or node in self.spares
 
-    def seated_reports(self) -> list[NodeReport]:
+    def assigned_reports(self) -> list[NodeReport]:
         return [self.reports[node] for node in (*self.workers, *self.servers)]
 
     def tasks(self, *, lasting: bool = False) -> list[Task]:
-        """Place an attempt's tasks, or those that last over attempts, on the nodes as they are."""
+        """Device an attempt's tasks, or those that last over attempts, on the nodes as they are."""
         ranks = {node: rank for rank, node in enumerate(self.names)}
-        seating = Seating([ranks[n] for n in self.workers], [ranks[n] for n in self.servers])
+        assignment = NodeAssignment(
+            [ranks[n] for n in self.workers], [ranks[n] for n in self.servers]
+        )
         reports = {ranks[node]: report for node, report in self.reports.items()}
-        placed = place_tasks(self._settings, reports, seating)
+        placed = place_tasks(self._settings, reports, assignment)
         return [task for task in placed if role_named(task.role).lasts == lasting]
 
     def join(self, node: str, report: NodeReport, now: float) -> None:
         self.reports[node], self.heard[node] = report, now
-        self._standings[node] = Standing.ACTIVE
+        self._states[node] = NodeState.ACTIVE
 
     def hear(self, node: str, now: float) -> None:
         if node in self.heard:
@@ -68,7 +70,7 @@ class Membership:
 
     def set_aside(self, node: str) -> None:
         if self.is_usable(node):
-            self._standings[node] = Standing.SET_ASIDE
+            self._states[node] = NodeState.SET_ASIDE
 
     def take_out(self, node: str, why: Failure) -> NodeLeft | None:
         """Give a node's place to a spare, or do without it. Returns None if neither is allowed."""
@@ -88,7 +90,7 @@ class Membership:
 
     def lose(self, node: str) -> float | None:
         """Give a node up, and return when it was last heard."""
-        self._standings[node] = Standing.LOST
+        self._states[node] = NodeState.LOST
         return self.heard.pop(node, None)
 
     def silent_since(self, time: float) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from psboot.coordinator.shared.blame import Suspect
-from psboot.coordinator.shared.membership import Membership, Standing
+from psboot.coordinator.shared.membership import Membership, NodeState
 from psboot.protocol.events import Event, Failure, Outcome
 from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
@@ -51,10 +51,10 @@ class SharedState:
     def record(self, event: Event) -> None:
         self.events.append(event)
 
-    def goes_on_without(self, failure: Failure) -> bool:
+    def try_evict(self, failure: Failure) -> bool:
         """Take a failed node out of the run, if the run can do without it."""
         node, nodes = failure.node or "", self.nodes
-        is_lost = nodes.standing(node) is Standing.LOST
+        is_lost = nodes.state_of(node) is NodeState.LOST
         if is_lost and node == nodes.names[0]:
             return False
         if nodes.has_a_place(node):
@@ -66,9 +66,9 @@ class SharedState:
             self.send(node, Finish())
         return True
 
-    def gives_up_stuck(self, failure: Failure) -> bool:
+    def try_evict_stuck(self, failure: Failure) -> bool:
         """Count a node whose processes will not die as lost, if the run can do without it."""
-        if failure.node == self.nodes.names[0] or not self.goes_on_without(failure):
+        if failure.node == self.nodes.names[0] or not self.try_evict(failure):
             return False
         self.nodes.lose(failure.node or "")
         self.send(failure.node or "", Finish())
@@ -80,7 +80,7 @@ class SharedState:
         self._comparisons[node] += 1
         self._clock_offsets[node] = min(offset, self._clock_offsets.get(node, offset))
 
-    def own_time(self, node: str, time: float) -> float:
+    def coordinator_time(self, node: str, time: float) -> float:
         offset = self._clock_offsets.get(node, self.now - time)
         shared = self._clock_offsets.get(self.nodes.names[0], offset)
         is_unproven = self._comparisons[node] < _FIRST_MESSAGES

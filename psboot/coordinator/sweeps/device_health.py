@@ -1,7 +1,7 @@
 """Telling a bad GPU or node from bad trials, by where trials fail and where they succeed.
 
-A failure alone proves nothing about its place. Failures in a row make the place suspect: it gets
-work more slowly, and its failed trials run once more elsewhere. If they succeed there, the place
+A failure alone proves nothing about its device. Failures in a row make the device suspect: it gets
+work more slowly, and its failed trials run once more elsewhere. If they succeed there, the device
 is set aside. If they fail there too, the fault was theirs.
 """
 
@@ -13,12 +13,12 @@ from psboot.coordinator.shared.state import backoff_seconds
 from psboot.plan.trials import TrialSlot
 
 _MOST_WAIT_SECONDS = 10
-# Trials can be flaky, so a place that shows no symptom gets another chance after this many
+# Trials can be flaky, so a device that shows no symptom gets another chance after this many
 # successes elsewhere, and after twice as many the next time.
 _PROBATION = 16
 
 
-class Place(Struct, eq=False):
+class Device(Struct, eq=False):
     """A GPU, a group of GPUs, or a node without any. Slots that share it share its fate."""
 
     node: str
@@ -50,13 +50,13 @@ class Place(Struct, eq=False):
         return f"GPU {','.join(self.gpus)} of {self.node}" if self.gpus else f"node {self.node}"
 
 
-class SlotHealth:
-    """The record of every place of a sweep."""
+class DeviceHealth:
+    """The record of every device of a sweep."""
 
     def __init__(self, slots: Sequence[TrialSlot]) -> None:
         self.successes = 0
-        self._places: dict[tuple[str, tuple[str, ...]], Place] = {}
-        self._failed_at: dict[int, set[Place]] = {}
+        self._devices: dict[tuple[str, tuple[str, ...]], Device] = {}
+        self._failed_at: dict[int, set[Device]] = {}
         self._slot_count = self._starts = 0
         # The count of starts at which each running trial began, oldest first.
         self._running: dict[int, int] = {}
@@ -65,32 +65,32 @@ class SlotHealth:
     def add(self, slots: Sequence[TrialSlot]) -> None:
         self._slot_count += len(slots)
         for slot in slots:
-            self._places.setdefault((slot.node, slot.gpus), Place(slot.node, slot.gpus))
+            self._devices.setdefault((slot.node, slot.gpus), Device(slot.node, slot.gpus))
 
     def keep_only(self, slots: Sequence[TrialSlot]) -> None:
-        """Forget the places that are gone. If all that remain are set aside, they get work again."""
+        """Forget the devices that are gone. If all that remain are set aside, they get work again."""
         kept = {(slot.node, slot.gpus) for slot in slots}
-        self._places = {key: place for key, place in self._places.items() if key in kept}
+        self._devices = {key: device for key, device in self._devices.items() if key in kept}
         self._slot_count = len(slots)
-        if all(place.is_aside for place in self._places.values()):
-            for place in self._places.values():
-                place.is_aside, place.returns_at_successes = False, None
+        if all(device.is_aside for device in self._devices.values()):
+            for device in self._devices.values():
+                device.is_aside, device.returns_at_successes = False, None
 
     def stopped(self, trial: int) -> None:
         self._running.pop(trial, None)
 
     @property
-    def places(self) -> list[Place]:
-        return list(self._places.values())
+    def devices(self) -> list[Device]:
+        return list(self._devices.values())
 
-    def place_of(self, slot: TrialSlot) -> Place:
-        return self._places[slot.node, slot.gpus]
+    def device_of(self, slot: TrialSlot) -> Device:
+        return self._devices[slot.node, slot.gpus]
 
-    def takes_work(self, place: Place, now: float) -> bool:
-        if place.is_aside:
+    def takes_work(self, device: Device, now: float) -> bool:
+        if device.is_aside:
             return False
-        wait = backoff_seconds(place.failures_in_a_row + place.has_symptom, _MOST_WAIT_SECONDS)
-        is_resting = place.is_suspect and now < place.failed_at + wait
+        wait = backoff_seconds(device.failures_in_a_row + device.has_symptom, _MOST_WAIT_SECONDS)
+        is_resting = device.is_suspect and now < device.failed_at + wait
         return not is_resting or self._all_fail()
 
     def _all_fail(self) -> bool:
@@ -98,41 +98,41 @@ class SlotHealth:
         oldest = next(iter(self._running.values()), self._starts)
         # A trial that has outlasted several rounds of others is doing better than they did.
         is_one_lasting = self._starts - oldest > 2 * self._slot_count
-        return not is_one_lasting and all(place.is_suspect for place in self._places.values())
+        return not is_one_lasting and all(device.is_suspect for device in self._devices.values())
 
     def started(self, trial: int) -> None:
         self._starts += 1
         self._running[trial] = self._starts
 
-    def failed(self, place: Place, trial: int, now: float, error: str, *, symptom: bool) -> None:
+    def failed(self, device: Device, trial: int, now: float, error: str, *, symptom: bool) -> None:
         self._running.pop(trial, None)
         earlier = self._failed_at.setdefault(trial, set())
-        # Only a place that works can clear another, and a disk is the same for a whole node.
-        works = place.has_succeeded and not place.is_suspect
+        # Only a device that works can clear another, and a disk is the same for a whole node.
+        works = device.has_succeeded and not device.is_suspect
         cleared = [
             other
             for other in earlier
-            if works and other is not place and not (symptom and other.node == place.node)
+            if works and other is not device and not (symptom and other.node == device.node)
         ]
-        earlier.add(place)
+        earlier.add(device)
         if not cleared:
-            place.strikes.add(trial)
-            place.has_symptom |= symptom
-            place.failures_in_a_row += 1
-            place.failed_at, place.last_error = now, error
+            device.strikes.add(trial)
+            device.has_symptom |= symptom
+            device.failures_in_a_row += 1
+            device.failed_at, device.last_error = now, error
         for other in cleared:
             other.strikes.discard(trial)
             other.failures_in_a_row = 0
             other.has_symptom &= bool(other.strikes)
 
-    def succeeded(self, place: Place, trial: int, now: float) -> list[Place]:
-        """Note a success, and return the places that it proves to be bad."""
+    def succeeded(self, device: Device, trial: int, now: float) -> list[Device]:
+        """Note a success, and return the devices that it proves to be bad."""
         self.successes += 1
         self._running.pop(trial, None)
-        place.strikes.clear()
-        place.succeeded_at, place.has_symptom = now, False
-        place.proofs = place.failures_in_a_row = 0
-        for other in self._places.values():
+        device.strikes.clear()
+        device.succeeded_at, device.has_symptom = now, False
+        device.proofs = device.failures_in_a_row = 0
+        for other in self._devices.values():
             if other.returns_at_successes == self.successes:
                 other.is_aside, other.returns_at_successes = False, None
         blamed = [other for other in self._failed_at.pop(trial, ()) if trial in other.strikes]
@@ -140,15 +140,15 @@ class SlotHealth:
             other.proofs += 1
         return [other for other in blamed if self._is_proven(other) and self.set_aside(other)]
 
-    def set_aside(self, place: Place, *, for_good: bool = False) -> bool:
-        """Give a place no more work, unless it is the last. Returns whether that is news."""
-        if place.is_aside or sum(not each.is_aside for each in self._places.values()) == 1:
+    def set_aside(self, device: Device, *, for_good: bool = False) -> bool:
+        """Give a device no more work, unless it is the last. Returns whether that is news."""
+        if device.is_aside or sum(not each.is_aside for each in self._devices.values()) == 1:
             return False
-        place.is_aside = True
-        if not (for_good or place.has_symptom):
-            place.returns_at_successes = self.successes + place.probation
-            place.probation *= 2
+        device.is_aside = True
+        if not (for_good or device.has_symptom):
+            device.returns_at_successes = self.successes + device.probation
+            device.probation *= 2
         return True
 
-    def _is_proven(self, place: Place) -> bool:
-        return place.proofs >= (1 if place.has_symptom else 3 if place.has_succeeded else 2)
+    def _is_proven(self, device: Device) -> bool:
+        return device.proofs >= (1 if device.has_symptom else 3 if device.has_succeeded else 2)

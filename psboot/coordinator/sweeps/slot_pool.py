@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 
 from psboot.coordinator.shared.state import SharedState
-from psboot.coordinator.sweeps.device_health import SlotHealth
-from psboot.plan.trials import Seat, TrialSlot, grouped, seats_of, too_few_seats
+from psboot.coordinator.sweeps.device_health import DeviceHealth
+from psboot.plan.trials import TrialSlot, WorkerSlot, grouped, too_few_worker_slots, worker_slots_of
 from psboot.protocol.events import Note
 
 
@@ -15,26 +15,26 @@ class SlotPool:
     def __init__(self, state: SharedState) -> None:
         self.slots: list[TrialSlot] = []
         self.free: deque[TrialSlot] = deque()
-        self.health = SlotHealth([])
+        self.health = DeviceHealth([])
         self.last_sick_node = ""
         self._state = state
         self._nodes: set[str] = set()
         self._sick: set[tuple[str, str]] = set()
-        self._loose: list[Seat] = []
+        self._loose: list[WorkerSlot] = []
         seats = self.take_in_new_nodes()
         if not self.slots:
-            raise too_few_seats(state.settings, seats)
+            raise too_few_worker_slots(state.settings, seats)
         idle = sum(map(self._is_sound, seats)) - len(self.slots) * state.settings.workers_per_trial
         if idle:
             said = f"warning: {idle:,} of {len(seats):,} places for workers stay idle"
             state.record(Note(f"{said}; see --workers_per_trial", is_warning=True))
 
-    def take_in_new_nodes(self) -> list[Seat]:
+    def take_in_new_nodes(self) -> list[WorkerSlot]:
         state = self._state
         new = [node for node in state.nodes.workers if node not in self._nodes]
         self._nodes.update(new)
         seats = (
-            seats_of(state.settings, [t for t in state.nodes.tasks() if t.node in new])
+            worker_slots_of(state.settings, [t for t in state.nodes.tasks() if t.node in new])
             if new
             else []
         )
@@ -63,7 +63,7 @@ class SlotPool:
     def discard(self, slot: TrialSlot) -> None:
         self.slots.remove(slot)
 
-    def _is_sound(self, seat: Seat) -> bool:
+    def _is_sound(self, seat: WorkerSlot) -> bool:
         node = seat.task.node
         is_sick = any((node, gpu) in self._sick for gpu in seat.task.gpus)
         return not is_sick and self._state.nodes.is_usable(node)

@@ -8,7 +8,7 @@ from psboot.coordinator.gangs.shutdown import Shutdown
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
-from psboot.coordinator.sweeps.device_health import Place, SlotHealth
+from psboot.coordinator.sweeps.device_health import Device, DeviceHealth
 from psboot.coordinator.sweeps.slot_pool import SlotPool
 from psboot.coordinator.sweeps.trial_queue import TrialQueue
 from psboot.coordinator.sweeps.trial_run import TrialRun
@@ -107,7 +107,7 @@ class SweepPolicy:
             if when > suspect.time - _DYING_NODE_SECONDS and number in self._failures:
                 del self._failures[number]
                 self._unfinished.add(number)
-                self._queue.withdraw_doubt(self._trials[number])
+                self._queue.cancel_retry(self._trials[number])
                 self._queue.restart(self._trials[number], self._state.now)
         if self._holds_until < math.inf and not self._failures:
             self._is_restart_asked, self._holds_until = True, math.inf
@@ -145,41 +145,41 @@ class SweepPolicy:
             return
         del self._running[run.name]
         state, health, failure = self._state, self._pool.health, run.failure()
-        place = health.place_of(run.slot)
+        device = health.device_of(run.slot)
         state.record(run.ending(failure))
         if run.succeeded:
             self._unfinished.discard(run.trial.number)
-            self._queue.acquit(place)
-            for bad in health.succeeded(place, run.trial.number, state.now):
+            self._queue.drop_retries(device)
+            for bad in health.succeeded(device, run.trial.number, state.now):
                 self._say_aside(bad, f"trials that fail there succeed elsewhere ({bad.last_error})")
         elif failure:
-            self._failed(run, failure, place)
+            self._failed(run, failure, device)
         else:
             health.stopped(run.trial.number)
             self._queue.restart(run.trial, state.now + wait)
         for task, faults in run.faults():
             self._pool.mark_sick(task.node, faults)
             if state.nodes.spares and not self._pool.has_sound_gpus(task.node):
-                state.goes_on_without(blame.unfit_failure(task.node, faults))
+                state.try_evict(blame.gpu_fault_failure(task.node, faults))
                 self._pool.take_in_new_nodes()
         if not any(exited.left_processes for exited in run.exits):
             self._pool.give_back(run.slot)
             return
         self._pool.discard(run.slot)
         why = f"processes of {run.name} outlast SIGKILL"
-        if health.set_aside(place, for_good=True):
-            self._say_aside(place, why)
-        elif not place.is_aside:
+        if health.set_aside(device, for_good=True):
+            self._say_aside(device, why)
+        elif not device.is_aside:
             self._fatal.append(
                 Suspect(state.now, blame.node_failure(run.slot.node, f"is stuck: {why}"))
             )
             self._shutdown.begin()
 
-    def _failed(self, run: TrialRun, failure: events.Failure, place: Place) -> None:
+    def _failed(self, run: TrialRun, failure: events.Failure, device: Device) -> None:
         trial, now = run.trial, self._state.now
         was_quick = now - run.began < QUICK_SECONDS
         symptom = bool(run.faults()) or blames_the_node(failure.last_lines)
-        self._pool.health.failed(place, trial.number, now, error_line(failure), symptom=symptom)
+        self._pool.health.failed(device, trial.number, now, error_line(failure), symptom=symptom)
         if run.faults():  # The card is used no more, so this cannot repeat.
             self._queue.restart(trial, now)
         elif self._restarts[trial.number] < self._settings.max_restarts:
@@ -189,19 +189,19 @@ class SweepPolicy:
         else:
             self._failures[trial.number] = failure
             self._unfinished.discard(trial.number)
-            self._queue.doubt(trial, place, was_quick=was_quick, has_symptom=symptom)
+            self._queue.retry_elsewhere(trial, device, was_quick=was_quick, has_symptom=symptom)
             for node in run.slot.nodes:
                 self._last_failures.setdefault(node, deque(maxlen=1024)).append((now, trial.number))
 
-    def _say_aside(self, place: Place, why: str) -> None:
+    def _say_aside(self, device: Device, why: str) -> None:
         state = self._state
-        node = [each for each in self._pool.health.places if each.node == place.node]
+        node = [each for each in self._pool.health.devices if each.node == device.node]
         is_whole = len(node) > 1 and all(each.is_aside for each in node)
-        name = f"node {place.node}" if is_whole else place.name
+        name = f"node {device.node}" if is_whole else device.name
         state.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
         is_for_good = all(each.is_aside and each.returns_at_successes is None for each in node)
         if is_for_good and state.nodes.spares:
-            state.goes_on_without(blame.node_failure(place.node, f"is unhealthy: {why}"))
+            state.try_evict(blame.node_failure(device.node, f"is unhealthy: {why}"))
             self._pool.take_in_new_nodes()
 
     def _advance(self) -> None:
@@ -215,7 +215,7 @@ class SweepPolicy:
             now, health = state.now, pool.health
             self._fill(lambda at: self._queue.take(at, now) if health.takes_work(at, now) else None)
             if not (self._running or self._queue.has_work):
-                pool.free = deque(sorted(pool.free, key=lambda s: len(health.place_of(s).strikes)))
+                pool.free = deque(sorted(pool.free, key=lambda s: len(health.device_of(s).strikes)))
                 self._fill(lambda at: None if at.is_aside else self._queue.take_as_last_resort(at))
         if not self._running and (self._shutdown.begun or self._is_at_its_end()):
             self._shutdown.clear()
@@ -243,7 +243,7 @@ class SweepPolicy:
         self._is_restart_asked = False
         self._unfinished |= self._failures.keys()
         self._failures.clear()
-        self._pool.health = SlotHealth(self._pool.slots)
+        self._pool.health = DeviceHealth(self._pool.slots)
         self._queue = TrialQueue(
             map(self._trials.__getitem__, sorted(self._unfinished)), self._pool.health
         )
@@ -251,11 +251,11 @@ class SweepPolicy:
         skipped = self._settings.trial_count - len(self._unfinished)
         self._state.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
 
-    def _fill(self, choose: Callable[[Place], Trial | None]) -> None:
+    def _fill(self, choose: Callable[[Device], Trial | None]) -> None:
         free = self._pool.free
         for _ in range(len(free)):
             slot = free.popleft()
-            if trial := choose(self._pool.health.place_of(slot)):
+            if trial := choose(self._pool.health.device_of(slot)):
                 self._assign(trial, slot)
             else:
                 free.append(slot)

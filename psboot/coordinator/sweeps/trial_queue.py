@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from psboot.coordinator.sweeps.device_health import Place, SlotHealth
+from psboot.coordinator.sweeps.device_health import Device, DeviceHealth
 from psboot.plan.trials import Trial
 
 
-class _Doubt(Struct):
-    """A trial whose failure may be its place's fault."""
+class _Retry(Struct):
+    """A trial whose failure may be its device's fault."""
 
     trial: Trial
     failed_at: float
@@ -21,82 +21,86 @@ class _Doubt(Struct):
 class TrialQueue:
     """The trials that have yet to run."""
 
-    def __init__(self, trials: Iterable[Trial], health: SlotHealth) -> None:
+    def __init__(self, trials: Iterable[Trial], health: DeviceHealth) -> None:
         self._health = health
         self._fresh = deque(trials)
         self._restarts: list[tuple[float, Trial]] = []
-        self._doubts: dict[Place, deque[_Doubt]] = {}
+        self._retries: dict[Device, deque[_Retry]] = {}
         self._repeated: set[int] = set()
-        self._blind_tries_left = 2 * len(health.places)
+        self._blind_tries_left = 2 * len(health.devices)
 
     @property
     def has_work(self) -> bool:
-        """Tell whether a trial must still run. One in doubt need not."""
+        """Tell whether a trial must still run. One in retry need not."""
         return bool(self._fresh or self._restarts)
 
     def restart(self, trial: Trial, when: float) -> None:
         self._restarts.append((when, trial))
 
-    def withdraw_doubt(self, trial: Trial) -> None:
-        for place, doubts in list(self._doubts.items()):
-            self._doubts[place] = deque(each for each in doubts if each.trial is not trial)
-            if not self._doubts[place]:
-                del self._doubts[place]
+    def cancel_retry(self, trial: Trial) -> None:
+        for device, retries in list(self._retries.items()):
+            self._retries[device] = deque(each for each in retries if each.trial is not trial)
+            if not self._retries[device]:
+                del self._retries[device]
 
-    def doubt(self, trial: Trial, place: Place, *, was_quick: bool, has_symptom: bool) -> None:
-        """Keep a failed trial for one more run elsewhere, should its place come under suspicion."""
-        if trial.number not in self._repeated and trial.number in place.strikes:
-            self._doubts.setdefault(place, deque()).append(
-                _Doubt(trial, place.failed_at, was_quick, has_symptom)
+    def retry_elsewhere(
+        self, trial: Trial, device: Device, *, was_quick: bool, has_symptom: bool
+    ) -> None:
+        """Keep a failed trial for one more run elsewhere, should its device come under suspicion."""
+        if trial.number not in self._repeated and trial.number in device.strikes:
+            self._retries.setdefault(device, deque()).append(
+                _Retry(trial, device.failed_at, was_quick, has_symptom)
             )
 
-    def acquit(self, place: Place) -> None:
-        """Let the failures stand at a place that works, unless it was at fault for a while."""
-        doubts = self._doubts.pop(place, ())
-        if kept := deque(doubt for doubt in doubts if doubt.has_symptom or place.is_aside):
-            self._doubts[place] = kept
+    def drop_retries(self, device: Device) -> None:
+        """Let the failures stand at a device that works, unless it was at fault for a while."""
+        retries = self._retries.pop(device, ())
+        if kept := deque(retry for retry in retries if retry.has_symptom or device.is_aside):
+            self._retries[device] = kept
 
-    def take(self, place: Place, now: float) -> Trial | None:
+    def take(self, device: Device, now: float) -> Trial | None:
         for position, (when, trial) in enumerate(self._restarts):
             if when <= now:
                 del self._restarts[position]
                 return trial
-        if place.has_succeeded and not place.is_suspect and (repeat := self._repeat_at(place)):
+        if device.has_succeeded and not device.is_suspect and (repeat := self._repeat_at(device)):
             return repeat
         return self._fresh.popleft() if self._fresh else None
 
-    def take_as_last_resort(self, place: Place) -> Trial | None:
-        """Return a trial in doubt for a place that is unproven, when nothing else is left to do."""
+    def take_as_last_resort(self, device: Device) -> Trial | None:
+        """Return a trial in retry for a device that is unproven, when nothing else is left to do."""
         # Without this bound, a sweep in which every trial fails would run twice.
-        if place.has_symptom or not (self._health.successes or self._blind_tries_left):
+        if device.has_symptom or not (self._health.successes or self._blind_tries_left):
             return None
-        repeat = self._repeat_at(place, is_last_resort=True)
+        repeat = self._repeat_at(device, is_last_resort=True)
         self._blind_tries_left -= bool(repeat and self._blind_tries_left)
         return repeat
 
-    def _repeat_at(self, place: Place, *, is_last_resort: bool = False) -> Trial | None:
-        for origin in sorted(self._doubts, key=lambda origin: origin.node == place.node):
-            doubts = self._doubts[origin]
-            if origin is place or not self._is_worth_a_repeat(origin, doubts[0]):
+    def _repeat_at(self, device: Device, *, is_last_resort: bool = False) -> Trial | None:
+        for origin in sorted(self._retries, key=lambda origin: origin.node == device.node):
+            retries = self._retries[origin]
+            if origin is device or not self._is_worth_a_repeat(origin, retries[0]):
                 continue
             # A full disk fails all slots of its node, unless one has succeeded since.
-            may_share_fault = origin.node == place.node and (
-                doubts[0].has_symptom or (place.succeeded_at or 0) <= doubts[0].failed_at
+            may_share_fault = origin.node == device.node and (
+                retries[0].has_symptom or (device.succeeded_at or 0) <= retries[0].failed_at
             )
-            if may_share_fault and not is_last_resort and self._has_other_node(place):
+            if may_share_fault and not is_last_resort and self._has_other_node(device):
                 continue
-            trial = doubts.popleft().trial
-            if not doubts:
-                del self._doubts[origin]
+            trial = retries.popleft().trial
+            if not retries:
+                del self._retries[origin]
             self._repeated.add(trial.number)
             return trial
         return None
 
-    def _is_worth_a_repeat(self, origin: Place, doubt: _Doubt) -> bool:
-        # At the end of the grid, no further trial will show whether an unproven place works.
-        is_untested = not self._fresh and doubt.was_quick and not origin.has_succeeded
+    def _is_worth_a_repeat(self, origin: Device, retry: _Retry) -> bool:
+        # At the end of the grid, no further trial will show whether an unproven device works.
+        is_untested = not self._fresh and retry.was_quick and not origin.has_succeeded
         has_chance = is_untested and self._health.successes > 0
-        return origin.is_suspect or origin.proofs > 0 or doubt.has_symptom or has_chance
+        return origin.is_suspect or origin.proofs > 0 or retry.has_symptom or has_chance
 
-    def _has_other_node(self, place: Place) -> bool:
-        return any(each.node != place.node and not each.is_suspect for each in self._health.places)
+    def _has_other_node(self, device: Device) -> bool:
+        return any(
+            each.node != device.node and not each.is_suspect for each in self._health.devices
+        )

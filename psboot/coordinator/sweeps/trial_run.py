@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from psboot.coordinator.gangs.idle_workers import Lingerers
+from psboot.coordinator.gangs.idle_workers import IdleWorkers
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import SharedState
@@ -26,7 +26,7 @@ class TrialRun:
         self.alive = set(self.tasks)
         self.succeeded = self.lost_a_node = False
         self.exits: list[messages.TaskExited] = []
-        self.lingerers: Lingerers | None = None
+        self.lingerers: IdleWorkers | None = None
         self._drivers = {
             n for n, task in self.tasks.items() if self._framework.role_of(task).drives
         }
@@ -85,7 +85,7 @@ class TrialRun:
         self.alive.discard(task.name)
         self._drivers.discard(task.name)
         self.exits.append(exited)
-        time = state.own_time(task.node, exited.time)
+        time = state.coordinator_time(task.node, exited.time)
         is_dismissed = self.lingerers is not None and task.name in self.lingerers.dismissed
         if self.succeeded:
             return
@@ -96,7 +96,7 @@ class TrialRun:
             self._suspects.append(blame.task_suspect(state.settings, task, exited, time))
         elif self._drivers and not self._is_ending:
             if task.name == self.name and self._framework.has_ps:
-                self.lingerers = Lingerers(state, [self.tasks[name] for name in self._drivers])
+                self.lingerers = IdleWorkers(state, [self.tasks[name] for name in self._drivers])
             return
         elif not self._drivers and not self._suspects and not self.lost_a_node:
             dismissed = self.lingerers.dismissed if self.lingerers else set()

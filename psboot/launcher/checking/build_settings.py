@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from psboot import reference
 from psboot.backends.registry import BACKEND_CHOICES
 from psboot.base.errors import Refused, suggestion
-from psboot.base.linked_paths import absolute, as_user_has_it, current_folder
+from psboot.base.linked_paths import absolute, current_folder, through_user_links
 from psboot.launcher.checking import checks
 from psboot.launcher.checking.combinations import check_combinations, title
 from psboot.launcher.checking.invocation import SHARED, Invocation
@@ -43,7 +43,7 @@ def settings_from(invocation: Invocation) -> Settings:
     paths = RunPaths(os.path.join(absolute(own["base_folder"]), checks.run_name(own["run_name"])))
     for path in (paths.path, paths.meta, paths.logs):
         checks.writable_folder(path)
-    python, here = as_user_has_it(sys.executable), current_folder()
+    python, here = through_user_links(sys.executable), current_folder()
     by_name = sorted(invocation.trainer, key=lambda assignment: assignment.name)
     settings = Settings(
         **own.values,

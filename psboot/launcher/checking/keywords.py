@@ -15,7 +15,7 @@ from psboot.spec.arguments import PREFIX, spellings
 from psboot.spec.flag_files import with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
-from psboot.trainer_flags.in_subprocess import FlagsApart
+from psboot.trainer_flags.in_subprocess import SubprocessFlags
 
 _ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Settings).items() if o.kind.collect)}
 
@@ -30,7 +30,7 @@ def read_keywords(
     words = [] if command is None else ["--", *map(_text, command)]
     keywords = {name: _rereadable(value) for name, value in keywords.items()}
     with contextlib.ExitStack() as stack:
-        load = functools.cache(functools.partial(FlagsApart, stack))
+        load = functools.cache(functools.partial(SubprocessFlags, stack))
         # Which flags repeat is known only once the trainer's are.
         first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
         theirs = load_trainer_flags(first_pass, words[1:], load).by_name

@@ -8,7 +8,7 @@ from psboot.backends.registry import backend_of
 from psboot.base import procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
-from psboot.launcher.control.tracking import TrackedRun, remnants
+from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
@@ -59,7 +59,7 @@ def _cancel(run: TrackedRun) -> str:
 
 
 def _cancel_damaged(folder: RunFolder) -> str:
-    agents, job = remnants(folder)
+    agents, job = find_running(folder)
     if job:
         job.cancel()
     for agent in agents:

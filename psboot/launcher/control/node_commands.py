@@ -4,12 +4,12 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from psboot.backends.backend import Manner
+from psboot.backends.backend import ExecOptions
 from psboot.backends.registry import backend_of
 from psboot.base import codec
 from psboot.base.errors import Refused, Unreachable
 from psboot.launcher.control.tracking import TrackedRun
-from psboot.protocol.control_requests import Visit
+from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.view import Launch
 from psboot.slurm.environment import client_environment
 
@@ -37,13 +37,20 @@ def live_launch(run: TrackedRun) -> Launch:
 
 
 def commands(
-    run: TrackedRun, nodes: Sequence[str], visit: Visit, manner: Manner
+    run: TrackedRun, nodes: Sequence[str], request: ControlRequest, options: ExecOptions
 ) -> list[list[str]]:
     joined = live_launch(run).nodes
-    program = [run.settings.python, "-m", "psboot", "--role", "visit", codec.encode(visit).decode()]
+    program = [
+        run.settings.python,
+        "-m",
+        "psboot",
+        "--role",
+        "visit",
+        codec.encode(request).decode(),
+    ]
     return [
-        [*errand.prefix, *program, *(f"{node}={joined[node].scratch}" for node in errand.nodes)]
-        for errand in backend_of(run.settings).beside(run, nodes, manner)
+        [*command.prefix, *program, *(f"{node}={joined[node].scratch}" for node in command.nodes)]
+        for command in backend_of(run.settings).exec_on(run, nodes, options)
     ]
 
 
@@ -52,8 +59,8 @@ def environment(run: TrackedRun) -> Mapping[str, str]:
     return os.environ if run.settings.is_local else client_environment(os.environ, new_job=True)
 
 
-def ask(run: TrackedRun, nodes: Sequence[str], visit: Visit) -> tuple[str, str]:
-    """Visit nodes, and return what was printed, and what went wrong."""
+def ask(run: TrackedRun, nodes: Sequence[str], request: ControlRequest) -> tuple[str, str]:
+    """ControlRequest nodes, and return what was printed, and what went wrong."""
     pipe = subprocess.PIPE
     processes = [
         subprocess.Popen(
@@ -64,7 +71,7 @@ def ask(run: TrackedRun, nodes: Sequence[str], visit: Visit) -> tuple[str, str]:
             env=environment(run),
             errors="replace",
         )
-        for argv in commands(run, nodes, visit, Manner())
+        for argv in commands(run, nodes, request, ExecOptions())
     ]
     said, problems = "", ""
     for process in processes:

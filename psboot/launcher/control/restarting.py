@@ -7,7 +7,7 @@ from psboot.base.errors import Unreachable
 from psboot.launcher.control import node_commands
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import events
-from psboot.protocol.control_requests import Visit
+from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.snapshot import Snapshot
 
 # NFS may take a minute to show that the coordinator has heard.
@@ -21,7 +21,7 @@ def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
         for note in Snapshot(run.folder, run.view.submitted.work_dir).copy(0):
             say(note)
     run.refresh()
-    _, problem = node_commands.ask(run, launch.event.nodes[:1], Visit("restart"))
+    _, problem = node_commands.ask(run, launch.event.nodes[:1], ControlRequest("restart"))
     deadline, was_heard = time.monotonic() + (0 if problem else _HEARING_SECONDS), False
     while True:
         for record in run.refresh():

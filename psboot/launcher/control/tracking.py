@@ -13,7 +13,7 @@ from psboot.runs.conclusion import conclude
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord
 from psboot.slurm import site
-from psboot.slurm.jobs import Claim, Job, JobInfo
+from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
 from psboot.spec.settings import Predecessor, Settings
 from psboot.spec.submission import owner_of
 
@@ -54,11 +54,11 @@ class TrackedRun(RunRecord):
         elif look_now or time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + (_SLURM_SECONDS if view.job else 1)
             try:
-                sighting, self.no_answer = backend.look(self), ""
+                liveness, self.no_answer = backend.look(self), ""
             except Unreachable as error:
                 self.no_answer = str(error)
             else:
-                records += [] if sighting.is_alive else self._settle(sighting.job)
+                records += [] if liveness.is_alive else self._settle(liveness.job)
         return records
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -84,7 +84,7 @@ class TrackedRun(RunRecord):
         ):
             ended = unmet
         elif job or view.launch or self.is_log_damaged or (view.job and not backend.is_attached):
-            ended = conclude(view, job, output=backend.last_words(self))
+            ended = conclude(view, job, output=backend.final_output(self))
         else:
             ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
         if self.is_log_damaged:
@@ -133,11 +133,11 @@ def _unmet(awaited: Predecessor, fate: str) -> events.Ended:
     return events.Ended("cancelled", events.Failure("setup", reason))
 
 
-def remnants(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]:
+def find_running(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]:
     """Return the agents on this machine and the job of a damaged run. Raises SlurmError."""
     submission = owner_of(folder.path)
     if submission is None:
         return [], None
-    claim = Claim(submission, folder.name, os.stat(folder.meta).st_uid)
+    fingerprint = JobFingerprint(submission, folder.name, os.stat(folder.meta).st_uid)
     has_slurm = shutil.which("squeue") and site.configuration(os.environ)
-    return local_agents(submission), Job.find(claim) if has_slurm else None
+    return local_agents(submission), Job.find(fingerprint) if has_slurm else None

@@ -34,7 +34,7 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
     # A requeued job keeps its id, so the dependency lasts over requeues.
     theirs = passed_on(settings, "--dependency", "-d")
     # srun fails once it has lost a node, whatever becomes of the run. Its record decides then.
-    when = "afterany" if run.settings.outlives_nodes and not run.settings.detach else "afterok"
+    when = "afterany" if run.settings.survives_node_loss and not run.settings.detach else "afterok"
     dependency = ",".join(filter(None, (theirs, f"{when}:{view.job.job_id}")))
     return replace(
         settings,

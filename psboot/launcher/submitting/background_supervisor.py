@@ -21,7 +21,7 @@ from psboot.spec.paths import RunPaths
 
 
 class Handover(Struct):
-    """What the deputy reads from its stdin, once the run is recorded."""
+    """What the supervisor reads from its stdin, once the run is recorded."""
 
     caller: Process
     argv: tuple[str, ...]
@@ -29,20 +29,20 @@ class Handover(Struct):
     lock: int
 
 
-def submit_with_deputy(
+def submit_in_background(
     prepared: PreparedRun, say: Callable[[str], object], *, shows_run: bool = False
 ) -> "subprocess.Popen[bytes] | None":
-    """Submit a run, and return its deputy if it needs one. That prints to a log, or `shows_run`."""
-    deputy: subprocess.Popen[bytes] | None = None
+    """Submit a run, and return its supervisor if it needs one. That prints to a log, or `shows_run`."""
+    supervisor: subprocess.Popen[bytes] | None = None
 
     def appoint(lock: BinaryIO) -> Process:
-        nonlocal deputy
+        nonlocal supervisor
         if not prepared.backend.is_attached:
             return Process.current()
         path = RunPaths(prepared.settings.run_dir).launcher_log
         with contextlib.nullcontext() if shows_run else open(path, "ab") as log:
-            deputy = subprocess.Popen(
-                role_command(prepared.settings, "deputy"),
+            supervisor = subprocess.Popen(
+                role_command(prepared.settings, "supervisor"),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -50,16 +50,16 @@ def submit_with_deputy(
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
-        return Process.of(deputy.pid)
+        return Process.of(supervisor.pid)
 
     try:
         with submit(prepared, say, appoint).lock as lock:
-            if deputy and deputy.stdin:
+            if supervisor and supervisor.stdin:
                 handover = Handover(Process.current(), prepared.request.argv, lock.fileno())
-                deputy.stdin.write(codec.encode(handover))
+                supervisor.stdin.write(codec.encode(handover))
     finally:
-        if deputy and deputy.stdin:
+        if supervisor and supervisor.stdin:
             with contextlib.suppress(BrokenPipeError):
-                deputy.stdin.close()
-            threading.Thread(target=deputy.wait, daemon=True).start()
-    return deputy
+                supervisor.stdin.close()
+            threading.Thread(target=supervisor.wait, daemon=True).start()
+    return supervisor

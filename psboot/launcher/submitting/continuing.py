@@ -5,7 +5,7 @@ import os
 import shlex
 
 from psboot.base.errors import Refused
-from psboot.launcher.control.tracking import TrackedRun, remnants
+from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings
@@ -42,7 +42,7 @@ def _has_files(path: str) -> bool:
 
 def _check_nothing_runs(settings: Settings, folder: RunFolder) -> None:
     try:
-        if any(remnants(folder)):
+        if any(find_running(folder)):
             raise still_live(settings)
     except SlurmError as error:
         raise Refused(f"Slurm does not answer: {error}. Try again later.") from None

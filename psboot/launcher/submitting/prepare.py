@@ -21,7 +21,7 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
 from psboot.plan.roles import role_named
 from psboot.plan.tasks import Context, Task
-from psboot.plan.trials import TrialSlot, grouped, seats_of, too_few_seats, trials_of
+from psboot.plan.trials import TrialSlot, grouped, too_few_worker_slots, trials_of, worker_slots_of
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
@@ -92,13 +92,13 @@ def _expected_contexts(target: Target) -> list[Context]:
     worlds = [placed]
     if settings.trial_count:
         lasting = [task for task in placed if role_named(task.role).lasts]
-        seats = seats_of(settings, [task for task in placed if task not in lasting])
+        seats = worker_slots_of(settings, [task for task in placed if task not in lasting])
         slots, _ = grouped(settings, seats)
         if not slots and (
             settings.is_local
             or not (settings.takes_all_gpus or settings.has_unlisted_gpus or settings.gres is None)
         ):
-            raise too_few_seats(settings, seats)
+            raise too_few_worker_slots(settings, seats)
         # The nodes may turn out to have more GPUs than were asked for.
         slots = slots or [TrialSlot(tuple(seats[:1]) * settings.workers_per_trial)]
         trials = zip(slots, trials_of(settings, {}), strict=False)
@@ -142,5 +142,5 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
         yield "all trials share this --checkpoint, so one may resume from another's; put {psboot.train_dir} in it"
     if settings.container and settings.preload:
         yield "--preload cannot reach into a container; going on without it"
-    if settings.outlives_nodes and settings.in_allocation:
+    if settings.survives_node_loss and settings.in_allocation:
         yield "unless this job was submitted with --no-kill, Slurm ends it when a node goes DOWN"

@@ -15,7 +15,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS)
 _MAX_QUEUE_CHECK_SECONDS = 30
 
 
-def stay_with(
+def supervise_until_end(
     supervisor: Supervisor,
     signals: Signals,
     lock: BinaryIO,

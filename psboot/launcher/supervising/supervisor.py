@@ -12,7 +12,7 @@ from collections import deque
 from typing import Protocol
 
 from psboot.backends.agent_processes import AgentProcesses
-from psboot.backends.slurm_backend import claim_of
+from psboot.backends.slurm_backend import fingerprint_of
 from psboot.base.pauses import PauseDetector
 from psboot.base.text import exit_words
 from psboot.coordinator.shared.blame import agent_ended, node_failure
@@ -232,7 +232,7 @@ class Supervisor:
                 self._agent_ended(self._rank_of(node, rank), node, fate)
             state = srun_messages.stop_cause(text, was_queued=self.agents.job is not None)
             # A job that outlives nodes hears this from the one that has failed.
-            is_one_node = state == "failed" and self._settings.outlives_nodes
+            is_one_node = state == "failed" and self._settings.survives_node_loss
             # salloc calls the ordinary end of a heterogeneous job a revocation.
             is_over = self._outcome and (self._outcome.state == "succeeded" or "revoked" in text)
             if state and not (is_one_node or is_over or self.view.interrupted):
@@ -241,10 +241,10 @@ class Supervisor:
 
     def _node_failed(self, node: str) -> None:
         seen, rank = self.view.interrupted, self._rank_of(node, 0)
-        if self._settings.outlives_nodes and rank:
+        if self._settings.survives_node_loss and rank:
             self._departed.add(rank)
             self.agents.tell(AgentGone(rank, "", is_down=True))
-        elif self._settings.outlives_nodes and not self._launched and node != self._first_node:
+        elif self._settings.survives_node_loss and not self._launched and node != self._first_node:
             self._down_unplaced.append(node)
         # salloc's word of a revoked job can overtake the news of its cause.
         elif seen is None or (
@@ -269,8 +269,8 @@ class Supervisor:
             cluster = cluster_asked_for(self._settings)
             if not self.view.job:
                 self.record(events.Queued(job_id, cluster))
-            claim = claim_of(self._settings, self.view, self._log.folder)
-            self.agents.job = Job(job_id, cluster, claim)
+            fingerprint = fingerprint_of(self._settings, self.view, self._log.folder)
+            self.agents.job = Job(job_id, cluster, fingerprint)
 
     def _agent_said(self, said: AgentLine) -> None:
         if said.word == "bye":

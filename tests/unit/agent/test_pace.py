@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from psboot.agent.tasks.meter import Pace
+from psboot.agent.tasks.meter import StepRate
 
 
 def paced(steps, gap, *, shared):
-    pace = Pace(may_share_steps=shared)
+    pace = StepRate(may_share_steps=shared)
     for turn, step in enumerate(steps):
         pace.report(turn * gap, [step])
     return pace, (len(steps) - 1) * gap

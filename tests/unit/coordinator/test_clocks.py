@@ -17,4 +17,6 @@ def test_a_delay_is_not_taken_for_a_skew(lag, messages, correction):
         state.now = second
         state.compare_clocks("a", 1000 + second)
         state.compare_clocks("b", 1000 + second - lag)
-    assert state.own_time("b", 1020) - state.own_time("a", 1020) == pytest.approx(correction)
+    assert state.coordinator_time("b", 1020) - state.coordinator_time("a", 1020) == pytest.approx(
+        correction
+    )

@@ -3,7 +3,7 @@
 import pytest
 
 from psboot.plan.layout import expected_reports, place_tasks
-from psboot.plan.trials import grouped, seats_of
+from psboot.plan.trials import grouped, worker_slots_of
 from psboot.spec.grid import Axis
 from psboot.spec.settings import Settings
 
@@ -21,7 +21,7 @@ def test_a_trial_spans_nodes_only_if_it_must_and_has_no_gpu_twice(gpus, workers,
     shape = {"num_nodes": len(gpus), "workers_per_trial": workers, "jobs_per_gpu": jobs}
     settings = Settings("x", "/x", sweep=(Axis("a", ("1",)),), has_cluster_trials=True, **shape)
     slots, _ = grouped(
-        settings, seats_of(settings, place_tasks(settings, expected_reports(settings, gpus)))
+        settings, worker_slots_of(settings, place_tasks(settings, expected_reports(settings, gpus)))
     )
 
     assert [

@@ -6,10 +6,10 @@ The lines are the lab's own, changed where those versions' sources and manuals w
 import pytest
 
 from psboot.slurm.environment import client_environment
-from psboot.slurm.job_resources import parse_holdings
+from psboot.slurm.job_resources import parse_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.site import parse_site
-from psboot.slurm.step import StepWish, plan_step
+from psboot.slurm.step import StepSpec, plan_step
 
 JOB = (
     "JobId=7 JobName=a b UserId=u(1000) JobState=RUNNING NodeList=n[1-3] BatchHost=n1 {whole} "
@@ -34,8 +34,8 @@ JOB = (
     ],
 )
 def test_what_a_job_holds(asked, first, options, gpus):
-    held = parse_holdings(JOB.format(whole="OverSubscribe=OK", first=first, request=asked))
-    step = plan_step(StepWish(3), held, ["srun"])
+    held = parse_job_resources(JOB.format(whole="OverSubscribe=OK", first=first, request=asked))
+    step = plan_step(StepSpec(3), held, ["srun"])
     assert (held.uid, held.has_whole_nodes) == (1000, False)
     assert (step.options, list(step.gpus.values())) == (options, gpus)
 

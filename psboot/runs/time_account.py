@@ -5,7 +5,7 @@ from psboot.protocol import events
 PERIODS = ("queued", "starting", "running", "recovering")
 
 
-class Timesheet:
+class TimeAccount:
     """Takes each event after the view has, with the state that it has led to."""
 
     def __init__(self, submitted_at: float) -> None:
