@@ -18,8 +18,8 @@ from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.agent.tasks.task_run import TaskReporter
 from psboot.agent.workspace import Workspace, make_locked_folder
 from psboot.base import procfs
+from psboot.base.clock import Clock
 from psboot.base.errors import Refused
-from psboot.base.pauses import PauseDetector
 from psboot.base.signals import CANCEL_SIGNAL, STOP_SIGNALS, USER_SIGNALS
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
@@ -166,22 +166,22 @@ class Connection:
         settings, link = self._settings, self._link
         interval = settings.heartbeat_interval
         patience = max(settings.node_timeout / 4, 1.75 * interval)
-        awake_since = last_dialled = time.monotonic()
-        pauses = PauseDetector(last_dialled, interval)
+        clock = Clock(time.monotonic(), interval)
+        heard_at = dialled_at = clock.now
+        last_heard = None
         while True:
             link.beat(self._tasks.heartbeat() if self._tasks else messages.Heartbeat(time.time()))
             await asyncio.sleep(interval)
-            now = time.monotonic()
-            if extension := pauses.extension(now):
-                awake_since = max(awake_since, link.last_heard or 0) + extension
-            silence = now - max(awake_since, link.last_heard or 0)
-            limit = settings.node_timeout if link.last_heard else settings.ready_timeout
-            if silence > limit:
+            clock.advance(time.monotonic())
+            if link.last_heard and link.last_heard != last_heard:
+                last_heard, heard_at = link.last_heard, clock.from_real(link.last_heard)
+            limit = settings.node_timeout if last_heard else settings.ready_timeout
+            if clock.has_passed(heard_at + limit):
                 self.leave(f"no word from the coordinator on {self._first_node} for {limit:g} s")
             elif self._signalled and not link.connected:
                 self._leave_unled()
-            elif link.last_heard and min(silence, now - last_dialled) > patience:
-                last_dialled = now
+            elif last_heard and clock.has_passed(max(heard_at, dialled_at) + patience):
+                dialled_at = clock.now
                 link.redial()
 
     def _leave_unled(self) -> None:

@@ -12,7 +12,7 @@ from psboot.agent.processes.spawn import spawn
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.text import exit_words
-from psboot.base.threads import first_of, in_background, in_thread, sleep_awake
+from psboot.base.threads import first_of, in_thread
 from psboot.protocol.messages import NodeFailed
 
 # It writes a dot for each line that it begins, and then its folder and its variables. It stays
@@ -68,9 +68,8 @@ class Setup:
         with self._their_end:
             start = in_thread(spawn, argv, environ, descriptors, None, USER_SIGNALS)
             shell = await self._children.adopt(start, is_helper=True)
-        reading, timer = in_thread(self._read), in_background(sleep_awake(seconds))
-        await first_of(reading, timer, shell.exit_code)
-        is_in_time = timer.cancel()
+        reading = in_thread(self._read)
+        is_in_time = await first_of(reading, shell.exit_code, timeout=seconds)
         if self._said.endswith(b"\0\0"):
             _take_over_limits(shell.id.pid)
             folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])

@@ -60,11 +60,6 @@ class ClusterPolicy:
                 self.fail(stuck)
         self._advance()
 
-    def extend_deadlines(self, seconds: float) -> None:
-        self._attempt.extend_deadlines(seconds)
-        if self._pause:
-            self._pause.until += seconds
-
     def interrupt(self, cause: str) -> None:
         self._attempt.interrupt(cause)
         self._advance()
@@ -170,7 +165,7 @@ class ClusterPolicy:
                 return
             self._pause, self._attempt = None, Attempt(state, number, self._lone, state.checkpoint)
             self.start()
-        elif state.now > pause.until:
+        elif state.clock.has_passed(pause.until):
             what = f"was not ready to restart within {self._settings.ready_timeout:g} s"
             self.fail(Suspect(state.now, blame.node_failure(min(pause.unchecked), what)))
 

@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 
 from psboot.coordinator.recorder import Recorder
-from psboot.coordinator.state_machine import TICK_SECONDS, Coordinator
+from psboot.coordinator.shared.state import TICK_SECONDS
+from psboot.coordinator.state_machine import Coordinator
 from psboot.plan.frameworks import framework_of
 from psboot.plan.roles import EVALUATOR
 from psboot.protocol import events, messages

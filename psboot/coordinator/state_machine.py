@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from psboot.base.errors import Refused
-from psboot.base.pauses import PauseDetector
 from psboot.base.text import listed
 from psboot.coordinator import gpu_check
 from psboot.coordinator.cluster_policy import ClusterPolicy
@@ -30,7 +29,6 @@ POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
 }
 
 
-TICK_SECONDS = 0.5
 # How long Slurm's signal to a whole job may take from one node to the first.
 _SPREAD_SECONDS = 2
 
@@ -48,7 +46,6 @@ class Coordinator:
         self._sidecars = Sidecars(self.state)
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
-        self._pauses = PauseDetector(now, 2 * TICK_SECONDS)
         # Nodes that alone have been told to stop: since when, and what they have said meanwhile.
         self._signalled: dict[str, tuple[float, list[messages.Message]]] = {}
         self._notes: set[str] = set()
@@ -56,10 +53,10 @@ class Coordinator:
 
     def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901, PLR0912 - a case for each message
         state = self.state
-        self._set_clock(now)
+        self.state.clock.advance(now)
         if self.outcome or state.nodes.state_of(node) is NodeState.LOST:
             return
-        state.nodes.hear(node, now)
+        state.nodes.hear(node, state.now)
         if self._holds_back(node, message):
             return
         if isinstance(message, messages.Joined | messages.Heartbeat):
@@ -89,7 +86,7 @@ class Coordinator:
         self._check_policy()
 
     def instruct(self, now: float, instruction: messages.Instruction) -> None:
-        self._set_clock(now)
+        self.state.clock.advance(now)
         if self.outcome:
             return
         if isinstance(instruction, messages.AgentGone):
@@ -114,16 +111,20 @@ class Coordinator:
 
     def tick(self, now: float) -> None:
         state, settings = self.state, self.state.settings
-        self._set_clock(now)
+        self.state.clock.advance(now)
         if self.outcome:
             return
         for node, (since, _) in list(self._signalled.items()):
-            if now > since + _SPREAD_SECONDS:
+            if state.clock.has_passed(since + _SPREAD_SECONDS):
                 del self._signalled[node]
                 self._lose(
                     node, node_failure(node, "was lost: it alone was told to stop, as at a reboot")
                 )
-        silent = state.nodes.silent_since(now - settings.node_timeout)
+        silent = [
+            node
+            for node, heard in state.nodes.heard.items()
+            if state.clock.has_passed(heard + settings.node_timeout)
+        ]
         if silent:
             self._blame_self_if_alone()
         for node in silent:
@@ -131,7 +132,9 @@ class Coordinator:
             self._lose(node, node_failure(node, what))
         if self._policy:
             self._policy.tick()
-        elif now > self._join_deadline and (missing := state.nodes.having(NodeState.EXPECTED)):
+        elif state.clock.has_passed(self._join_deadline) and (
+            missing := state.nodes.having(NodeState.EXPECTED)
+        ):
             hint = "Check the nodes with `psboot doctor --num_nodes N`, or raise --ready_timeout."
             for at, node in enumerate(missing):
                 reason = f"{listed(missing[at:])} did not join within {settings.ready_timeout:g} s"
@@ -148,14 +151,6 @@ class Coordinator:
         if node in self._signalled:
             self._signalled[node][1].append(message)
         return node in self._signalled
-
-    def _set_clock(self, now: float) -> None:
-        self.state.now = now
-        if seconds := self._pauses.extension(now):
-            self.state.nodes.extend_deadlines(seconds)
-            self._join_deadline += seconds
-            if self._policy:
-                self._policy.extend_deadlines(seconds)
 
     def _blame_self_if_alone(self) -> None:
         """When several other nodes fall silent together, this node is the one cut off."""

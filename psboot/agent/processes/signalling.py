@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Sequence
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.base import procfs
 from psboot.base.procfs import Stat
-from psboot.base.threads import in_background, in_thread, sleep_awake
+from psboot.base.threads import first_of, in_background, in_thread
 
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"})
 # These catch signals only to pass them on badly, or hold the trainer's output and must outlive it.
@@ -78,13 +78,11 @@ def _send(processes: Sequence[Stat], number: int) -> None:
 
 async def _within(seconds: float, work: Coroutine[object, object, None]) -> bool:
     """Tell whether the work ended in time. Otherwise it is cancelled."""
-    working, timer = in_background(work), in_background(sleep_awake(seconds))
+    working = in_background(work)
     try:
-        await asyncio.wait([working, timer], return_when=asyncio.FIRST_COMPLETED)
-        return working.done()
+        return await first_of(working, timeout=seconds)
     finally:
         working.cancel()
-        timer.cancel()
 
 
 async def _session_emptied(

@@ -17,7 +17,7 @@ from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import server_answers
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
-from psboot.base.threads import first_of, in_background, in_thread, sleep_awake
+from psboot.base.threads import first_of, in_background, in_thread
 from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
@@ -180,9 +180,7 @@ class TaskRun:
             asking = in_background(
                 signalling.ask_to_stop(processes, number, seconds, child.exit_code)
             )
-            grace = in_background(sleep_awake(seconds))
-            await first_of(asking, grace, self._kill)
-            grace.cancel()
+            await first_of(asking, self._kill, timeout=seconds)
             if not asking.cancel() and child.exit_code.done():
                 return
         await in_thread(processes.kill)

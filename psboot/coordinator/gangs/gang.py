@@ -92,7 +92,11 @@ class Attempt:
     def tick(self) -> None:
         """Mind the deadlines, up to the start of the shutdown."""
         now = self._state.now
-        due = {name for name, deadline in self._deadlines.items() if now > deadline}
+        due = {
+            name
+            for name, deadline in self._deadlines.items()
+            if self._state.clock.has_passed(deadline)
+        }
         if "settle" in due:
             self.stop()
         elif "ready" in due:
@@ -128,12 +132,6 @@ class Attempt:
                 self._last_active[self._held] = self._state.now
                 self._held = ""
                 del self._deadlines["ready"]
-
-    def extend_deadlines(self, seconds: float) -> None:
-        self.shutdown.deadline += seconds
-        busy = self._lingerers.last_busy if self._lingerers else {}
-        for times in (self._deadlines, self._last_active, busy):
-            times.update({name: time + seconds for name, time in times.items()})
 
     def interrupt(self, cause: str) -> None:
         if cause == "signal" and not (self._lingerers and self._lingerers.dismissed):

@@ -63,7 +63,7 @@ class Shutdown:
 
     def tick(self) -> Suspect | None:
         """Move on after a deadline. Returns a node whose processes would not die."""
-        if self._state.now <= self.deadline:
+        if not self._state.clock.has_passed(self.deadline):
             return None
         if self._unfrozen:
             self._end_tasks(messages.Dump())

@@ -92,9 +92,3 @@ class Membership:
         """Give a node up, and return when it was last heard."""
         self._states[node] = NodeState.LOST
         return self.heard.pop(node, None)
-
-    def silent_since(self, time: float) -> list[str]:
-        return [node for node, heard in self.heard.items() if heard < time]
-
-    def extend_deadlines(self, seconds: float) -> None:
-        self.heard.update({node: heard + seconds for node, heard in self.heard.items()})

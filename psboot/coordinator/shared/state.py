@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
+from psboot.base.clock import Clock
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import Membership, NodeState
 from psboot.protocol.events import Event, Failure, Outcome
 from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
 
+TICK_SECONDS = 0.5
 # A failure after this long is no part of a crash loop.
 QUICK_SECONDS = 60
 
@@ -31,7 +33,7 @@ class SharedState:
     def __init__(self, settings: Settings, names: Sequence[str], now: float) -> None:
         self.settings = settings
         self.nodes = Membership(settings, names)
-        self.now = now
+        self.clock = Clock(now, 2 * TICK_SECONDS)
         self.grace = settings.grace
         # A stop from outside has begun.
         self.is_interrupted = self.is_deadline = False
@@ -41,6 +43,10 @@ class SharedState:
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}
         self._comparisons: Counter[str] = Counter()
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
 
     def send(self, node: str, order: Order) -> None:
         self.orders.append(((node,), order))
@@ -76,16 +82,16 @@ class SharedState:
 
     def compare_clocks(self, node: str, sent: float) -> None:
         """Learn a node's clock: the quickest message so far had the least delay."""
-        offset = self.now - sent
+        offset = self.clock.real - sent
         self._comparisons[node] += 1
         self._clock_offsets[node] = min(offset, self._clock_offsets.get(node, offset))
 
     def coordinator_time(self, node: str, time: float) -> float:
-        offset = self._clock_offsets.get(node, self.now - time)
+        offset = self._clock_offsets.get(node, self.clock.real - time)
         shared = self._clock_offsets.get(self.nodes.names[0], offset)
         is_unproven = self._comparisons[node] < _FIRST_MESSAGES
         is_in_step = is_unproven and abs(offset - shared) < _FIRST_DELAY_SECONDS
-        return time + (shared if is_in_step else offset)
+        return self.clock.from_real(time + (shared if is_in_step else offset))
 
     def is_overdue(self, node: str) -> bool:
         return self.now - self.nodes.heard[node] > 2 * self.settings.heartbeat_interval
@@ -93,7 +99,7 @@ class SharedState:
     def is_hung(self, last_active: float) -> bool:
         # Activity is reported with the next heartbeat, so allow for two of those.
         limit, interval = self.settings.hang_timeout, self.settings.heartbeat_interval
-        return limit is not None and self.now - last_active > limit + 2 * interval
+        return limit is not None and self.clock.has_passed(last_active + limit + 2 * interval)
 
 
 class Policy(Protocol):
@@ -104,9 +110,6 @@ class Policy(Protocol):
     def start(self) -> None: ...
     def receive(self, node: str, message: Message) -> None: ...
     def tick(self) -> None: ...
-    def extend_deadlines(self, seconds: float) -> None:
-        """Move all deadlines: the coordinator itself stood still for so long."""
-
     def interrupt(self, cause: str) -> None: ...
     def restart(self) -> None:
         """Start the tasks again at the user's wish."""

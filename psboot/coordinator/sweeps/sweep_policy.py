@@ -83,12 +83,6 @@ class SweepPolicy:
             run.tick()
         self._advance()
 
-    def extend_deadlines(self, seconds: float) -> None:
-        self._shutdown.deadline += seconds
-        self._holds_until += seconds
-        for run in self._running.values():
-            run.last_active += seconds
-
     def interrupt(self, cause: str) -> None:
         if cause == "kill":
             self._shutdown.clear()

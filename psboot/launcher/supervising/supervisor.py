@@ -13,7 +13,7 @@ from typing import Protocol
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.slurm_backend import fingerprint_of
-from psboot.base.pauses import PauseDetector
+from psboot.base.clock import Clock
 from psboot.base.text import exit_words
 from psboot.coordinator.shared.blame import agent_ended, node_failure
 from psboot.launcher.supervising.streams import Line, Signals, Streams
@@ -77,7 +77,7 @@ class Supervisor:
         self._lost: events.Failure | None = None
         self._expect_word_by = self._end_at = self._abandon_at = math.inf
         self._ending = self._abandoned = False
-        self._pauses = PauseDetector(time.monotonic(), 2 * _STEP_SECONDS)
+        self._clock = Clock(time.monotonic(), 2 * _STEP_SECONDS)
         self._suspended_at = ""
         self._credited = 0
         self._next_write = 0.0
@@ -120,19 +120,16 @@ class Supervisor:
 
     def step(self) -> None:
         lines = list(self._streams.read(_STEP_SECONDS))
-        if seconds := self._pauses.extension(time.monotonic()):
-            self._expect_word_by += seconds
-            self._end_at += seconds
-            self._abandon_at += seconds
+        self._clock.advance(time.monotonic())
         for line in lines:
             self._read(line)
         if self._streams.live_bytes - self._credited > self._streams.live_room // 4:
             self._give_credit()
         if self._log.unwritten and time.monotonic() > self._next_write:
             self._write()
-        now = time.monotonic()
+        now = self._clock.now
         # Only with nothing left to read is the silence not of our own making.
-        if not lines and now > self._expect_word_by:
+        if not lines and self._clock.has_passed(self._expect_word_by):
             self._coordinator_is_silent()
         if self._outcome or self._lost:
             self._wait_only_for_the_reachable()
@@ -212,7 +209,7 @@ class Supervisor:
         if isinstance(record.event, events.Outcome):
             self._give_credit()  # It tells the coordinator that we are awake.
         waits = not (self._outcome or self._lost)
-        self._expect_word_by = time.monotonic() + self._settings.node_timeout if waits else math.inf
+        self._expect_word_by = self._clock.now + self._settings.node_timeout if waits else math.inf
 
     def _read_text(self, text: str) -> None:
         if said := parse_agent_line(text):
@@ -277,7 +274,7 @@ class Supervisor:
             self._departed.add(said.rank)
             return
         if not self._greeted and not self._launched:
-            self._expect_word_by = time.monotonic() + self._settings.ready_timeout + _SRUN_SECONDS
+            self._expect_word_by = self._clock.now + self._settings.ready_timeout + _SRUN_SECONDS
         self._greeted[said.rank], self.agents.step = said.node, said.step
         self._first_node = said.first_node
         self._learn_job(said.job_id)
@@ -294,7 +291,7 @@ class Supervisor:
 
     def _coordinator_is_silent(self) -> None:
         settings, job = self._settings, self.agents.job
-        self._expect_word_by = time.monotonic() + settings.node_timeout
+        self._expect_word_by = self._clock.now + settings.node_timeout
         if job and (info := job.info_if_known()):
             # A job that has just been resumed has had no time to speak.
             before, self._suspended_at = self._suspended_at, info.suspended_at
@@ -335,4 +332,4 @@ class Supervisor:
             self._end_within(5 * _SRUN_SECONDS)
 
     def _end_within(self, seconds: float) -> None:
-        self._end_at = min(self._end_at, time.monotonic() + seconds)
+        self._end_at = min(self._end_at, self._clock.now + seconds)

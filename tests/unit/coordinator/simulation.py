@@ -3,7 +3,8 @@
 import random
 from collections import defaultdict, deque
 
-from psboot.coordinator.state_machine import TICK_SECONDS, Coordinator
+from psboot.coordinator.shared.state import TICK_SECONDS
+from psboot.coordinator.state_machine import Coordinator
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import expected_reports
 from psboot.protocol import events, messages
