@@ -98,7 +98,7 @@ class _Agent:
                     self.link.send(events.TaskStarted(name, 0, 1))
                     self.link.send(events.TaskReady(name, 0))
             case messages.Stop():
-                for name in self.tasks:
+                for name in order.tasks:
                     self.link.send(messages.TaskExited(name, 0, -15, time.time(), asked=True))
             case messages.Clear():
                 self.link.send(messages.Cleared(0, self._report.ports))

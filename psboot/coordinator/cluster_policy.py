@@ -1,128 +1,153 @@
-"""Runs all tasks together, in one attempt after another."""
-
-import signal
+"""The policy of a cluster run: one gang after another, until one succeeds or no restart is left."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from psboot.coordinator.gangs.gang import Attempt
+from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
+from psboot.coordinator.gangs.node_cleanup import NodeCleanup
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
+from psboot.plan.frameworks import framework_of
+from psboot.plan.layout import cluster_of
 from psboot.protocol import events, messages
 from psboot.runs.view import RunView
 
-_BY_TERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
-
 
 class _Pause(Struct):
-    """The time between two attempts: a wait, and then a check of all nodes."""
+    """The time between two attempts: first a wait, and then a health check of the nodes."""
 
     until: float
-    # Under --hold: what the run ends with, unless it is restarted in time.
+    # Under --hold, the failure that the run ends with unless it is restarted in time.
     failure: events.Failure | None = None
+    # The nodes that have not answered the check, once it has begun.
     unchecked: set[str] | None = None
 
 
 class ClusterPolicy:
-    """The policy of tasks that run together. `past` is the run so far."""
+    """Decides what follows each attempt. `past` is the run so far."""
 
     def __init__(self, state: SharedState, past: RunView) -> None:
         self.outcome: events.Outcome | None = None
-        self._state = state
-        self._settings = state.settings
+        self._state, self._settings = state, state.settings
         self._restarts_left = state.settings.max_restarts
         self._quick_failures = 0
-        self._is_doomed = self._is_restart_asked = self._has_advised = False
+        self._is_fatal = self._is_restart_asked = self._has_advised = False
+        self._lone_restarts = LoneRestarts(state)
+        self._unhealthy: set[str] = set()
+        self._cleanup: NodeCleanup | None = None
         self._pause: _Pause | None = None
-        self._lone = LoneRestarts(state)
-        self._attempt = Attempt(state, past.attempt + 1, self._lone, state.checkpoint)
+        self._gang = self._new_gang(past.attempt + 1)
 
     def start(self) -> None:
-        self._attempt.start()
-        self._advance()
+        state, gang = self._state, self._gang
+        tasks = tuple(gang.tasks.values())
+        state.record(events.AttemptStarted(gang.attempt, tasks, gang.held))
+        state.broadcast(messages.PackedCluster.of(cluster_of(tasks)))
+        gang.start(state.checkpoint)
 
     def receive(self, node: str, message: messages.Message) -> None:
         if isinstance(message, messages.Checked):
-            self._checked(node, message)
+            self._take_check(node, message)
+        elif isinstance(message, messages.Cleared) and self._cleanup:
+            self._cleanup.cleared(node, message)
         elif not self._pause:
-            self._attempt.receive(node, message)
+            if isinstance(message, messages.TaskExited) and message.gpu_faults:
+                self._take_gpu_faults(node, message)
+            self._gang.receive(message)
         self._advance()
 
     def tick(self) -> None:
-        attempt, state = self._attempt, self._state
-        if not attempt.shutdown.begun:
-            attempt.tick()
-        elif stuck := attempt.shutdown.tick():
-            if state.try_evict_stuck(stuck.failure):
+        self._gang.tick()
+        if self._cleanup and (stuck := self._cleanup.overdue_node()):
+            if self._state.try_evict_stuck(stuck.failure):
                 self.node_left(stuck, is_replaced=True)
             else:
                 self.fail(stuck)
         self._advance()
 
     def interrupt(self, cause: str) -> None:
-        self._attempt.interrupt(cause)
+        self._gang.interrupt(cause)
         self._advance()
 
     def restart(self) -> None:
-        if self._attempt.succeeded or self._is_doomed or self._state.is_interrupted:
+        if self._gang.succeeded or self._is_fatal or self._state.is_interrupted:
             return
         self._state.record(events.RestartAsked())
         self._is_restart_asked = True
         if self._pause and self._pause.unchecked is None:
             self._pause = _Pause(self._state.now)
-        self._attempt.stop()
+        self._gang.stop()
         self._advance()
 
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
         if not self._pause:
-            self._attempt.node_left(suspect, is_replaced=is_replaced)
+            self._gang.node_left(suspect, is_replaced=is_replaced)
+        if self._cleanup:
+            self._cleanup.forget_lost_nodes()
         self._advance()
 
     def fail(self, suspect: Suspect) -> None:
-        self._is_doomed = True
+        self._is_fatal = True
         if self._pause:  # The last attempt's failure has been dealt with, unless it is held.
-            self.outcome = self.outcome or events.Outcome(
-                "failed", self._pause.failure or suspect.failure
-            )
+            failure = self._pause.failure or suspect.failure
+            self.outcome = self.outcome or events.Outcome("failed", failure)
         else:
-            self._attempt.fail(suspect)
+            self._gang.fail(suspect)
+        if self._cleanup:
+            self._cleanup.forget_lost_nodes()
         self._advance()
 
-    def _advance(self) -> None:
-        if not self._pause:
-            self._attempt.advance()
-            if self._attempt.shutdown.complete and not self.outcome:
-                self._conclude()
-        if self._pause and not self.outcome:
-            self._move_on(self._pause)
+    def _new_gang(self, attempt: int) -> Gang:
+        state, lone = self._state, self._lone_restarts
+        tasks = [replace(task, restarts=lone.counts[task.name]) for task in state.nodes.tasks()]
+        chief = framework_of(self._settings).chief
+        return Gang(state, attempt, tasks, chief, state.record, lone_restarts=lone)
 
-    def _conclude(self) -> None:
-        attempt, state = self._attempt, self._state
-        failure = None if attempt.succeeded else attempt.root_cause()
-        self._lone.call_off()
-        is_free = self._is_restart_asked or attempt.lost_node
-        # Neither a sick card nor a failed evaluator is mended by training again.
-        could_help = not attempt.is_trained and not (failure and failure.kind == "node")
-        may_restart = not self._is_doomed and (is_free or (self._restarts_left and could_help))
-        if attempt.succeeded:
+    def _take_gpu_faults(self, node: str, exited: messages.TaskExited) -> None:
+        state, gang = self._state, self._gang
+        if exited.attempt != gang.attempt or exited.task not in gang.alive or gang.is_trained:
+            return
+        failure = blame.gpu_fault_failure(node, exited.gpu_faults)
+        has_spare = bool(state.nodes.spares)
+        if state.try_evict(failure):
+            time = state.coordinator_time(node, exited.time)
+            gang.node_left(Suspect(time, failure), is_replaced=has_spare)
+        else:
+            self._unhealthy.add(node)
+
+    def _advance(self) -> None:
+        gang = self._gang
+        if gang.phase >= Phase.KILLING and not self._cleanup:
+            self._cleanup = NodeCleanup(self._state, gang.attempt, gang.nodes)
+        if self._cleanup and self._cleanup.is_complete and not (self._pause or self.outcome):
+            self._conclude_attempt()
+        if self._pause and not self.outcome:
+            self._advance_pause(self._pause)
+
+    def _conclude_attempt(self) -> None:
+        gang, state = self._gang, self._state
+        failure = gang.root_cause()
+        if failure and failure.kind == "task" and failure.node in self._unhealthy:
+            failure = replace(failure, kind="node")  # So that a requeue avoids the node.
+        is_free = self._is_restart_asked or gang.lost_node  # These use up no --max_restarts.
+        # Training again would mend neither a faulty GPU nor a failed evaluator.
+        could_help = not gang.is_trained and not (failure and failure.kind == "node")
+        may_restart = not self._is_fatal and (is_free or (self._restarts_left and could_help))
+        may_hold = self._settings.hold and not (self._is_fatal or state.is_interrupted)
+        if gang.succeeded:
             self.outcome = events.Outcome("succeeded")
         elif may_restart and not state.is_interrupted and self._is_restart_asked:
             self._pause = _Pause(state.now)
-        elif not failure or (
-            state.is_interrupted and (may_restart or failure.exit_code in _BY_TERM)
-        ):
+        elif not failure or (state.is_interrupted and may_restart):
             self.outcome = events.Outcome("interrupted")
-        elif may_restart and attempt.lost_node:
-            state.record(events.Restarting(attempt.lost_node))
+        elif may_restart and gang.lost_node:
+            state.record(events.Restarting(gang.lost_node))
             self._pause = _Pause(state.now)
         elif may_restart:
             self._plan_restart(failure)
-        elif (
-            self._settings.hold
-            and failure.kind != "node"
-            and not (self._is_doomed or state.is_interrupted)
-        ):
+        elif may_hold and failure.kind != "node":
             state.record(events.Holding(failure, self._settings.hold))
             self._pause = _Pause(state.now + self._settings.hold, failure)
         else:
@@ -130,15 +155,15 @@ class ClusterPolicy:
 
     def _plan_restart(self, failure: events.Failure) -> None:
         state = self._state
-        is_quick = state.now - self._attempt.began < QUICK_SECONDS
+        is_quick = state.now - self._gang.began < QUICK_SECONDS
         self._quick_failures = self._quick_failures + 1 if is_quick else 0
         self._restarts_left -= 1
         wait = backoff_seconds(self._quick_failures)
         self._pause = _Pause(state.now + wait)
         state.record(events.Restarting(failure, wait))
-        culprit = self._attempt.tasks.get(f"{failure.role}-{failure.task}")
-        is_news = failure.kind == "task" and not (self._has_advised or failure.followers)
-        if is_news and culprit and could_restart_alone(self._settings, culprit):
+        culprit = self._gang.tasks.get(f"{failure.role}-{failure.task}")
+        may_advise = failure.kind == "task" and not (self._has_advised or failure.followers)
+        if may_advise and culprit and could_restart_alone(self._settings, culprit):
             self._has_advised, count = True, self._settings.max_worker_restarts
             state.record(
                 events.Note(
@@ -147,36 +172,39 @@ class ClusterPolicy:
                 )
             )
 
-    def _move_on(self, pause: _Pause) -> None:
-        state, number = self._state, self._attempt.number + 1
+    def _advance_pause(self, pause: _Pause) -> None:
+        state, nodes = self._state, self._state.nodes
         if pause.failure and (state.is_interrupted or state.now >= pause.until):
             self.outcome = events.Outcome("failed", pause.failure)
         elif state.is_interrupted:
             self.outcome = events.Outcome("interrupted")
         elif pause.unchecked is None:
             if state.now >= pause.until:
-                pause.unchecked = set(state.nodes.heard)
+                pause.unchecked = set(nodes.heard)
                 pause.until = state.now + self._settings.ready_timeout
-                state.broadcast(messages.Check(number, reloads=self._is_restart_asked))
+                state.broadcast(messages.Check(self._gang.attempt + 1, self._is_restart_asked))
                 self._is_restart_asked = False
-        elif not any(node in state.nodes.heard for node in pause.unchecked):
-            if self._is_restart_asked:  # It came during the check, and needs one of its own.
-                self._pause = _Pause(state.now)
-                return
-            self._pause, self._attempt = None, Attempt(state, number, self._lone, state.checkpoint)
+        elif late := next(filter(nodes.is_needed, pause.unchecked), None):
+            if state.clock.has_passed(pause.until):
+                what = f"was not ready to restart within {self._settings.ready_timeout:g} s"
+                failure = blame.node_failure(late, what)
+                if not state.try_evict_stuck(failure):
+                    self.fail(Suspect(state.now, failure))
+        elif self._is_restart_asked:  # It came during the check, and needs a check of its own.
+            self._pause = _Pause(state.now)
+        else:
+            self._pause = self._cleanup = None
+            self._gang = self._new_gang(self._gang.attempt + 1)
             self.start()
-        elif state.clock.has_passed(pause.until):
-            what = f"was not ready to restart within {self._settings.ready_timeout:g} s"
-            self.fail(Suspect(state.now, blame.node_failure(min(pause.unchecked), what)))
 
-    def _checked(self, node: str, checked: messages.Checked) -> None:
+    def _take_check(self, node: str, checked: messages.Checked) -> None:
         pause, state = self._pause, self._state
-        if not (pause and pause.unchecked and checked.attempt == self._attempt.number + 1):
+        if not (pause and pause.unchecked and checked.attempt == self._gang.attempt + 1):
             return
         pause.unchecked.discard(node)
         if node == state.nodes.names[0]:
             state.checkpoint = checked.checkpoint
         if checked.gpu_faults:
-            unfit = blame.gpu_fault_failure(node, checked.gpu_faults)
-            if not state.try_evict(unfit):
-                self.fail(Suspect(state.now, unfit))
+            failure = blame.gpu_fault_failure(node, checked.gpu_faults)
+            if not state.try_evict(failure):
+                self.fail(Suspect(state.now, failure))

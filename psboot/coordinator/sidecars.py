@@ -38,10 +38,9 @@ class Sidecars:
         return task is not None
 
     def _exited(self, task: Task, exited: messages.TaskExited) -> None:
-        state, code = self._state, exited.exit_code
-        ending = "stopped" if exited.asked else "failed" if code else "succeeded"
-        state.record(events.TaskEnded(task.name, ending, code, vitals=exited.vitals))  # type: ignore[arg-type]
-        if ending == "failed":
+        state = self._state
+        state.record(ended := exited.event())
+        if ended.state == "failed":
             failure = task_failure(state.settings, task, exited)
             said = (
                 f"the sidecar {state.settings.sidecar[task.index].name} failed, and the run goes on"

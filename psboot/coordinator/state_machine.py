@@ -14,7 +14,7 @@ from psboot.coordinator.shared.blame import (
     setup_failure,
 )
 from psboot.coordinator.shared.membership import NodeState
-from psboot.coordinator.shared.state import Policy, SharedState
+from psboot.coordinator.shared.state import SIGNAL_SPREAD_SECONDS, Policy, SharedState
 from psboot.coordinator.sidecars import Sidecars
 from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
 from psboot.plan.frameworks import Schedule, framework_of
@@ -27,10 +27,6 @@ POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
     Schedule.TOGETHER: ClusterPolicy,
     Schedule.QUEUED: SweepPolicy,
 }
-
-
-# How long Slurm's signal to a whole job may take from one node to the first.
-_SPREAD_SECONDS = 2
 
 
 class Coordinator:
@@ -115,7 +111,7 @@ class Coordinator:
         if self.outcome:
             return
         for node, (since, _) in list(self._signalled.items()):
-            if state.clock.has_passed(since + _SPREAD_SECONDS):
+            if state.clock.has_passed(since + SIGNAL_SPREAD_SECONDS):
                 del self._signalled[node]
                 self._lose(
                     node, node_failure(node, "was lost: it alone was told to stop, as at a reboot")

@@ -15,6 +15,7 @@ from psboot.protocol.events import (
     Output,
     Progress,
     Staging,
+    TaskEnded,
     TaskPaused,
     TaskReady,
     TaskStarted,
@@ -64,8 +65,8 @@ class Heartbeat(Tagged):
     active: tuple[str, ...] = ()
     # After WatchWorkload: the tasks that computed.
     busy: tuple[str, ...] = ()
-    # A task of the node waits in `breakpoint()`.
-    is_paused: bool = False
+    # The tasks that wait in `breakpoint()`, with the seconds for which nobody has been attached.
+    paused: dict[str, float] = field(default_factory=dict)
 
 
 class Joined(Tagged):
@@ -100,6 +101,17 @@ class TaskExited(Tagged):
     # The job's memory on the node, and how many processes the kernel has killed for it meanwhile.
     memory_limit: int | None = None
     memory_kills: int = 0
+
+    def event(self) -> TaskEnded:
+        if self.asked:
+            return TaskEnded(self.task, "stopped", self.exit_code, vitals=self.vitals)
+        return TaskEnded(
+            self.task,
+            "failed" if self.exit_code else "succeeded",
+            self.exit_code,
+            None,
+            self.vitals,
+        )
 
 
 class NodeFailed(Tagged):
@@ -141,8 +153,9 @@ class Located(Tagged):
 
 
 class Frozen(Tagged):
-    """The node's tasks stand still."""
+    """The answer to Freeze."""
 
+    tasks: tuple[str, ...]
     attempt: int
 
 
@@ -184,9 +197,9 @@ class Release(Tagged):
 
 
 class Stop(Tagged):
-    """Ask one task, or all that drive, to stop, and kill them after the grace."""
+    """Ask tasks to stop, and kill them after the grace."""
 
-    task: str = ""
+    tasks: tuple[str, ...]
     grace: float | None = None
     is_deadline: bool = False
 
@@ -202,15 +215,22 @@ class WatchWorkload(Tagged):
 
 
 class Freeze(Tagged):
-    """Make all tasks stand still for a Dump, and answer with Frozen."""
+    """Pause tasks with SIGSTOP before a Dump, and answer with Frozen."""
 
+    tasks: tuple[str, ...]
     attempt: int
 
 
 class Dump(Tagged):
-    """Save the stacks of one hung task, or of all, and end them."""
+    """Save the stacks of hung tasks, and end them."""
 
-    task: str = ""
+    tasks: tuple[str, ...]
+
+
+class Kill(Tagged):
+    """Kill tasks at once."""
+
+    tasks: tuple[str, ...]
 
 
 class Clear(Tagged):
@@ -268,9 +288,19 @@ Order = (
     | Stop
     | Freeze
     | Dump
+    | Kill
     | Clear
     | PassOn
     | WatchWorkload
     | Finish
 )
 Instruction = Interrupt | AgentGone | PassOn | Credit
+
+
+def tasks_in(message: Message) -> tuple[str, ...]:
+    """Return the names of the tasks that a message is about."""
+    if isinstance(message, Heartbeat):
+        return (*message.active, *message.busy, *message.paused)
+    if isinstance(message, Frozen):
+        return message.tasks
+    return (message.task,) if hasattr(message, "task") else ()

@@ -34,6 +34,8 @@ from psboot.spec.value_types import (
 )
 
 FORMAT = 1
+# However short --hang_timeout is, a person gets this long to attach, and a preload to finish.
+MIN_PATIENCE_SECONDS = 20
 _PORT = whole(1024, 65535)
 _AXES = Kind(str, list, collect=parse_axes)
 
@@ -317,6 +319,13 @@ class Settings(Resources, frozen=True):
     @property
     def survives_node_loss(self) -> bool:
         return self.fewest_nodes < self.worker_nodes
+
+    @property
+    def breakpoint_timeout(self) -> float:
+        """Return how long a task may wait in `breakpoint()` with nobody attached."""
+        if self.hang_timeout:
+            return max(self.hang_timeout, MIN_PATIENCE_SECONDS)
+        return self.ready_timeout if self.detach else float("inf")
 
     @property
     def heartbeat_interval(self) -> float:

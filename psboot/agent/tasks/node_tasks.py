@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import newest_checkpoint
@@ -85,17 +85,20 @@ class NodeTasks:
             case messages.Release() if self._held:
                 self._run(self._held)
             case messages.Stop():
-                for run in _named(order.task, self.runs) if order.task else self._drivers():
+                for run in self._runs_of(*order.tasks):
                     run.stop(order.grace, is_deadline=order.is_deadline)
             case messages.PassOn():
                 in_background(self.pass_on(order.signal))
             case messages.WatchWorkload() if not self._watching or self._watching.done():
                 self._watching = in_background(report_busy(self.runs, self._busy.add))
             case messages.Freeze():
-                in_background(self._freeze(order.attempt))
+                in_background(self._freeze(order))
             case messages.Dump():
-                for run in _named(order.task, self._of_the_attempt()):
+                for run in self._runs_of(*order.tasks):
                     run.dump()
+            case messages.Kill():
+                for run in self._runs_of(*order.tasks):
+                    run.kill()
             case messages.Clear():
                 in_background(self._clear(order.attempt))
 
@@ -116,8 +119,8 @@ class NodeTasks:
         for run in self.runs:
             for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
                 self._paused(run.task.name, pid, False)  # noqa: FBT003
-        paused = {run.task.name for run in self.runs if run.paused}
-        active |= paused
+        paused = {run.task.name: 0.0 for run in self.runs if run.paused}
+        active |= paused.keys()
         busy = tuple(self._busy | active)
         self._busy.clear()
         for run in self.runs:
@@ -125,7 +128,7 @@ class NodeTasks:
             if run.output.is_active or run.meter.started_at is None:
                 run.output.is_active = False
                 active.add(run.task.name)
-        return messages.Heartbeat(time.time(), tuple(active), busy, bool(paused))
+        return messages.Heartbeat(time.time(), tuple(active), busy, paused)
 
     def exec_command(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Return how to run a command, or else a shell, as that task would be. Raises Refused."""
@@ -140,9 +143,10 @@ class NodeTasks:
 
     async def stop_alone(self) -> None:
         """Stop the drivers in good order, with no coordinator to say so."""
-        self.obey(messages.Stop())
-        if drivers := [run.done for run in self._drivers()]:
-            await asyncio.wait(drivers, timeout=self._settings.grace + 5)
+        if drivers := self._drivers():
+            for run in drivers:
+                run.stop()
+            await asyncio.wait([run.done for run in drivers], timeout=self._settings.grace + 5)
 
     async def close(self) -> None:
         self._stager.cancelled.set()
@@ -152,8 +156,8 @@ class NodeTasks:
             await asyncio.wait([run.done for run in lasting], timeout=_SIDECAR_SECONDS)
         await _kill(list(self.runs), timeout=5)
 
-    def _of_the_attempt(self) -> list[TaskRun]:
-        return [run for run in self.runs if not run.role.lasts]
+    def _runs_of(self, *tasks: str) -> list[TaskRun]:
+        return [run for run in self.runs if run.task.name in tasks]
 
     def _drivers(self) -> list[TaskRun]:
         return [run for run in self.runs if run.role.drives]
@@ -226,7 +230,7 @@ class NodeTasks:
         if isinstance(notice, events.Progress):
             self._progressed.add(notice.task)
             self._task_sampler.wake()
-            for run in _named(notice.task, self.runs):
+            for run in self._runs_of(notice.task):
                 if run.meter.started_at is not None:
                     run.meter.showed_life()
                     run.meter.step_rate.report(time.monotonic(), steps)
@@ -234,19 +238,19 @@ class NodeTasks:
             self._reporter.send(notice)
 
     def _paused(self, task: str, pid: int, is_paused: bool) -> None:  # noqa: FBT001
-        for run in _named(task, self.runs):
+        for run in self._runs_of(task):
             was_paused = bool(run.paused)
             (run.paused.add if is_paused else run.paused.discard)(pid)
             if was_paused != bool(run.paused):
                 self._reporter.send(events.TaskPaused(task, run.task.node, not was_paused))
 
-    async def _freeze(self, attempt: int) -> None:
-        await asyncio.gather(*(run.freeze() for run in self._of_the_attempt()))
-        self._reporter.send(messages.Frozen(attempt))
+    async def _freeze(self, order: messages.Freeze) -> None:
+        await asyncio.gather(*(run.freeze() for run in self._runs_of(*order.tasks)))
+        self._reporter.send(messages.Frozen(order.tasks, order.attempt))
 
     async def _clear(self, attempt: int) -> None:
         self._held = None
-        await _kill(self._of_the_attempt(), timeout=None)
+        await _kill([run for run in self.runs if not run.role.lasts], timeout=None)
         if await self._factory.children.kill_all(helpers_too=False):
             return  # The coordinator will name this node.
         if framework_of(self._settings).fresh_ports_on_restart:
@@ -274,8 +278,3 @@ async def _kill(runs: list[TaskRun], timeout: float | None) -> None:
         run.kill()
     if runs:
         await asyncio.wait([run.done for run in runs], timeout=timeout)
-
-
-def _named(name: str, runs: Iterable[TaskRun]) -> list[TaskRun]:
-    """Return the runs of one task, or all if `name` is empty."""
-    return [run for run in runs if name in ("", run.task.name)]

@@ -1,348 +1,410 @@
-"""One start of all tasks: the chief gate, the done rule, and who is to blame if it fails."""
+"""The life of a gang: a group of tasks that start, fail and stop together.
 
+A cluster run has one gang for each attempt, and a sweep has one for each start of a trial.
+"""
+
+import enum
 import math
+from collections.abc import Callable, Iterable, Sequence
 
-from msgspec.structs import replace
-
-from psboot.base.text import counted
-from psboot.coordinator.gangs.idle_workers import IDLE_SECONDS, IdleWorkers
+from psboot.coordinator.gangs.failure_tracker import FailureTracker
+from psboot.coordinator.gangs.idle_workers import IdleWorkers
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts
-from psboot.coordinator.gangs.shutdown import Shutdown
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
-from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.shared.state import KILL_SECONDS, SIGNAL_SPREAD_SECONDS, SharedState
 from psboot.plan.checkpoints import needs_checkpoint
 from psboot.plan.frameworks import framework_of, is_asynchronous
-from psboot.plan.layout import cluster_of
-from psboot.plan.tasks import Task
+from psboot.plan.tasks import Cluster, Task
 from psboot.protocol import events, messages
-from psboot.protocol.messages import PackedCluster
+
+# How long a slow node may keep the others from saving their stacks.
+FREEZE_SECONDS = 5
 
 
-class Attempt:
-    """Runs from `start` until its shutdown is complete. Call `advance` after every change."""
+class Phase(enum.IntEnum):
+    """Where a gang stands. It may skip phases, but it never goes back."""
 
-    def __init__(
-        self, state: SharedState, number: int, lone: LoneRestarts, checkpoint: str
+    GATED = enum.auto()  # The chief is held until the other tasks are ready.
+    RUNNING = enum.auto()
+    EVALUATING = enum.auto()  # The training has succeeded, and the evaluator still runs.
+    SETTLING = enum.auto()  # A task has lost a connection, and the cause may yet show.
+    FREEZING = enum.auto()  # The gang has hung, and its tasks are being paused for their stacks.
+    STOPPING = enum.auto()  # Tasks were asked to end, and have the grace to do so.
+    KILLING = enum.auto()
+    OVER = enum.auto()
+
+
+class Gang:
+    """Supervises one start of some tasks, until all of them have ended.
+
+    `record` takes the events about single tasks. A trial gives its own `cluster` spec.
+    """
+
+    def __init__(  # noqa: PLR0913
+        self,
+        state: SharedState,
+        attempt: int,
+        tasks: Sequence[Task],
+        chief: str,
+        record: Callable[[events.Event], None],
+        *,
+        cluster: Cluster | None = None,
+        lone_restarts: LoneRestarts | None = None,
     ) -> None:
         self._state, self._settings = state, state.settings
         self._framework = framework = framework_of(state.settings)
-        self._lone, self._checkpoint = lone, checkpoint
-        self.number, self.began = number, state.now
+        self._chief, self._record, self._cluster = chief, record, cluster
+        self._lone = lone_restarts or LoneRestarts(state)
+        self.attempt, self.began = attempt, state.now
+        self.tasks = {task.name: task for task in tasks}
+        self.nodes = {task.node for task in tasks}
+        self.held = chief if state.settings.synchronous else ""
+        self.phase, self._deadline = Phase.RUNNING, math.inf
         self.succeeded = False
-        # The failure of a node that the run goes on without, if that ended this attempt.
+        # The failure of a node that the run goes on without, if that has ended this gang.
         self.lost_node: events.Failure | None = None
-        self.shutdown = Shutdown(state, number)
-        self.tasks = {t.name: replace(t, restarts=lone.counts[t.name]) for t in state.nodes.tasks()}
+        self.alive = self.tasks.keys() - {self.held}
+
         roles = {name: framework.role_of(task) for name, task in self.tasks.items()}
-        self._held = framework.chief if state.settings.synchronous else ""
-        self._onlookers = {name for name, role in roles.items() if role.is_observer}
-        self._alive = self.tasks.keys() - {self._held}
-        self._unready = self._alive - self._onlookers if self._held else set()
-        # The drivers that have not exited; a held chief is one, and so is one about to restart.
+        self._evaluators = {name for name, role in roles.items() if role.is_observer}
+        # The drivers that have yet to finish, including a held chief and one about to restart.
         self._drivers = {name for name, role in roles.items() if role.drives}
-        self._last_active = {name: state.now for name, role in roles.items() if not role.is_passive}
-        self._steps: dict[str, int] = {}
-        self._suspects: list[Suspect] = []
-        # Tasks that were told to stop, but may have been failing already.
-        self._dying: list[Suspect] = []
-        self._leavers: list[Task] = []
-        self._lingerers: IdleWorkers | None = None
-        self._alone_at = self._hung_at = math.inf
-        self._dumps: list[messages.TaskExited] | None = None
-        self._deadlines = {"ready": state.now + state.settings.ready_timeout} if self._held else {}
+        # The tasks whose readiness, freezing or exit will end the current phase.
+        self._awaited: set[str] = set()
+        # The tasks that start once the node of the first has found its checkpoint.
+        self._locating: Sequence[Task] = ()
+        self._locating_alone: set[str] = set()
+        # The tasks that were stopped while the others go on. Their exit codes do not count.
+        self._dismissed: set[str] = set()
+        self._idle: IdleWorkers | None = None
+        self._trained_at: float | None = None
+        self._chief_alone_at = math.inf
+        watched = [name for name, role in roles.items() if not role.is_passive]
+        self._failures = FailureTracker(state, self.tasks, watched)
+        if self.held:
+            self._enter(Phase.GATED, state.settings.ready_timeout, self.alive - self._evaluators)
 
     @property
     def is_trained(self) -> bool:
-        """Tell whether the drivers have succeeded, and only the evaluator is waited for."""
-        return "onlookers" in self._deadlines
+        """Tell whether all drivers have succeeded."""
+        return self._trained_at is not None
 
-    def start(self) -> None:
-        state, tasks = self._state, tuple(self.tasks.values())
-        state.record(events.AttemptStarted(self.number, tasks, self._held))
-        state.broadcast(PackedCluster.of(cluster_of(tasks)))
-        by_node: dict[str, list[Task]] = {}
-        for task in tasks:
-            by_node.setdefault(task.node, []).append(task)
-        for node, own in by_node.items():
-            state.send(node, messages.Start(self.number, tuple(own), self._held, self._checkpoint))
+    def start(self, checkpoint: str | None = None) -> None:
+        """Start the tasks. Without a `checkpoint`, the chief's node first looks for one."""
+        if checkpoint is None and needs_checkpoint(self._settings):
+            self._locating = list(self.tasks.values())
+            self._locate(self.tasks[self._chief])
+        else:
+            self._start(self.tasks.values(), checkpoint or "")
+        self._advance()
 
-    def receive(self, node: str, message: messages.Message) -> None:
-        if getattr(message, "attempt", self.number) != self.number:
+    def receive(self, message: messages.Message) -> None:
+        if getattr(message, "attempt", self.attempt) != self.attempt:
             return
         match message:
             case messages.Heartbeat():
-                self._heard(message)
+                self._take_heartbeat(message)
             case events.TaskStarted():
-                self._state.record(message)
-            case events.TaskReady() if message.task in self._alive:
-                self._state.record(message)
-                self._unready.discard(message.task)
+                self._record(message)
+            case events.TaskReady() if message.task in self.alive:
+                self._record(message)
+                if self.phase is Phase.GATED:
+                    self._awaited.discard(message.task)
             case events.Progress():
-                self._steps[message.task] = message.step
-            case messages.TaskExited() if message.task in self._alive:
-                self._exited(self.tasks[message.task], message)
-            case messages.Located() if message.task in self._alive:
-                self._start_alone(self.tasks[message.task], message.checkpoint)
-            case messages.Frozen():
-                self.shutdown.frozen(node)
-            case messages.Cleared():
-                self.shutdown.cleared(node, message)
+                self._failures.steps[message.task] = message.step
+            case messages.Located():
+                self._take_checkpoint(message)
+            case messages.Frozen() if self.phase is Phase.FREEZING:
+                self._awaited.difference_update(message.tasks)
+            case messages.TaskExited() if message.task in self.alive:
+                self._take_exit(self.tasks[message.task], message)
+        self._advance()
 
     def tick(self) -> None:
-        """Mind the deadlines, up to the start of the shutdown."""
-        now = self._state.now
-        due = {
-            name
-            for name, deadline in self._deadlines.items()
-            if self._state.clock.has_passed(deadline)
-        }
-        if "settle" in due:
-            self.stop()
-        elif "ready" in due:
-            late = [task for name, task in self.tasks.items() if name in self._unready]
-            self._suspect(Suspect(now, blame.unready_failure(self._settings, late)))
-        elif "onlookers" in due and not self._suspects:
-            grace = self._settings.grace
-            said = (
-                f"warning: the evaluator had not finished {grace:g} s after the training (--grace)"
-            )
-            self._state.record(events.Note(f"{said}, and was stopped", is_warning=True))
-            self._succeed()
-        elif self._is_hung():
-            self._dumps, self._hung_at = [], now
-            self.shutdown.begin_with_stacks()
-        elif self._lingerers and not self._suspects:
-            self._lingerers.stop_idle(self._drivers & self._alive)
-        elif now > self._alone_at and not self._suspects:
-            self._alone_at = math.inf
-            note = f"only {self._framework.chief} is still running: the other workers have finished"
-            self._state.record(events.Note(note))
-
-    def advance(self) -> None:
-        if self.shutdown.begun:
-            if not (self._drivers if self._dumps is None else self._alive):
-                self.shutdown.clear()
-        elif not self._suspects:
-            for task, suspect in self._lone.due():
-                self._restart_alone(task, suspect.failure)
-            if self._held and not self._unready:
-                self._state.send(self.tasks[self._held].node, messages.Release())
-                self._alive.add(self._held)
-                self._last_active[self._held] = self._state.now
-                self._held = ""
-                del self._deadlines["ready"]
+        if self._state.clock.has_passed(self._deadline):
+            self._time_out()
+        elif self.phase is Phase.RUNNING:
+            self._watch_training()
+        self._advance()
 
     def interrupt(self, cause: str) -> None:
-        if cause == "signal" and not (self._lingerers and self._lingerers.dismissed):
-            # Slurm's TERM can reach the workers first, and they may exit 0 on it.
-            self.succeeded = False
+        """Stop for a reason from outside: see `messages.Interrupt`."""
+        state = self._state
+        trained_at = -math.inf if self._trained_at is None else self._trained_at
+        is_just_trained = state.now < trained_at + SIGNAL_SPREAD_SECONDS
+        if cause == "signal" and is_just_trained and not self._dismissed:
+            # The signal may have reached the workers first, and they may have exited with 0 on it.
+            self.succeeded, self._trained_at = False, None
+        elif self.phase is Phase.EVALUATING and (cause == "signal" or state.is_deadline):
+            self._give_up_evaluator("when the job had to stop")
         if cause == "kill":
-            self.shutdown.clear()
+            self._kill()
         self.stop()
 
     def stop(self) -> None:
-        self._drivers &= self._alive
-        if self._suspects:
-            self._suspects += [s for s in self._lone.call_off() if s.evidence is Evidence.FOLLOWER]
-        self.shutdown.begin()
+        """Ask the drivers and the evaluator to stop. Their servers are killed after them."""
+        self._stop()
+        self._advance()
 
     def fail(self, suspect: Suspect) -> None:
+        """Stop for the failure of a node. After the training, only the evaluator's node counts."""
         if not self.is_trained or suspect.failure.node == self._state.nodes.names[0]:
-            self._suspect(suspect)
-            self.stop()
+            self._add_suspect(suspect)
+            self._stop()
         self._forget_lost_nodes()
 
-    def node_left(self, suspect: Suspect, *, is_replaced: bool, failed: str = "") -> None:
-        """`failed` is the task whose exit has shown the node to be unhealthy."""
-        node, state = suspect.failure.node, self._state
-        unfinished = {*self._alive, *self._drivers, *self._lone.waiting, failed}
-        own = [task for task in self.tasks.values() if task.node == node]
-        needed = [task for task in own if task.name in unfinished]
-        # Its tasks may have died a moment before the node, or have been stopped since.
-        is_involved = needed or (own and (self._suspects or self.shutdown.begun))
-        # Once the chief has succeeded, a new start would gain nothing.
-        wants_new_start = is_replaced and not self._lingerers
-        if self.is_trained or not is_involved:
-            self._forget_lost_nodes()
-        elif wants_new_start or not self._can_carry_on_without(needed):
-            self.lost_node = self.lost_node or suspect.failure
-            self.fail(suspect)
-        else:
-            for name in (task.name for task in needed if task.name != failed):
-                self._lone.waiting.pop(name, None)
-                self._alive.discard(name)
-                self._drivers.discard(name)
-                state.send(node or "", messages.Stop(name))
-                state.record(events.TaskEnded(name, "stopped", None))
-            self._succeed_if_done()
+    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
+        """Go on without a node that the run has evicted, or else stop for a new start."""
+        on_node = [task for task in self.tasks.values() if task.node == suspect.failure.node]
+        unfinished = {*self.alive, *self._drivers, *self._lone.waiting}
+        needed = [task for task in on_node if task.name in unfinished]
+        # Its tasks may have died a moment before the node did, or have been stopped since.
+        is_involved = needed or (on_node and self.phase >= Phase.SETTLING)
+        # Once the chief has succeeded, a new start with the spare would gain nothing.
+        wants_new_start = is_replaced and not self._idle
+        if is_involved and not self.is_trained:
+            if wants_new_start or not self._can_go_on_without(needed):
+                self.lost_node = self.lost_node or suspect.failure
+                self.fail(suspect)
+            else:
+                self._dismiss([task.name for task in needed])
+        self._forget_lost_nodes()
 
     def root_cause(self) -> events.Failure | None:
-        """Name the failure of an attempt that is over, if it had one. Call it once."""
-        if self._dumps is not None:
-            self._suspects.append(Suspect(self._hung_at, self._hang_failure(self._dumps)))
-        if not self._suspects:
-            return None
-        # A lost node needs no slow culprit to explain it.
-        dying = self._dying if all(s.failure.kind == "task" for s in self._suspects) else []
-        failure = blame.root_cause([*self._suspects, *dying])
-        name = f"{failure.role}-{failure.task}"
-        if any((s.failure.role, s.failure.task) == (failure.role, failure.task) for s in dying):
-            self._state.record(events.TaskEnded(name, "failed", failure.exit_code))
-        return blame.with_early_exits(self._settings, failure, self._leavers, len(self.tasks))
+        """Return why the gang has failed, if it has. Call it once, when the tasks have ended."""
+        return None if self.succeeded else self._failures.root_cause(self._record)
 
-    def _heard(self, heartbeat: messages.Heartbeat) -> None:
-        now = self._state.now
-        # Somebody at a prompt holds up all the others, and that is no hang.
-        for name in [self._framework.chief] if heartbeat.is_paused else heartbeat.active:
-            if name in self._last_active:
-                self._last_active[name] = now
-        for name, seconds in (
-            ("ready", self._settings.ready_timeout),
-            ("onlookers", self._settings.grace),
+    def _enter(self, phase: Phase, seconds: float = math.inf, awaited: Iterable[str] = ()) -> None:
+        self.phase, self._deadline, self._awaited = phase, self._state.now + seconds, set(awaited)
+
+    def _advance(self) -> None:
+        """Start the lone restarts that are due, and leave each phase that waits for nothing more."""
+        if self.phase < Phase.SETTLING:
+            for task, suspect in self._lone.due():
+                self._restart_alone(task, suspect.failure)
+        if self.phase is Phase.GATED and not self._awaited:
+            self._state.send(self.tasks[self._chief].node, messages.Release())
+            self.alive.add(self._chief)
+            self._failures.saw_activity([self._chief])
+            self._enter(Phase.RUNNING)
+        if self.phase is Phase.RUNNING and not self._drivers:
+            self._trained_at = self._state.now
+            self._enter(Phase.EVALUATING, self._settings.grace)
+        if self.phase is Phase.EVALUATING and not any(
+            name in self.alive or name in self._lone.waiting for name in self._evaluators
         ):
-            if heartbeat.is_paused and name in self._deadlines:
-                self._deadlines[name] = now + seconds + 2 * self._settings.heartbeat_interval
-        if self._lingerers:
-            self._lingerers.heard(heartbeat)
+            self.succeeded = True
+            self._kill()
+        if self.phase is Phase.SETTLING and not self.alive:
+            self._stop()
+        if self.phase is Phase.FREEZING and not self._awaited:
+            self._dump()
+        if self.phase is Phase.STOPPING and not self._awaited:
+            self._kill()
+        if self.phase is Phase.KILLING and not self._awaited:
+            self._enter(Phase.OVER)
 
-    def _can_carry_on_without(self, tasks: list[Task]) -> bool:
-        framework = self._framework
-        if self._held or self._suspects or self.shutdown.begun:
-            return False
-        # Without a ps, a worker's share of the work would never be done.
-        return (
-            framework.has_ps
-            and is_asynchronous(self._settings)
-            and all(framework.role_of(t).is_ranked and t.name != framework.chief for t in tasks)
+    def _time_out(self) -> None:
+        match self.phase:
+            case Phase.GATED:
+                late = [task for name, task in self.tasks.items() if name in self._awaited]
+                failure = blame.unready_failure(self._settings, late)
+                self._add_suspect(Suspect(self._state.now, failure))
+            case Phase.EVALUATING:
+                self._give_up_evaluator(f"{self._settings.grace:g} s after the training (--grace)")
+            case Phase.SETTLING:
+                self._stop()
+            case _:
+                self._awaited.clear()
+
+    def _watch_training(self) -> None:
+        state, idle = self._state, self._idle
+        # For the first minute after the chief has succeeded, silence is not a hang.
+        may_hang = not self._lone.waiting and not (
+            idle and (idle.is_new or self._drivers <= self._dismissed)
         )
+        if may_hang and self._failures.detect_hang(self.nodes):
+            self._cancel_starts()
+            # Pause all tasks first, or the death of one would wake those that wait for it.
+            self._enter(Phase.FREEZING, FREEZE_SECONDS, self.alive)
+            self._order(self.alive, lambda names: messages.Freeze(names, self.attempt))
+        elif idle:
+            self._dismiss(idle.find_idle(self._drivers & self.alive - self._dismissed))
+        elif state.now > self._chief_alone_at:
+            self._chief_alone_at = math.inf
+            note = f"only {self._chief} is still running: the other workers have finished"
+            self._record(events.Note(note))
 
-    def _forget_lost_nodes(self) -> None:
-        heard = self._state.nodes.heard
-        gone = {name for name, task in self.tasks.items() if task.node not in heard}
-        self._alive -= gone
-        self._drivers -= gone
-        self.shutdown.forget_lost_nodes()
+    def _take_heartbeat(self, heartbeat: messages.Heartbeat) -> None:
+        settings = self._settings
+        self._failures.saw_activity(heartbeat.active)
+        if self._idle:
+            self._idle.saw_work(heartbeat.busy)
+        for name, unattended in heartbeat.paused.items():
+            if name not in self.alive or self.phase > Phase.EVALUATING:
+                continue
+            if unattended <= settings.breakpoint_timeout:
+                # Somebody at a prompt holds up all other tasks, so no timeout may run meanwhile.
+                self._failures.saw_activity([self._chief])
+                limits = {Phase.GATED: settings.ready_timeout, Phase.EVALUATING: settings.grace}
+                limit = limits.get(self.phase, math.inf) + 2 * settings.heartbeat_interval
+                self._deadline = self._state.now + limit
+            elif self.is_trained:
+                self._give_up_evaluator("while it waited in breakpoint()")
+            else:
+                failure = blame.breakpoint_failure(settings, self.tasks[name])
+                self._add_suspect(Suspect(self._state.now, failure))
 
-    def _exited(self, task: Task, exited: messages.TaskExited) -> None:
-        state = self._state
-        self._alive.discard(task.name)
-        self._drivers.discard(task.name)
-        time, code = state.coordinator_time(task.node, exited.time), exited.exit_code
-        ending = "stopped" if exited.asked else "failed" if code else "succeeded"
-        state.record(events.TaskEnded(task.name, ending, code, vitals=exited.vitals))  # type: ignore[arg-type]
-        if self.is_trained and task.name not in self._onlookers:
+    def _take_exit(self, task: Task, exited: messages.TaskExited) -> None:
+        name, code = task.name, exited.exit_code
+        is_unready = self.phase is Phase.GATED and name in self._awaited
+        self._forget(name)
+        self._record(exited.event())
+        if name in self._dismissed or (self.is_trained and name not in self._evaluators):
             return
         if exited.asked:
-            if self._dumps is not None:
-                self._dumps.append(exited)
-            elif self._lingerers and task.name in self._lingerers.dismissed:
-                self._succeed_if_done()
-            elif dying := blame.dying_suspect(self._settings, task, exited, time):
-                self._dying.append(dying)
+            self._failures.add_stopped(exited)
+            if name not in self._evaluators:  # Slurm has signalled it, unless we asked.
+                self._stop()
         elif code:
-            self._failed(task, exited, blame.task_suspect(self._settings, task, exited, time))
-        elif task.name in self._unready:
-            what = f"exited before it was ready (--ready={self._settings.ready})"
-            self._suspect(Suspect(time, blame.task_failure(self._settings, task, exited, what)))
-        elif task.name in self._onlookers:
-            self._succeed_if_done()
-        else:
-            self._leavers.append(task)
-            self._succeed_if_done()
-            if self._drivers and not self.shutdown.begun:
-                self._left_before_the_others(task)
-
-    def _failed(self, task: Task, exited: messages.TaskExited, suspect: Suspect) -> None:
-        is_calm = not (self._suspects or self.shutdown.begun or exited.gpu_faults)
-        if is_calm and self._lone.plan(task, suspect):
-            if self._framework.role_of(task).drives:
-                self._drivers.add(task.name)
-            return
-        if exited.gpu_faults and not self.succeeded:
-            unfit = blame.gpu_fault_failure(task.node, exited.gpu_faults)
-            has_spare = bool(self._state.nodes.spares)
-            if self._state.try_evict(unfit):
-                self.node_left(
-                    Suspect(suspect.time, unfit), is_replaced=has_spare, failed=task.name
-                )
+            suspect = self._failures.suspect_for(exited)
+            may_go_on = self.phase < Phase.SETTLING and not exited.gpu_faults
+            if not (may_go_on and self._lone.plan(task, suspect)):
+                self._add_suspect(suspect)
                 return
-            suspect.failure.kind = "node"  # So that a requeue avoids it.
-        self._suspect(suspect)
+            if self._framework.role_of(task).drives:
+                self._drivers.add(name)
+            if is_unready:
+                self._awaited.add(name)
+        elif is_unready:
+            what = f"exited before it was ready (--ready={self._settings.ready})"
+            self._add_suspect(self._failures.suspect_for(exited, what))
+        elif name not in self._evaluators:
+            self._failures.finished.append(task)
+            if self._drivers and self.phase <= Phase.SETTLING:
+                self._finished_before_the_others(task)
+
+    def _finished_before_the_others(self, task: Task) -> None:
+        framework = self._framework
+        if not framework.role_of(task).drives:
+            note = f"{task.name} on {task.node} exited with code 0, while others may still need it"
+            self._record(events.Note(note))
+        elif task.name == self._chief and (framework.has_ps or self._settings.synchronous):
+            others = [other for name, other in self.tasks.items() if name in self._drivers]
+            self._idle = IdleWorkers(self._state, others)
+        elif self._drivers == {self._chief}:
+            # Wait a moment, since the chief may only be writing its last checkpoint.
+            self._chief_alone_at = self._state.now + SETTLE_SECONDS
+
+    def _add_suspect(self, suspect: Suspect) -> None:
+        if not (self.succeeded or self._state.is_interrupted):
+            self._failures.suspects.append(suspect)
+        if suspect.evidence is not Evidence.FOLLOWER or not self._failures.suspects:
+            self._stop()
+        elif self.phase < Phase.SETTLING:
+            self._enter(Phase.SETTLING, SETTLE_SECONDS)
 
     def _restart_alone(self, task: Task, failure: events.Failure) -> None:
         self.tasks[task.name] = task
-        self._alive.add(task.name)
-        if self._held and task.name not in self._onlookers:
-            self._unready.add(task.name)
-        if task.name in self._last_active:
-            self._last_active[task.name] = self._state.now
-        if self._lingerers:
-            self._lingerers.begin_anew(task.name)
-        self._state.record(events.RestartingAlone(task, failure))
+        self.alive.add(task.name)
+        self._failures.saw_activity([task.name])
+        if self._idle:
+            self._idle.saw_work([task.name])
+        self._record(events.RestartingAlone(task, failure))
         if needs_checkpoint(self._settings):  # The attempt's own may be hours old by now.
-            self._state.send(task.node, messages.Locate(task, self.number))
+            self._locating_alone.add(task.name)
+            self._locate(task)
         else:
-            self._start_alone(task, "")
+            self._start([task], "")
 
-    def _start_alone(self, task: Task, checkpoint: str) -> None:
-        if self.shutdown.begun:
-            self._alive.discard(task.name)
-            self._drivers.discard(task.name)
+    def _locate(self, task: Task) -> None:
+        self._state.send(task.node, messages.Locate(task, self.attempt))
+
+    def _take_checkpoint(self, located: messages.Located) -> None:
+        if located.task in self._locating_alone:
+            self._locating_alone.remove(located.task)
+            self._start([self.tasks[located.task]], located.checkpoint)
         else:
-            self._state.send(task.node, messages.Start(self.number, (task,), "", checkpoint))
+            self._start(self._locating, located.checkpoint)
+            self._locating = ()
 
-    def _succeed_if_done(self) -> None:
-        if self._drivers or self.shutdown.begun or self._suspects:
-            return
-        if self._onlookers & (self._alive | self._lone.waiting.keys()):
-            self._deadlines.setdefault("onlookers", self._state.now + self._settings.grace)
-        else:
-            self._succeed()
+    def _start(self, tasks: Iterable[Task], checkpoint: str) -> None:
+        def order(names: tuple[str, ...]) -> messages.Start:
+            on_node = tuple(self.tasks[name] for name in names)
+            return messages.Start(self.attempt, on_node, self.held, checkpoint, self._cluster)
 
-    def _succeed(self) -> None:
+        self._order([task.name for task in tasks], order)
+
+    def _cancel_starts(self) -> None:
+        """Give up the tasks that wait for their checkpoint or for a lone restart."""
+        for name in [*(task.name for task in self._locating), *self._locating_alone]:
+            self._forget(name)
+        self._locating = ()
+        waiting = self._lone.call_off()
+        if self._failures.suspects:
+            self._failures.suspects += [s for s in waiting if s.evidence is Evidence.FOLLOWER]
+
+    def _can_go_on_without(self, tasks: list[Task]) -> bool:
+        framework = self._framework
+        # Without a ps, a worker's share of the work would never be done.
+        return (
+            self.phase is Phase.RUNNING
+            and framework.has_ps
+            and is_asynchronous(self._settings)
+            and all(framework.role_of(t).is_ranked and t.name != self._chief for t in tasks)
+        )
+
+    def _dismiss(self, names: Sequence[str]) -> None:
+        """Stop some tasks, and let the others go on."""
+        self._dismissed.update(names)
+        for name in names:
+            if self._lone.waiting.pop(name, None) or name in self._locating_alone:
+                self._forget(name)
+        self._order(self.alive.intersection(names), messages.Stop)
+
+    def _give_up_evaluator(self, when: str) -> None:
+        warning = f"warning: the evaluator had not finished {when}, and was stopped"
+        self._record(events.Note(warning, is_warning=True))
         self.succeeded = True
-        self.shutdown.clear()
+        self._stop()
 
-    def _left_before_the_others(self, task: Task) -> None:
-        state, framework = self._state, self._framework
-        if not framework.role_of(task).drives:
-            note = f"{task.name} on {task.node} exited with code 0, while others may still need it"
-            state.record(events.Note(note))
-        elif task.name == framework.chief and (framework.has_ps or self._settings.synchronous):
-            left = [each for name, each in self.tasks.items() if name in self._drivers]
-            self._lingerers = IdleWorkers(state, left)
-        elif self._drivers == {framework.chief}:
-            # A chief that only writes its last checkpoint is not worth a word.
-            self._alone_at = state.now + SETTLE_SECONDS
-
-    def _suspect(self, suspect: Suspect) -> None:
-        if self.succeeded or self._state.is_interrupted:
-            return
-        self._suspects.append(suspect)
-        if suspect.evidence is Evidence.FOLLOWER and self._alive:
-            self._deadlines.setdefault("settle", self._state.now + SETTLE_SECONDS)
-        else:
-            self.stop()
-
-    def _is_hung(self) -> bool:
+    def _stop(self) -> None:
         state = self._state
-        if self._settings.hang_timeout is None or self._held or self._deadlines:
-            return False
-        if self._lingerers and self._is_winding_down(self._lingerers):
-            return False
-        # A silent node is a matter for --node_timeout.
-        quiet = state.is_hung(max(self._last_active.values())) and not self._lone.waiting
-        return quiet and not any(map(state.is_overdue, state.nodes.heard))
+        if self.phase < Phase.FREEZING:
+            self._cancel_starts()
+            asked = self.alive & (self._drivers | self._evaluators)
+            self._enter(Phase.STOPPING, state.grace + KILL_SECONDS, asked)
+            self._order(asked, lambda names: messages.Stop(names, state.grace, state.is_deadline))
 
-    def _is_winding_down(self, lingerers: IdleWorkers) -> bool:
-        """Tell whether the idle rule, rather than --hang_timeout, has the say."""
-        is_early = self._state.now <= lingerers.since + IDLE_SECONDS + SETTLE_SECONDS
-        return is_early or self._drivers <= lingerers.dismissed
+    def _dump(self) -> None:
+        self._enter(Phase.STOPPING, self._state.grace + KILL_SECONDS, self.alive)
+        self._order(self.alive, messages.Dump)
 
-    def _hang_failure(self, dumps: list[messages.TaskExited]) -> events.Failure:
-        if not dumps:
-            tasks = counted(len(self.tasks), "task")
-            return events.Failure("hang", f"hung: none of {tasks} could be asked for its stacks")
-        dump = blame.straggler(dumps, self._steps, self._last_active)
-        return blame.hang_failure(self._settings, self.tasks[dump.task], dump)
+    def _kill(self) -> None:
+        if self.phase < Phase.KILLING:
+            self._cancel_starts()
+            self._enter(Phase.KILLING, KILL_SECONDS, self.alive)
+            self._order(self.alive, messages.Kill)
+
+    def _order(
+        self, names: Iterable[str], order_for: Callable[[tuple[str, ...]], messages.Order]
+    ) -> None:
+        """Send each node one order, about those of the named tasks that are there."""
+        by_node: dict[str, list[str]] = {}
+        for name in sorted(names, key=lambda name: (self.tasks[name].role, self.tasks[name].index)):
+            by_node.setdefault(self.tasks[name].node, []).append(name)
+        for node, on_node in by_node.items():
+            self._state.send(node, order_for(tuple(on_node)))
+
+    def _forget(self, name: str) -> None:
+        for names in (self.alive, self._drivers, self._awaited, self._locating_alone):
+            names.discard(name)
+
+    def _forget_lost_nodes(self) -> None:
+        for name, task in self.tasks.items():
+            if task.node not in self._state.nodes.heard:
+                if name in self._dismissed and name in self.alive:
+                    self._record(events.TaskEnded(name, "stopped", None))
+                self._forget(name)
+        self._advance()

@@ -1,48 +1,42 @@
-"""Workers that are still there after their chief has succeeded."""
+"""Finding the workers that sit idle after their chief has succeeded."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from psboot.base.text import listed
+from psboot.coordinator.shared.blame import SETTLE_SECONDS
 from psboot.coordinator.shared.state import SharedState
 from psboot.plan.tasks import Task
 from psboot.protocol import messages
 from psboot.protocol.events import Note
 
-IDLE_SECONDS = 60
+_IDLE_SECONDS = 60
 
 
 class IdleWorkers:
-    """Stops each once it has been idle for a minute: it waits for a chief that will not return."""
+    """Watches the workers that outlast their chief. One that is idle for a minute waits in vain."""
 
-    def __init__(self, state: SharedState, tasks: Collection[Task]) -> None:
-        self.since = state.now
-        self.dismissed: set[str] = set()
-        self.last_busy = {task.name: state.now for task in tasks}
-        self._state = state
-        self._nodes = {task.name: task.node for task in tasks}
-        state.orders.append((sorted(set(self._nodes.values())), messages.WatchWorkload()))
+    def __init__(self, state: SharedState, workers: Collection[Task]) -> None:
+        self._state, self._since = state, state.now
+        self._last_busy = {task.name: state.now for task in workers}
+        state.orders.append((sorted({task.node for task in workers}), messages.WatchWorkload()))
 
-    def heard(self, heartbeat: messages.Heartbeat) -> None:
-        self.last_busy.update(
-            dict.fromkeys(self.last_busy.keys() & heartbeat.busy, self._state.now)
-        )
+    @property
+    def is_new(self) -> bool:
+        """Tell whether it is too early for any worker to have been found idle."""
+        return self._state.now <= self._since + _IDLE_SECONDS + SETTLE_SECONDS
 
-    def begin_anew(self, name: str) -> None:
-        if name in self.last_busy:
-            self.dismissed.discard(name)
-            self.last_busy[name] = self._state.now
+    def saw_work(self, names: Iterable[str]) -> None:
+        self._last_busy.update(dict.fromkeys(self._last_busy.keys() & names, self._state.now))
 
-    def stop_idle(self, running: Collection[str]) -> None:
+    def find_idle(self, running: Collection[str]) -> list[str]:
+        """Return the running workers that should be stopped, and tell the user of them."""
         state = self._state
         idle = [
             name
-            for name, busy in self.last_busy.items()
-            if name in running and name not in self.dismissed and state.now > busy + IDLE_SECONDS
+            for name, busy in self._last_busy.items()
+            if name in running and state.clock.has_passed(busy + _IDLE_SECONDS)
         ]
-        for name in idle:
-            self.dismissed.add(name)
-            state.send(self._nodes[name], messages.Stop(name))
         if idle:
-            state.record(
-                Note(f"stopping {listed(idle)}: idle for a minute after the chief succeeded")
-            )
+            note = f"stopping {listed(idle)}: idle for a minute after the chief succeeded"
+            state.record(Note(note))
+        return idle

@@ -199,6 +199,14 @@ def hang_failure(settings: Settings, task: Task, exited: TaskExited) -> Failure:
     )
 
 
+def breakpoint_failure(settings: Settings, task: Task) -> Failure:
+    what = f"waited in breakpoint() for {settings.breakpoint_timeout:g} s, and nobody attached"
+    failure = task_failure(settings, task, TaskExited(task.name, 0, None, 0), what)
+    limit = "--hang_timeout" if settings.hang_timeout else "--ready_timeout"
+    hint = f"Remove the breakpoint(), or run `psboot attach` sooner. {limit} sets the wait."
+    return replace(failure, kind="hang", hint=hint)
+
+
 def straggler(
     dumps: Sequence[TaskExited], steps: Mapping[str, int], last_active: Mapping[str, float]
 ) -> TaskExited:

@@ -47,11 +47,15 @@ class Membership:
     def has_a_place(self, node: str) -> bool:
         return node in self.workers or node in self.servers or node in self.spares
 
+    def is_needed(self, node: str) -> bool:
+        """Tell whether the next attempt depends on a node. It does not depend on a spare."""
+        return node == self.names[0] or (self.is_usable(node) and node not in self.spares)
+
     def assigned_reports(self) -> list[NodeReport]:
         return [self.reports[node] for node in (*self.workers, *self.servers)]
 
     def tasks(self, *, lasting: bool = False) -> list[Task]:
-        """Device an attempt's tasks, or those that last over attempts, on the nodes as they are."""
+        """Place an attempt's tasks, or those that last over attempts, on the nodes as they are."""
         ranks = {node: rank for rank, node in enumerate(self.names)}
         assignment = NodeAssignment(
             [ranks[n] for n in self.workers], [ranks[n] for n in self.servers]

@@ -21,8 +21,10 @@ def backoff_seconds(failures_in_a_row: int, most: float = 30) -> float:
     return 0 if failures_in_a_row < 2 else min(most, 2.0 ** min(failures_in_a_row - 2, 16))
 
 
-# How long past the grace a node may take to get rid of its tasks.
-CLEAR_SECONDS = 30
+# How long a node may take to kill its tasks.
+KILL_SECONDS = 30
+# How long Slurm's signal to a whole job may take to reach every process.
+SIGNAL_SPREAD_SECONDS = 2
 # A node's first messages wait behind its start-up, which looks like a clock that is behind.
 _FIRST_MESSAGES, _FIRST_DELAY_SECONDS = 5, 0.25
 
@@ -94,12 +96,10 @@ class SharedState:
         return self.clock.from_real(time + (shared if is_in_step else offset))
 
     def is_overdue(self, node: str) -> bool:
-        return self.now - self.nodes.heard[node] > 2 * self.settings.heartbeat_interval
-
-    def is_hung(self, last_active: float) -> bool:
-        # Activity is reported with the next heartbeat, so allow for two of those.
-        limit, interval = self.settings.hang_timeout, self.settings.heartbeat_interval
-        return limit is not None and self.clock.has_passed(last_active + limit + 2 * interval)
+        """Tell whether a node has missed two heartbeats, and has not been given up yet."""
+        return (
+            self.now - self.nodes.heard.get(node, self.now) > 2 * self.settings.heartbeat_interval
+        )
 
 
 class Policy(Protocol):

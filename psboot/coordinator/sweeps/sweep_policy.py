@@ -1,10 +1,11 @@
-"""Runs a grid of trials: each free slot takes the next one at once."""
+"""The policy of a sweep: a queue of trials, of which each free slot takes the next at once."""
 
 import math
 from collections import Counter, deque
 from collections.abc import Callable
 
-from psboot.coordinator.gangs.shutdown import Shutdown
+from psboot.coordinator.gangs.gang import Gang, Phase
+from psboot.coordinator.gangs.node_cleanup import NodeCleanup
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
@@ -41,10 +42,13 @@ class SweepPolicy:
         self._failures: dict[int, events.Failure] = {}
         # For each node, when its latest trials failed for good.
         self._last_failures: dict[str, deque[tuple[float, int]]] = {}
+        # When each trial that has lost a node may start again.
+        self._not_before: dict[str, float] = {}
         self._fatal: list[Suspect] = []
         self._is_restart_asked = False
         self._holds_until = math.inf
-        self._shutdown = Shutdown(state, self._attempt)
+        self._is_stopping = False
+        self._cleanup: NodeCleanup | None = None
 
     def start(self) -> None:
         skipped = self._settings.trial_count - len(self._unfinished)
@@ -52,48 +56,29 @@ class SweepPolicy:
         self._advance()
 
     def receive(self, node: str, message: messages.Message) -> None:
-        run = self._run_of(getattr(message, "task", ""))
-        if run and getattr(message, "attempt", None) != run.attempt:
-            return
-        match message:
-            case messages.Heartbeat():
-                for active in filter(None, map(self._run_of, message.active)):
-                    active.last_active = self._state.now
-                for busy in filter(None, map(self._run_of, message.busy)):
-                    if busy.lingerers:
-                        busy.lingerers.heard(message)
-                return
-            case events.TaskStarted() if run and message.task == run.name:
-                self._state.record(message)
-            case messages.Located() if run:
-                run.start(message.checkpoint)
-            case messages.TaskExited() if run and message.task in run.alive:
-                run.exited(message)
-                self._settle(run)
-            case messages.Cleared():
-                self._shutdown.cleared(node, message)
-            case _:
-                return
-        self._advance()
+        if isinstance(message, messages.Cleared) and self._cleanup:
+            self._cleanup.cleared(node, message)
+            self._advance()
+        for name in {task.partition(".")[0] for task in messages.tasks_in(message)}:
+            if run := self._running.get(name):
+                run.receive(message)
+                if self._collect_if_over(run):
+                    self._advance()
 
     def tick(self) -> None:
-        if stuck := self._shutdown.tick():
+        if self._cleanup and (stuck := self._cleanup.overdue_node()):
             self.fail(stuck)
-        for run in self._running.values():
-            run.tick()
-        self._advance()
+        self._tell_all(Gang.tick)
 
     def interrupt(self, cause: str) -> None:
-        if cause == "kill":
-            self._shutdown.clear()
-        self._shutdown.begin()
-        self._stop_trials()
+        self._is_stopping = True
+        self._tell_all(lambda gang: gang.interrupt(cause))
 
     def restart(self) -> None:
-        if not self._shutdown.begun:
+        if not (self._is_stopping or self._cleanup):
             self._state.record(events.RestartAsked())
             self._is_restart_asked, self._holds_until = True, math.inf
-            self._stop_trials()
+            self._tell_all(Gang.stop)
 
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:  # noqa: ARG002
         node = suspect.failure.node or ""
@@ -103,78 +88,87 @@ class SweepPolicy:
                 self._unfinished.add(number)
                 self._queue.cancel_retry(self._trials[number])
                 self._queue.restart(self._trials[number], self._state.now)
-        if self._holds_until < math.inf and not self._failures:
+        if self._is_holding and not self._failures:
             self._is_restart_asked, self._holds_until = True, math.inf
-        self._forget(node, was_silent=suspect.time < self._state.now - self._settings.node_timeout)
+        self._stop_trials_on(suspect)
         self._pool.take_in_new_nodes()
         self._advance()
 
     def fail(self, suspect: Suspect) -> None:
         if not self._state.is_interrupted:
             self._fatal.append(suspect)
-        self._shutdown.begin()
-        if suspect.failure.node not in self._state.nodes.heard:
-            self._forget(suspect.failure.node or "")
-        self._stop_trials()
+        self._is_stopping = True
+        self._stop_trials_on(suspect)
+        self._tell_all(Gang.stop)
 
-    def _run_of(self, task: str) -> TrialRun | None:
-        return self._running.get(task.partition(".")[0])
-
-    def _stop_trials(self) -> None:
+    def _tell_all(self, act: Callable[[Gang], None]) -> None:
         for run in list(self._running.values()):
-            run.stop()
-            self._settle(run)
+            act(run.gang)
+            self._collect_if_over(run)
         self._advance()
 
-    def _forget(self, node: str, *, was_silent: bool = False) -> None:
-        for run in [run for run in self._running.values() if node in run.slot.nodes]:
-            run.lose(node)
-            # A node that is only cut off gives its trials their grace, to save into their folders.
-            self._settle(run, wait=self._settings.grace * was_silent)
-        self._shutdown.forget_lost_nodes()
+    def _stop_trials_on(self, lost: Suspect) -> None:
+        state = self._state
+        # A node that is only cut off gives its trials their grace, to save into their folders.
+        was_silent = lost.time < state.now - self._settings.node_timeout
+        for run in [run for run in self._running.values() if lost.failure.node in run.gang.nodes]:
+            run.gang.node_left(lost, is_replaced=True)
+            self._not_before[run.name] = state.now + self._settings.grace * was_silent
+            self._collect_if_over(run)
+        if self._cleanup:
+            self._cleanup.forget_lost_nodes()
 
-    def _settle(self, run: TrialRun, wait: float = 0) -> None:
-        """Draw the conclusions, if a trial is over."""
-        if run.alive:
-            return
+    def _collect_if_over(self, run: TrialRun) -> bool:
+        """Record the end of a trial that is over, and free its slot. Returns whether it is over."""
+        if run.gang.phase is not Phase.OVER:
+            return False
         del self._running[run.name]
-        state, health, failure = self._state, self._pool.health, run.failure()
-        device = health.device_of(run.slot)
-        state.record(run.ending(failure))
-        if run.succeeded:
+        state, health = self._state, self._pool.health
+        # A trial that has lost a node has not failed. It runs again elsewhere.
+        failure = None if run.gang.lost_node else run.gang.root_cause()
+        device, not_before = health.device_of(run.slot), self._not_before.pop(run.name, state.now)
+        state.record(run.end_event(failure))
+        if run.gang.succeeded:
             self._unfinished.discard(run.trial.number)
             self._queue.drop_retries(device)
             for bad in health.succeeded(device, run.trial.number, state.now):
-                self._say_aside(bad, f"trials that fail there succeed elsewhere ({bad.last_error})")
+                self._report_set_aside(
+                    bad, f"trials that fail there succeed elsewhere ({bad.last_error})"
+                )
         elif failure:
-            self._failed(run, failure, device)
+            self._take_failure(run, failure, device)
         else:
             health.stopped(run.trial.number)
-            self._queue.restart(run.trial, state.now + wait)
-        for task, faults in run.faults():
-            self._pool.mark_sick(task.node, faults)
-            if state.nodes.spares and not self._pool.has_sound_gpus(task.node):
-                state.try_evict(blame.gpu_fault_failure(task.node, faults))
+            self._queue.restart(run.trial, not_before)
+        for node, faults in run.gpu_faults():
+            self._pool.mark_sick(node, faults)
+            if state.nodes.spares and not self._pool.has_sound_gpus(node):
+                state.try_evict(blame.gpu_fault_failure(node, faults))
                 self._pool.take_in_new_nodes()
-        if not any(exited.left_processes for exited in run.exits):
+        if run.has_left_processes:
+            self._discard_slot(run, device)
+        else:
             self._pool.give_back(run.slot)
-            return
+        return True
+
+    def _discard_slot(self, run: TrialRun, device: Device) -> None:
         self._pool.discard(run.slot)
         why = f"processes of {run.name} outlast SIGKILL"
-        if health.set_aside(device, for_good=True):
-            self._say_aside(device, why)
+        if self._pool.health.set_aside(device, for_good=True):
+            self._report_set_aside(device, why)
         elif not device.is_aside:
-            self._fatal.append(
-                Suspect(state.now, blame.node_failure(run.slot.node, f"is stuck: {why}"))
-            )
-            self._shutdown.begin()
+            failure = blame.node_failure(run.slot.node, f"is stuck: {why}")
+            self._fatal.append(Suspect(self._state.now, failure))
+            self._is_stopping = True
+            for other in self._running.values():
+                other.gang.stop()
 
-    def _failed(self, run: TrialRun, failure: events.Failure, device: Device) -> None:
+    def _take_failure(self, run: TrialRun, failure: events.Failure, device: Device) -> None:
         trial, now = run.trial, self._state.now
-        was_quick = now - run.began < QUICK_SECONDS
-        symptom = bool(run.faults()) or blames_the_node(failure.last_lines)
+        was_quick = now - run.gang.began < QUICK_SECONDS
+        symptom = bool(run.gpu_faults()) or blames_the_node(failure.last_lines)
         self._pool.health.failed(device, trial.number, now, error_line(failure), symptom=symptom)
-        if run.faults():  # The card is used no more, so this cannot repeat.
+        if run.gpu_faults():  # The card is used no more, so this cannot repeat.
             self._queue.restart(trial, now)
         elif self._restarts[trial.number] < self._settings.max_restarts:
             self._restarts[trial.number] += 1
@@ -187,7 +181,7 @@ class SweepPolicy:
             for node in run.slot.nodes:
                 self._last_failures.setdefault(node, deque(maxlen=1024)).append((now, trial.number))
 
-    def _say_aside(self, device: Device, why: str) -> None:
+    def _report_set_aside(self, device: Device, why: str) -> None:
         state = self._state
         node = [each for each in self._pool.health.devices if each.node == device.node]
         is_whole = len(node) > 1 and all(each.is_aside for each in node)
@@ -200,25 +194,31 @@ class SweepPolicy:
 
     def _advance(self) -> None:
         state, pool = self._state, self._pool
-        is_meant_to_end = state.is_interrupted or self._fatal or self._holds_until < math.inf
-        if self._shutdown.complete and self._queue.has_work and not is_meant_to_end:
-            self._shutdown = Shutdown(state, self._attempt)  # The last trial died with its node.
-        if self._is_restart_asked and not self._running and not self._shutdown.begun:
-            self._begin_anew()
-        if not (self._shutdown.begun or self._is_restart_asked or self._holds_until < math.inf):
+        is_meant_to_end = self._is_stopping or self._is_holding
+        is_clean = self._cleanup and self._cleanup.is_complete
+        if is_clean and self._queue.has_work and not is_meant_to_end:
+            self._cleanup = None  # The last trial died with its node, and must run again.
+        may_start = not (self._is_stopping or self._cleanup)
+        if may_start and self._is_restart_asked and not self._running:
+            self._restart_sweep()
+        if may_start and not (self._is_restart_asked or self._is_holding):
             now, health = state.now, pool.health
             self._fill(lambda at: self._queue.take(at, now) if health.takes_work(at, now) else None)
             if not (self._running or self._queue.has_work):
                 pool.free = deque(sorted(pool.free, key=lambda s: len(health.device_of(s).strikes)))
                 self._fill(lambda at: None if at.is_aside else self._queue.take_as_last_resort(at))
-        if not self._running and (self._shutdown.begun or self._is_at_its_end()):
-            self._shutdown.clear()
-        if self._shutdown.complete and not self.outcome:
+        if not (self._running or self._cleanup) and (self._is_stopping or self._is_finished()):
+            self._cleanup = NodeCleanup(state, self._attempt, state.nodes.workers)
+        if self._cleanup and self._cleanup.is_complete and not self.outcome:
             self.outcome = self._conclude()
 
-    def _is_at_its_end(self) -> bool:
+    @property
+    def _is_holding(self) -> bool:
+        return self._holds_until < math.inf
+
+    def _is_finished(self) -> bool:
         state = self._state
-        if self._queue.has_work and self._holds_until == math.inf:
+        if self._queue.has_work and not self._is_holding:
             if self._pool.slots:
                 return False
             node = self._pool.last_sick_node or state.nodes.names[0]
@@ -226,13 +226,14 @@ class SweepPolicy:
                 node, "is unhealthy, and too few sound GPUs remain for a trial"
             )
             self._fatal.append(Suspect(state.now, failure))
+            self._is_stopping = True
             return True
-        if self._failures and self._settings.hold and self._holds_until == math.inf:
+        if self._failures and self._settings.hold and not self._is_holding:
             self._holds_until = state.now + self._settings.hold
             state.record(events.Holding(next(iter(self._failures.values())), self._settings.hold))
-        return self._holds_until == math.inf or state.now >= self._holds_until
+        return not self._is_holding or state.now >= self._holds_until
 
-    def _begin_anew(self) -> None:
+    def _restart_sweep(self) -> None:
         """Run all that has not succeeded, with the code as it is now and a clean record."""
         self._is_restart_asked = False
         self._unfinished |= self._failures.keys()

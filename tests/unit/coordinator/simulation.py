@@ -38,23 +38,25 @@ class Node:
             case messages.Release():
                 self.world.releases.append((self.held[1], set(self.world.said_ready)))
                 self.start(*self.held)
-            case messages.Stop():
-                drivers = self.running if order.task else filter(self.world.is_driver, self.running)
-                self.asked |= {name for name in drivers if order.task in ("", name)}
+            case messages.Stop() | messages.Dump():
+                self.asked |= self.running.keys() & order.tasks
             case messages.Freeze():
-                self.up.append(messages.Frozen(order.attempt))
-            case messages.Dump():
-                self.asked |= {name for name in self.running if order.task in ("", name)}
+                self.up.append(messages.Frozen(order.tasks, order.attempt))
+            case messages.Kill():
+                self.kill(order.tasks)
             case messages.Clear():
-                for name in [name for name in self.running if "sidecar" not in name]:
-                    self.asked.add(name)
-                    self.exit(name, -9)
+                self.kill([name for name in self.running if "sidecar" not in name])
                 self.up.append(messages.Cleared(order.attempt, self.report.ports))
 
     def start(self, name, attempt):
         assert name not in self.running
         self.running[name] = attempt
         self.up.append(events.TaskStarted(name, attempt, 1))
+
+    def kill(self, names):
+        for name in sorted(self.running.keys() & names):
+            self.asked.add(name)
+            self.exit(name, -9)
 
     def become_ready(self, name):
         self.ready.add(name)

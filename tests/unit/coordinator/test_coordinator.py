@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from psboot.coordinator.gangs.shutdown import FREEZE_SECONDS
+from psboot.coordinator.gangs.gang import FREEZE_SECONDS
 from psboot.protocol import events, messages
 from psboot.spec.grid import Axis
 from psboot.spec.settings import Settings
@@ -242,7 +242,7 @@ def test_no_hung_task_is_aborted_before_every_node_has_frozen():
     world, quick, slow = hung_with_a_node_that_has_not_frozen()
     assert not quick.asked
 
-    slow.obey(messages.Freeze(0))
+    slow.obey(messages.Freeze(tuple(slow.running), 0))
     world.deliver()
     assert quick.asked == {"ps-0", "worker-0", "worker-1"}
 

@@ -1,0 +1,93 @@
+"""Collecting what has gone wrong in one gang, to detect a hang and to name the root cause."""
+
+import signal
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from psboot.base.text import counted
+from psboot.coordinator.shared import blame
+from psboot.coordinator.shared.blame import Suspect
+from psboot.coordinator.shared.state import SharedState
+from psboot.plan.tasks import Task
+from psboot.protocol import events
+from psboot.protocol.messages import TaskExited
+
+_KILLED_BY_TERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+class FailureTracker:
+    """The evidence about a gang's tasks. The silence of the `watched` ones can mean a hang."""
+
+    def __init__(
+        self, state: SharedState, tasks: Mapping[str, Task], watched: Iterable[str]
+    ) -> None:
+        self.suspects: list[Suspect] = []
+        # The tasks that exited with 0 by themselves, in that order.
+        self.finished: list[Task] = []
+        self.steps: dict[str, int] = {}
+        self._state, self._tasks = state, tasks
+        self._last_active = dict.fromkeys(watched, state.now)
+        self._hung_at: float | None = None
+        # The exits of a hung gang, which say where each task stood.
+        self._dumps: list[TaskExited] = []
+        # The tasks that were asked to stop, but may have been failing already.
+        self._dying: dict[str, Suspect] = {}
+
+    def saw_activity(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._last_active:
+                self._last_active[name] = self._state.now
+
+    def detect_hang(self, nodes: Collection[str]) -> bool:
+        """Tell whether all watched tasks have been silent for --hang_timeout, and note it if so."""
+        state, limit = self._state, self._state.settings.hang_timeout
+        if limit is None:
+            return False
+        # Activity is reported with the next heartbeat, so allow for two of those.
+        deadline = max(self._last_active.values()) + limit + 2 * state.settings.heartbeat_interval
+        # A silent node is a matter for --node_timeout.
+        if state.clock.has_passed(deadline) and not any(map(state.is_overdue, nodes)):
+            self._hung_at = state.now
+        return self._hung_at is not None
+
+    def suspect_for(self, exited: TaskExited, what: str = "") -> Suspect:
+        """Describe the exit of a task that nobody asked to stop. `what` replaces its exit code."""
+        settings, task = self._state.settings, self._tasks[exited.task]
+        if what:
+            return Suspect(self._time_of(exited), blame.task_failure(settings, task, exited, what))
+        return blame.task_suspect(settings, task, exited, self._time_of(exited))
+
+    def add_stopped(self, exited: TaskExited) -> None:
+        """Take the exit of a task that was asked to stop."""
+        settings, task = self._state.settings, self._tasks[exited.task]
+        if self._hung_at is not None:
+            self._dumps.append(exited)
+        elif dying := blame.dying_suspect(settings, task, exited, self._time_of(exited)):
+            self._dying[exited.task] = dying
+
+    def root_cause(self, record: Callable[[events.Event], None]) -> events.Failure | None:
+        """Pick the root cause. If that task was recorded as stopped, `record` corrects that."""
+        suspects = list(self.suspects)
+        if self._hung_at is not None:
+            suspects.append(Suspect(self._hung_at, self._hang_failure()))
+        if not suspects:
+            return None
+        # A lost node or a hang needs no slow task to explain it.
+        dying = self._dying if all(s.failure.kind == "task" for s in suspects) else {}
+        failure = blame.root_cause([*suspects, *dying.values()])
+        if self._state.is_interrupted and failure.exit_code in _KILLED_BY_TERM:
+            return None  # Slurm's signal reached the task before it reached the agent.
+        for name, suspect in dying.items():
+            if suspect.failure.reason == failure.reason:
+                record(events.TaskEnded(name, "failed", failure.exit_code))
+        settings = self._state.settings
+        return blame.with_early_exits(settings, failure, self.finished, len(self._tasks))
+
+    def _time_of(self, exited: TaskExited) -> float:
+        return self._state.coordinator_time(self._tasks[exited.task].node, exited.time)
+
+    def _hang_failure(self) -> events.Failure:
+        if not self._dumps:
+            tasks = counted(len(self._tasks), "task")
+            return events.Failure("hang", f"hung: none of {tasks} could be asked for its stacks")
+        dump = blame.straggler(self._dumps, self.steps, self._last_active)
+        return blame.hang_failure(self._state.settings, self._tasks[dump.task], dump)
