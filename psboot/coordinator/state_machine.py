@@ -149,11 +149,16 @@ class Coordinator:
         return node in self._signalled
 
     def _blame_self_if_alone(self) -> None:
-        """When several other nodes fall silent together, this node is the one cut off."""
+        """Blame this node if all others fall silent together, unless the run can do without them."""
         state = self.state
         first = state.nodes.names[0]
         others = [node for node in state.nodes.heard if node != first]
-        if len(others) > 1 and all(map(state.is_overdue, others)):
+        is_enough = (
+            state.settings.fewest_nodes == 1
+            and state.nodes.is_usable(first)
+            and not state.nodes.servers
+        )
+        if len(others) > 1 and not is_enough and all(map(state.is_overdue, others)):
             failure = node_failure(first, "was lost: it cannot reach any other node")
             self._fail(Suspect(min(state.nodes.heard.values()) - 1, failure))
 

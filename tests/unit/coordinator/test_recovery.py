@@ -289,3 +289,72 @@ def test_a_sweeps_last_trial_goes_to_the_spare(fate):
 
     assert world.coordinator.outcome.state == "succeeded"
     assert world.of_kind(events.NodeLeft)[0].spare == "node2"
+
+
+@pytest.mark.parametrize("shape", [{"num_nodes": 3, "min_nodes": 1}, {"spare_nodes": 2}])
+def test_the_first_node_goes_on_alone_where_it_is_enough(shape):
+    world = world_of(framework="plain", num_ps=0, **shape)
+    world.deliver()
+    world.silent = {"node1", "node2"}
+    for _ in range(12):
+        world.tick()
+        world.wind_down()
+
+    assert running(world) == {"worker-0": "node0", "worker-1": "node0"}
+    assert not world.coordinator.outcome
+
+
+def test_the_first_node_blames_itself_where_it_is_not_enough():
+    world = world_of(num_nodes=3, min_nodes=2)
+    world.deliver()
+    world.silent = {"node1", "node2"}
+    world.tick(4)
+    world.wind_down()
+
+    assert world.coordinator.outcome.failure.node == "node0"
+
+
+def test_a_restart_does_not_wait_for_a_silent_spare():
+    world = world_of(num_nodes=1, spare_nodes=1, max_restarts=1)
+    world.deliver()
+    world.silent = {"node1"}
+    world.node_of("worker-1").exit("worker-1", 1)
+    world.wind_down()
+
+    assert world.nodes["node0"].running == {"ps-0": 1, "worker-0": 1, "worker-1": 1}
+
+
+def trained_with_an_evaluator():
+    world = world_of(num_nodes=1, evaluator=True, max_restarts=1)
+    world.deliver()
+    for worker in ("worker-0", "worker-1"):
+        world.node_of(worker).exit(worker, 0)
+    world.deliver()
+    return world, world.nodes["node0"]
+
+
+def test_a_slow_evaluator_is_asked_to_stop_before_it_is_killed():
+    world, node = trained_with_an_evaluator()
+    world.tick(world.settings.grace + 1)
+    world.deliver()
+    assert (node.asked, set(node.running)) == ({"evaluator-0"}, {"evaluator-0", "ps-0"})
+
+    world.wind_down()
+    assert world.coordinator.outcome.state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("interrupt", "state"),
+    [
+        (messages.Interrupt("cancel", is_deadline=True), "succeeded"),
+        (messages.Interrupt("signal"), "succeeded"),
+        (messages.Interrupt("cancel"), "interrupted"),
+    ],
+)
+def test_the_end_of_the_job_during_the_evaluator_leaves_the_training_finished(interrupt, state):
+    world, _ = trained_with_an_evaluator()
+    world.tick(2)
+    world.coordinator.instruct(world.now, interrupt)
+    world.wind_down()
+
+    assert world.coordinator.outcome.state == state
