@@ -10,16 +10,11 @@ from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.shared.state import TICK_SECONDS
 from psboot.coordinator.state_machine import Coordinator
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import EVALUATOR
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport.server import Server
-
-
-def _lead(task: str) -> tuple[bool, str]:
-    return task.startswith(EVALUATOR.name), task
 
 
 class CoordinatorRuntime:
@@ -36,7 +31,12 @@ class CoordinatorRuntime:
         self.recorder = recorder
         self.server = Server(recorder.launch, names, self._receive)
         self._settings = settings
-        self._has_one_progress = not framework_of(settings).driver.is_queued
+        # The roles whose steps are the run's progress. A sweep counts trials instead.
+        self._training_roles = {
+            role.name
+            for role in framework_of(settings).roles
+            if (role.drives or role.is_ranked) and not settings.trial_count
+        }
         self._coordinator = Coordinator(settings, names, time.monotonic(), past, facts)
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
@@ -70,9 +70,11 @@ class CoordinatorRuntime:
         elif isinstance(message, events.Vitals):
             self.recorder.show(message)
             self._vitals[node], self._has_new_vitals = message, True
-        elif isinstance(message, events.Progress) and self._has_one_progress:
+        elif isinstance(message, events.Progress) and (
+            message.task.partition("-")[0] in self._training_roles
+        ):
             # Follow one task, the lowest that reports, so that the bar does not jump about.
-            self._progress_from = min(self._progress_from or message.task, message.task, key=_lead)
+            self._progress_from = min(self._progress_from or message.task, message.task)
             if message.task == self._progress_from:
                 self.recorder.progress(message)
         self._coordinator.receive(time.monotonic(), node, message)
