@@ -53,6 +53,7 @@ class Connection:
         self._reporter = TaskReporter(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
             show=lambda text: loop.call_soon_threadsafe(show_here, text),
+            is_step_stopping=self._is_step_stopping,
         )
         self._tasks: NodeTasks | None = None
         # None if the coordinator dismissed us, else why we leave by ourselves.
@@ -94,6 +95,12 @@ class Connection:
     def leave(self, problem: str | None) -> None:
         if not self._leaving.done():
             self._leaving.set_result(problem)
+
+    async def _is_step_stopping(self) -> bool:
+        is_stopping = await self._signal_probe.got_term()
+        if is_stopping and not self._signalled:  # The coordinator must hear this before the exit.
+            self.on_signal(signal.SIGTERM)
+        return is_stopping
 
     async def _pass_on(self, number: int) -> None:
         if self._tasks and not await self._signal_probe.also_got(number):

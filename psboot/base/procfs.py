@@ -112,14 +112,22 @@ def descendants() -> list[Stat]:
     return family(lambda found: found.parent == own, among=members)
 
 
-def _children(pid: int) -> list[int]:
+def threads(pid: int) -> list[str]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        return os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [
-        int(child) for thread in threads for child in read(pid, f"task/{thread}/children").split()
-    ]
+
+
+def is_busy(pid: int) -> bool:
+    """Tell whether any thread of a process runs, or waits for a CPU or a disk."""
+    stats = (read(pid, f"task/{thread}/stat") for thread in threads(pid))
+    return any(stat.rpartition(b") ")[2].startswith((b"R", b"D")) for stat in stats)
+
+
+def _children(pid: int) -> list[int]:
+    lists = (read(pid, f"task/{thread}/children") for thread in threads(pid))
+    return [int(child) for children in lists for child in children.split()]
 
 
 def family(

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
@@ -24,10 +24,12 @@ from psboot.protocol import events, messages
 
 
 class TaskReporter(Struct, frozen=True):
-    """Where a task's news go. All may be called from any thread."""
+    """A task's link to the rest of the agent. `send` and `show` work from any thread."""
 
     send: Callable[[messages.Message], object]
     show: Callable[[str], object]
+    # Tells whether Slurm is signalling the whole step to stop.
+    is_step_stopping: Callable[[], Awaitable[bool]]
 
     def note(self, text: str) -> None:
         self.send(events.Note(text))
@@ -156,6 +158,9 @@ class TaskRun:
         exited.time, exited.asked = time.time(), self.asked
         probe.cancel()
         self.meter.close(child.usage[0])
+        may_be_from_term = not self.asked and (code >= 0 or code == -signal.SIGTERM)
+        if may_be_from_term and await self._reporter.is_step_stopping():
+            exited.asked = self.asked = True
         if self._dump:
             await self._dump
         elif self._stop.done():
