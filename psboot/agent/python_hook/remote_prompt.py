@@ -13,8 +13,8 @@ def _notify(word: str) -> None:
         file.write(f"{sender} {word} {os.getpid()}\n")
 
 
-class _Line:
-    """The debugger's input and output. Whoever hangs up leaves the prompt to the next."""
+class _Terminal:
+    """The debugger's input and output. When one user disconnects, it waits for the next."""
 
     encoding = "utf-8"
 
@@ -28,25 +28,29 @@ class _Line:
             with contextlib.suppress(OSError):
                 self._peer.write(text.encode(errors="replace"))
 
+    def report_wait(self) -> None:
+        _notify("attached" if self._peer else "paused")
+
     def flush(self) -> None:
         """Nothing is buffered."""
 
     def readline(self) -> str:
         while True:
             if self._peer is None:
-                self._wait_for_a_visitor()
+                self._wait_for_attach()
             with contextlib.suppress(OSError):
                 if line := self._peer.readline():
                     self._since_last_command = ""
                     return str(line.decode(errors="replace"))
-            self.hang_up()
+            self.disconnect()
+            self.report_wait()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self._peer:
             self._peer.close()
         self._peer = None
 
-    def _wait_for_a_visitor(self) -> None:
+    def _wait_for_attach(self) -> None:
         scratch = os.path.dirname(os.environ["PSBOOT_NOTIFY"].partition(":")[2])
         folder = os.open(scratch, os.O_PATH)
         # A socket's path must be short.
@@ -62,20 +66,21 @@ class _Line:
             finally:
                 os.unlink(path)
                 os.close(folder)
+        self.report_wait()
         earlier, self._since_last_command = self._since_last_command, ""
         self.write(earlier)
 
 
 class RemotePrompt(pdb.Pdb):
-    """Tells the agent whenever it waits, so that the wait is shown, and is no hang."""
+    """Tells the agent whenever it waits, so that status shows that and no hang is declared."""
 
     def __init__(self) -> None:
-        self._line = _Line()
-        super().__init__(stdin=self._line, stdout=self._line, nosigint=True, readrc=False)  # type: ignore[arg-type]
+        self._terminal = _Terminal()
+        super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True, readrc=False)  # type: ignore[arg-type]
         self.use_rawinput = False
 
     def preloop(self) -> None:
-        _notify("paused")
+        self._terminal.report_wait()
         super().preloop()
 
     def postloop(self) -> None:
@@ -84,4 +89,4 @@ class RemotePrompt(pdb.Pdb):
     def set_continue(self) -> None:
         super().set_continue()
         if not self.breaks:
-            self._line.hang_up()
+            self._terminal.disconnect()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from psboot.protocol.events import Progress, TaskReady
 
 _NOTICE = rb"(?m)^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$"
-_PAUSE = rb"(?m)^(\S+) \d+ (paused|resumed) (\d{1,9})$"
+_PAUSE = rb"(?m)^(\S+) \d+ (paused|attached|resumed) (\d{1,9})$"
 # A trainer may report thousands of steps a second; only the latest of them matters.
 _BATCH_SECONDS = 0.1
 
@@ -21,7 +21,7 @@ class ClientPipe:
         self,
         folder: str,
         deliver: Callable[[TaskReady | Progress, list[int]], object],
-        pause: Callable[[str, int, bool], object],
+        pause: Callable[[str, int, str], object],
     ) -> None:
         self._path = os.path.join(folder, "notices")
         self._deliver, self._pause = deliver, pause
@@ -38,7 +38,7 @@ class ClientPipe:
             latest: dict[tuple[bytes, bytes, bool], tuple[bytes, list[int]]] = {}
             said = os.read(self._pipe, 1024 * 1024)
             for (task, pid), word in {(t, p): w for t, w, p in re.findall(_PAUSE, said)}.items():
-                self._pause(task.decode(errors="replace"), int(pid), word == b"paused")
+                self._pause(task.decode(errors="replace"), int(pid), word.decode())
             for task, attempt, step, total in re.findall(_NOTICE, said):
                 steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
                 steps += [int(step)] if step else []

@@ -118,8 +118,12 @@ class NodeTasks:
         active, self._progressed = self._progressed, set()
         for run in self.runs:
             for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
-                self._paused(run.task.name, pid, False)  # noqa: FBT003
-        paused = {run.task.name: 0.0 for run in self.runs if run.paused}
+                self._paused(run.task.name, pid, "resumed")
+            # Counting heartbeats leaves out the time for which the job is suspended.
+            is_unattended = bool(run.paused) and not any(run.paused.values())
+            waited = run.unattended_seconds + self._settings.heartbeat_interval
+            run.unattended_seconds = waited if is_unattended else 0
+        paused = {run.task.name: run.unattended_seconds for run in self.runs if run.paused}
         active |= paused.keys()
         busy = tuple(self._busy | active)
         self._busy.clear()
@@ -237,10 +241,13 @@ class NodeTasks:
         if isinstance(notice, events.Progress) or self._settings.ready == "notify":
             self._reporter.send(notice)
 
-    def _paused(self, task: str, pid: int, is_paused: bool) -> None:  # noqa: FBT001
+    def _paused(self, task: str, pid: int, change: str) -> None:
+        """Take the news that a process is "paused", "attached" or "resumed"."""
         for run in self._runs_of(task):
             was_paused = bool(run.paused)
-            (run.paused.add if is_paused else run.paused.discard)(pid)
+            run.paused[pid] = change == "attached"
+            if change == "resumed":
+                del run.paused[pid]
             if was_paused != bool(run.paused):
                 self._reporter.send(events.TaskPaused(task, run.task.node, not was_paused))
 

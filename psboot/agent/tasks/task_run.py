@@ -52,8 +52,9 @@ class TaskRun:
         self.processes: TaskProcesses | None = None
         shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
         self.meter = Meter(self.task.name, self.attempt, StepRate(may_share_steps=shares_steps))
-        # Its processes that wait in `breakpoint()`.
-        self.paused: set[int] = set()
+        # Its processes that wait in `breakpoint()`, and whether somebody is attached to each.
+        self.paused: dict[int, bool] = {}
+        self.unattended_seconds = 0.0
         self._memory_kills = factory.memory.kills()
         self._ready_to_start = ready
         self._factory = factory
