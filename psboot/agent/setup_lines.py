@@ -72,6 +72,8 @@ class Setup:
         is_in_time = await first_of(reading, shell.exit_code, timeout=seconds)
         if self._said.endswith(b"\0\0"):
             _take_over_limits(shell.id.pid)
+            self._children.keep_descendants()
+            self._children.lasting_markers.add(environ[procfs.MARKER])
             folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])
             pairs = (entry.partition("=") for entry in entries)
             return folder, {name: value for name, _, value in pairs if name not in _BASHS_OWN}

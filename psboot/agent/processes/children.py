@@ -39,7 +39,9 @@ class Children:
         self._unclaimed: dict[int, tuple[int, resource.struct_rusage]] = {}
         self._starting = 0
         self._leaders: set[ProcessId] = set()
+        # What outlasts the attempts: single processes, and those with one of these markers.
         self._helpers: set[ProcessId] = set()
+        self.lasting_markers: set[str] = set()
 
     async def adopt(self, start: "asyncio.Future[int]", *, is_helper: bool = False) -> Child:
         """Take charge of a process that is being started. A helper outlasts the attempts."""
@@ -65,6 +67,10 @@ class Children:
         self._watchdog.watch(self._leaders)
         return child
 
+    def keep_descendants(self) -> None:
+        """Let all present descendants outlast the attempts. A daemon may hide its marker."""
+        self._helpers.update(process.id for process in procfs.descendants())
+
     def forget(self, leader: ProcessId) -> None:
         """Tell the watchdog that a session is no longer ours."""
         self._leaders.discard(leader)
@@ -82,7 +88,12 @@ class Children:
 
     async def kill_all(self, *, helpers_too: bool) -> list[Stat]:
         """Kill the descendants, and return those that would not die."""
-        agent, spare = os.getpid(), () if helpers_too else self._helpers
-        return await in_thread(
-            procfs.kill_all, lambda: procfs.family(lambda found: found.parent == agent, spare)
-        )
+        agent, kept = os.getpid(), () if helpers_too else self._helpers
+        markers = () if helpers_too else tuple(self.lasting_markers)
+
+        def is_to_kill(process: Stat) -> bool:
+            return process.parent == agent and not any(
+                procfs.is_marked(process.pid, marker) for marker in markers
+            )
+
+        return await in_thread(procfs.kill_all, lambda: procfs.family(is_to_kill, kept))

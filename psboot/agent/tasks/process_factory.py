@@ -93,6 +93,8 @@ class ProcessFactory:
     async def start(self, context: Context, out: int) -> Child:
         """Raises OSError or Refused."""
         role = framework_of(self.settings).role_of(context.task)
+        if role.lasts:
+            self.children.lasting_markers.add(self.marker(context))
         starting = in_thread(self._start, context, role, out)
         return await self.children.adopt(starting, is_helper=role.lasts)
 
