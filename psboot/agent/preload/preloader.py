@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import socket
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,20 +10,24 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from msgspec.structs import asdict
 
 from psboot.agent.module_arguments import module_arguments
-from psboot.agent.processes.children import Children
+from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
-from psboot.base.threads import in_thread
+from psboot.base import procfs
+from psboot.base.threads import first_of, in_background, in_thread
 from psboot.plan.binding import Binding
 from psboot.plan.python_command import PythonCommand, parse_python
 
 
 class Preloader:
-    """Owns the process that imports once and forks tasks. It never fails a run."""
+    """Owns the process that imports once and forks tasks. It never fails a run.
 
-    def __init__(self, children: Children, note: Callable[[str], object]) -> None:
-        self._children = children
-        self._note = note
+    The imports may take `seconds`. After that, tasks start the plain way.
+    """
+
+    def __init__(self, children: Children, note: Callable[[str], object], seconds: float) -> None:
+        self._children, self._note, self._seconds = children, note, seconds
+        self._server: Child | None = None
         self._command: PythonCommand | None = None
         self._python_path: str | None = None
         self._socket, self._their_end = socket.socketpair()
@@ -32,10 +37,12 @@ class Preloader:
     async def start(
         self, command: Sequence[str], modules: Sequence[str], env: Mapping[str, str], output: Output
     ) -> None:
+        """Return when tasks can be forked, or when preloading has been given up."""
         try:
             await self._import(command, modules, env, output)
         except OSError as error:
             self._give_up(str(error))
+        in_background(self._close_files_at_exit(output))
 
     async def _import(
         self, command: Sequence[str], modules: Sequence[str], env: Mapping[str, str], output: Output
@@ -47,8 +54,12 @@ class Preloader:
         descriptors = {1: output.writer, 2: output.writer, 3: self._their_end.fileno()}
         with self._their_end:
             start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
-            await self._children.adopt(start, is_helper=True)
-        reply = await in_thread(self._reply)
+            self._server = await self._children.adopt(start, is_helper=True)
+        replying = in_thread(self._reply)
+        if not await first_of(replying, timeout=self._seconds):
+            replying.cancel()
+            raise OSError(f"the imports had not ended after {self._seconds:g} s")
+        reply = replying.result()
         if reply["problem"]:
             raise OSError(reply["problem"])
         if reply["guessed"]:
@@ -86,10 +97,23 @@ class Preloader:
                 return None
 
     def close(self) -> None:
-        """End the preloading process, once it has nothing to do."""
+        """End the preloading process. The tasks that it has forked go on."""
         self._command, self._note = None, lambda _: None
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        if self._server:
+            procfs.send(self._server.id, signal.SIGKILL)
+
+    async def _close_files_at_exit(self, output: Output) -> None:
+        def close_sockets() -> None:
+            with self._lock:
+                for file in (self._replies, self._socket, self._their_end):
+                    file.close()
+
+        if self._server:
+            await self._server.exit_code
+        await output.close()
+        await in_thread(close_sockets)
 
     def _reply(self) -> dict[str, str]:
         line = self._replies.readline()
@@ -98,7 +122,5 @@ class Preloader:
         return dict(json.loads(line))
 
     def _give_up(self, why: str) -> None:
-        self._command = None
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
         self._note(f"--preload is off, and tasks start the plain way: {why}")
+        self.close()

@@ -1,6 +1,7 @@
 """Turns a task into a process: forked where preloading allows, else the plain way."""
 
 import asyncio
+import math
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.roles import Role
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
+from psboot.spec.settings import MIN_PATIENCE_SECONDS
 
 if TYPE_CHECKING:
     from psboot.agent.preload.preloader import Preloader
@@ -81,7 +83,9 @@ class ProcessFactory:
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
         env = _hooked(self._inventory.visible.pinned(env))
-        self._preloader = Preloader(self.children, note)
+        hang_timeout = max(self.settings.hang_timeout or math.inf, MIN_PATIENCE_SECONDS)
+        seconds = min(self.settings.ready_timeout, hang_timeout)
+        self._preloader = Preloader(self.children, note, seconds)
         command, modules = self.settings.command, self.settings.preload
         self.warm = in_background(
             self._preloader.start(command, modules, env, Output(log, "", note))
