@@ -16,6 +16,7 @@ from typing import NamedTuple
 MARKER = "PSBOOT_OWNER"
 # The job id that a task gets where its framework wants one and there is no Slurm.
 NO_JOB = "0"
+_TRACKER_SECONDS = 2
 _PIDFD_SEND_SIGNAL = 424  # The same on every architecture.
 
 
@@ -165,12 +166,21 @@ def _send_through(handle: int, number: int) -> bool:
     return was_sent or ctypes.get_errno() == errno.ESRCH
 
 
+def is_resource_tracker(pid: int) -> bool:
+    """Tell whether this is the process that removes a dead Python's named shared memory."""
+    return b"resource_tracker import main" in read(pid, "cmdline")
+
+
 def kill_all(members: Callable[[], list[Stat]], patience: float = 20) -> list[Stat]:
-    """Kill until nothing is left, since processes may fork meanwhile. Returns the survivors."""
-    pause = 0.002
-    while (left := members()) and patience > 0:
+    """Kill until nothing is left, since processes may fork meanwhile. Returns the survivors.
+
+    A resource tracker first gets a moment to clean up after the others, and to exit by itself.
+    """
+    pause, waited = 0.002, 0.0
+    while (left := members()) and waited < patience:
         for member in left:
-            send(member.id, signal.SIGKILL)
+            may_finish = waited < _TRACKER_SECONDS and is_resource_tracker(member.pid)
+            send(member.id, signal.SIGCONT if may_finish else signal.SIGKILL)
         time.sleep(pause)
-        patience, pause = patience - pause, min(pause * 2, 0.1)
+        waited, pause = waited + pause, min(pause * 2, 0.1)
     return left

@@ -73,7 +73,8 @@ async def ask_to_stop(
 
 def _send(processes: Sequence[Stat], number: int) -> None:
     for process in processes:
-        procfs.send(process.id, number)
+        if not procfs.is_resource_tracker(process.pid):  # It ends by itself, after the others.
+            procfs.send(process.id, number)
 
 
 async def _within(seconds: float, work: Coroutine[object, object, None]) -> bool:

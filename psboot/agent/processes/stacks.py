@@ -24,7 +24,12 @@ def freeze(task: TaskProcesses) -> list[procfs.Stat]:
 def abort_pythons(task: TaskProcesses) -> None:
     """Make each Python process of a frozen task print its stacks and die. Blocks."""
     members = freeze(task)  # Again, for a child that was forked meanwhile.
-    pythons = [member.id for member in members if b"python" in procfs.read(member.pid, "maps")]
+    pythons = [
+        member.id
+        for member in members
+        if b"python" in procfs.read(member.pid, "maps")
+        and not procfs.is_resource_tracker(member.pid)
+    ]
     # One at a time, so that stacks do not interleave; children first, while their parent lives.
     for python in reversed(pythons[:_MAX_PROCESSES]):
         with contextlib.suppress(OSError):
