@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 
+from psboot.agent.processes.stacks import live_stacks
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.base import codec
 from psboot.base.errors import Refused
@@ -56,13 +57,9 @@ class ControlSocket:
             if not (pids := [pid for run in runs for pid in run.paused]):
                 raise Refused(f"{request.task} no longer waits in breakpoint().")
             return ControlReply(prompt=f"prompt-{min(pids)}")
-        from psboot.agent.processes.live_stacks import live_stacks
-
         asked = {
             run.task.name: in_thread(live_stacks, run.processes, run.output, self._scratch)
             for run in runs
             if run.processes
         }
-        return ControlReply(
-            stacks={name: list((await found).values()) for name, found in asked.items()}
-        )
+        return ControlReply(stacks={name: await found for name, found in asked.items()})

@@ -34,7 +34,7 @@ class Output:
         self._path = path
         self._header = header
         self._warn = warn
-        self._has_warned = False
+        self._has_warned = self._is_reading = self._is_closed = False
         self._tail = b""
         self._log: int | None = None
         self._reader, self.writer = os.pipe()
@@ -44,9 +44,17 @@ class Output:
 
     async def close(self) -> None:
         """Take what is in the pipe now; a stray child may hold it open for ever."""
+        self._is_closed = True
         os.close(self._wake)
         await asyncio.wait([self._copying], timeout=_SLOW_DISK_SECONDS)
         os.close(self.writer)
+
+    def is_drained(self) -> bool:
+        """Tell whether the listeners have had all that was written so far."""
+        return self._is_closed or not (self._unread_bytes() or self._is_reading)
+
+    def _unread_bytes(self) -> int:
+        return int.from_bytes(fcntl.ioctl(self._reader, termios.FIONREAD, bytes(4)), sys.byteorder)
 
     def last_lines(self) -> tuple[str, ...]:
         lines = self._tail.decode(errors="replace").split("\n")
@@ -62,9 +70,10 @@ class Output:
         poller.register(self._reader, select.POLLIN)
         poller.register(self._wake_reader, select.POLLIN)
         while self._wake_reader not in dict(poller.poll()):
+            self._is_reading = True
             self._take(os.read(self._reader, _CHUNK))
-        left = int.from_bytes(fcntl.ioctl(self._reader, termios.FIONREAD, bytes(4)), sys.byteorder)
-        if left:
+            self._is_reading = False
+        if left := self._unread_bytes():
             self._take(os.read(self._reader, left))
         for descriptor in (self._reader, self._wake_reader, self._log):
             if descriptor is not None:

@@ -67,8 +67,8 @@ class TaskRun:
         self._kill: asyncio.Future[None] = asyncio.Future()
         self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
         self._was_frozen: bool | None = None
-        self._dump: asyncio.Future[None] | None = None
-        self._dumped: list[bytes] = []
+        # After a hang, the stacks of each of its Python processes.
+        self._dump: asyncio.Future[list[str]] | None = None
         header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
         self.output = Output(factory.folder.task_log(self.task.name), header, reporter.note)
         self.done = in_background(self._run())
@@ -107,12 +107,11 @@ class TaskRun:
             self.kill()
         elif not self._dump:
             self.expect_exit()
-            self.output.listeners.append(self._dumped.append)
             self._dump = in_background(self._abort(self.processes))
 
-    async def _abort(self, processes: TaskProcesses) -> None:
+    async def _abort(self, processes: TaskProcesses) -> list[str]:
         await self.freeze()
-        await in_thread(stacks.abort_pythons, processes)
+        return await in_thread(stacks.last_stacks, processes, self.output)
 
     async def _run(self) -> None:
         self._listen()
@@ -218,11 +217,11 @@ class TaskRun:
         await self.output.close()
         self._factory.client_pipe.drain()
         if self._dump:
-            text = b"".join(self._dumped).decode(errors="replace")
-            exited.main_frames = stacks.main_thread_frames(text)
+            dumped = await self._dump
+            exited.main_frames = stacks.main_thread_frames(dumped)
             exited.was_frozen = bool(self._was_frozen)
             path = self._factory.folder.stacks(self.task.name, self.attempt)
-            await in_thread(stacks.save, path, text)
+            await in_thread(stacks.save, path, dumped)
         if self._dump or (exited.exit_code and not exited.last_lines):
             exited.last_lines = self.output.last_lines()
         if exited.exit_code and not exited.asked:
