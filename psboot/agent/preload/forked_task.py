@@ -32,6 +32,8 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
         os.environ.pop(name, None)
     bind_this_thread(request["cpus"], request["memory_node"])
     _reseed()
+    if hook := sys.modules.get("_psboot_hook"):
+        hook.start_thread()
     importlib.invalidate_caches()
     kind, target = request["kind"], request["target"]
     sys.argv[:] = [target if kind == "script" else kind, *request["arguments"]]

@@ -11,14 +11,15 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
-# psboot sends the first to the thread below alone, so no handler of the trainer's ever sees it.
-# The second is for a process that never lets go of the interpreter's lock.
-_ASK, _FORCE = _signal.SIGRTMAX - 1, _signal.SIGRTMAX - 2
+# psboot sends the first signal to the thread below alone, so no handler of the trainer's sees it.
+# The second is for a process that has no such thread, or never releases the interpreter's lock.
+_TO_THREAD, _TO_FAULT_HANDLER = _signal.SIGRTMAX - 1, _signal.SIGRTMAX - 2
+# gevent and eventlet replace this function with one that starts no real thread.
+_start_new_thread = _thread.start_new_thread
 
 
 def _answer_with_stacks() -> None:
-    while True:
-        _signal.sigwait({_ASK})
+    while _signal.sigwait({_TO_THREAD}) and _threads:
         scratch = os.path.dirname(os.environ.get("PSBOOT_NOTIFY", "").partition(":")[2])
         path = os.path.join(scratch or os.devnull, "stacks-" + str(os.getpid()))
         try:
@@ -29,16 +30,33 @@ def _answer_with_stacks() -> None:
             continue
 
 
-def _start_thread() -> None:
+def start_thread() -> None:
+    """Start the thread that answers `psboot stacks`. A task that `--preload` forks calls this too.
+
+    Other forked children get none, since a program may count on their having a single thread.
+    """
     before = _signal.pthread_sigmask(
         _signal.SIG_BLOCK, {*range(1, 32), *range(_signal.SIGRTMIN, _signal.NSIG)}
     )
     try:
-        _thread.start_new_thread(_answer_with_stacks, ())
+        _threads[os.getpid()] = _start_new_thread(_answer_with_stacks, ())
     except RuntimeError:
         return
     finally:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+
+def _end_thread_before_fork() -> None:
+    """End the thread if it alone would make Python warn of a fork in a multi-threaded process."""
+    try:
+        if os.getpid() in _threads and len(os.listdir("/proc/self/task")) == 2:
+            thread = _threads[os.getpid()]
+            _threads.clear()
+            _signal.pthread_kill(thread, _TO_THREAD)
+            while len(os.listdir("/proc/self/task")) == 2:
+                os.sched_yield()
+    except OSError:
+        return
 
 
 def _breakpoint(*arguments: object, **keywords: object) -> object:
@@ -51,7 +69,7 @@ def _breakpoint(*arguments: object, **keywords: object) -> object:
     return _prompts[0].set_trace(sys._getframe(1))  # noqa: SLF001
 
 
-def _make_way() -> None:
+def _run_users_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     ours = sys.modules.pop(__name__)
     try:
@@ -64,9 +82,12 @@ def _make_way() -> None:
 
 
 _prompts = []  # type: ignore[var-annotated]
-_start_thread()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_thread)
-faulthandler.register(_FORCE, 2, all_threads=True)
+# The thread's id, under the id of the process that has it.
+_threads = {}  # type: ignore[var-annotated]
+start_thread()
+if sys.version_info >= (3, 12):
+    os.register_at_fork(before=_end_thread_before_fork)
+faulthandler.register(_TO_FAULT_HANDLER, 2, all_threads=True)
 sys.breakpointhook = _breakpoint
-_make_way()
+sys.modules["_psboot_hook"] = sys.modules[__name__]
+_run_users_sitecustomize()
