@@ -1,1 +1,1 @@
-"""Checking, submitting and supervising a run, for the command line and the API alike."""
+"""The launcher: checks, submits and supervises a run, for the command line and the API."""

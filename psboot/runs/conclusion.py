@@ -1,4 +1,4 @@
-"""How a run ended, from the coordinator's word and from what Slurm did."""
+"""Decides how a run ended, from the coordinator's outcome and from the Slurm job's state."""
 
 import re
 from collections.abc import Sequence
@@ -28,9 +28,10 @@ def needs_slurm(view: RunView) -> bool:
 def conclude(
     view: RunView, job: JobInfo | None, lost: Failure | None = None, output: Sequence[str] = ()
 ) -> Ended:
-    """Decide the last event.
+    """Return the run's last event.
 
-    `lost` is what a watcher saw happen to the coordinator, and `output` what Slurm printed.
+    `lost` is the coordinator's failure as the supervisor saw it, and `output` is what Slurm
+    printed.
     """
     outcome = view.launch.outcome if view.launch and not lost else None
     failure = outcome.failure if outcome else lost
@@ -39,9 +40,9 @@ def conclude(
     if over_limit := _over_the_memory_limit(view, output):
         return Ended("failed", over_limit)
     stopped_as = _stopped_as(view, job)
-    # A task's failure that the coordinator stands by came before the time-limit warning.
+    # If the coordinator still blames a task, the task failed before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
-    # With no launcher to do so, the coordinator itself cancels a job that has lost a node.
+    # Without a launcher, the coordinator itself cancels a job that has lost a node.
     is_echo = stopped_as == "cancelled" and not view.cancel_requested and outcome is not None
     stands = failure and ((by_warning and failure.role) or (is_echo and failure.kind == "node"))
     if stopped_as and stopped_as != "failed" and not stands:
@@ -49,7 +50,7 @@ def conclude(
     if failure is None and outcome and not stopped_as:
         return Ended("cancelled")  # Someone signalled an agent.
     if view.interrupted and view.interrupted.node:
-        # Tasks may have died of the node's end before Slurm told of it.
+        # The node's loss may have killed tasks before Slurm reported it, so blame the node.
         node = view.interrupted.node
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
     if failure is None and job and job.lost_batch_host:
@@ -69,7 +70,7 @@ def conclude(
 
 
 def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
-    """Slurm's own accounting cancels such a step, which is no cancel of the user's."""
+    """Return the failure if Slurm killed the step for memory, which otherwise looks like a cancel."""
     found = next(filter(None, map(_OVER_MEMORY.search, output)), None)
     if found is None or view.cancel_requested:
         return None
@@ -83,6 +84,7 @@ def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | No
 
 
 def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
+    """Return the final state of a run that was stopped from outside, or None if it was not."""
     seen = view.interrupted
     if seen and (seen.by != "slurm" or seen.state != "cancelled"):
         return seen.state

@@ -1,4 +1,4 @@
-"""What a run has cost, and what the numbers say would cost less."""
+"""Reports where a run's time went, and suggests flags that would use its resources better."""
 
 import math
 import time
@@ -9,13 +9,14 @@ from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
 _KILLED = (-9, 137)
-# A shorter run shows little more than its start.
+# A shorter run is mostly start-up, so its CPU use means little.
 _LEAST_SECONDS = 5
-# A run that did not finish may not have reached its peak before this.
+# A run that has not succeeded may not have reached its peak memory before this time.
 _SETTLED_SECONDS = 600
 
 
 def seconds_of(settings: Settings, view: RunView) -> dict[str, float]:
+    """Return the seconds that the submission has spent queued, starting, running and recovering."""
     seconds = view.time_account.seconds(time.time() if view.live else view.updated_at)
     if settings.is_local or settings.in_allocation:  # There is no queue.
         seconds["starting"], seconds["queued"] = seconds["starting"] + seconds["queued"], 0
@@ -29,7 +30,7 @@ def time_line(settings: Settings, view: RunView) -> str:
 
 
 def suggestions(settings: Settings, view: RunView) -> list[str]:
-    """Return at most three, each with its evidence and the flag to type."""
+    """Return at most three suggestions, each with its evidence and the flag to use."""
     tasks = [t for t in view.history if t.vitals and (t.started or 0) >= view.submitted_at]
     if not tasks or not view.launch:
         return []
@@ -89,7 +90,7 @@ def _preloading(settings: Settings, view: RunView, tasks: list[TaskView]) -> Ite
     for task in tasks:
         if task.vitals and task.vitals.quiet_seconds and not task.role.is_passive:
             slots.setdefault((task.task.node, task.task.slot), []).append(task.vitals.quiet_seconds)
-    # The first start of each slot would still have to wait for the imports.
+    # Even with --preload, the first task in each slot would wait for the imports.
     later = max((starts[1:] for starts in slots.values()), key=len, default=[])
     lost = len(later) * min((min(starts) for starts in slots.values()), default=0)
     if (

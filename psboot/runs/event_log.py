@@ -1,4 +1,4 @@
-"""Appending to and reading meta/events.jsonl."""
+"""Appends to and reads a run's event log, meta/events.jsonl."""
 
 import contextlib
 import ctypes
@@ -12,15 +12,15 @@ from psboot.runs.folder import RunFolder
 
 _RESERVED_BYTES = 512 * 1024
 _FALLOC_FL_KEEP_SIZE = 1
-# A writer that was stopped while it held the lock must not hold up the others for good.
+# The longest wait for the lock, so that a suspended writer cannot block the others forever.
 _LOCK_SECONDS = 5
 
 
 class EventLog:
-    """The log of one run. Each `read` goes on where the last one stopped.
+    """The event log of one run. Each `read` continues where the last one stopped.
 
-    Records are written in the name of `submission`, and count for no other. What cannot be written
-    is kept in `unwritten`, and goes first at the next try.
+    New records are tagged with `submission`, and apply to no other. Lines that cannot be written
+    are kept in `unwritten`, and the next append writes them first.
     """
 
     def __init__(self, folder: RunFolder, submission: str = "") -> None:
@@ -37,7 +37,7 @@ class EventLog:
         self.append(self.record(event).line())
 
     def append(self, lines: bytes = b"") -> None:
-        """Write what is unwritten, and then `lines`. Raises OSError."""
+        """Write any lines left in `unwritten`, and then `lines`. Raises OSError."""
         self.unwritten += lines
         if not self.unwritten:
             return
@@ -49,24 +49,24 @@ class EventLog:
                 time.sleep(0.005)
             end = file.seek(0, os.SEEK_END)
             if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
-                file.write(b"\n")  # Ends a torn line.
+                file.write(b"\n")  # End a line that was only partly written.
             written = 0
             while written < len(batch):
                 written += file.write(batch[written:])
-                # A line that lacks only its end gets that from the next write.
+                # A line that lacks only its newline counts as written: the next append adds it.
                 whole = batch.rfind(b"\n", 0, written + 1)
                 self.unwritten = batch[min(whole + 1, written) if whole >= 0 else 0 :]
-            self.unwritten = batch  # NFS reports a failed write only at the close.
+            self.unwritten = batch  # NFS reports a failed write only on close.
         self.unwritten = b""
 
     def reserve_space(self) -> None:
-        """JobFingerprint blocks past the end, so that the outcome can be written to a full disk."""
+        """Reserve blocks past the end, so that the outcome can be written to a full disk."""
         with open(self.folder.events, "ab") as file:
             start, length = ctypes.c_int64(file.tell()), ctypes.c_int64(_RESERVED_BYTES)
             ctypes.CDLL(None).fallocate(file.fileno(), _FALLOC_FL_KEEP_SIZE, start, length)
 
     def read(self, containing: bytes = b"") -> Iterator[Record]:
-        """Yield the new records, or only those whose line holds some text. Raises OSError."""
+        """Yield the new records whose line includes `containing`. Raises OSError."""
         with contextlib.suppress(FileNotFoundError), open(self.folder.events, "rb") as file:
             file.seek(self._offset)
             for line in file:

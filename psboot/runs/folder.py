@@ -1,4 +1,4 @@
-"""A run folder on disk: its settings, its key, and finding it."""
+"""Reads and writes the settings and the key in a run folder, and finds runs by name."""
 
 import contextlib
 import json
@@ -16,10 +16,10 @@ from psboot.spec.submission import made_at, owner_of
 
 
 class RunFolder(RunPaths):
-    """Reads and writes the files that are psboot's own."""
+    """A run folder's paths, with methods to read and write psboot's files in it."""
 
     def pinned(self) -> "RunFolder":
-        """Return paths that stay with this very folder, and never lead into a later namesake."""
+        """Return paths bound to this folder's inode, not to a later folder of the same name."""
         handle = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         folder = RunFolder(self.path, handle)
         weakref.finalize(folder, os.close, handle).atexit = False
@@ -68,13 +68,13 @@ class RunFolder(RunPaths):
         write_atomically(self.credentials, submission.encode() + b"\n" + pem, mode=0o600)
 
     def read_key(self, submission: str) -> bytes | None:
-        """Return None while a network file system still shows an earlier submission's key."""
+        """Return the key, or None while NFS still shows the key of an earlier submission."""
         with open(self.credentials, "rb") as file:
             return file.read() if file.readline().strip() == submission.encode() else None
 
 
 class DamagedRunError(Refused):
-    """A run's `meta/` does not say what it should."""
+    """A file in a run's `meta/` is missing, unreadable or invalid."""
 
     def __init__(self, folder: RunFolder, problem: str) -> None:
         super().__init__(
@@ -123,7 +123,8 @@ def find_run(base_folder: str, name: str) -> RunFolder:
     folder = RunFolder(os.path.abspath(os.path.join(base_folder, name)))
     if not folder.exists():
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.listdir(folder.meta)  # "No such run" would be untrue of one that we may not read.
+            # Raises PermissionError for a run that exists but is unreadable.
+            os.listdir(folder.meta)
         near = suggestion(name, (run.name for run in runs_in(base_folder)))
         raise Refused(
             f"there is no run {name!r} in {os.path.abspath(base_folder)}.{near} "

@@ -20,7 +20,7 @@ def sampled_nodes(folder: RunFolder) -> list[str]:
 
 
 def parse_samples(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """Yield the samples, passing over torn lines."""
+    """Yield the samples, skipping lines that were only partly written."""
     decode = json.JSONDecoder().raw_decode
     for line in lines:
         try:
@@ -32,6 +32,7 @@ def parse_samples(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
 
 
 def latest_use(folder: RunFolder, node: str, gpus: int) -> list[GpuUse]:
+    """Return the latest sample of each of a node's `gpus` GPUs."""
     return [
         GpuUse(
             node,
@@ -51,18 +52,18 @@ BINS = 400
 
 
 class CardUsage(Struct):
-    """One card's samples, by time bin."""
+    """One GPU's samples, grouped into time bins."""
 
     name: str
     utilization_sums: dict[int, float] = {}
     utilization_counts: dict[int, int] = {}
     peak_memory: dict[int, float] = {}
-    # When the last sample was taken, if the card was busy then.
+    # The time of the last sample, if the GPU was busy then.
     busy_since: float | None = None
 
 
 class Usage:
-    """GPU-hours, and each card's mean use and peak memory in each bin from `start` to `end`."""
+    """A run's GPU-hours, and each GPU's mean use and peak memory in each time bin."""
 
     def __init__(self, folder: RunFolder, view: RunView, interval: float) -> None:
         launches = view.launches
@@ -95,10 +96,10 @@ class Usage:
     def _add(self, card: CardUsage, sample: dict[str, Any]) -> None:
         time, use, memory = sample["time"], sample.get("utilization"), sample.get("memory_used")
         self._close_busy_span(card, time)
-        # Where the driver cannot say, a card with a task counts as busy.
+        # If the driver reports no utilization, a GPU with a task counts as busy.
         is_busy = sample.get("task") if use is None else use >= IDLE_BELOW_PERCENT
         card.busy_since = time if is_busy else None
-        # Rounded, so that samples taken once a bin do not straddle the edges.
+        # Round, so that samples taken once per bin do not jitter across the bin edges.
         place = round((time - self.start) / self.bin_seconds)
         if use is not None:
             card.utilization_sums[place] = card.utilization_sums.get(place, 0) + use
@@ -107,6 +108,7 @@ class Usage:
             card.peak_memory[place] = memory
 
     def _close_busy_span(self, card: CardUsage, time: float) -> None:
+        """Count a busy GPU's time from its last sample up to `time`, or to the end of that launch."""
         if card.busy_since is not None:
             launch = bisect.bisect_left(self._ends, card.busy_since)
             if launch < len(self._ends):

@@ -1,4 +1,4 @@
-"""Reading a failed process's last lines: is it a cause or an effect, and what should one do."""
+"""Matches a failed task's last lines against known errors, to give advice and assign blame."""
 
 import re
 import signal
@@ -64,6 +64,7 @@ _LOST_PEER = (
 
 
 def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
+    """Return advice for the last known error in `lines`, or else for a SIGKILL."""
     for line in reversed(lines):
         for pattern, hint in _HINTS:
             if re.search(pattern, line):
@@ -72,7 +73,7 @@ def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
 
 
 def cluster_flags_hint(lines: Sequence[str], likely_framework: str) -> str | None:
-    """Return the hint for a trainer that has died of the flags that tf_ps appends."""
+    """Return a hint if the trainer rejected the cluster flags that tf_ps appends."""
     if not any(
         re.search(_CLUSTER_FLAG, line) and re.search(_NOT_TAKEN, line) for line in lines[-12:]
     ):
@@ -84,7 +85,7 @@ def cluster_flags_hint(lines: Sequence[str], likely_framework: str) -> str | Non
 
 
 def blames_the_node(lines: Sequence[str]) -> bool:
-    """Tell whether a failure reads like one of a GPU or a disk."""
+    """Tell whether the lines point to a faulty GPU or a full disk."""
     return bool(re.search(f"{_BAD_GPU}|{_FULL_DISK}", "\n".join(lines[-12:])))
 
 
@@ -98,9 +99,9 @@ def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
 
 
 def error_line(failure: Failure) -> str:
-    """Return the one line that says most about a failure."""
+    """Return a failure's reason in one line, with the task's last exception or last line."""
     raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
     said = raised or failure.last_lines
-    # What a task happened to print before it was killed from outside explains nothing.
+    # The last output of a task that was killed from outside does not explain its failure.
     explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
     return failure.reason + (f": {said[-1]}" if said and explains else "")

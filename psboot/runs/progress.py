@@ -21,15 +21,15 @@ class Bar(NamedTuple):
 
 
 class Progress(Protocol):
-    """The words for one schedule."""
+    """Describes a run's progress. Clusters and sweeps each have an implementation."""
 
     def phase(self, view: RunView) -> str:
-        """Say where the run stands, once it has tasks."""
+        """Describe what the run is doing, once it has tasks."""
 
     def bar(self, view: RunView) -> Bar | None: ...
 
     def news(self, view: RunView, event: events.Event) -> str | None:
-        """Return the line that an event about tasks is worth, if any."""
+        """Return the line to print for an event about tasks, if there is one."""
 
 
 class _ClusterProgress:
@@ -118,6 +118,7 @@ STOP_WORDS = {
 
 
 def phase(settings: Settings, view: RunView) -> str:
+    """Describe in one line what the run is doing or waiting for."""
     launch = view.launch
     if not view.live:
         return view.state.replace("_", " ")
@@ -150,7 +151,7 @@ def _before_tasks(settings: Settings, launch: Launch) -> str | None:
 
 
 def staging_progress(settings: Settings, launch: Launch) -> tuple[int, int] | None:
-    """Return the bytes done and to do over all nodes, while staging is under way."""
+    """Return the bytes copied and the total, over all nodes, while staging is under way."""
     nodes = [own for node, own in launch.staging.items() if node not in launch.left]
     count = settings.all_nodes - len(launch.left)
     if not settings.stage or sum(node.finished for node in nodes) == count:

@@ -1,4 +1,4 @@
-"""What a run was made from: its command, git commit and package versions."""
+"""Collects a submission's provenance: its command, git commit and package versions."""
 
 import os
 import subprocess
@@ -36,7 +36,7 @@ def _git(*arguments: str) -> str | None:
 
 
 def installed_packages() -> dict[str, str]:
-    """Read versions off folder names; importlib.metadata would open a file for each package."""
+    """Return versions, read from folder names: importlib.metadata opens a file per package."""
     packages = {}
     for folder in filter(os.path.isdir, reversed(sys.path)):
         for entry in os.listdir(folder) if os.access(folder, os.R_OK) else ():

@@ -1,4 +1,4 @@
-"""A run as its folder tells it."""
+"""Reads a run's settings and event log from its folder, without asking Slurm."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ class RunRecord:
 
     @property
     def moved_from(self) -> str | None:
+        """Return the path that the run was submitted at, if this folder is somewhere else."""
         with contextlib.suppress(OSError):
             if os.path.samefile(self._first_path, self.folder.path):
                 return None
@@ -35,12 +36,12 @@ class RunRecord:
 
     @property
     def original(self) -> str | None:
-        """Return the folder that this one is a copy of, if that still holds the submission."""
+        """Return the folder that this one was copied from, if it still holds the same submission."""
         first = self.moved_from
         return first if first and owner_of(first) == self.settings.submission else None
 
     def read(self) -> list[events.Record]:
-        """Catch up with the log, and return its new records."""
+        """Apply the log's new records to the view, and return them."""
         try:
             records = list(self._log.read())
         except PermissionError as error:

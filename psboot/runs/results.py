@@ -1,4 +1,4 @@
-"""The numbers that trials leave in result.json."""
+"""Reads the metrics that a trial writes to its result.json."""
 
 import contextlib
 import json
@@ -15,16 +15,16 @@ _MOST_LEVELS = 32
 _NUMBER = re.compile(
     r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?\s*|nan|-?inf", re.IGNORECASE
 )
-# As "0,5", "93%" or "tensor(0.5)": meant as a number, but not one that can be read for certain.
+# Text such as "0,5", "93%" or "tensor(0.5)", which is meant as a number but is ambiguous.
 _ALMOST_A_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,_ ]*%?\s*|\w+(\.\w+)?\([-+]?[0-9].*\)")
 
 
 class Result(NamedTuple):
-    """A trial's numbers, and what kept any from being read."""
+    """A trial's numeric results, and the problem that kept any from being read."""
 
     numbers: dict[str, float]
     problem: str = ""
-    # The whole object, with those numbers as numbers.
+    # The whole JSON object, with its top-level numeric strings converted to numbers.
     whole: dict[str, Any] | None = None
 
 
@@ -49,7 +49,7 @@ def trial_result(folder: RunFolder, trial: int) -> Result:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """Return a value that strict JSON can hold: NaN, infinity and the very deep become null."""
+    """Return a value that strict JSON can hold: NaN, infinity and too deep nesting become null."""
     if depth > _MOST_LEVELS or (isinstance(value, float) and not math.isfinite(value)):
         return None
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""`--snapshot`: a copy of the working tree, in the run folder."""
+"""`--snapshot`: lists the working tree's files, and points the run's paths at their copy."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from psboot.spec.settings import Settings
 
 
 class Snapshot:
-    """The files of the git work tree around the folder `origin`, or of that folder alone."""
+    """The files to copy: the git work tree that contains `origin`, or else `origin` alone."""
 
     def __init__(self, folder: RunFolder, origin: str = ".") -> None:
         if not shutil.which("git"):
@@ -49,6 +49,7 @@ class Snapshot:
         )
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment with PYTHONPATH pointing into the copy."""
         if not environ.get("PYTHONPATH"):
             return dict(environ)
         return {
@@ -57,7 +58,7 @@ class Snapshot:
         }
 
     def copy(self, copied_at: float) -> list[str]:
-        """Bring the copy up to date, and return notes. `copied_at` is when that was last done."""
+        """Update the copy, and return notes for the user. `copied_at` is the last copy's time."""
         files, links = {}, {}
         for source in self._files:
             name = os.path.relpath(source, self._root)
@@ -72,13 +73,13 @@ class Snapshot:
         return notes
 
     def _command(self, words: tuple[str, ...]) -> tuple[str, ...]:
-        """Move the paths in a command. A bare program is looked for on PATH, and stays."""
+        """Redirect the paths in a command. A bare program name is left for PATH to resolve."""
         return tuple(
             self._moved(word) if at or "/" in word else word for at, word in enumerate(words)
         )
 
     def _checkpoint(self, settings: Settings) -> str:
-        """Follow the trainer, where one of its words has been pointed at the folder of the glob."""
+        """Redirect the --checkpoint glob like the trainer argument that names its folder."""
         if not settings.checkpoint:
             return ""
         pattern = os.path.normpath(settings.checkpoint)
@@ -101,13 +102,13 @@ class Snapshot:
         return os.path.normpath(os.path.join(self._folder.code, os.path.relpath(path, self._root)))
 
     def _moved(self, word: str) -> str:
-        """Keep a path true: into the copy if it was copied, else to the original, as for data."""
+        """Point a path argument into the copy if it was copied, and otherwise at the original."""
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         path = os.path.abspath(value)
         if not value or not os.path.exists(path):
             return word
         here = current_folder()
-        if os.path.commonpath([path, here]) == here:  # git knows it by its real name.
+        if os.path.commonpath([path, here]) == here:  # git lists it with symlinks resolved.
             path = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(path, here)))
         is_copied = path in self._copied and self._is_within(path)
         if os.path.isabs(value):
@@ -115,6 +116,7 @@ class Snapshot:
         return word if is_copied else flag + equals + through_user_links(path)
 
     def _list(self, root: str) -> Iterator[str]:
+        """Yield the files under `root` that git does not ignore, including those of submodules."""
         listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         if os.path.exists(os.path.join(root, ".git")):
             names = _git(root, *listing)
@@ -133,7 +135,7 @@ class Snapshot:
                 yield from self._list(path)
 
     def _is_skipped(self, folder: str, known: dict[str, bool]) -> bool:
-        """Runs and virtualenvs are no code, whether or not git is told so."""
+        """Tell whether a folder holds runs, a virtualenv or bytecode, which are never copied."""
         if folder not in known:
             known[folder] = (
                 self._is_skipped(os.path.dirname(folder), known)

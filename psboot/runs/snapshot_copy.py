@@ -1,4 +1,4 @@
-"""Bringing `code/` up to date. Trainers write there too, so only psboot's own files may change."""
+"""Updates the `--snapshot` copy in `code/`, without touching files that the trainer wrote there."""
 
 import contextlib
 import json
@@ -11,9 +11,9 @@ from psboot.runs.folder import RunFolder, write_atomically
 
 
 class CodeFolder:
-    """`code/`, and the list of what psboot put there: each path with a digest of its content.
+    """The `code/` folder, with a manifest of the files that psboot copied and their digests.
 
-    In a folder that has no such list, files from before `copied_at` count as psboot's.
+    If the folder has no manifest, files older than `copied_at` count as copied by psboot.
     """
 
     def __init__(self, folder: RunFolder, copied_at: float = 0) -> None:
@@ -27,7 +27,7 @@ class CodeFolder:
             self._copied_at = copied_at
 
     def update(self, files: Mapping[str, str], links: Mapping[str, str]) -> list[str]:
-        """Copy `files` and make `links`, both by their names in `code/`. Returns notes."""
+        """Copy `files` and create `links`, both keyed by name in `code/`. Returns user notes."""
         kept = []
         try:
             for name in self._ours.keys() - files.keys() - links.keys():
@@ -44,13 +44,13 @@ class CodeFolder:
         return [said] if kept else []
 
     def _put(self, name: str, source: str, *, is_link: bool) -> bool:
-        """Returns False if the working tree has news that cannot be taken."""
+        """Update one file or link. Returns False if something that the trainer made is in the way."""
         target = os.path.join(self._folder.code, name)
         wanted, found = f"-> {source}" if is_link else _digest(source), _digest(target)
         if wanted == self._ours.get(name) and found is not None:
             return True
         if not self._is_inside(target) or not self._may_replace(name, target, found):
-            # The working tree may hold a copy of the trainer's file, which does not make it ours.
+            # Even if it equals the working tree's file, the trainer's stays out of the manifest.
             return found == wanted
         if found != wanted:
             try:
@@ -72,23 +72,24 @@ class CodeFolder:
         target = os.path.join(self._folder.code, name)
         if self._ours.pop(name) == _digest(target) and self._is_inside(target):
             os.unlink(target)
-            with contextlib.suppress(OSError):  # Up to the first folder that is not empty.
+            with contextlib.suppress(OSError):  # Stops at the first folder that is not empty.
                 while (target := os.path.dirname(target)) != self._folder.code:
                     os.rmdir(target)
 
     def _is_inside(self, target: str) -> bool:
-        """Tell whether no link that a trainer made leads the path elsewhere."""
+        """Tell whether the path stays in `code/`, with no symlink among its folders."""
         parent = os.path.relpath(os.path.dirname(target), self._folder.code)
         direct = os.path.normpath(os.path.join(os.path.realpath(self._folder.code), parent))
         return os.path.realpath(os.path.dirname(target)) == direct
 
 
 def _digest(path: str) -> str | None:
+    """Return a string that identifies a file's content or a link's target; None if it is missing."""
     if os.path.islink(path):
         return f"-> {os.readlink(path)}"
     if not os.path.isfile(path):
         return "other" if os.path.exists(path) else None
-    import hashlib  # It loads OpenSSL.
+    import hashlib  # Imported late, because it loads OpenSSL.
 
     digest = hashlib.sha256()
     with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""Naming a worker that is far behind the others."""
+"""Finds workers whose step rate is far below that of the others."""
 
 from collections.abc import Iterable
 
@@ -9,13 +9,13 @@ _TIMES_SLOWER = 3
 
 
 def _median(values: Iterable[float]) -> float:
-    """Return the higher of the middle two. `statistics` would slow the launcher's start."""
+    """Return the high median. Importing `statistics` would slow the launcher's start."""
     ordered = sorted(values)
     return ordered[len(ordered) // 2]
 
 
 def stragglers(view: RunView) -> list[TaskView]:
-    """Return the workers with under a third of the usual rate, slowest first."""
+    """Return the workers with under a third of the median rate, slowest first."""
     paced = [
         (task, vitals.steps_per_second, vitals.steps_taken)
         for task in view.tasks.values()
@@ -24,7 +24,8 @@ def stragglers(view: RunView) -> list[TaskView]:
     if len(paced) < 2:
         return []
     usual = _median(rate for _, rate, _ in paced)
-    # Workers in lockstep all pause together, though their agents do not report together.
+    # Compare step counts too: workers in lockstep pause together, but their agents report at
+    # different times, so their rates can differ.
     taken = _median(steps for _, _, steps in paced)
     behind = [
         (rate, task)

@@ -7,7 +7,7 @@ _BLOCK = 64 * 1024
 
 
 def start_of_last_lines(file: BinaryIO, count: int, most_bytes: int | None = None) -> int:
-    """Return the offset at which the last `count` lines begin, looking back at most so far."""
+    """Return the offset of the last `count` lines, looking back at most `most_bytes`."""
     end = file.seek(0, os.SEEK_END)
     if count == 0:
         return end
@@ -25,13 +25,14 @@ def start_of_last_lines(file: BinaryIO, count: int, most_bytes: int | None = Non
 
 
 class LatestLines:
-    """Follows a log from its last lines on, and passes over what would be too much to read."""
+    """Follows a log like `tail -f`, but skips ahead when it falls more than a block behind."""
 
     def __init__(self, path: str, count: int) -> None:
         self._path, self._count = path, count
         self._offset: int | None = None
 
     def news(self) -> str:
+        """Return the text that was added since the last call."""
         try:
             with open(self._path, "rb") as file:
                 is_behind = (

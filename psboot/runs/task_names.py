@@ -1,4 +1,4 @@
-"""Which logs a run has."""
+"""Lists a run's tasks by name, and resolves a task name that the user typed."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def task_names(run: RunRecord) -> list[str]:
 
 
 def failed_tasks(run: RunRecord) -> list[str]:
-    """Return each failed trial, or the task to blame."""
+    """Return the names of the failed trials, or of the task that was the root cause."""
     view = run.view
     failures = [trial.failure for trial in view.all_trials(run.settings)]
     failures = failures or [view.failure or next(reversed(view.earlier_failures), None)]
@@ -34,7 +34,7 @@ def failed_tasks(run: RunRecord) -> list[str]:
 
 
 def task_called(run: RunRecord, name: str | None) -> str:
-    """Return the task that a name or a bare number means: the chief, if there is none."""
+    """Resolve a task name, a sidecar name or a bare number. No name means the chief."""
     framework = framework_of(run.settings)
     if not name:
         return framework.chief

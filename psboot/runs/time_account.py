@@ -1,4 +1,4 @@
-"""Where a submission's time has gone."""
+"""Splits a submission's time into queued, starting, running and recovering."""
 
 from psboot.protocol import events
 
@@ -6,14 +6,14 @@ PERIODS = ("queued", "starting", "running", "recovering")
 
 
 class TimeAccount:
-    """Takes each event after the view has, with the state that it has led to."""
+    """Sums the seconds in each period. `RunView` passes it each event after applying it."""
 
     def __init__(self, submitted_at: float) -> None:
         self._seconds = dict.fromkeys(PERIODS, 0.0)
         self._period: str | None = "queued"
         self._since = submitted_at
         self._has_run = False
-        # Whether the time since a failure was spent recovering shows only later.
+        # The time of the last failure. The time since counts as recovering if a restart follows.
         self._failed_at: float | None = None
 
     def seconds(self, now: float) -> dict[str, float]:
@@ -23,7 +23,7 @@ class TimeAccount:
         return totals
 
     def take(self, event: events.Event, time: float, state: str, *, is_between: bool) -> None:
-        """`is_between` says that the run is between two attempts."""
+        """Account for an event that led to `state`. `is_between` means between two attempts."""
         if isinstance(event, events.TaskEnded) and event.state == "failed" and not event.failure:
             self._failed_at = self._failed_at or time
         elif isinstance(event, events.NodeLeft):

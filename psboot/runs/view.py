@@ -1,4 +1,4 @@
-"""The state of a run, as a fold over its events."""
+"""Computes the state of a run by applying its events in order."""
 
 from collections.abc import Iterable
 
@@ -39,17 +39,18 @@ class TaskView(Struct):
 
 
 class Launch(Struct):
-    """One stay on the nodes."""
+    """One stay on the nodes. A requeue starts another launch."""
 
     name: str
     event: events.Launched
     started: float
     last_seen: float
     over: bool = False
+    # The number of trials that were skipped because they had already succeeded.
     skipped: int = 0
     gpu_counts: dict[str, int] = {}
     nodes: dict[str, events.NodeJoined] = {}
-    # The nodes that the run has gone on without.
+    # The nodes that were dropped from the run.
     left: list[str] = []
     staging: dict[str, events.Staging] = {}
     gpus: dict[tuple[str, str], events.GpuUse] = {}
@@ -57,7 +58,10 @@ class Launch(Struct):
 
 
 class RunView:
-    """What is known about a run. Attempts, trials and launches span submissions."""
+    """The state of a run according to its events.
+
+    Attempts, trials and launches accumulate over submissions; the rest describes the latest one.
+    """
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.attempt = -1
@@ -79,8 +83,9 @@ class RunView:
         self.launch: Launch | None = None
         self.tasks: dict[str, TaskView] = {}
         self.sidecars: dict[str, TaskView] = {}
+        # The task that starts only once the others are ready, if there is one.
         self.held = ""
-        # When a run that has failed will give up its nodes.
+        # The time at which a failed run releases its nodes.
         self.holds_until: float | None = None
         self.is_restarting = False
         # The node of each task that waits in `breakpoint()`.
@@ -108,6 +113,7 @@ class RunView:
         return [*(self.all_trials(settings) or self.tasks.values()), *self.sidecars.values()]
 
     def take_vitals(self, vitals: events.Vitals) -> None:
+        """Store each active task's latest step, memory and CPU figures."""
         for own in vitals.tasks:
             task = self._task(own.task)
             if task and task.active and (task.attempt == own.attempt or task.role.lasts):
@@ -130,13 +136,13 @@ class RunView:
     def apply(self, record: Record) -> None:
         time, name, event, submission = record
         if not name:
-            # An earlier submission may outlive the folder's next one.
+            # An earlier submission may still write events after the next one has begun.
             current = self.submitted.submission if self.submitted else submission
             if isinstance(event, events.Submitted) or submission in ("", current):
                 self._from_outside(event, time)
         elif isinstance(event, events.Launched):
             self._launched(name, event, time)
-        # A coordinator that was cut off may write on after its run has ended or moved.
+        # Ignore a cut-off coordinator that keeps writing after its launch has ended.
         elif self.launch and self.launch.name == name and not self.launch.over:
             self.updated_at = self.launch.last_seen = time
             self._about_launch(self.launch, event)
@@ -146,6 +152,7 @@ class RunView:
         self.time_account.take(event, time, self.state, is_between=is_between)
 
     def _from_outside(self, event: events.Event, time: float) -> None:
+        """Apply an event that belongs to no launch, such as one from the launcher."""
         match event:
             case events.Submitted():
                 if self.submitted:
@@ -285,6 +292,7 @@ class RunView:
             task.state = "paused" if event.is_paused else "running"
 
     def _has_begun(self, task: str) -> None:
+        """Mark a task as started. The run is running once the last task has started."""
         if self._unstarted == {task}:
             self.state = "running"
         self._unstarted.discard(task)

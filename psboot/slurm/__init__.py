@@ -1,1 +1,1 @@
-"""Everything that speaks Slurm."""
+"""Runs Slurm's commands, parses their output, and builds job requests."""

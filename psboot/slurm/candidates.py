@@ -1,4 +1,7 @@
-"""What psboot would add to a new job's request, best first. Slurm then picks: see `negotiation`."""
+"""Lists the candidate requests for a new job, best first, for `negotiation` to test.
+
+A candidate is the user's request plus the GPUs, CPUs and memory that the user left unspecified.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +23,7 @@ from psboot.spec.settings import Settings
 
 
 def leaves_gpus_open(settings: Settings) -> bool:
+    """Tell whether the user left the GPU request for psboot to choose."""
     return settings.gres is None and not gpus_passed_on(settings)
 
 
@@ -44,7 +48,7 @@ def candidates(
         nodes = [kind for kind in fitting(candidate, kinds) if kind.cpus <= (cpu_cap or kind.cpus)]
         if nodes or must_be_whole or not cpu_cap:
             yield from _with_memory(candidate, site, partitions, nodes)
-    # Some sites give no whole nodes. Take all GPUs then, and as many CPUs as they allow.
+    # Some sites refuse whole nodes. Then ask for all GPUs, and for as many CPUs as allowed.
     for candidate in () if must_be_whole else with_gpus:
         shared, nodes = replace(candidate, exclusive=False), fitting(candidate, kinds)
         cpus = min(filter(None, [cpu_cap, *(kind.cpus for kind in nodes)]), default=None)
@@ -54,13 +58,13 @@ def candidates(
 
 
 def _not_ruled_out(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
-    """Return the kinds of node that the user's --nodelist and --exclude leave."""
+    """Return the kinds of node that the user's --nodelist and --exclude allow."""
     try:
         named, shunned = (
             set(hostlist.expand(text)) if (text := passed_on(asked, *options)) else set()
             for options in (("--nodelist", "-w"), ("--exclude", "-x"))
         )
-    except ValueError:  # Slurm will say what is wrong with it.
+    except ValueError:  # Slurm will report the bad host list.
         return kinds
     if not (named or shunned):
         return kinds
@@ -74,7 +78,10 @@ def has_cpus(settings: Settings) -> bool:
 
 
 def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterator[Settings]:
-    """Ask for as few GPUs as lead to nodes that have enough: a whole node comes with all of its."""
+    """Yield GPU requests, the smallest that selects large enough nodes first.
+
+    A whole node comes with all of its GPUs, however few were requested.
+    """
     if not leaves_gpus_open(asked):
         yield asked
         return
@@ -86,7 +93,7 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
     counts = sorted({kind.gpus for kind in kinds} - {0})
     count = next((count for count in counts if count >= needed), max(counts, default=1))
     types = set().union(*(gpu_types(kind.gres) for kind in kinds))
-    # A filter may insist on the type, or send the job to smaller nodes than we can see.
+    # A submit filter may require the GPU type, or send the job to smaller nodes than we see.
     spellings = [
         f"gpu:{count}",
         *(f"gpu:{name}:{count}" for name in types if len(types) == 1),
@@ -99,15 +106,15 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
 def _with_memory(
     candidate: Settings, site: Site, partitions: Sequence[str], nodes: Sequence[NodeKind]
 ) -> Iterator[Settings]:
-    """Ask for all the memory that the site allows, and else for none, which gives its default."""
+    """Yield requests for the most memory allowed, and last one that takes the site's default."""
     if candidate.mem is None and passed_on(candidate, *MEMORY_OPTIONS) is None:
-        # Under these caps Slurm passes --mem=0 in a test, and then never starts the job.
+        # Under these caps, --mem=0 passes --test-only, but the job never starts.
         per_cpu, per_node = site.memory(partitions, "Max")
         default_per_cpu, default = site.memory(partitions, "Def")
         cpus = [candidate.cpus_per_node or kind.cpus for kind in nodes] or [1]
         if candidate.exclusive and not (per_cpu or per_node):
             yield replace(candidate, mem="0")
-        # A site may keep some memory back, which sinfo does not show.
+        # A site may reserve some memory, which sinfo does not show.
         for share in (1, 0.9, 0.8):
             sizes = [int(share * kind.megabytes) for kind in nodes]
             if per_cpu:
@@ -120,7 +127,7 @@ def _with_memory(
                     )
             elif per_node or (candidate.exclusive and sizes and (default or default_per_cpu)):
                 most = min(filter(None, [per_node, *sizes]))
-                # A default above the cap is one that no job could get.
+                # No job can get a default that is above the cap.
                 if most >= min(default or (default_per_cpu or 0) * max(cpus), per_node or math.inf):
                     yield replace(candidate, mem=f"{most}M")
     yield candidate

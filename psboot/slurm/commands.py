@@ -1,4 +1,4 @@
-"""Running Slurm's short client commands."""
+"""Runs Slurm's short-lived client commands, such as squeue and scontrol, with a timeout."""
 
 import os
 import re
@@ -14,6 +14,7 @@ class SlurmError(Exception):
 
     @property
     def unanswered(self) -> bool:
+        """Tell whether the controller was unreachable, as opposed to refusing the command."""
         return bool(_NO_ANSWER.search(str(self)))
 
 
@@ -47,7 +48,7 @@ def run(
             env=env,
             timeout=timeout,
             check=False,
-            start_new_session=True,  # Ctrl-C must not cut a submission or a cancel in half.
+            start_new_session=True,  # Ctrl-C must not interrupt a submission or a cancel.
         )
     except subprocess.TimeoutExpired:
         raise SlurmError(f"no answer from {argv[0]} in {timeout:g} s") from None
@@ -61,13 +62,16 @@ def run(
 
 
 def ask(argv: Sequence[str], timeout: float = TIMEOUT, cluster: str = "") -> str:
-    """Call a command that reads or acts on what exists, untouched by the user's preferences."""
+    """Run a query or control command, without the user's SQUEUE_* and similar variables."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     argv = [argv[0], *(("-M", cluster) if cluster else ()), *argv[1:]]
     return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
 
 
 def fields(line: str) -> dict[str, str]:
-    """Read a `scontrol --oneliner show` record. The first use of a key wins over free text."""
+    """Parse a `scontrol --oneliner show` record.
+
+    The first occurrence of a key wins, because free text later in the line can look like a key.
+    """
     nameless = re.sub(r" JobName=.*? (?=UserId=)", " ", line, count=1)
     return dict(reversed(re.findall(r"(?:^| )([A-Za-z/:]+)=(\S*)", nameless)))

@@ -1,4 +1,4 @@
-"""Slurm's time syntax."""
+"""Parses Slurm's time limits, and decides how long before the limit a run is stopped."""
 
 import re
 
@@ -19,7 +19,7 @@ def parse_duration(text: str) -> int | None:
 
 
 def warning_seconds(warn_before: float | None, limit: int | None) -> float:
-    """Return how long before the time limit the orderly stop begins."""
+    """Return how long before the time limit the graceful stop begins."""
     if warn_before is not None:
         return warn_before
     return min(120, limit / 4) if limit else 120

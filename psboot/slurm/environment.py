@@ -1,9 +1,9 @@
-"""Slurm's input variables: each is an option, and the user's shell may have any of them set.
+"""Handles Slurm's input variables, such as SBATCH_PARTITION, that the user's shell may have set.
 
-A variable is one of three things. A *choice* becomes an option of the new job, whichever of srun,
-sbatch and salloc it was meant for. A *hidden* one would bend our call, so Slurm does not see it,
-though the tasks do. All others are left for Slurm to honour. The query commands' own variables are
-dealt with in `commands.ask`.
+There are three kinds. A *choice* becomes an option of the new job, whichever of srun, sbatch and
+salloc it was meant for. A *hidden* variable would break psboot's call, so Slurm does not see it,
+though the tasks do. All others are left for Slurm to honour. `commands.ask` handles the variables
+of the query commands.
 """
 
 import json
@@ -18,12 +18,12 @@ from psboot.slurm.hidden_variables import HIDDEN_VARIABLE
 from psboot.slurm.user_options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
 from psboot.spec.settings import Settings
 
-# Slurm sets these where it grants GPUs; ours would claim somebody else's.
+# Slurm sets these when it grants GPUs. Inherited values would point at another job's GPUs.
 GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
     *("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
 )
-# By the name after the prefix: the field of the settings that it fills, or else its option.
+# The choices, without their prefix. Each fills a `Settings` field or becomes a Slurm option.
 _FIELDS = {
     "PARTITION": "partition",
     "ACCOUNT": "account",
@@ -40,33 +40,33 @@ _OPTIONS = (
 _PREFIX = "(?:SLURM|SRUN|SBATCH|SALLOC)_"
 _HIDDEN = re.compile(
     rf"{_PREFIX}(?:"
-    # The streams that carry live events, and the messages that we read.
+    # These change the streams that carry live events, or the messages that psboot parses.
     r"LABELIO|STD(?:IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR|OPEN_MODE|UNBUFFEREDIO|DEBUG|DEBUG_FLAGS"
     r"|DISABLE_STATUS|STEP_KILLED_MSG_NODE_ID|SRUN_REDUCE_TASK_EXIT_MSG|EXIT_ERROR|EXIT_IMMEDIATE"
-    # One agent on each node, with all that the job holds there.
+    # These could prevent one agent per node that has all of the job's resources there.
     r"|NTASKS\w*|NPROCS|CPUS_PER_\w+|TRES_\w+|GPUS(?:_PER_\w+)?|GRES|STEP_GRES|MEM_PER_\w+"
     r"|(?:CPU|GPU|MEM)_BIND\w*|HINT|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|ARBITRARY_NODELIST"
     r"|EXCLUSIVE|EXACT|OVERLAP|OVERCOMMIT|CLUSTERS|CONSTRAINT"
-    # What runs, where, and with which environment.
+    # These change what runs, where, and with which environment.
     r"|ARRAY_INX|SRUN_MULTI|BCAST\w*|COMPRESS|SEND_LIBS|TEST_EXEC|REMOTE_CWD|WORKING_DIR"
     r"|EXPORT|EXPORT_ENV|GET_USER_ENV"
-    # When the call returns, and what ends the job.
+    # These change when the command returns, and what ends the job.
     r"|WAIT|IMMEDIATE|KILL_BAD_EXIT|KILL_CMD|(?:NO_)?BELL|NO_KILL|SIGNAL|(?:NO_)?REQUEUE"
     r")(?:_(?:HET|PACK)_GROUP_\d+)?|SLURMD_DEBUG|SBATCH_JOB_NAME"
 )
-# Settings of the user or the site, which are no part of a job that we were started in.
+# These are set by the user or the site, and not by an enclosing job.
 _NOT_OF_A_JOB = re.compile(
     r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|TIME_FORMAT|PARTITION|ACCOUNT|QOS|RESERVATION|TIMELIMIT)"
 )
 
 
 def job_in(environ: Mapping[str, str]) -> str | None:
-    """Return the id of the job that the environment says it is in. It may be long over."""
+    """Return the job id in the environment, if any. That job may have ended long ago."""
     return environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
 
 
 def without_job(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment less all that an enclosing or earlier job put there."""
+    """Return the environment without the variables that an enclosing or earlier job set."""
     if not job_in(environ):
         return dict(environ)
     return {
@@ -88,13 +88,13 @@ def client_environment(environ: Mapping[str, str], *, new_job: bool) -> dict[str
     hidden |= {name: env.pop(name) for name in list(filter(is_hidden, env))}
     hidden.pop("SLURM_EXPORT_ENV", None)
     env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
-    # Left alone, a job started with --export=NONE would hand its agents an empty environment.
+    # Otherwise a job started with --export=NONE would give its agents an empty environment.
     env["SLURM_EXPORT_ENV"] = "ALL"
     return env | ({HIDDEN_VARIABLE: json.dumps(hidden)} if hidden else {})
 
 
 def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """Fill in what the flags leave open for a new job. Also returns the variables that did."""
+    """Fill unset job options from Slurm's variables. Also returns the names of those used."""
     environ, used = without_job(environ), []
     prefixes = ("SBATCH", "SLURM", "SALLOC") if settings.detach else ("SLURM", "SALLOC", "SBATCH")
     for key in (*_FIELDS, *_OPTIONS):
@@ -116,6 +116,7 @@ def _option(key: str) -> str:
 
 
 def _is_settled(settings: Settings, key: str) -> bool:
+    """Tell whether a flag or an earlier variable has already set the option of the variable `key`."""
     if key.startswith(("GPUS", "GRES")):
         return settings.gres is not None or gpus_passed_on(settings)
     if key.startswith("MEM_"):

@@ -1,10 +1,10 @@
-"""Slurm's ways of writing GPUs and other generic resources."""
+"""Parses Slurm's GRES syntax for GPUs and other generic resources."""
 
 import re
 
 
 def items(gres: str) -> list[list[str]]:
-    """Split text such as `gpu:a100:4(S:0-1),shard:8` or `gres/gpu=2` into names, types and counts."""
+    """Split `gpu:a100:4(S:0-1),shard:8` or `gres/gpu=2` into lists of name, type and count."""
     words = re.sub(r"\([^)]*\)", "", gres).split(",")
     return [re.split("[:=]", re.sub(r"^gres[/:]", "", word)) for word in words if word]
 

@@ -1,4 +1,4 @@
-"""Slurm's host lists, expanded without scontrol, which may be missing and accepts bad lists."""
+"""Expands Slurm's host lists without scontrol, which may be missing and accepts bad lists."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""What a running job holds on each of its nodes, whatever header asked for it."""
+"""Reads from scontrol which GPUs and other resources a running job holds on each node."""
 
 import re
 
@@ -12,16 +12,16 @@ _NODES = re.compile(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
 
 
 class JobResources(Struct, frozen=True):
-    """One job, or one component of a heterogeneous job."""
+    """The resources of one job, or of one component of a heterogeneous job."""
 
     is_running: bool
     uid: int | None
-    # In Slurm's order.
+    # The GPU count of each node, in Slurm's node order.
     gpus: dict[str, int]
-    # What the job asked for, which on whole nodes can be less than it holds. 0 if it did not.
+    # The GPUs that the job requested, or 0. On whole nodes it can hold more than that.
     asked_per_node: int
     asked_in_all: int
-    # What else it asked for on each node, as `nvme:100`.
+    # The other GRES that it requested on each node, such as `nvme:100`.
     other_gres: tuple[str, ...]
     has_whole_nodes: bool
 

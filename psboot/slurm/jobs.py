@@ -1,4 +1,4 @@
-"""Asking about, signalling and requeueing one job."""
+"""Queries, signals, cancels and requeues one Slurm job."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from psboot.slurm.gres import gpu_count
 from psboot.slurm.site import node_kinds
 
 WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"})
-# What a job's final state says about a run that left no last word of its own.
+# The run's state for each final job state, if the run recorded no last event.
 FINAL_STATES = {
     "COMPLETED": "failed",
     "FAILED": "failed",
@@ -30,7 +30,7 @@ FINAL_STATES = {
 
 
 _TAG = "psboot:"
-# Between the clocks of the login host and the controller.
+# The allowed skew between the clocks of the login host and the controller.
 _SKEW_SECONDS = 5
 
 
@@ -40,7 +40,7 @@ def tag(submission: str) -> str:
 
 
 class JobFingerprint(Struct, frozen=True):
-    """What tells a submission's job from another that has its id: ids come round again."""
+    """Tells a submission's job from another job with the same id, since Slurm reuses ids."""
 
     submission: str
     name: str
@@ -48,7 +48,7 @@ class JobFingerprint(Struct, frozen=True):
     # The job was submitted between these Unix times.
     not_before: float = 0
     not_after: float = float("inf")
-    # The job is the user's own allocation, in which the run is only a step.
+    # Whether the job is the user's allocation, in which the run is only a step.
     is_enclosing: bool = False
 
 
@@ -63,13 +63,13 @@ class JobInfo(Struct, frozen=True):
     elapsed: int = 0
     partition: str = ""
     excluded: str = ""
-    # When it was last suspended or resumed, as Slurm writes it.
+    # When the job was last suspended or resumed, in Slurm's format.
     suspended_at: str = ""
-    # For a job that is being preempted: how long its grace time still lasts.
+    # The seconds of grace time that are left, if the job is being preempted.
     grace_left: float = 0
     gpus_per_node: int = 0
     required: str = ""
-    # The node that ran its batch script, if Slurm has taken that from a job with --no-kill.
+    # The node that ran the batch script, if Slurm has removed it from a --no-kill job.
     lost_batch_host: str = ""
 
     @property
@@ -82,10 +82,10 @@ class JobInfo(Struct, frozen=True):
 
 
 class Job(Struct, frozen=True):
-    """A job, and its cluster where sbatch named one.
+    """A Slurm job, with its cluster if sbatch named one.
 
-    Give a `fingerprint` unless this process runs in the job. One that fails it counts as forgotten: it
-    is neither believed nor signalled.
+    Give a `fingerprint` unless this process runs in the job. A job that does not match it is
+    treated as one that Slurm has forgotten: its state is ignored, and it is never signalled.
     """
 
     id: str
@@ -94,15 +94,15 @@ class Job(Struct, frozen=True):
 
     @classmethod
     def find(cls, fingerprint: JobFingerprint) -> "Job | None":
-        """Look in the queue for a job whose id is not on record. Raises SlurmError."""
+        """Search the queue for a job whose id was not recorded. Raises SlurmError."""
         query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
-        # The first component of a heterogeneous job stands for all.
+        # Sort by id, because a heterogeneous job is addressed by its first component.
         lines = ask(["squeue", *query]).splitlines()
         for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
             job = cls(line.partition("|")[0], fingerprint=fingerprint)
             if f"|{tag(fingerprint.submission)}|" in line:
                 return job
-            # The user's own --comment takes the place of ours.
+            # A --comment from the user replaces the tag, so check the name and the script.
             if line.endswith(f"|{fingerprint.name}") and job._runs_submission(
                 fingerprint.submission
             ):
@@ -131,14 +131,14 @@ class Job(Struct, frozen=True):
             if "Invalid job id" in str(error):
                 return None
             raise
-        # The id of an array or of a heterogeneous job brings all their parts.
+        # For an array or a heterogeneous job, scontrol prints a line for every part.
         lines = [line for line in said.splitlines() if line.startswith(f"JobId={self.id} ")]
         if not lines and "JobState=" not in said:
             raise SlurmError(f"scontrol gave no answer about job {self.id}")
         return lines[0] if lines else None
 
     def info(self, timeout: float = TIMEOUT) -> JobInfo | None:
-        """Return None if Slurm has forgotten the job. Raises SlurmError if it gave no answer."""
+        """Return the job's state, or None if Slurm has forgotten it. Raises SlurmError."""
         if (line := self.describe(timeout=timeout)) is None:
             return None
         record = fields(line)
@@ -167,7 +167,7 @@ class Job(Struct, frozen=True):
             return comment == tag(fingerprint.submission)
         if not record.get("UserId", "").endswith(f"({fingerprint.uid})"):
             return False
-        if not fingerprint.is_enclosing and is_batch:  # A requeue changes its submit time.
+        if not fingerprint.is_enclosing and is_batch:  # A requeue changes the submit time.
             return self._runs_submission(fingerprint.submission)
         submitted = int(text) if (text := record.get("SubmitTime", "")).isdecimal() else time.time()
         is_timely = (
@@ -182,6 +182,7 @@ class Job(Struct, frozen=True):
         return self._call("squeue", *query).rstrip("\n").rpartition("\n")[2]
 
     def _runs_submission(self, submission: str) -> bool:
+        """Tell whether the job's batch script is the one written for `submission`."""
         try:
             script = self._call("scontrol", "write", "batch_script", self.id, "-")
         except SlurmError as error:
@@ -212,6 +213,7 @@ class Job(Struct, frozen=True):
             self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
     def _may_touch(self, step: str, timeout: float = TIMEOUT) -> bool:
+        """Tell whether the job, or its step, is still live and belongs to this submission."""
         if self.fingerprint is None:
             return True
         info = self.info(timeout)
@@ -226,7 +228,7 @@ class Job(Struct, frozen=True):
         self._call("scontrol", "requeue", self.id)
 
     def avoid(self, nodes: Collection[str], info: JobInfo, nodes_needed: int) -> bool:
-        """Keep the requeued job off `nodes`, unless it could then never start."""
+        """Exclude `nodes` from the job, unless it could then never start. Returns whether it did."""
         with contextlib.suppress(SlurmError, ValueError):
             avoided = {*nodes, *(hostlist.expand(info.excluded) if info.excluded else ())}
             able = {

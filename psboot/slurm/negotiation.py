@@ -1,4 +1,7 @@
-"""Finding the request that Slurm will grant. What psboot adds is dropped where it is in the way."""
+"""Finds the best request that Slurm will grant, by trying candidates with `--test-only`.
+
+The resources that psboot adds to the user's request are dropped if Slurm refuses them.
+"""
 
 import contextlib
 import re
@@ -16,10 +19,10 @@ from psboot.slurm.site import Site
 from psboot.slurm.user_options import passed_on
 from psboot.spec.settings import Settings
 
-# Returns what Slurm says to `--test-only`, or raises SlurmError.
+# Returns the output of `--test-only` for a request, or raises SlurmError.
 Test = Callable[[Settings], str]
 _START = re.compile(r"using ([0-9]+) processors on nodes .*? in partition (\S+)")
-# Slurm says the first also of nodes that are only drained for now.
+# Slurm also gives this error when the nodes are only drained for a while.
 _NO_NODES = "node configuration is not available"
 _LATER = re.compile(r"Required node not available|Required partition not available|nodes are busy")
 
@@ -29,19 +32,19 @@ class Grant(Struct, frozen=True):
 
     settings: Settings
     partitions: Sequence[str]
-    # The CPUs that Slurm would give it in all, where it has said.
+    # The total CPUs that Slurm would allocate, if it reported them.
     cpus: int | None = None
 
 
 class Negotiation:
-    """Tries requests on one site. `must_be_whole` says that the user asked for whole nodes."""
+    """Tests requests on one site. `must_be_whole` means that the user asked for whole nodes."""
 
     def __init__(self, site: Site, test: Test, *, must_be_whole: bool = False) -> None:
         self._site, self._test, self._must_be_whole = site, test, must_be_whole
         self._answers: dict[Settings, Grant | str] = {}
 
     def settle(self, asked: Settings) -> Grant:
-        """Return the best request that Slurm takes. Raises Refused if none could ever run."""
+        """Return the best request that Slurm accepts. Raises Refused if none could ever run."""
         site = self._site
         named = passed_on(asked, "--partition", "-p") or asked.partition
         partitions = named.split(",") if named else list(filter(None, [site.default_partition]))
@@ -59,7 +62,7 @@ class Negotiation:
         if isinstance(found, str) and not named and not may_have_gpus and asked.gres != "none":
             found = self._in_a_gpu_partition(asked) or found
         if isinstance(found, str) and leaves_gpus_open(asked) and not site.kinds_in(partitions):
-            # Nothing shows that there are GPUs to be had.
+            # No GPU nodes are visible, so try without GPUs.
             without = self._best(replace(asked, gres="none"), partitions)
             found = found if isinstance(without, str) else without
         if isinstance(found, str):
@@ -67,7 +70,7 @@ class Negotiation:
         return found
 
     def tried(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
-        """Return the grant for one request, or why there is none. Raises Refused."""
+        """Test one request, once, and return its grant or Slurm's refusal. Raises Refused."""
         if candidate not in self._answers:
             try:
                 start = _START.search(self._test(candidate))
@@ -85,6 +88,7 @@ class Negotiation:
     def _best(
         self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
+        """Return the grant for the best candidate that Slurm accepts, or the reason for refusal."""
         refusal, reserve = "", None
         for candidate in candidates(
             asked, self._site, partitions, must_be_whole=self._must_be_whole
@@ -93,9 +97,9 @@ class Negotiation:
             if isinstance(answer, str):
                 answer = self._later(candidate, partitions, answer) or answer
             if isinstance(answer, str):
-                refusal = answer  # The last is the one with least of ours in it.
+                refusal = answer  # Keep the last: psboot added the least to that candidate.
             elif answer.partitions != partitions and may_move:
-                # A filter sends it elsewhere, where the nodes and the caps are others.
+                # A submit filter chose another partition, which has other nodes and limits.
                 there = self._best(asked, answer.partitions, may_move=False)
                 return answer if isinstance(there, str) else there
             elif beyond := self._beyond_limits(candidate, answer.partitions):
@@ -114,7 +118,8 @@ class Negotiation:
             return None
         on_one = self._on_one_node(candidate, partitions)
         partitions = on_one.partitions if isinstance(on_one, Grant) else partitions
-        if not (kinds := self._site.kinds_in(partitions)):  # The submission will show.
+        # No nodes are visible, so only submitting can tell.
+        if not (kinds := self._site.kinds_in(partitions)):
             may_run = isinstance(on_one, Grant) or not (
                 candidate.takes_all_gpus or self._site.kinds
             )
@@ -129,7 +134,7 @@ class Negotiation:
         return Grant(candidate, partitions) if may_run else None
 
     def _on_one_node(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
-        """With too few nodes up, this still shows if a request is sound, and where it goes."""
+        """Test the request on one node, to learn its validity and partition when too few are up."""
         if candidate.node_order or passed_on(candidate, "--nodelist", "-w"):
             return ""
         return self.tried(
@@ -143,14 +148,17 @@ class Negotiation:
         if grant.cpus is None:
             is_one_up = any(kind.is_available for kind in kinds)
             return is_one_up and _NO_NODES in str(self._on_one_node(candidate, grant.partitions))
-        # A filter or --exclusive=user has undone --exclusive, which leaves one core a node.
+        # A submit filter or --exclusive=user can undo --exclusive, leaving one core per node.
         is_one_core = (
             grant.cpus / candidate.worker_nodes <= 2 < min((k.cpus for k in kinds), default=0)
         )
         return candidate.exclusive and is_one_core and not has_cpus(candidate)
 
     def _beyond_limits(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
-        """Slurm queues such a job for ever. A QOS can lift the limits, so with those we wait."""
+        """Return the partition limit that the request exceeds, as Slurm would queue it forever.
+
+        A QOS can lift the node and time limits, so those are not checked where QOS is enforced.
+        """
         site, name = self._site, ",".join(partitions)
         totals = site.limits(partitions, "TotalNodes")
         if all(total and total < candidate.worker_nodes for total in totals) and len(totals) == 1:
@@ -171,7 +179,7 @@ class Negotiation:
         return None
 
     def _in_a_gpu_partition(self, asked: Settings) -> Grant | None:
-        """Return the grant in the one partition with GPUs that takes the job."""
+        """Return the grant in the only GPU partition that accepts the job. Several are refused."""
         site = self._site
         names = sorted({kind.partition for kind in site.kinds if kind.gpus})
         shown = [name for name in names if site.partitions.get(name, {}).get("Hidden") != "YES"]
@@ -190,6 +198,7 @@ class Negotiation:
         return next(iter(grants.values()), None)
 
     def _refusal(self, asked: Settings, partitions: Sequence[str], said: str) -> Refused:
+        """Return the error for a request that Slurm refused, with advice on what to change."""
         site = self._site
         known = sorted({*site.partitions, *(kind.partition for kind in site.kinds)})
         unknown = [name for name in partitions if name not in known]

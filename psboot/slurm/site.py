@@ -1,4 +1,7 @@
-"""What this site's Slurm shows of itself. It may show nothing, and its filters have the last word."""
+"""Reads the cluster's configuration, partitions and nodes from scontrol and sinfo.
+
+A site may hide any of these, and its submit filters can override them.
+"""
 
 import os
 import re
@@ -25,7 +28,7 @@ _AVAILABLE = re.compile(r"(idle|alloc|mix|comp|plan|resv|reserved)\w*[+~#%!^@-]*
 
 
 class NodeKind(Struct, frozen=True):
-    """Nodes of one partition that look alike, and are in the same state."""
+    """A group of nodes in one partition with the same resources and state."""
 
     partition: str
     is_default: bool
@@ -47,7 +50,7 @@ class NodeKind(Struct, frozen=True):
 
 
 class Site(Struct, frozen=True):
-    """A cluster's settings, partitions and nodes, as Slurm words them."""
+    """A cluster's configuration, partitions and nodes, under Slurm's key names."""
 
     config: Mapping[str, str] = {}
     partitions: Mapping[str, Mapping[str, str]] = {}
@@ -73,7 +76,7 @@ class Site(Struct, frozen=True):
         return [kind for kind in self.kinds if kind.partition in partitions]
 
     def limits(self, partitions: Sequence[str], key: str) -> list[int | None]:
-        """Return each partition's limit of that name, or the cluster's. None is no limit."""
+        """Return each partition's limit `key`, or else the cluster's. None means no limit."""
         found: list[int | None] = []
         for name in partitions or [""]:
             texts = (self.partitions.get(name, {}).get(key, ""), self.config.get(key, ""))
@@ -84,9 +87,10 @@ class Site(Struct, frozen=True):
         return found
 
     def memory(self, partitions: Sequence[str], kind: str) -> tuple[int | None, int | None]:
-        """Return the least `Max` or `Def` megabytes per CPU, and per node.
+        """Return the lowest `Max` or `Def` (the `kind`) megabytes per CPU, and per node.
 
-        Slurm keeps the two in one value, so either on a partition replaces both of the cluster's.
+        Slurm stores the two in one value, so setting either on a partition replaces both of the
+        cluster's.
         """
         found = []
         for name in partitions or [""]:
@@ -109,7 +113,7 @@ def _positive(text: str) -> int | None:
 
 
 def configuration(environ: Mapping[str, str]) -> str | None:
-    """Return what shows that a cluster is configured here, if anything does."""
+    """Return the variable or file that shows that Slurm is configured here, if there is one."""
     for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JOB_ID"):
         if environ.get(name):
             return f"${name}"
@@ -121,7 +125,7 @@ def has_client() -> bool:
 
 
 def read_site(cluster: str = "") -> Site:
-    """Ask Slurm. What it keeps private stays empty. Raises SlurmError if it does not answer."""
+    """Query the site. Parts that Slurm hides stay empty. Raises SlurmError if it is unreachable."""
     queries = (
         ("scontrol", "show", "config"),
         ("scontrol", "-a", "-o", "show", "partition"),
@@ -164,7 +168,7 @@ def addresses_of(nodes: Sequence[str], cluster: str = "") -> dict[str, tuple[str
 
 
 def addresses(selection: Sequence[str], cluster: str = "") -> dict[str, tuple[str, str]] | None:
-    """Return the address and host name of each selected node where either is not its name."""
+    """Return the address and host name of each selected node, if either differs from its name."""
     query = ("sinfo", "--noheader", "--Node", *selection, "--format=%N|%o|%n")
     try:
         rows = [line.strip().split("|") for line in _ask_if_shown(query, cluster).splitlines()]
@@ -178,6 +182,7 @@ def _parse_config(output: str) -> dict[str, str]:
 
 
 def _ask_if_shown(query: Sequence[str], cluster: str) -> str:
+    """Return a query's output, or "" if Slurm denies it. Raises SlurmError if it is unreachable."""
     try:
         return ask(query, cluster=cluster)
     except SlurmError as error:

@@ -1,4 +1,4 @@
-"""The user's own options for Slurm: finding one among them, and checking them."""
+"""Looks up and checks the Slurm options that the user passes with --slurm_arg and --srun_arg."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from psboot.spec.settings import Resources, Settings
 GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 CPU_OPTIONS = ("--cpus-per-task", "-c", "--cpus-per-gpu")
-# psboot needs these for itself.
+# Options that psboot must control, each with advice on what to use instead.
 _RESERVED = {
     ("--nodes", "-N"): "Use --num_nodes.",
     ("--ntasks", "-n", "--ntasks-per-node", "--ntasks-per-gpu"): "Use --workers_per_node.",
@@ -29,7 +29,7 @@ _OPTION = re.compile(r"(--[^=]+|-[^-])=?(.*)", re.DOTALL)
 
 
 def grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Return each option's name, with its words: a value may stand in the next one."""
+    """Group the words by option, as (name, words). An option's value may be a separate word."""
     groups: list[tuple[str, list[str]]] = []
     for word in words:
         if (match := _OPTION.match(word)) or not groups:
@@ -53,6 +53,7 @@ def passed_on(resources: Resources, *options: str) -> str | None:
 
 
 def gpus_passed_on(resources: Resources) -> bool:
+    """Tell whether a `--slurm_arg` specifies the GPUs."""
     typed = (passed_on(resources, option) or "" for option in ("--gres", "--tres-per-task"))
     return passed_on(resources, *GPU_OPTIONS) is not None or any(map(speaks_of_gpus, typed))
 
@@ -65,13 +66,16 @@ def gpus_per_node(resources: Resources) -> int | None:
 
 
 def cluster_asked_for(resources: Resources) -> str:
-    """Return the other cluster that the job goes to, if it is exactly one."""
+    """Return the cluster that `--clusters` names, or "" unless it names exactly one."""
     clusters = passed_on(resources, "--clusters", "--cluster", "-M") or ""
     return "" if "," in clusters or clusters == "all" else clusters
 
 
 def checked(settings: Settings, own: Given) -> Settings:
-    """Check the Slurm options as far as that can be done without Slurm. Raises Refused."""
+    """Check the Slurm options without asking Slurm. Raises Refused.
+
+    In the returned settings, GPUs given with --slurm_arg override a default --gres.
+    """
     for flag, words, example in (
         ("slurm_arg", settings.slurm_arg, "--exclude=n7"),
         ("srun_arg", settings.srun_arg, "--mpi=none"),

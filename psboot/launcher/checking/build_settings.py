@@ -1,4 +1,4 @@
-"""From what the user asked for to checked settings."""
+"""Builds a run's `Settings` from the parsed command line, and checks them."""
 
 import os
 import sys
@@ -22,9 +22,9 @@ from psboot.spec.submission import new_submission
 from psboot.spec.trainer_flags import Usage, own_names
 from psboot.spec.trial_file import TrialTable
 
-# The options whose values are the names of things in higher layers than their own.
+# These options' choices are defined in layers above `spec`, so `spec` cannot check them.
 CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": ("launcher", "node")}
-# The reference trainer and sweeps lose nothing when they come back.
+# The default --max_requeues for the reference trainer and sweeps, which resume after a requeue.
 _RESUMABLE_REQUEUES = 3
 
 
@@ -35,7 +35,7 @@ def check_choices(own: Given) -> None:
 
 
 def settings_from(invocation: Invocation) -> Settings:
-    """Check all that can be checked without asking Slurm."""
+    """Return the run's settings, after every check that needs no Slurm. Raises Refused."""
     own, is_reference = invocation.own, not invocation.command
     check_choices(own)
     if own["role"] == "node":
@@ -93,7 +93,7 @@ def settings_from(invocation: Invocation) -> Settings:
 
 
 def _of_each_trial(own: Given) -> list[str]:
-    """Return the flags that make a trial another than one with the same command and parameters."""
+    """Return the flags that, beside the command and the parameters, are part of a trial's identity."""
     names = (
         ("env", "setup", "container", "workers_per_trial")
         if own["sweep"] or own["sweep_file"]
@@ -103,6 +103,7 @@ def _of_each_trial(own: Given) -> list[str]:
 
 
 def _check_trainer(invocation: Invocation, settings: Settings) -> None:
+    """Check the tasks' commands, the swept parameters and the values of the trainer's flags."""
     command, framework = invocation.command, framework_of(settings)
     is_told_its_place = framework.takes_cluster_flags and settings.append_flags
     for other in filter(None, (settings.ps_command, *(each.command for each in settings.sidecar))):
@@ -135,8 +136,9 @@ def _check_trainer(invocation: Invocation, settings: Settings) -> None:
 
 
 def _holds_chief(invocation: Invocation, settings: Settings) -> bool:
+    """Tell whether --synchronous applies, so that the chief starts once the others are ready."""
     framework = framework_of(settings)
-    # Plain workers have no server to ask, but can say for themselves that they are ready.
+    # Plain workers have no server to probe, but they can report that they are ready.
     says_ready = (
         settings.framework == "plain"
         and not framework.driver.is_queued

@@ -1,4 +1,7 @@
-"""Checks of single values, made before anything is created or submitted."""
+"""Checks of single flag values, made before anything is created or submitted.
+
+Each check raises Refused for a bad value.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -37,7 +40,7 @@ def run_name(name: str | None) -> str:
 
 
 def writable_folder(path: str) -> str:
-    """Check that `path` could be made, and return the part of it that exists."""
+    """Check that the folder `path` can be created, and return its longest existing prefix."""
     existing = path
     while not os.path.lexists(existing):
         existing = os.path.dirname(existing)
@@ -49,8 +52,9 @@ def writable_folder(path: str) -> str:
 
 
 def command(words: Sequence[str], settings: Settings) -> None:
+    """Check that a command's program exists, and also its Python script or module."""
     program = words[0]
-    # Only the nodes will know what these lead to.
+    # With a placeholder, --setup or a container, the program can be found only on the nodes.
     if names_in([program]) or settings.setup or settings.container:
         return
     found = shutil.which(program, path=dict(settings.env).get("PATH"))
@@ -81,7 +85,7 @@ def command(words: Sequence[str], settings: Settings) -> None:
 
 
 def has_module(name: str) -> bool:
-    """Look for the top-level package alone, since going further would import it."""
+    """Tell whether a module's top-level package exists. Looking deeper would import it."""
     top = name.partition(".")[0]
     try:
         in_folder = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
@@ -99,7 +103,7 @@ def tensorflow_is_installed() -> None:
 
 
 def container(settings: Settings) -> str:
-    """Return the image's full path."""
+    """Check --container, and return the image's absolute path."""
     image = settings.container
     if not image:
         return ""
@@ -118,12 +122,13 @@ def container(settings: Settings) -> str:
 
 
 def container_mounts(settings: Settings) -> tuple[str, ...]:
-    """Return them with full sources. One that only the nodes have cannot be checked here."""
+    """Return the mounts with absolute sources, unchecked: a source may exist only on the nodes."""
     parts = (mount.partition(":") for mount in settings.container_mount)
     return tuple(absolute(source) + colon + rest for source, colon, rest in parts if source)
 
 
 def setup(lines: Sequence[str]) -> None:
+    """Check the bash syntax of each --setup line, without running it."""
     for line in lines:
         done = subprocess.run(
             ["bash", "-O", "extglob", "-nc", line], capture_output=True, check=False
@@ -134,6 +139,7 @@ def setup(lines: Sequence[str]) -> None:
 
 
 def stage(paths: Sequence[str]) -> tuple[str, ...]:
+    """Check the --stage paths, and return them as absolute paths without duplicates."""
     sources = tuple(dict.fromkeys(absolute(path) for path in paths))
     names = [staged_name(source) for source in sources]
     for source, name in zip(sources, names, strict=True):

@@ -1,4 +1,4 @@
-"""Flags that cannot go together."""
+"""Refuses combinations of flags that conflict or would have no effect."""
 
 from psboot.base.errors import Refused
 from psboot.plan.frameworks import framework_of, is_asynchronous
@@ -11,12 +11,13 @@ _PS_FLAGS = ("num_ps", "ps_port", "ps_nodes", "ps_partition", "ps_command")
 
 
 def title(settings: Settings) -> str:
+    """Return how error messages name this kind of run."""
     is_sweep = framework_of(settings).driver.is_queued
     return "a sweep" if is_sweep else f"--framework={settings.framework}"
 
 
 def check_combinations(own: Given, settings: Settings) -> None:
-    """Refuse what was typed. A site's default that does not apply is dropped later."""
+    """Refuse typed flags that conflict. A site default that does not apply is dropped later."""
     if settings.trial_count:
         _check_sweep(own, settings)
     elif own.on_command_line("jobs_per_gpu"):

@@ -1,4 +1,4 @@
-"""A run's arguments, sorted into psboot's flags, the trainer's, and the command."""
+"""Parses a run's arguments into psboot's flags, the trainer's flags and the command."""
 
 import itertools
 import os
@@ -16,27 +16,30 @@ from psboot.spec.options import options_of
 from psboot.spec.settings import Settings
 from psboot.spec.trainer_flags import Loader, NoFlags, TrainerFlags, own_names
 
-# The one flag that psboot and a trainer share.
+# The only flag that psboot and the trainer may both define; both get its value.
 SHARED = "synchronous"
 
 
 class Invocation(Struct, frozen=True):
-    """What the user asked for. `command` is empty for the reference trainer."""
+    """A parsed command line. `command` is empty for the reference trainer."""
 
     arguments: tuple[str, ...]
+    # The values of psboot's flags.
     own: Given
+    # The values given for the trainer's flags, and then the definitions of those flags.
     trainer: list[Assignment]
     trainer_flags: TrainerFlags
     command: tuple[str, ...]
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Split the arguments at the first `--`, into the flags and the trainer's command."""
     own = list(itertools.takewhile(lambda word: word != "--", arguments))
     return own, tuple(arguments[len(own) + 1 :])
 
 
 def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Loader) -> TrainerFlags:
-    """Find the trainer's flags first: they decide which words are values."""
+    """Load the trainer's flag definitions, which the parser needs to tell flags from values."""
     modules: Sequence[str] = () if command else reference.FLAG_MODULES
     for word, following in zip(words, [*words[1:], Word("")], strict=False):
         _, equals, value = word.text.partition("=")
@@ -52,7 +55,7 @@ def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Load
 def read_invocation(
     arguments: Sequence[str], load: Loader, verbs: Sequence[str] = ()
 ) -> Invocation:
-    """Read the arguments and the default files. `verbs` are suggested for a stray word."""
+    """Parse the arguments and the default flag files. `verbs` are suggested for a stray word."""
     before, command = split_command(arguments)
     if len(before) < len(arguments) and not command:
         raise Refused("nothing follows `--`. Put the trainer's command there, or leave it out.")
@@ -85,6 +88,7 @@ def read_invocation(
 
 
 def _check_owner(assignment: Assignment, *, is_contested: bool) -> None:
+    """Refuse a flag that both psboot and the trainer define, or that psboot sets for each task."""
     name = assignment.name
     if is_contested and name != SHARED and not assignment.word.is_default:
         raise assignment.word.error(

@@ -1,4 +1,4 @@
-"""Python keywords as the flags that they stand for, so that both go through the same checks."""
+"""Turns the Python API's keyword arguments into flags, so that they get the same checks."""
 
 import contextlib
 import csv
@@ -24,14 +24,14 @@ _ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Settings).items() if o.
 def read_keywords(
     keywords: Mapping[str, object], command: Iterable[object] | None, flags: Sequence[str] = ()
 ) -> Iterator[Invocation]:
-    """Yield what the keywords, and after them `flags` as typed, ask for. Raises Refused."""
+    """Yield the invocation for the keywords, followed by the literal `flags`. Raises Refused."""
     if isinstance(command, str | bytes):
         raise Refused('command takes a list of words, as in ["python", "train.py"].')
     words = [] if command is None else ["--", *map(_text, command)]
     keywords = {name: _rereadable(value) for name, value in keywords.items()}
     with contextlib.ExitStack() as stack:
         load = functools.cache(functools.partial(SubprocessFlags, stack))
-        # Which flags repeat is known only once the trainer's are.
+        # It takes two passes: which flags repeat is known only after loading the trainer's flags.
         first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
         theirs = load_trainer_flags(first_pass, words[1:], load).by_name
         ours = spellings(options_of(Settings), theirs)
@@ -41,14 +41,14 @@ def read_keywords(
 
 
 def _rereadable(value: object) -> object:
-    """Return the value with a list in the place of each iterator."""
+    """Replace each iterator in the value with a list, so that it can be read twice."""
     if isinstance(value, Mapping):
         return {key: _rereadable(each) for key, each in value.items()}
     return list(value) if isinstance(value, Iterator) else value
 
 
 def _flags_for(keywords: Mapping[str, object], repeating: Collection[str]) -> list[str]:
-    """Return a word for each value. A list repeats a flag in `repeating`, and is joined otherwise."""
+    """Return the keywords as flags. A list repeats a flag in `repeating`, or is comma-joined."""
     return [word for name, value in keywords.items() for word in _words(name, value, repeating)]
 
 
@@ -66,6 +66,7 @@ def _words(name: str, value: object, repeating: Collection[str]) -> Iterator[str
 
 
 def _entry(name: str, value: object) -> str:
+    """Format the value of one mapping entry: a command line for a sidecar, otherwise as CSV."""
     if name.removeprefix(PREFIX) == "sidecar" and _is_several(value):
         return shlex.join(map(_text, value))  # type: ignore[call-overload]
     return _text(value, csv.QUOTE_NONNUMERIC)

@@ -1,4 +1,8 @@
-"""Commands that are launchers themselves. One on each GPU would make a world of its own."""
+"""Detects a trainer command that is itself a launcher: torchrun, accelerate or deepspeed.
+
+psboot starts the command once for each worker, so every copy would train alone. Such a command is
+refused, with a corrected command line.
+"""
 
 import contextlib
 import os
@@ -18,13 +22,13 @@ _MASTER = "--master_addr={psboot.master_addr} --master_port={psboot.master_port}
 
 
 class _Launcher(Struct, frozen=True):
-    # Matches the words that call it, joined by spaces.
+    # A regex for the words that call the launcher, joined by spaces.
     call: str
-    # The options that join its nodes into one world.
+    # The options that join the launcher's nodes into one distributed job.
     joining: str
-    # Its further options that those replace, with the number of values that each takes.
+    # Other options that `joining` replaces, with the number of values that each takes.
     replaced: dict[str, int]
-    # An option or variable that shows that the user has joined the nodes already.
+    # A regex for an option or variable that shows that the user has already joined the nodes.
     sign: str
 
 
@@ -62,9 +66,10 @@ _OWN_FLAGS = ("framework", "gpus_per_worker", "workers_per_node", "workers_per_t
 def check_nested_launcher(
     settings: Settings, arguments: Sequence[str], workers: Sequence[int]
 ) -> list[str]:
-    """Refuse a launcher whose copies would not meet. `workers` is their number on each node.
+    """Refuse a nested launcher whose copies would not connect to each other.
 
-    A shell script may call one only in some cases, so for that a warning is returned.
+    `workers` is the worker count of each node. A shell script may call the launcher only
+    conditionally, so a script gets a warning, which is returned.
     """
     own, command = split_command(arguments)
     is_shell = len(command) > 1 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
@@ -108,8 +113,9 @@ def check_nested_launcher(
 def _problem(
     settings: Settings, name: str, text: str, workers: Sequence[int], *, takes_flags: bool
 ) -> str:
+    """Return what would go wrong with the launcher `name`, or "" if nothing would."""
     is_joined = re.search(_LAUNCHERS[name].sign, text) and "--standalone" not in text
-    # Whoever tells the copies apart means to have several.
+    # A command that uses its rank or task number is meant to run as several copies.
     is_meant = re.search(r"psboot\.(rank|task)|\$\{?PSBOOT_(RANK|TASK)", text)
     if not is_meant and (max(workers) > 1 or (len(workers) > 1 and not is_joined)):
         return f"one {name} on each {'GPU' if max(workers) > 1 else 'node'} would each train alone"
@@ -132,7 +138,7 @@ def _script_text(words: Sequence[str]) -> str:
 
 
 def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
-    """Return the position of the launcher's first argument."""
+    """Return the index of the launcher's first argument, or None if the command does not call it."""
     names = [os.path.basename(word) for word in command]
     for at, word in enumerate(names):
         for length in (1, 2):
@@ -148,7 +154,7 @@ def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
 
 
 def _without_replaced(words: Sequence[str], launcher: _Launcher) -> list[str]:
-    """Drop the launcher's own options that psboot gives, and none of its script's."""
+    """Drop the launcher options that psboot's suggestion sets, and keep the script's options."""
     ends = (
         at
         for at, word in enumerate(words)
@@ -160,6 +166,7 @@ def _without_replaced(words: Sequence[str], launcher: _Launcher) -> list[str]:
 
 
 def _without(words: Sequence[str], options: dict[str, int]) -> list[str]:
+    """Drop `options` from the words. The dict gives the number of values that each takes."""
     kept, remaining = [], iter(words)
     for word in remaining:
         if flag_name(word) not in options:

@@ -1,4 +1,4 @@
-"""What the trainer's script shows of itself, for hints and suggestions."""
+"""Scans the trainer's source for its libraries and likely framework, which hints then mention."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from psboot.base.script_imports import ScriptImports
 from psboot.plan.python_command import parse_python
 
 _MOST_FILES = 12
-# The first whose words are in the script.
+# The likely framework is the first one with a marker that appears in the script.
 _FRAMEWORKS = {
     "tf_coordinator": {"ParameterServerStrategy"},
     "tf_mirrored": {"MultiWorkerMirroredStrategy"},
@@ -19,7 +19,7 @@ _FRAMEWORKS = {
 
 
 def read_script(command: Sequence[str]) -> dict[str, object]:
-    """Return the settings `libraries` and `likely_framework`."""
+    """Return values for the settings `libraries` and `likely_framework`, if there is a script."""
     if python := parse_python(command):
         imports = ScriptImports(python.kind, python.target, _MOST_FILES)
     elif script := next((word for word in command if word.endswith(".py")), None):

@@ -1,1 +1,1 @@
-"""Looking up a submitted run, and cancelling, restarting or entering it."""
+"""Acting on a submitted run: reading its status, cancelling, restarting and running commands."""

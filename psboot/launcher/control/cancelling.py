@@ -1,4 +1,4 @@
-"""Stopping a run from outside, whatever state its launcher and its record are in."""
+"""Cancels a run from another process, even if its launcher is gone or its folder is damaged."""
 
 import contextlib
 import signal
@@ -14,14 +14,14 @@ from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 
-# What the run gets beyond its grace, before Slurm is asked to end it.
+# How long to wait beyond --grace before the run is stopped by force.
 _PATIENCE_SECONDS = 30
-# A supervisor records the end at once. Without one, only looking can tell.
+# How often to ask the backend whether the run is alive, as no supervisor may record its end.
 _LOOK_SECONDS = 2
 
 
 def cancel(folder: RunFolder) -> str:
-    """Stop a run in good order, wait for it, and say how it stands. Raises Refused, Unreachable."""
+    """Stop a run gracefully, wait, and return a line on its state. Raises Refused, Unreachable."""
     try:
         try:
             return _cancel(TrackedRun(folder))
@@ -38,10 +38,10 @@ def _cancel(run: TrackedRun) -> str:
     if run.original and view.live:
         raise Refused(f"{run.folder.path} is a copy. Cancel the run in {run.original}.")
     if not view.live and not run.no_answer:
-        backend.signal_launcher(run)  # A stopped one still holds the run's lock.
+        backend.signal_launcher(run)  # A suspended launcher still holds the run's lock.
         return f"{name} has already ended ({view.state})"
     backend.check_can_stop(run)
-    # First the record, so that no requeue can slip in.
+    # Record the cancel first, so that the job cannot requeue itself in between.
     is_recorded = _record(run, events.Interrupted("cancelled", by="user"))
     if run.no_answer:
         backend.signal_launcher(run, signal.SIGTERM)
@@ -59,6 +59,7 @@ def _cancel(run: TrackedRun) -> str:
 
 
 def _cancel_damaged(folder: RunFolder) -> str:
+    """Cancel a run whose records are unreadable, by searching for its job and local agents."""
     agents, job = find_running(folder)
     if job:
         job.cancel()
@@ -69,7 +70,7 @@ def _cancel_damaged(folder: RunFolder) -> str:
 
 
 def _record(run: TrackedRun, event: events.Event) -> bool:
-    """Put an event in the log if that can be written, and in our view of it in any case."""
+    """Apply an event to the view and try to log it. Returns whether it was written."""
     log = EventLog(run.folder, run.settings.submission)
     run.view.apply(log.record(event))
     with contextlib.suppress(OSError):
@@ -88,6 +89,7 @@ def _force(run: TrackedRun) -> None:
 
 
 def _ends_within(run: TrackedRun, seconds: float) -> bool:
+    """Wait for the run to end, and stop it again if it is queued or launched meanwhile."""
     deadline, next_look = time.monotonic() + seconds, time.monotonic() + _LOOK_SECONDS
     while run.view.live and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""Reaching the agents of a live run, for the verbs that look into it or steer it."""
+"""Sends control requests (restart, stacks, exec, attach) to the agents of a live run."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 60
 
 
 def live_launch(run: TrackedRun) -> Launch:
-    """Return the launch of a run that is the caller's own, and has tasks. Raises Refused."""
+    """Return the current launch. Raises Refused unless the run is this user's and has tasks."""
     view, name = run.view, run.folder.name
     if view.submitted and view.submitted.uid not in (None, os.geteuid()):
         raise Refused(f"{name} is another user's run, and only its owner can do this.")
@@ -39,6 +39,7 @@ def live_launch(run: TrackedRun) -> Launch:
 def commands(
     run: TrackedRun, nodes: Sequence[str], request: ControlRequest, options: ExecOptions
 ) -> list[list[str]]:
+    """Return the command lines that deliver `request` to the agents on `nodes`."""
     joined = live_launch(run).nodes
     program = [
         run.settings.python,
@@ -55,12 +56,12 @@ def commands(
 
 
 def environment(run: TrackedRun) -> Mapping[str, str]:
-    # Inside a job, its variables would steer the step to that job's shape.
+    # If this process is inside a job, that job's variables must not shape the new step.
     return os.environ if run.settings.is_local else client_environment(os.environ, new_job=True)
 
 
 def ask(run: TrackedRun, nodes: Sequence[str], request: ControlRequest) -> tuple[str, str]:
-    """ControlRequest nodes, and return what was printed, and what went wrong."""
+    """Send `request` to the agents on `nodes`, and return their output and any error text."""
     pipe = subprocess.PIPE
     processes = [
         subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Starting a live run's tasks again in the same job, with the code as it is now."""
+"""`psboot restart`: restarts a live run's tasks in the same job, with the current code."""
 
 import time
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from psboot.protocol import events
 from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.snapshot import Snapshot
 
-# NFS may take a minute to show that the coordinator has heard.
+# NFS may take a minute to show the coordinator's RestartAsked event.
 _HEARING_SECONDS = 70
 
 
 def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
-    """Return once the new attempt has begun. Raises Refused or Unreachable."""
+    """Ask for a restart, and wait until the new attempt has begun. Raises Refused or Unreachable."""
     launch, name = node_commands.live_launch(run), run.folder.name
     if run.settings.snapshot and run.view.submitted:
         for note in Snapshot(run.folder, run.view.submitted.work_dir).copy(0):

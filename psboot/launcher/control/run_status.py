@@ -20,7 +20,7 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     task: int
     """Its index within that role."""
     node: str | None
-    """Where it runs."""
+    """The node that it runs on."""
     address: str | None
     """Its `host:port`."""
     gpu: str | None
@@ -28,19 +28,19 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     pid: int | None
     """Its process id on its node."""
     exit_code: int | None
-    """Negative for a signal."""
+    """Its exit code, which is negative if a signal killed it."""
     state: str
     """`waiting`, `running`, `ready`, `paused`, `succeeded`, `failed` or `stopped`."""
     step: int | None
-    """The last that it reported through `psboot.client.progress`."""
+    """The last step that it reported through `psboot.client.progress`."""
     steps_per_second: float | None
-    """Over the last 10 s; once it has ended, over all of its steps."""
+    """Its rate over the last 10 s; once it has ended, over all of its steps."""
     restarts: int
     """How often it has restarted alone."""
     peak_memory: int | None
-    """Resident bytes, its children's included."""
+    """Its peak resident memory in bytes, including its child processes."""
     cpu_seconds: float | None
-    """Likewise with its children's."""
+    """Its CPU time, including its child processes."""
     parameters: dict[str, str] | None = None
     """A trial's point of the grid."""
 
@@ -51,9 +51,9 @@ class TrialStatus(msgspec.Struct, frozen=True):
     trial: int
     """Its number."""
     parameters: dict[str, str]
-    """Its point of the grid, or its row."""
+    """Its point of the grid, or its row of the sweep file."""
     state: str
-    """As a task's."""
+    """One of the values of `TaskStatus.state`."""
     folder: str
     """Its PSBOOT_TRAIN_DIR."""
     result: dict[str, Any] | None
@@ -61,24 +61,24 @@ class TrialStatus(msgspec.Struct, frozen=True):
 
 
 class Status(msgspec.Struct, frozen=True):
-    """Where a run stands."""
+    """The state of a run and of its tasks."""
 
     run_name: str
-    """As submitted."""
+    """The name that the run was submitted under."""
     run_dir: str
-    """Where its folder is now."""
+    """The current path of its folder."""
     backend: str
     """`slurm` or `local`."""
     state: str
     """`pending`, `starting`, `running`, `succeeded`, `failed`, `cancelled`, `preempted`, `timed_out`."""
     phase: str
-    """For people: what it is doing or waiting for."""
+    """What the run is doing or waiting for, as text for people."""
     doubt: str | None
-    """Why `state` may be stale, if it may."""
+    """Why `state` may be out of date, or None if it is reliable."""
     job_id: str | None
-    """Slurm's."""
+    """The id of its Slurm job."""
     attempt: int
-    """0 at first."""
+    """The number of the current attempt, from 0."""
     tasks: list[TaskStatus]
     """The current attempt's tasks, or every trial of the grid."""
     failure: Failure | None

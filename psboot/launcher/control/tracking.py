@@ -1,4 +1,4 @@
-"""A run as seen from outside: its record, checked against what is really alive."""
+"""Tracks a run from another process: reads its event log, and checks that it is still alive."""
 
 import os
 import shutil
@@ -22,11 +22,14 @@ _POLL_SECONDS = 0.1
 
 
 class TrackedRun(RunRecord):
-    """Follows a run; never writes to it. Say `holds_lock` if the run's lock is the caller's own."""
+    """A `RunRecord` that also asks the backend whether the run is alive. It never writes.
+
+    Pass `holds_lock` if the caller holds the run's lock, which then is no sign of a live launcher.
+    """
 
     def __init__(self, folder: RunFolder, *, holds_lock: bool = False) -> None:
         super().__init__(folder)
-        # Set while the backend cannot be asked about the run.
+        # The error message while the backend cannot be reached, and otherwise empty.
         self.no_answer = ""
         self._holds_lock = holds_lock
         self._next_look = 0.0
@@ -34,7 +37,7 @@ class TrackedRun(RunRecord):
 
     @property
     def doubt(self) -> str:
-        """Return why the state may not be the true one, if there is a reason."""
+        """Return why the recorded state may be wrong, or "" if it is reliable."""
         if self.no_answer:
             return f"{self.no_answer}; this is the last recorded state"
         if self.view.live and self.original:
@@ -44,7 +47,7 @@ class TrackedRun(RunRecord):
         return ""
 
     def refresh(self, *, look_now: bool = False) -> list[events.Record]:
-        """Catch up with the run, and return its new records."""
+        """Update the view and return the new records. `look_now` skips the wait between polls."""
         records, view = self.read(), self.view
         backend = backend_of(self.settings)
         is_locked = not self._holds_lock and locks.is_locked(self.folder.lock)
@@ -62,7 +65,7 @@ class TrackedRun(RunRecord):
         return records
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the run's end, and tell if it came. Raises Refused if the run is removed."""
+        """Wait for the run to end, and tell whether it did. Raises Refused if it is removed."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self.view.live and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL_SECONDS))
@@ -72,7 +75,7 @@ class TrackedRun(RunRecord):
         return not self.view.live
 
     def _settle(self, job: JobInfo | None) -> list[events.Record]:
-        """Nothing runs any more: conclude, unless the last event came in meanwhile."""
+        """End a dead run in the view, unless its last event has reached the log meanwhile."""
         records, view = self.read(), self.view
         if not view.live:
             return records
@@ -95,14 +98,14 @@ class TrackedRun(RunRecord):
 
 
 def unmet_predecessor(settings: Settings) -> events.Ended | None:
-    """Return the ending of a run whose `--after` run has ended in any way but success."""
+    """Return the event that ends this run if its `--after` run has ended without success."""
     awaited = settings.predecessor
     if awaited is None:
         return None
     try:
         record = RunRecord(RunFolder(awaited.run_dir))
         record.read()
-        # A later submission of that run is none of our business.
+        # Only the awaited submission counts, not a later one of the same run.
         is_latest = record.settings.submission == awaited.submission
         view = TrackedRun(record.folder).view if is_latest else record.view
     except Refused:
@@ -110,7 +113,7 @@ def unmet_predecessor(settings: Settings) -> events.Ended | None:
     state, failure = view.endings.get(awaited.submission), None
     if is_latest and not view.live:
         state, failure = view.state, view.failure
-    elif is_latest:  # The job ends a moment before its launcher records that.
+    elif is_latest:  # The job ends just before its launcher records the end.
         outcome = view.launch.outcome if view.launch and awaited.is_attached else None
         if outcome is None:
             return None
@@ -124,7 +127,10 @@ def unmet_predecessor(settings: Settings) -> events.Ended | None:
 
 
 def _without_proof(awaited: Predecessor) -> events.Ended | None:
-    """For a detached run, Slurm has judged by the exit status, and that must do."""
+    """Decide when the `--after` run's ending is not on record.
+
+    For a detached run, Slurm's `afterok` dependency has already checked the exit status.
+    """
     return _unmet(awaited, "whose record is gone") if awaited.is_attached else None
 
 

@@ -31,9 +31,10 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
             f"--after needs a run with a Slurm job of its own, and {name} has none. "
             f"Use `psboot wait {name} && psboot ...`."
         )
-    # A requeued job keeps its id, so the dependency lasts over requeues.
+    # A requeued job keeps its id, so the dependency survives requeues.
     theirs = passed_on(settings, "--dependency", "-d")
-    # srun fails once it has lost a node, whatever becomes of the run. Its record decides then.
+    # srun exits non-zero after losing a node, even if the run succeeds. So wait for any ending, and
+    # let `unmet_predecessor` decide from the event log.
     when = "afterany" if run.settings.survives_node_loss and not run.settings.detach else "afterok"
     dependency = ",".join(filter(None, (theirs, f"{when}:{view.job.job_id}")))
     return replace(

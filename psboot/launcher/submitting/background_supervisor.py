@@ -1,7 +1,7 @@
-"""A process that supervises an attached run for a program that has other things to do.
+"""Submits a run, and starts a separate process to supervise it if it is attached.
 
-It has the signal handlers and the children, so that the caller needs neither, and it stops the run
-in good order when the caller ends.
+That process owns the signal handlers and the child processes, so the calling program needs neither.
+It stops the run gracefully when the caller exits.
 """
 
 import contextlib
@@ -25,14 +25,17 @@ class Handover(Struct):
 
     caller: Process
     argv: tuple[str, ...]
-    # The descriptor of the run's lock, which it has inherited.
+    # The file descriptor of the run's lock, which the supervisor inherits.
     lock: int
 
 
 def submit_in_background(
     prepared: PreparedRun, say: Callable[[str], object], *, shows_run: bool = False
 ) -> "subprocess.Popen[bytes] | None":
-    """Submit a run, and return its supervisor if it needs one. That prints to a log, or `shows_run`."""
+    """Submit a run, and return its supervisor process, or None for a detached run.
+
+    The supervisor prints to the launcher log or, with `shows_run`, to the caller's streams.
+    """
     supervisor: subprocess.Popen[bytes] | None = None
 
     def appoint(lock: BinaryIO) -> Process:

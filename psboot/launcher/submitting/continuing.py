@@ -1,4 +1,4 @@
-"""Whether a folder's earlier run may be continued."""
+"""Checks whether a new submission may continue the run that is already in its folder."""
 
 import difflib
 import os
@@ -12,7 +12,7 @@ from psboot.spec.settings import Settings
 
 
 def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> TrackedRun | None:
-    """Refuse a run that is live, or whose files are another command's. Returns its past."""
+    """Return the folder's earlier run, if any. Refuse one that is live or had another command."""
     folder = RunFolder(settings.run_dir)
     if not folder.exists():
         return None

@@ -1,4 +1,4 @@
-"""Everything that comes before a submission. It creates nothing, so `--dry_run` ends here."""
+"""Checks a run and builds its request. Nothing is created here, so `--dry_run` stops after it."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class PreparedRun(Struct, frozen=True):
 
     settings: Settings
     backend: Backend
-    # The very command that will be run, and its environment.
+    # The exact command that will be run, and its environment.
     request: Request
     env: Mapping[str, str]
     # The tasks that would start first, if the nodes are as expected.
@@ -49,9 +49,9 @@ class PreparedRun(Struct, frozen=True):
 
 
 def prepare(invocation: Invocation) -> PreparedRun:
-    """Check a run, and settle what to ask for. Raises Refused."""
+    """Check a run, and decide what to request from the backend. Raises Refused."""
     settings = settings_from(invocation)
-    # These take as long as the questions to Slurm, and need none of the answers.
+    # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
         key = pool.submit(credentials.generate)
         submitted = pool.submit(describe_submission, settings, invocation.arguments)
@@ -66,7 +66,7 @@ def prepare(invocation: Invocation) -> PreparedRun:
         nested = check_nested_launcher(
             settings, invocation.arguments, _workers_by_node(settings, contexts)
         )
-        # Placeholders and sizes are checked here, once for each command.
+        # Build each distinct command once, to check its placeholders and its size.
         for context in {
             c.task.name if role_named(c.task.role).lasts else c.task.role: c for c in contexts
         }.values():
@@ -87,6 +87,7 @@ def prepare(invocation: Invocation) -> PreparedRun:
 
 
 def _expected_contexts(target: Target) -> list[Context]:
+    """Return the contexts of the tasks that would start first, if the nodes are as requested."""
     settings = target.settings
     placed = place_tasks(settings, expected_reports(settings, target.gpus))
     worlds = [placed]
@@ -117,7 +118,7 @@ def _expected_contexts(target: Target) -> list[Context]:
 
 
 def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
-    """Return one world's workers on each node. Where only the nodes will know, assume several."""
+    """Return one gang's worker count on each node. Assume several if the GPU count is unknown."""
     counts = list(contexts[-1].cluster.nodes.values())
     is_open = (
         not (settings.is_local or settings.in_allocation or settings.trial_count)

@@ -20,11 +20,11 @@ from psboot.runs.snapshot_copy import CodeFolder
 
 
 class Submission(Struct, frozen=True):
-    """A recorded run. An attached one has yet to be started, by whoever holds `lock`."""
+    """A recorded submission. If it is attached, the holder of `lock` must still start it."""
 
-    # Pinned, so that it never leads into a later folder of that name.
+    # Pinned, so that its paths never lead into a later folder of the same name.
     folder: RunFolder
-    # It keeps other launchers out until it is closed.
+    # The run's lock, which keeps other launchers out until it is closed.
     lock: BinaryIO
     job_id: str | None
 
@@ -34,9 +34,10 @@ def submit(
     say: Callable[[str], object],
     appoint: Callable[[BinaryIO], events.Process],
 ) -> Submission:
-    """Submit a run. Raises Refused, having removed a new folder again, or Unreachable.
+    """Submit a run. Raises Refused, after removing the folder if it was new, or Unreachable.
 
-    `appoint` gets the lock just before the run is recorded, and returns the process in charge.
+    `appoint` is called with the lock just before the run is recorded. It returns the process that
+    is recorded as the run's launcher.
     """
     settings = prepared.settings
     folder = RunFolder(settings.run_dir)
@@ -47,14 +48,14 @@ def submit(
             lock = on_error.enter_context(open(folder.lock, "ab"))
             if not locks.try_lock(lock.fileno()):
                 raise still_live(settings)
-            # Another launcher may have come and gone since the first look.
+            # Another launcher may have used the folder since `is_new` was computed.
             is_ours = is_new and not folder.exists()
             for note in _prepare_work_dir(prepared, check_can_continue(settings, holds_lock=True)):
                 say(note)
             log = _record(prepared, folder.pinned(), appoint(lock))
             job_id = None if prepared.backend.is_attached else _hand_over(prepared, log)
         except (OSError, Refused, KeyboardInterrupt) as error:
-            # After a Ctrl-C that came once the run was recorded, Slurm may have its job.
+            # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
             if is_ours and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
                 _remove_own_files(folder)
             if isinstance(error, OSError):
@@ -67,6 +68,7 @@ def submit(
 
 
 def _prepare_work_dir(prepared: PreparedRun, past: TrackedRun | None) -> list[str]:
+    """Update the --snapshot copy, if there is one, and return notes for the user."""
     notes, copied_at, snapshot = [], 0.0, prepared.snapshot
     if past and (submitted := past.view.submitted):
         was_snapshot = past.settings.work_dir != submitted.work_dir
@@ -90,17 +92,19 @@ def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) 
 
 
 def _hand_over(prepared: PreparedRun, log: EventLog) -> str:
+    """Submit a detached run's job, and return its id."""
     try:
         job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
     except Refused as refusal:
         log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
         raise
-    with contextlib.suppress(OSError):  # The job can be found without this.
+    with contextlib.suppress(OSError):  # `Job.find` can find the job without this event.
         log.add(events.Queued(job.id, job.cluster))
     return job.id
 
 
 def _remove_own_files(folder: RunFolder) -> None:
+    """Remove the files that psboot created, and then the folders that are empty."""
     with contextlib.suppress(OSError):
         CodeFolder(folder).update({}, {})
     own = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
