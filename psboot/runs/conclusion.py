@@ -43,9 +43,13 @@ def conclude(
     # If the coordinator still blames a task, the task failed before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
     # Without a launcher, the coordinator itself cancels a job that has lost a node.
-    is_echo = stopped_as == "cancelled" and not view.cancel_requested and outcome is not None
-    stands = failure and ((by_warning and failure.role) or (is_echo and failure.kind == "node"))
-    if stopped_as and stopped_as != "failed" and not stands:
+    cancelled_itself = (
+        stopped_as == "cancelled" and not view.cancel_requested and outcome is not None
+    )
+    failure_came_first = failure and (
+        (by_warning and failure.role) or (cancelled_itself and failure.kind == "node")
+    )
+    if stopped_as and stopped_as != "failed" and not failure_came_first:
         return Ended(stopped_as)
     if failure is None and outcome and not stopped_as:
         return Ended("cancelled")  # Someone signalled an agent.
@@ -57,7 +61,7 @@ def conclude(
         node = job.lost_batch_host
         hint = "No spare can stand in for the first node, and Slurm does not requeue such a job."
         failure = Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
-    failure = failure or _unexplained(job, node_failed=stopped_as is not None)
+    failure = failure or _unexplained_failure(job, node_failed=stopped_as is not None)
     if (
         refusal := next((line for line in output if _REFUSAL.search(line)), None)
         if not view.launch
@@ -71,33 +75,33 @@ def conclude(
 
 def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
     """Return the failure if Slurm killed the step for memory, which otherwise looks like a cancel."""
-    found = next(filter(None, map(_OVER_MEMORY.search, output)), None)
-    if found is None or view.cancel_requested:
+    match = next(filter(None, map(_OVER_MEMORY.search, output)), None)
+    if match is None or view.cancel_requested:
         return None
-    used, limit = size(int(found[1])), size(int(found[2]))
+    used, limit = size(int(match[1])), size(int(match[2]))
     reason = f"Slurm killed the run for memory: a node's tasks used {used}, and the job's limit is {limit}"
     peaks = {name: task.vitals.peak_memory or 0 for name, task in view.tasks.items() if task.vitals}
     if any(peaks.values()):
         largest = max(peaks, key=peaks.__getitem__)
         reason += f"; the largest was {largest}, with a peak of {size(peaks[largest])}"
-    return Failure("setup", reason, last_lines=(found.string,), hint=hint_for(["oom-kill"]))
+    return Failure("setup", reason, last_lines=(match.string,), hint=hint_for(["oom-kill"]))
 
 
 def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
     """Return the final state of a run that was stopped from outside, or None if it was not."""
-    seen = view.interrupted
-    if seen and (seen.by != "slurm" or seen.state != "cancelled"):
-        return seen.state
+    interrupted = view.interrupted
+    if interrupted and (interrupted.by != "slurm" or interrupted.state != "cancelled"):
+        return interrupted.state
     if job and job.preempted:
         return "preempted"
     if job and job.reason == "TimeLimit":
         return "timed_out"
     if job and (FINAL_STATES.get(job.state, "failed") != "failed" or job.state == "NODE_FAIL"):
         return FINAL_STATES[job.state]
-    return seen.state if seen else None
+    return interrupted.state if interrupted else None
 
 
-def _unexplained(job: JobInfo | None, *, node_failed: bool) -> Failure:
+def _unexplained_failure(job: JobInfo | None, *, node_failed: bool) -> Failure:
     if node_failed:
         return Failure("node", "Slurm ended the job because a node failed")
     reason = "the run's processes ended without a last event"

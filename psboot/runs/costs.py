@@ -8,9 +8,9 @@ from psboot.base.text import counted, duration, size
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
-_KILLED = (-9, 137)
+_SIGKILL_EXIT_CODES = (-9, 137)
 # A shorter run is mostly start-up, so its CPU use means little.
-_LEAST_SECONDS = 5
+_MIN_RUNNING_SECONDS = 5
 # A run that has not succeeded may not have reached its peak memory before this time.
 _SETTLED_SECONDS = 600
 
@@ -34,71 +34,80 @@ def suggestions(settings: Settings, view: RunView) -> list[str]:
     tasks = [t for t in view.history if t.vitals and (t.started or 0) >= view.submitted_at]
     if not tasks or not view.launch:
         return []
-    advisers = (_less_memory, _more_cpus, _preloading)
+    advisers = (_suggest_less_memory, _suggest_more_cpus, _suggest_preload)
     return [line for advise in advisers for line in advise(settings, view, tasks)]
 
 
-def _less_memory(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+def _suggest_less_memory(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
     # A whole node comes with its memory, so asking for less would gain nothing.
-    is_a_choice = "mem" in settings.asked or not settings.exclusive
+    is_adjustable = "mem" in settings.asked or not settings.exclusive
     is_settled = (
         view.state == "succeeded" or seconds_of(settings, view)["running"] > _SETTLED_SECONDS
     )
     limits = (
         [node.memory for node in view.launch.nodes.values() if node.memory] if view.launch else []
     )
-    was_killed = any(task.state == "failed" and task.exit_code in _KILLED for task in tasks)
-    if settings.is_local or was_killed or not (is_a_choice and is_settled and limits):
+    was_killed = any(
+        task.state == "failed" and task.exit_code in _SIGKILL_EXIT_CODES for task in tasks
+    )
+    if settings.is_local or was_killed or not (is_adjustable and is_settled and limits):
         return
-    slots: dict[str, dict[int, int]] = {}
+    peaks_by_node: dict[str, dict[int, int]] = {}
     for task in tasks:
-        own, peak = slots.setdefault(task.task.node, {}), task.vitals and task.vitals.peak_memory
-        own[task.task.slot] = max(own.get(task.task.slot, 0), peak or 0)
-    used = max(sum(own.values()) for own in slots.values())
-    enough = math.ceil(1.5 * used / 2**30 + 0.25)
-    if used and 2 * enough * 2**30 <= min(limits):
-        yield f"--mem={enough}G would do: the fullest node used {size(used)} of {size(min(limits))}"
+        slot_peaks, peak = (
+            peaks_by_node.setdefault(task.task.node, {}),
+            task.vitals and task.vitals.peak_memory,
+        )
+        slot_peaks[task.task.slot] = max(slot_peaks.get(task.task.slot, 0), peak or 0)
+    used = max(sum(slot_peaks.values()) for slot_peaks in peaks_by_node.values())
+    gib = math.ceil(1.5 * used / 2**30 + 0.25)
+    if used and 2 * gib * 2**30 <= min(limits):
+        yield f"--mem={gib}G would do: the fullest node used {size(used)} of {size(min(limits))}"
 
 
-def _more_cpus(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
-    is_a_choice = "cpus_per_node" in settings.asked or not settings.exclusive
+def _suggest_more_cpus(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+    is_adjustable = "cpus_per_node" in settings.asked or not settings.exclusive
     running = seconds_of(settings, view)["running"]
-    if settings.is_local or not is_a_choice or not view.launch or running < _LEAST_SECONDS:
+    if settings.is_local or not is_adjustable or not view.launch or running < _MIN_RUNNING_SECONDS:
         return
     for name, node in view.launch.nodes.items():
-        own = [task for task in tasks if task.task.node == name]
+        node_tasks = [task for task in tasks if task.task.node == name]
         gpus = view.launch.gpus.values()
         uses = [u.mean_utilization for u in gpus if u.node == name and u.task and u.samples > 1]
         known = [use for use in uses if use is not None]
-        if not (own and known and node.cpus):
+        if not (node_tasks and known and node.cpus):
             continue
-        busy = sum(t.vitals.cpu_seconds or 0 for t in own if t.vitals) / running / node.cpus
+        cpu_share = (
+            sum(t.vitals.cpu_seconds or 0 for t in node_tasks if t.vitals) / running / node.cpus
+        )
         use = sum(known) / len(known)
-        if busy >= 0.8 and use < 60:
+        if cpu_share >= 0.8 and use < 60:
             yield (
                 f"--cpus_per_node={2 * node.cpus} may feed the GPUs better: {name} kept its "
-                f"{counted(node.cpus, 'CPU')} {min(busy, 1):.0%} busy, and its GPUs "
+                f"{counted(node.cpus, 'CPU')} {min(cpu_share, 1):.0%} busy, and its GPUs "
                 f"{use:.0f}%"
             )
             return
 
 
-def _preloading(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
+def _suggest_preload(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
     if settings.preload or settings.container or not settings.libraries:
         return
-    slots: dict[tuple[str, int], list[float]] = {}
+    starts_by_slot: dict[tuple[str, int], list[float]] = {}
     for task in tasks:
         if task.vitals and task.vitals.quiet_seconds and not task.role.is_passive:
-            slots.setdefault((task.task.node, task.task.slot), []).append(task.vitals.quiet_seconds)
+            starts_by_slot.setdefault((task.task.node, task.task.slot), []).append(
+                task.vitals.quiet_seconds
+            )
     # Even with --preload, the first task in each slot would wait for the imports.
-    later = max((starts[1:] for starts in slots.values()), key=len, default=[])
-    lost = len(later) * min((min(starts) for starts in slots.values()), default=0)
+    repeats = max((starts[1:] for starts in starts_by_slot.values()), key=len, default=[])
+    wasted = len(repeats) * min((min(starts) for starts in starts_by_slot.values()), default=0)
     if (
-        later
-        and lost >= len(later)
-        and lost >= min(60, 0.1 * seconds_of(settings, view)["running"])
+        repeats
+        and wasted >= len(repeats)
+        and wasted >= min(60, 0.1 * seconds_of(settings, view)["running"])
     ):
         yield (
             f"--preload auto would import {settings.libraries[0]} only once: "
-            f"{counted(len(later), 'later start')} took {duration(lost)} to a first sign of life"
+            f"{counted(len(repeats), 'later start')} took {duration(wasted)} to a first sign of life"
         )

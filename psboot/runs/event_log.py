@@ -54,8 +54,8 @@ class EventLog:
             while written < len(batch):
                 written += file.write(batch[written:])
                 # A line that lacks only its newline counts as written: the next append adds it.
-                whole = batch.rfind(b"\n", 0, written + 1)
-                self.unwritten = batch[min(whole + 1, written) if whole >= 0 else 0 :]
+                last_newline = batch.rfind(b"\n", 0, written + 1)
+                self.unwritten = batch[min(last_newline + 1, written) if last_newline >= 0 else 0 :]
             self.unwritten = batch  # NFS reports a failed write only on close.
         self.unwritten = b""
 

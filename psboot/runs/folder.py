@@ -125,9 +125,9 @@ def find_run(base_folder: str, name: str) -> RunFolder:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             # Raises PermissionError for a run that exists but is unreadable.
             os.listdir(folder.meta)
-        near = suggestion(name, (run.name for run in runs_in(base_folder)))
+        advice = suggestion(name, (run.name for run in runs_in(base_folder)))
         raise Refused(
-            f"there is no run {name!r} in {os.path.abspath(base_folder)}.{near} "
+            f"there is no run {name!r} in {os.path.abspath(base_folder)}.{advice} "
             "See `psboot list`, or give --base_folder."
         )
     return folder

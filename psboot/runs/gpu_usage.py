@@ -73,10 +73,11 @@ class Usage:
         self._ends = [launch.last_seen for launch in launches]
         self._busy_seconds = 0.0
         self.bin_seconds = max((self.end - self.start) / BINS, interval)
-        held = (
-            sum(each.gpu_counts.values()) * (each.last_seen - each.started) for each in launches
+        gpu_seconds = (
+            sum(launch.gpu_counts.values()) * (launch.last_seen - launch.started)
+            for launch in launches
         )
-        self.held_hours = sum(held) / 3600
+        self.held_hours = sum(gpu_seconds) / 3600
         for node in sampled_nodes(folder) if launches else ():
             self._read(folder, node)
         self.idle_hours = max(0, self.held_hours - self._busy_seconds / 3600)
@@ -100,12 +101,12 @@ class Usage:
         is_busy = sample.get("task") if use is None else use >= IDLE_BELOW_PERCENT
         card.busy_since = time if is_busy else None
         # Round, so that samples taken once per bin do not jitter across the bin edges.
-        place = round((time - self.start) / self.bin_seconds)
+        bin_index = round((time - self.start) / self.bin_seconds)
         if use is not None:
-            card.utilization_sums[place] = card.utilization_sums.get(place, 0) + use
-            card.utilization_counts[place] = card.utilization_counts.get(place, 0) + 1
-        if memory is not None and memory > card.peak_memory.get(place, -1):
-            card.peak_memory[place] = memory
+            card.utilization_sums[bin_index] = card.utilization_sums.get(bin_index, 0) + use
+            card.utilization_counts[bin_index] = card.utilization_counts.get(bin_index, 0) + 1
+        if memory is not None and memory > card.peak_memory.get(bin_index, -1):
+            card.peak_memory[bin_index] = memory
 
     def _close_busy_span(self, card: CardUsage, time: float) -> None:
         """Count a busy GPU's time from its last sample up to `time`, or to the end of that launch."""

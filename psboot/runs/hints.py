@@ -52,10 +52,12 @@ _HINTS = (
 _CLUSTER_FLAG = (
     r"(job_name|ps_tasks|ps_hosts|worker_hosts)\b|'(task|train_dir)'|--(task|train_dir)\b"
 )
-_NOT_TAKEN = (
+_FLAG_REJECTED = (
     r"(?i)unknown|unrecogni[sz]ed|no such|not used|unexpected|invalid|could not (consume|override)"
 )
-_KILLED = "SIGKILL often means that the host ran out of memory: check --mem and the node's log."
+_SIGKILL_HINT = (
+    "SIGKILL often means that the host ran out of memory: check --mem and the node's log."
+)
 _LOST_PEER = (
     r"UnavailableError|\bAbortedError|UNAVAILABLE|Socket closed|[Cc]onnection (reset|closed|refused)"
     r"|Connection(Reset|Refused|Aborted)Error|BrokenPipeError|ncclRemoteError|remote process exited"
@@ -69,13 +71,13 @@ def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
         for pattern, hint in _HINTS:
             if re.search(pattern, line):
                 return hint
-    return _KILLED if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
+    return _SIGKILL_HINT if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
 
 
 def cluster_flags_hint(lines: Sequence[str], likely_framework: str) -> str | None:
     """Return a hint if the trainer rejected the cluster flags that tf_ps appends."""
     if not any(
-        re.search(_CLUSTER_FLAG, line) and re.search(_NOT_TAKEN, line) for line in lines[-12:]
+        re.search(_CLUSTER_FLAG, line) and re.search(_FLAG_REJECTED, line) for line in lines[-12:]
     ):
         return None
     fix = "use --noappend_flags, or another --framework"
@@ -94,14 +96,16 @@ def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
     if exit_code is not None and exit_code < 0 and exit_code != -signal.SIGABRT:
         return False
     # Judge by the final exception alone: an earlier network warning proves nothing.
-    raised = [at for at, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    raised = [
+        index for index, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)
+    ]
     return bool(re.search(_LOST_PEER, "\n".join(lines[raised[-1] :] if raised else lines[-12:])))
 
 
 def error_line(failure: Failure) -> str:
     """Return a failure's reason in one line, with the task's last exception or last line."""
     raised = [line for line in failure.last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
-    said = raised or failure.last_lines
+    lines = raised or failure.last_lines
     # The last output of a task that was killed from outside does not explain its failure.
     explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
-    return failure.reason + (f": {said[-1]}" if said and explains else "")
+    return failure.reason + (f": {lines[-1]}" if lines and explains else "")

@@ -75,8 +75,10 @@ class _SweepProgress:
 
     def phase(self, view: RunView) -> str:
         states = _trial_states(view)
-        done = ", ".join(f"{states[each]:,} {each}" for each in ("running", "succeeded", "failed"))
-        return f"{counted(self._total, 'trial')}: {done}"
+        counts = ", ".join(
+            f"{states[state]:,} {state}" for state in ("running", "succeeded", "failed")
+        )
+        return f"{counted(self._total, 'trial')}: {counts}"
 
     def bar(self, view: RunView) -> Bar:
         states = _trial_states(view)
@@ -137,10 +139,10 @@ def phase(settings: Settings, view: RunView) -> str:
         return f"{listed(view.paused, 2)} waits in breakpoint(): see `psboot attach`"
     if view.is_restarting:
         return "restarting all tasks"
-    return _before_tasks(settings, launch) or progress_of(settings).phase(view)
+    return _phase_before_tasks(settings, launch) or progress_of(settings).phase(view)
 
 
-def _before_tasks(settings: Settings, launch: Launch) -> str | None:
+def _phase_before_tasks(settings: Settings, launch: Launch) -> str | None:
     if missing := [
         n for n in launch.event.nodes if n not in launch.gpu_counts and n not in launch.left
     ]:
@@ -152,9 +154,9 @@ def _before_tasks(settings: Settings, launch: Launch) -> str | None:
 
 def staging_progress(settings: Settings, launch: Launch) -> tuple[int, int] | None:
     """Return the bytes copied and the total, over all nodes, while staging is under way."""
-    nodes = [own for node, own in launch.staging.items() if node not in launch.left]
+    nodes = [staging for node, staging in launch.staging.items() if node not in launch.left]
     count = settings.all_nodes - len(launch.left)
     if not settings.stage or sum(node.finished for node in nodes) == count:
         return None
-    each = max((node.total for node in nodes), default=0)
-    return sum(node.done for node in nodes), each * count
+    bytes_per_node = max((node.total for node in nodes), default=0)
+    return sum(node.done for node in nodes), bytes_per_node * count

@@ -29,10 +29,10 @@ def describe_submission(settings: Settings, arguments: Sequence[str]) -> Submitt
 def _git(*arguments: str) -> str | None:
     try:
         command = ["git", "--no-optional-locks", *arguments]
-        done = subprocess.run(command, capture_output=True, timeout=2, check=True)
+        result = subprocess.run(command, capture_output=True, timeout=2, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return os.fsdecode(done.stdout).strip()
+    return os.fsdecode(result.stdout).strip()
 
 
 def installed_packages() -> dict[str, str]:

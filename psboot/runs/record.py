@@ -30,15 +30,15 @@ class RunRecord:
     def moved_from(self) -> str | None:
         """Return the path that the run was submitted at, if this folder is somewhere else."""
         with contextlib.suppress(OSError):
-            if os.path.samefile(self._first_path, self.folder.path):
+            if os.path.samefile(self._submitted_path, self.folder.path):
                 return None
-        return self._first_path
+        return self._submitted_path
 
     @property
     def original(self) -> str | None:
         """Return the folder that this one was copied from, if it still holds the same submission."""
-        first = self.moved_from
-        return first if first and owner_of(first) == self.settings.submission else None
+        source = self.moved_from
+        return source if source and owner_of(source) == self.settings.submission else None
 
     def read(self) -> list[events.Record]:
         """Apply the log's new records to the view, and return them."""
@@ -69,5 +69,5 @@ class RunRecord:
 
     def _read_settings(self) -> None:
         settings = self.folder.read_settings()
-        self._first_path = settings.run_dir
+        self._submitted_path = settings.run_dir
         self.settings = replace(settings, run_dir=self.folder.path)

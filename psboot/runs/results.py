@@ -11,7 +11,7 @@ from psboot.base.text import listed, size
 from psboot.runs.folder import RunFolder
 
 MAX_BYTES = 16 * 1024 * 1024
-_MOST_LEVELS = 32
+_MAX_DEPTH = 32
 _NUMBER = re.compile(
     r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?\s*|nan|-?inf", re.IGNORECASE
 )
@@ -50,11 +50,11 @@ def trial_result(folder: RunFolder, trial: int) -> Result:
 
 def _as_json(value: Any, depth: int = 0) -> Any:
     """Return a value that strict JSON can hold: NaN, infinity and too deep nesting become null."""
-    if depth > _MOST_LEVELS or (isinstance(value, float) and not math.isfinite(value)):
+    if depth > _MAX_DEPTH or (isinstance(value, float) and not math.isfinite(value)):
         return None
     if isinstance(value, dict):
-        return {key: _as_json(each, depth + 1) for key, each in value.items()}
-    return [_as_json(each, depth + 1) for each in value] if isinstance(value, list) else value
+        return {key: _as_json(item, depth + 1) for key, item in value.items()}
+    return [_as_json(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
 def _numbers_in(result: object) -> Result:

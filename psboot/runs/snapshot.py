@@ -26,7 +26,7 @@ class Snapshot:
             raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
         self._origin = os.path.realpath(origin)
         self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or self._origin
-        self._files = list(self._list(self._root))
+        self._files = list(self._list_files(self._root))
         self._copied = set(self._files)
         for path in self._files:
             while (path := os.path.dirname(path)) not in self._copied and path != "/":
@@ -37,15 +37,18 @@ class Snapshot:
         """Return settings that run from the copy."""
         return replace(
             settings,
-            work_dir=self._inside(os.getcwd()),
-            command=self._command(settings.command),
-            ps_command=self._command(settings.ps_command),
-            sidecar=tuple(replace(s, command=self._command(s.command)) for s in settings.sidecar),
-            trainer_flags=tuple(map(self._moved, settings.trainer_flags)),
-            env=tuple(
-                (name, ":".join(map(self._moved, text.split(":")))) for name, text in settings.env
+            work_dir=self._path_in_copy(os.getcwd()),
+            command=self._redirect_command(settings.command),
+            ps_command=self._redirect_command(settings.ps_command),
+            sidecar=tuple(
+                replace(s, command=self._redirect_command(s.command)) for s in settings.sidecar
             ),
-            checkpoint=self._checkpoint(settings),
+            trainer_flags=tuple(map(self._redirect, settings.trainer_flags)),
+            env=tuple(
+                (name, ":".join(map(self._redirect, text.split(":"))))
+                for name, text in settings.env
+            ),
+            checkpoint=self._redirect_checkpoint(settings),
         )
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
@@ -54,7 +57,7 @@ class Snapshot:
             return dict(environ)
         return {
             **environ,
-            "PYTHONPATH": ":".join(map(self._moved, environ["PYTHONPATH"].split(":"))),
+            "PYTHONPATH": ":".join(map(self._redirect, environ["PYTHONPATH"].split(":"))),
         }
 
     def copy(self, copied_at: float) -> list[str]:
@@ -64,21 +67,22 @@ class Snapshot:
             name = os.path.relpath(source, self._root)
             if not os.path.islink(source):
                 files[name] = source
-            elif (real := os.path.realpath(source)) in self._copied and self._is_within(real):
+            elif (real := os.path.realpath(source)) in self._copied and self._is_under_root(real):
                 links[name] = os.path.relpath(real, os.path.dirname(source))
             else:
                 links[name] = through_user_links(real)
         notes = CodeFolder(self._folder, copied_at).update(files, links)
-        os.makedirs(self._inside(self._origin), exist_ok=True)
+        os.makedirs(self._path_in_copy(self._origin), exist_ok=True)
         return notes
 
-    def _command(self, words: tuple[str, ...]) -> tuple[str, ...]:
+    def _redirect_command(self, words: tuple[str, ...]) -> tuple[str, ...]:
         """Redirect the paths in a command. A bare program name is left for PATH to resolve."""
         return tuple(
-            self._moved(word) if at or "/" in word else word for at, word in enumerate(words)
+            self._redirect(word) if index or "/" in word else word
+            for index, word in enumerate(words)
         )
 
-    def _checkpoint(self, settings: Settings) -> str:
+    def _redirect_checkpoint(self, settings: Settings) -> str:
         """Redirect the --checkpoint glob like the trainer argument that names its folder."""
         if not settings.checkpoint:
             return ""
@@ -90,18 +94,18 @@ class Snapshot:
         ):
             folder = word.partition("=")[2] if word.startswith("-") else word
             if folder and f"{pattern}/".startswith(f"{os.path.normpath(folder)}/"):
-                return os.path.normpath(self._moved(folder)) + pattern.removeprefix(
+                return os.path.normpath(self._redirect(folder)) + pattern.removeprefix(
                     os.path.normpath(folder)
                 )
         return settings.checkpoint
 
-    def _is_within(self, path: str) -> bool:
+    def _is_under_root(self, path: str) -> bool:
         return os.path.commonpath([path, self._root]) == self._root
 
-    def _inside(self, path: str) -> str:
+    def _path_in_copy(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._folder.code, os.path.relpath(path, self._root)))
 
-    def _moved(self, word: str) -> str:
+    def _redirect(self, word: str) -> str:
         """Point a path argument into the copy if it was copied, and otherwise at the original."""
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         path = os.path.abspath(value)
@@ -110,12 +114,12 @@ class Snapshot:
         here = current_folder()
         if os.path.commonpath([path, here]) == here:  # git lists it with symlinks resolved.
             path = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(path, here)))
-        is_copied = path in self._copied and self._is_within(path)
+        is_copied = path in self._copied and self._is_under_root(path)
         if os.path.isabs(value):
-            return flag + equals + self._inside(path) if is_copied else word
+            return flag + equals + self._path_in_copy(path) if is_copied else word
         return word if is_copied else flag + equals + through_user_links(path)
 
-    def _list(self, root: str) -> Iterator[str]:
+    def _list_files(self, root: str) -> Iterator[str]:
         """Yield the files under `root` that git does not ignore, including those of submodules."""
         listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         if os.path.exists(os.path.join(root, ".git")):
@@ -132,23 +136,23 @@ class Snapshot:
             if os.path.islink(path) or os.path.isfile(path):
                 yield path
             elif os.path.isdir(path):  # A submodule.
-                yield from self._list(path)
+                yield from self._list_files(path)
 
-    def _is_skipped(self, folder: str, known: dict[str, bool]) -> bool:
+    def _is_skipped(self, folder: str, cache: dict[str, bool]) -> bool:
         """Tell whether a folder holds runs, a virtualenv or bytecode, which are never copied."""
-        if folder not in known:
-            known[folder] = (
-                self._is_skipped(os.path.dirname(folder), known)
+        if folder not in cache:
+            cache[folder] = (
+                self._is_skipped(os.path.dirname(folder), cache)
                 or folder == os.path.realpath(os.path.dirname(self._folder.path))
                 or RunFolder(folder).exists()
                 or os.path.exists(os.path.join(folder, "pyvenv.cfg"))
                 or os.path.basename(folder) == "__pycache__"
             )
-        return known[folder]
+        return cache[folder]
 
 
 def _git(folder: str, *arguments: str) -> str:
-    done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
-    if done.returncode and "ls-files" in arguments:
-        raise Refused(f"--snapshot: git cannot list {folder}: {os.fsdecode(done.stderr).strip()}")
-    return os.fsdecode(done.stdout)
+    result = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    if result.returncode and "ls-files" in arguments:
+        raise Refused(f"--snapshot: git cannot list {folder}: {os.fsdecode(result.stderr).strip()}")
+    return os.fsdecode(result.stdout)

@@ -19,10 +19,10 @@ class CodeFolder:
     def __init__(self, folder: RunFolder, copied_at: float = 0) -> None:
         self._folder = folder
         self._copied_at = 0.0
-        self._ours: dict[str, str] = {}
+        self._manifest: dict[str, str] = {}
         try:
             with open(folder.snapshot_list, "rb") as file:
-                self._ours = dict(json.load(file))
+                self._manifest = dict(json.load(file))
         except (FileNotFoundError, ValueError, TypeError):
             self._copied_at = copied_at
 
@@ -30,29 +30,29 @@ class CodeFolder:
         """Copy `files` and create `links`, both keyed by name in `code/`. Returns user notes."""
         kept = []
         try:
-            for name in self._ours.keys() - files.keys() - links.keys():
+            for name in self._manifest.keys() - files.keys() - links.keys():
                 self._remove(name)
             for name, source in (*files.items(), *links.items()):
                 if not self._put(name, source, is_link=name in links):
                     kept.append(name)
         finally:
-            write_atomically(self._folder.snapshot_list, json.dumps(self._ours).encode())
-        said = (
+            write_atomically(self._folder.snapshot_list, json.dumps(self._manifest).encode())
+        note = (
             f"--snapshot keeps the run's own {listed(kept, 4)} in {self._folder.code}, not the "
             "working tree's. To take yours, move the run's away"
         )
-        return [said] if kept else []
+        return [note] if kept else []
 
     def _put(self, name: str, source: str, *, is_link: bool) -> bool:
         """Update one file or link. Returns False if something that the trainer made is in the way."""
         target = os.path.join(self._folder.code, name)
-        wanted, found = f"-> {source}" if is_link else _digest(source), _digest(target)
-        if wanted == self._ours.get(name) and found is not None:
+        wanted, existing = f"-> {source}" if is_link else _digest(source), _digest(target)
+        if wanted == self._manifest.get(name) and existing is not None:
             return True
-        if not self._is_inside(target) or not self._may_replace(name, target, found):
+        if not self._is_inside(target) or not self._may_replace(name, target, existing):
             # Even if it equals the working tree's file, the trainer's stays out of the manifest.
-            return found == wanted
-        if found != wanted:
+            return existing == wanted
+        if existing != wanted:
             try:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
             except (FileExistsError, NotADirectoryError):
@@ -60,17 +60,17 @@ class CodeFolder:
             partial = f"{target}.{os.urandom(4).hex()}"
             (os.symlink if is_link else shutil.copy2)(source, partial)
             os.replace(partial, target)
-        self._ours[name] = wanted or ""
+        self._manifest[name] = wanted or ""
         return True
 
-    def _may_replace(self, name: str, target: str, found: str | None) -> bool:
-        if found is None or found == self._ours.get(name):
+    def _may_replace(self, name: str, target: str, existing: str | None) -> bool:
+        if existing is None or existing == self._manifest.get(name):
             return True
-        return found != "other" and os.lstat(target).st_mtime < self._copied_at
+        return existing != "other" and os.lstat(target).st_mtime < self._copied_at
 
     def _remove(self, name: str) -> None:
         target = os.path.join(self._folder.code, name)
-        if self._ours.pop(name) == _digest(target) and self._is_inside(target):
+        if self._manifest.pop(name) == _digest(target) and self._is_inside(target):
             os.unlink(target)
             with contextlib.suppress(OSError):  # Stops at the first folder that is not empty.
                 while (target := os.path.dirname(target)) != self._folder.code:

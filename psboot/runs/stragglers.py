@@ -16,21 +16,23 @@ def _median(values: Iterable[float]) -> float:
 
 def stragglers(view: RunView) -> list[TaskView]:
     """Return the workers with under a third of the median rate, slowest first."""
-    paced = [
+    workers = [
         (task, vitals.steps_per_second, vitals.steps_taken)
         for task in view.tasks.values()
         if task.role.is_ranked and (vitals := task.vitals) and vitals.steps_per_second is not None
     ]
-    if len(paced) < 2:
+    if len(workers) < 2:
         return []
-    usual = _median(rate for _, rate, _ in paced)
+    median_rate = _median(rate for _, rate, _ in workers)
     # Compare step counts too: workers in lockstep pause together, but their agents report at
     # different times, so their rates can differ.
-    taken = _median(steps for _, _, steps in paced)
+    median_steps = _median(steps for _, _, steps in workers)
     behind = [
         (rate, task)
-        for task, rate, steps in paced
-        if rate * _TIMES_SLOWER < usual and steps < taken and (task.active or not view.live)
+        for task, rate, steps in workers
+        if rate * _TIMES_SLOWER < median_rate
+        and steps < median_steps
+        and (task.active or not view.live)
     ]
     return [task for _, task in sorted(behind, key=lambda pair: pair[0])]
 

@@ -17,10 +17,10 @@ def start_of_last_lines(file: BinaryIO, count: int, most_bytes: int | None = Non
         start = max(floor, position - _BLOCK)
         file.seek(start)
         block = file.read(position - start)
-        found = block.count(b"\n")
-        if found >= count:
+        newlines = block.count(b"\n")
+        if newlines >= count:
             return start + len(block.rsplit(b"\n", count)[0]) + 1
-        count, position = count - found, start
+        count, position = count - newlines, start
     return floor
 
 

@@ -27,9 +27,9 @@ def failed_tasks(run: RunRecord) -> list[str]:
     failures = [trial.failure for trial in view.all_trials(run.settings)]
     failures = failures or [view.failure or next(reversed(view.earlier_failures), None)]
     return [
-        os.path.basename(each.log).removesuffix(".log")
-        for each in failures
-        if each and each.role and each.log
+        os.path.basename(failure.log).removesuffix(".log")
+        for failure in failures
+        if failure and failure.role and failure.log
     ]
 
 
@@ -44,8 +44,10 @@ def task_called(run: RunRecord, name: str | None) -> str:
     if name.isdecimal():
         name = next(r for r in framework.roles if r.is_queued or r.is_ranked).task_name(name)
     names = task_names(run)
-    may_come = run.view.live and (framework.driver.is_queued or not run.view.tasks)
-    if name not in names and not (may_come and re.fullmatch(_TASK, name)):
-        near = suggestion(name, names)
-        raise Refused(f"there is no task {name!r}.{near} The tasks are: {listed(names) or 'none'}.")
+    may_start_later = run.view.live and (framework.driver.is_queued or not run.view.tasks)
+    if name not in names and not (may_start_later and re.fullmatch(_TASK, name)):
+        advice = suggestion(name, names)
+        raise Refused(
+            f"there is no task {name!r}.{advice} The tasks are: {listed(names) or 'none'}."
+        )
     return name

@@ -71,10 +71,10 @@ class RunView:
         self.endings: dict[str, str] = {}
         self.trial_numbers: dict[str, int] = {}
         self.trials: dict[int, TaskView] = {}
-        self._begin(None, 0)
+        self._reset_for_submission(None, 0)
         self.update(records)
 
-    def _begin(self, submitted: events.Submitted | None, time: float) -> None:
+    def _reset_for_submission(self, submitted: events.Submitted | None, time: float) -> None:
         self.submitted = submitted
         self.submitted_at = self.updated_at = time
         self.state = "pending"
@@ -114,10 +114,10 @@ class RunView:
 
     def take_vitals(self, vitals: events.Vitals) -> None:
         """Store each active task's latest step, memory and CPU figures."""
-        for own in vitals.tasks:
-            task = self._task(own.task)
-            if task and task.active and (task.attempt == own.attempt or task.role.lasts):
-                task.vitals = own
+        for task_vitals in vitals.tasks:
+            task = self._task(task_vitals.task)
+            if task and task.active and (task.attempt == task_vitals.attempt or task.role.lasts):
+                task.vitals = task_vitals
 
     def _task(self, name: str) -> TaskView | None:
         return self.tasks.get(name) or self.sidecars.get(name)
@@ -134,31 +134,31 @@ class RunView:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        time, name, event, submission = record
-        if not name:
+        time, launch_name, event, submission = record
+        if not launch_name:
             # An earlier submission may still write events after the next one has begun.
             current = self.submitted.submission if self.submitted else submission
             if isinstance(event, events.Submitted) or submission in ("", current):
-                self._from_outside(event, time)
+                self._apply_submission_event(event, time)
         elif isinstance(event, events.Launched):
-            self._launched(name, event, time)
+            self._begin_launch(launch_name, event, time)
         # Ignore a cut-off coordinator that keeps writing after its launch has ended.
-        elif self.launch and self.launch.name == name and not self.launch.over:
+        elif self.launch and self.launch.name == launch_name and not self.launch.over:
             self.updated_at = self.launch.last_seen = time
-            self._about_launch(self.launch, event)
-            self._about_recovery(self.launch, event, time)
-            self._about_tasks(event, time)
+            self._apply_launch_event(self.launch, event)
+            self._apply_recovery_event(self.launch, event, time)
+            self._apply_task_event(event, time)
         is_between = self.is_restarting or self.holds_until is not None
         self.time_account.take(event, time, self.state, is_between=is_between)
 
-    def _from_outside(self, event: events.Event, time: float) -> None:
+    def _apply_submission_event(self, event: events.Event, time: float) -> None:
         """Apply an event that belongs to no launch, such as one from the launcher."""
         match event:
             case events.Submitted():
                 if self.submitted:
                     self.endings[self.submitted.submission] = self.state
-                self._leave_nodes(self.updated_at)
-                self._begin(event, time)
+                self._end_launch(self.updated_at)
+                self._reset_for_submission(event, time)
             case events.Queued():
                 self.queued_at = self.queued_at if self.job else time
                 cluster = event.cluster or (self.job.cluster if self.job else "")
@@ -168,22 +168,22 @@ class RunView:
             case events.Interrupted() if not self.cancel_requested:
                 self.interrupted = event
             case events.Requeued() if self.live or not self.cancel_requested:
-                self._leave_nodes(time)
+                self._end_launch(time)
                 self.state, self.failure = "pending", None
                 self.requeues += event.counted
                 self.earlier_failures += [event.failure] if event.failure else []
                 self.interrupted = self.interrupted if self.cancel_requested else None
             case events.Ended():
-                self._leave_nodes(time)
+                self._end_launch(time)
                 self.state, self.failure = event.state, event.failure
         self.updated_at = time
 
-    def _launched(self, name: str, event: events.Launched, time: float) -> None:
-        is_ours = self.submitted and name.startswith(self.submitted.submission)
+    def _begin_launch(self, name: str, event: events.Launched, time: float) -> None:
+        is_this_submission = self.submitted and name.startswith(self.submitted.submission)
         is_stale = self.launch and event.restarts <= self.launch.event.restarts
-        if not is_ours or is_stale or (not self.live and not event.restarts):
+        if not is_this_submission or is_stale or (not self.live and not event.restarts):
             return
-        self._leave_nodes(self.updated_at)
+        self._end_launch(self.updated_at)
         self.launch = Launch(name, event, time, time)
         self.launches.append(self.launch)
         if event.job_id:
@@ -193,7 +193,7 @@ class RunView:
         if event.restarts and not self.cancel_requested:
             self.interrupted = None
 
-    def _leave_nodes(self, time: float) -> None:
+    def _end_launch(self, time: float) -> None:
         if self.launch and not self.launch.over:
             self.launch.over, self.launch.last_seen = True, time
             self._stop_tasks(time, *self.sidecars.values())
@@ -205,7 +205,7 @@ class RunView:
             if task.active or task.state == "waiting":
                 task.state, task.ended = "stopped", time
 
-    def _about_launch(self, launch: Launch, event: events.Event) -> None:
+    def _apply_launch_event(self, launch: Launch, event: events.Event) -> None:
         match event:
             case events.NodeJoined():
                 launch.gpu_counts[event.node], launch.nodes[event.node] = event.gpus, event
@@ -225,7 +225,7 @@ class RunView:
             case events.Outcome():
                 launch.outcome = event
 
-    def _about_recovery(self, launch: Launch, event: events.Event, time: float) -> None:
+    def _apply_recovery_event(self, launch: Launch, event: events.Event, time: float) -> None:
         match event:
             case events.NodeLeft():
                 launch.left.append(event.failure.node or "")
@@ -246,7 +246,7 @@ class RunView:
             case events.AttemptStarted():
                 self.failure, self.holds_until, self.is_restarting = None, None, False
 
-    def _about_tasks(self, event: events.Event, time: float) -> None:
+    def _apply_task_event(self, event: events.Event, time: float) -> None:
         match event:
             case events.AttemptStarted():
                 self._stop_tasks(time)
@@ -267,14 +267,14 @@ class RunView:
                 task.pid, task.started = event.pid, time
                 # A quick task can be ready before its start is reported.
                 task.state = "ready" if task.state == "ready" else "running"
-                self._has_begun(event.task)
+                self._mark_started(event.task)
             case events.TaskReady() if (task := self.tasks.get(event.task)) and not task.ended:
                 task.state = "ready"
             case events.TaskPaused():
                 self._pause(event)
             case events.TaskEnded() if task := self._task(event.task):
                 self.paused = {
-                    n: at for n, at in self.paused.items() if n.partition(".")[0] != event.task
+                    n: node for n, node in self.paused.items() if n.partition(".")[0] != event.task
                 }
                 task.state, task.exit_code, task.ended = event.state, event.exit_code, time
                 task.failure, task.vitals = event.failure, event.vitals or task.vitals
@@ -283,7 +283,7 @@ class RunView:
                     and self.launch
                     and task.task.node in self.launch.left
                 ):
-                    self._has_begun(event.task)
+                    self._mark_started(event.task)
 
     def _pause(self, event: events.TaskPaused) -> None:
         self.paused.pop(event.task, None)
@@ -291,7 +291,7 @@ class RunView:
         if (task := self._task(event.task.partition(".")[0])) and task.active:
             task.state = "paused" if event.is_paused else "running"
 
-    def _has_begun(self, task: str) -> None:
+    def _mark_started(self, task: str) -> None:
         """Mark a task as started. The run is running once the last task has started."""
         if self._unstarted == {task}:
             self.state = "running"

@@ -38,7 +38,7 @@ def candidates(
     asked: Settings, site: Site, partitions: Sequence[str], *, must_be_whole: bool
 ) -> Iterator[Settings]:
     """Yield the requests to try for a job that is expected to land in `partitions`."""
-    kinds = _not_ruled_out(asked, site.kinds_in(partitions))
+    kinds = _allowed_kinds(asked, site.kinds_in(partitions))
     with_gpus = list(_with_gpus(asked, site, kinds))
     cpu_cap = site.tightest(partitions, "MaxCPUsPerNode")
     if not asked.exclusive:
@@ -57,20 +57,20 @@ def candidates(
         yield shared
 
 
-def _not_ruled_out(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
+def _allowed_kinds(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
     """Return the kinds of node that the user's --nodelist and --exclude allow."""
     try:
-        named, shunned = (
+        named, excluded = (
             set(hostlist.expand(text)) if (text := passed_on(asked, *options)) else set()
             for options in (("--nodelist", "-w"), ("--exclude", "-x"))
         )
     except ValueError:  # Slurm will report the bad host list.
         return kinds
-    if not (named or shunned):
+    if not (named or excluded):
         return kinds
-    only = named if len(named) >= asked.worker_nodes else None
-    nodes = ((kind, set(hostlist.expand(kind.nodes)) - shunned) for kind in kinds)
-    return [kind for kind, own in nodes if own & (only or own)] or kinds
+    required = named if len(named) >= asked.worker_nodes else None
+    nodes = ((kind, set(hostlist.expand(kind.nodes)) - excluded) for kind in kinds)
+    return [kind for kind, names in nodes if names & (required or names)] or kinds
 
 
 def has_cpus(settings: Settings) -> bool:
@@ -88,8 +88,12 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
     if site.lists_no_gpus:
         yield replace(asked, has_unlisted_gpus=True)
         return
-    each = asked.gpus_per_worker or 1
-    needed = each if framework_of(asked).can_share_gpus else each * (asked.workers_per_node or 1)
+    per_worker = asked.gpus_per_worker or 1
+    needed = (
+        per_worker
+        if framework_of(asked).can_share_gpus
+        else per_worker * (asked.workers_per_node or 1)
+    )
     counts = sorted({kind.gpus for kind in kinds} - {0})
     count = next((count for count in counts if count >= needed), max(counts, default=1))
     types = set().union(*(gpu_types(kind.gres) for kind in kinds))
@@ -118,16 +122,18 @@ def _with_memory(
         for share in (1, 0.9, 0.8):
             sizes = [int(share * kind.megabytes) for kind in nodes]
             if per_cpu:
-                most = min(
+                megabytes = min(
                     [per_cpu, *(size // k.cpus for size, k in zip(sizes, nodes, strict=True))]
                 )
-                if most >= (default_per_cpu or 0) and most * min(cpus) >= (default or 0):
+                if megabytes >= (default_per_cpu or 0) and megabytes * min(cpus) >= (default or 0):
                     yield replace(
-                        candidate, slurm_arg=(f"--mem-per-cpu={most}M", *candidate.slurm_arg)
+                        candidate, slurm_arg=(f"--mem-per-cpu={megabytes}M", *candidate.slurm_arg)
                     )
             elif per_node or (candidate.exclusive and sizes and (default or default_per_cpu)):
-                most = min(filter(None, [per_node, *sizes]))
+                megabytes = min(filter(None, [per_node, *sizes]))
                 # No job can get a default that is above the cap.
-                if most >= min(default or (default_per_cpu or 0) * max(cpus), per_node or math.inf):
-                    yield replace(candidate, mem=f"{most}M")
+                if megabytes >= min(
+                    default or (default_per_cpu or 0) * max(cpus), per_node or math.inf
+                ):
+                    yield replace(candidate, mem=f"{megabytes}M")
     yield candidate

@@ -6,7 +6,14 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 TIMEOUT = 20
-_PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_DEBUG")
+_USER_PREFERENCE_PREFIXES = (
+    "SQUEUE_",
+    "SINFO_",
+    "SCANCEL_",
+    "SCONTROL_",
+    "SLURM_CLUSTERS",
+    "SLURM_DEBUG",
+)
 
 
 class SlurmError(Exception):
@@ -39,7 +46,7 @@ def run(
     argv: Sequence[str], env: Mapping[str, str] | None, stdin: str, timeout: float = TIMEOUT
 ) -> "subprocess.CompletedProcess[str]":
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             argv,
             input=stdin,
             capture_output=True,
@@ -55,15 +62,19 @@ def run(
     except OSError as error:
         raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from None
     # squeue can report a time-out and still exit 0.
-    if done.returncode or (not done.stdout.strip() and _NO_ANSWER.search(done.stderr)):
-        said = " ".join((done.stderr or done.stdout).split())
-        raise SlurmError(said or f"{argv[0]} exited with code {done.returncode}")
-    return done
+    if result.returncode or (not result.stdout.strip() and _NO_ANSWER.search(result.stderr)):
+        message = " ".join((result.stderr or result.stdout).split())
+        raise SlurmError(message or f"{argv[0]} exited with code {result.returncode}")
+    return result
 
 
 def ask(argv: Sequence[str], timeout: float = TIMEOUT, cluster: str = "") -> str:
     """Run a query or control command, without the user's SQUEUE_* and similar variables."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_USER_PREFERENCE_PREFIXES)
+    }
     argv = [argv[0], *(("-M", cluster) if cluster else ()), *argv[1:]]
     return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
 

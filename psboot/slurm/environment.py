@@ -55,7 +55,7 @@ _HIDDEN = re.compile(
     r")(?:_(?:HET|PACK)_GROUP_\d+)?|SLURMD_DEBUG|SBATCH_JOB_NAME"
 )
 # These are set by the user or the site, and not by an enclosing job.
-_NOT_OF_A_JOB = re.compile(
+_USER_OR_SITE_VARIABLE = re.compile(
     r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|TIME_FORMAT|PARTITION|ACCOUNT|QOS|RESERVATION|TIMELIMIT)"
 )
 
@@ -72,7 +72,8 @@ def without_job(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if not name.startswith(("SLURM_", "SLURMD_", "SRUN_")) or _NOT_OF_A_JOB.fullmatch(name)
+        if not name.startswith(("SLURM_", "SLURMD_", "SRUN_"))
+        or _USER_OR_SITE_VARIABLE.fullmatch(name)
     }
 
 
@@ -99,7 +100,7 @@ def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settin
     prefixes = ("SBATCH", "SLURM", "SALLOC") if settings.detach else ("SLURM", "SALLOC", "SBATCH")
     for key in (*_FIELDS, *_OPTIONS):
         name = next((f"{p}_{key}" for p in prefixes if environ.get(f"{p}_{key}")), None)
-        if name is None or _is_settled(settings, key):
+        if name is None or _is_already_set(settings, key):
             continue
         used.append(name)
         if key in _FIELDS:
@@ -115,7 +116,7 @@ def _option(key: str) -> str:
     return "--" + _FIELDS.get(key, key.lower().replace("_", "-"))
 
 
-def _is_settled(settings: Settings, key: str) -> bool:
+def _is_already_set(settings: Settings, key: str) -> bool:
     """Tell whether a flag or an earlier variable has already set the option of the variable `key`."""
     if key.startswith(("GPUS", "GRES")):
         return settings.gres is not None or gpus_passed_on(settings)

@@ -15,14 +15,16 @@ def expand(hostlist: str) -> list[str]:
     hosts: list[str] = []
     for item in items:
         pieces = re.split(r"\[([^\]]*)\]", item)
-        choices = [_numbers(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
+        choices = [
+            _expand_ranges(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)
+        ]
         hosts += map("".join, itertools.islice(itertools.product(*choices), _MAX_HOSTS + 1))
         if len(hosts) > _MAX_HOSTS:
             raise ValueError(f"{hostlist!r} names more than {_MAX_HOSTS:,} hosts")
     return hosts
 
 
-def _numbers(group: str) -> list[str]:
+def _expand_ranges(group: str) -> list[str]:
     numbers: list[str] = []
     for span in group.split(","):
         match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", span)

@@ -32,8 +32,8 @@ def parse_job_resources(line: str) -> JobResources:
     counts = {
         n: gpu_count(gres) for nodes, gres in _NODES.findall(line) for n in hostlist.expand(nodes)
     }
-    listed = record.get("NodeList", "")
-    nodes = hostlist.expand(listed) if listed not in ("", "(null)") else []
+    node_list = record.get("NodeList", "")
+    nodes = hostlist.expand(node_list) if node_list not in ("", "(null)") else []
     per_node = record.get("TresPerNode", "")
     uid = re.search(r"\(([0-9]+)\)$", record.get("UserId", ""))
     return JobResources(

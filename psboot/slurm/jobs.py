@@ -112,11 +112,11 @@ class Job(Struct, frozen=True):
     @classmethod
     def from_sbatch(cls, output: str) -> "Job":
         # A site's wrapper may add lines of its own, and may ignore --parsable.
-        found = re.findall(r"Submitted batch job ([0-9]+)(?:(?:;| on cluster )(\S+))?", output)
-        found = found or re.findall(r"^([0-9]+)(?:;(\S+))?\s*$", output, re.MULTILINE)
-        if not found:
+        matches = re.findall(r"Submitted batch job ([0-9]+)(?:(?:;| on cluster )(\S+))?", output)
+        matches = matches or re.findall(r"^([0-9]+)(?:;(\S+))?\s*$", output, re.MULTILINE)
+        if not matches:
             raise SlurmError(f"sbatch printed no job id: {output.strip()!r}")
-        return cls(*found[-1])
+        return cls(*matches[-1])
 
     def _call(self, program: str, *arguments: str, timeout: float = TIMEOUT) -> str:
         return ask([program, *arguments], timeout, self.cluster)
@@ -124,7 +124,7 @@ class Job(Struct, frozen=True):
     def describe(self, *options: str, timeout: float = TIMEOUT) -> str | None:
         """Return scontrol's line on the job, or None if Slurm has forgotten it."""
         try:
-            said = self._call(
+            output = self._call(
                 "scontrol", "--oneliner", *options, "show", "job", self.id, timeout=timeout
             )
         except SlurmError as error:
@@ -132,8 +132,8 @@ class Job(Struct, frozen=True):
                 return None
             raise
         # For an array or a heterogeneous job, scontrol prints a line for every part.
-        lines = [line for line in said.splitlines() if line.startswith(f"JobId={self.id} ")]
-        if not lines and "JobState=" not in said:
+        lines = [line for line in output.splitlines() if line.startswith(f"JobId={self.id} ")]
+        if not lines and "JobState=" not in output:
             raise SlurmError(f"scontrol gave no answer about job {self.id}")
         return lines[0] if lines else None
 
@@ -142,7 +142,7 @@ class Job(Struct, frozen=True):
         if (line := self.describe(timeout=timeout)) is None:
             return None
         record = fields(line)
-        if self.fingerprint and not self._meets(self.fingerprint, record):
+        if self.fingerprint and not self._matches(self.fingerprint, record):
             return None
         preempted, end = bool(_text(record, "PreemptTime")), record.get("EndTime", "")
         return JobInfo(
@@ -161,7 +161,7 @@ class Job(Struct, frozen=True):
             lost_batch_host=_lost_batch_host(record),
         )
 
-    def _meets(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
+    def _matches(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
         comment, is_batch = _text(record, "Comment"), record.get("BatchFlag", "0") != "0"
         if not fingerprint.is_enclosing and comment.startswith(_TAG):
             return comment == tag(fingerprint.submission)
@@ -170,12 +170,12 @@ class Job(Struct, frozen=True):
         if not fingerprint.is_enclosing and is_batch:  # A requeue changes the submit time.
             return self._runs_submission(fingerprint.submission)
         submitted = int(text) if (text := record.get("SubmitTime", "")).isdecimal() else time.time()
-        is_timely = (
+        is_in_time_window = (
             fingerprint.not_before - _SKEW_SECONDS
             <= submitted
             <= fingerprint.not_after + _SKEW_SECONDS
         )
-        return is_timely and (fingerprint.is_enclosing or self._name() == fingerprint.name)
+        return is_in_time_window and (fingerprint.is_enclosing or self._name() == fingerprint.name)
 
     def _name(self) -> str:
         query = ("--noheader", "--states=all", f"--jobs={self.id}", "--format=%j")
@@ -205,14 +205,14 @@ class Job(Struct, frozen=True):
         return self.fingerprint.name in names if self.fingerprint and is_shared else bool(names)
 
     def cancel(self, step: str = "") -> None:
-        if self._may_touch(step):
+        if self._is_safe_to_signal(step):
             self._call("scancel", self._target(step))
 
     def signal(self, name: str, step: str = "", timeout: float = TIMEOUT) -> None:
-        if self._may_touch(step, timeout):
+        if self._is_safe_to_signal(step, timeout):
             self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
-    def _may_touch(self, step: str, timeout: float = TIMEOUT) -> bool:
+    def _is_safe_to_signal(self, step: str, timeout: float = TIMEOUT) -> bool:
         """Tell whether the job, or its step, is still live and belongs to this submission."""
         if self.fingerprint is None:
             return True
@@ -231,7 +231,7 @@ class Job(Struct, frozen=True):
         """Exclude `nodes` from the job, unless it could then never start. Returns whether it did."""
         with contextlib.suppress(SlurmError, ValueError):
             avoided = {*nodes, *(hostlist.expand(info.excluded) if info.excluded else ())}
-            able = {
+            usable = {
                 name
                 for kind in node_kinds(self.cluster)
                 if kind.partition in info.partition.split(",")
@@ -241,7 +241,7 @@ class Job(Struct, frozen=True):
             is_required = info.required and not set(nodes).isdisjoint(
                 hostlist.expand(info.required)
             )
-            if len(able - avoided) >= nodes_needed and not is_required:
+            if len(usable - avoided) >= nodes_needed and not is_required:
                 names = ",".join(sorted(avoided))
                 self._call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={names}")
                 return True

@@ -24,7 +24,9 @@ Test = Callable[[Settings], str]
 _START = re.compile(r"using ([0-9]+) processors on nodes .*? in partition (\S+)")
 # Slurm also gives this error when the nodes are only drained for a while.
 _NO_NODES = "node configuration is not available"
-_LATER = re.compile(r"Required node not available|Required partition not available|nodes are busy")
+_TEMPORARILY_UNAVAILABLE = re.compile(
+    r"Required node not available|Required partition not available|nodes are busy"
+)
 
 
 class Grant(Struct, frozen=True):
@@ -58,16 +60,16 @@ class Negotiation:
                     "--noexclusive shares nodes, so say how many GPUs to take on each: "
                     "--gres=gpu:1, or --gres=none."
                 )
-        found = self._best(asked, partitions)
-        if isinstance(found, str) and not named and not may_have_gpus and asked.gres != "none":
-            found = self._in_a_gpu_partition(asked) or found
-        if isinstance(found, str) and leaves_gpus_open(asked) and not site.kinds_in(partitions):
+        result = self._best(asked, partitions)
+        if isinstance(result, str) and not named and not may_have_gpus and asked.gres != "none":
+            result = self._in_a_gpu_partition(asked) or result
+        if isinstance(result, str) and leaves_gpus_open(asked) and not site.kinds_in(partitions):
             # No GPU nodes are visible, so try without GPUs.
-            without = self._best(replace(asked, gres="none"), partitions)
-            found = found if isinstance(without, str) else without
-        if isinstance(found, str):
-            raise self._refusal(asked, partitions, found)
-        return found
+            without_gpus = self._best(replace(asked, gres="none"), partitions)
+            result = result if isinstance(without_gpus, str) else without_gpus
+        if isinstance(result, str):
+            raise self._refusal(asked, partitions, result)
+        return result
 
     def tried(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
         """Test one request, once, and return its grant or Slurm's refusal. Raises Refused."""
@@ -89,30 +91,32 @@ class Negotiation:
         self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
         """Return the grant for the best candidate that Slurm accepts, or the reason for refusal."""
-        refusal, reserve = "", None
+        refusal, fallback = "", None
         for candidate in candidates(
             asked, self._site, partitions, must_be_whole=self._must_be_whole
         ):
             answer = self.tried(candidate, partitions)
             if isinstance(answer, str):
-                answer = self._later(candidate, partitions, answer) or answer
+                answer = self._grant_for_later(candidate, partitions, answer) or answer
             if isinstance(answer, str):
                 refusal = answer  # Keep the last: psboot added the least to that candidate.
             elif answer.partitions != partitions and may_move:
                 # A submit filter chose another partition, which has other nodes and limits.
-                there = self._best(asked, answer.partitions, may_move=False)
-                return answer if isinstance(there, str) else there
-            elif beyond := self._beyond_limits(candidate, answer.partitions):
-                return beyond
+                redirected = self._best(asked, answer.partitions, may_move=False)
+                return answer if isinstance(redirected, str) else redirected
+            elif exceeded := self._exceeded_limit(candidate, answer.partitions):
+                return exceeded
             elif self._is_doubtful(answer):
-                reserve = reserve or answer
-            elif not (reserve and reserve.cpus) or (answer.cpus or 0) > reserve.cpus:
+                fallback = fallback or answer
+            elif not (fallback and fallback.cpus) or (answer.cpus or 0) > fallback.cpus:
                 return answer
-        return reserve or refusal
+        return fallback or refusal
 
-    def _later(self, candidate: Settings, partitions: Sequence[str], refusal: str) -> Grant | None:
+    def _grant_for_later(
+        self, candidate: Settings, partitions: Sequence[str], refusal: str
+    ) -> Grant | None:
         """Return a grant if the request may run once drained or reserved nodes are back."""
-        if _LATER.search(refusal):
+        if _TEMPORARILY_UNAVAILABLE.search(refusal):
             return Grant(candidate, partitions)
         if _NO_NODES not in refusal:
             return None
@@ -124,13 +128,13 @@ class Negotiation:
                 candidate.takes_all_gpus or self._site.kinds
             )
             return Grant(candidate, partitions) if may_run else None
-        able = [
+        usable = [
             kind
             for kind in fitting(candidate, kinds)
             if kind.cpus >= (candidate.cpus_per_node or 0)
         ]
-        is_enough = sum(kind.count for kind in able) >= candidate.worker_nodes
-        may_run = is_enough and not all(kind.is_available for kind in able)
+        is_enough = sum(kind.count for kind in usable) >= candidate.worker_nodes
+        may_run = is_enough and not all(kind.is_available for kind in usable)
         return Grant(candidate, partitions) if may_run else None
 
     def _on_one_node(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
@@ -154,7 +158,7 @@ class Negotiation:
         )
         return candidate.exclusive and is_one_core and not has_cpus(candidate)
 
-    def _beyond_limits(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
+    def _exceeded_limit(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
         """Return the partition limit that the request exceeds, as Slurm would queue it forever.
 
         A QOS can lift the node and time limits, so those are not checked where QOS is enforced.
@@ -165,17 +169,17 @@ class Negotiation:
             return f"partition {name} has {counted(totals[0] or 0, 'node')}"
         if "qos" in site.config.get("AccountingStorageEnforce", ""):
             return None
-        most_nodes, most_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
-        if all(most and most < candidate.worker_nodes for most in most_nodes):
-            return f"partition {name} allows a job {counted(most_nodes[0] or 0, 'node')}"
+        max_nodes, max_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
+        if all(limit and limit < candidate.worker_nodes for limit in max_nodes):
+            return f"partition {name} allows a job {counted(max_nodes[0] or 0, 'node')}"
         seconds = 0
         with contextlib.suppress(ValueError):
             seconds = (
                 parse_duration(passed_on(candidate, "--time", "-t") or candidate.time or "0") or 0
             )
         has_minimum = passed_on(candidate, "--time-min") is not None
-        if not has_minimum and all(most and most < seconds for most in most_time):
-            return f"partition {name} allows a job {duration(most_time[0] or 0)} (--time)"
+        if not has_minimum and all(limit and limit < seconds for limit in max_time):
+            return f"partition {name} allows a job {duration(max_time[0] or 0)} (--time)"
         return None
 
     def _in_a_gpu_partition(self, asked: Settings) -> Grant | None:
@@ -186,7 +190,7 @@ class Negotiation:
         tries = {
             name: self._best(replace(asked, partition=name), [name]) for name in shown or names
         }
-        grants = {name: found for name, found in tries.items() if isinstance(found, Grant)}
+        grants = {name: result for name, result in tries.items() if isinstance(result, Grant)}
         if len(grants) > 1:
             raise Refused(
                 f"the default partition has no GPUs, and several others do: {', '.join(grants)}. "
@@ -197,12 +201,12 @@ class Negotiation:
             raise self._refusal(asked, [name], str(refusal))
         return next(iter(grants.values()), None)
 
-    def _refusal(self, asked: Settings, partitions: Sequence[str], said: str) -> Refused:
+    def _refusal(self, asked: Settings, partitions: Sequence[str], reason: str) -> Refused:
         """Return the error for a request that Slurm refused, with advice on what to change."""
         site = self._site
         known = sorted({*site.partitions, *(kind.partition for kind in site.kinds)})
         unknown = [name for name in partitions if name not in known]
-        if unknown and known and "partition" in said.lower():
+        if unknown and known and "partition" in reason.lower():
             return Refused(
                 f"there is no partition {unknown[0]!r}.{suggestion(unknown[0], known)} "
                 f"--partition can be: {listed(known, 20)}."
@@ -223,5 +227,5 @@ class Negotiation:
                 f"Only {with_gpus:,} have GPUs: lower --num_nodes, or run on CPUs with --gres=none."
             )
         return Refused(
-            f"Slurm will not grant {counted(asked.worker_nodes, 'node')}{gres}{spares}: {said}. {advice}"
+            f"Slurm will not grant {counted(asked.worker_nodes, 'node')}{gres}{spares}: {reason}. {advice}"
         )

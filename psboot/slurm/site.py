@@ -15,7 +15,7 @@ from psboot.slurm.commands import SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.gres import gpu_count
 
-_CONFIGURATIONS = (
+_CONFIG_PATHS = (
     "/etc/slurm/slurm.conf",
     "/etc/slurm-llnl/slurm.conf",
     "/usr/local/etc/slurm.conf",
@@ -23,7 +23,7 @@ _CONFIGURATIONS = (
 )
 
 
-_KINDS = ("sinfo", "--all", "--noheader", "--exact", "--format=%P|%G|%c|%m|%D|%T|%N")
+_NODE_KINDS_QUERY = ("sinfo", "--all", "--noheader", "--exact", "--format=%P|%G|%c|%m|%D|%T|%N")
 _AVAILABLE = re.compile(r"(idle|alloc|mix|comp|plan|resv|reserved)\w*[+~#%!^@-]*")
 
 
@@ -62,7 +62,7 @@ class Site(Struct, frozen=True):
 
     @property
     def default_partition(self) -> str | None:
-        named = (name for name, own in self.partitions.items() if own.get("Default") == "YES")
+        named = (name for name, record in self.partitions.items() if record.get("Default") == "YES")
         return next(named, next((kind.partition for kind in self.kinds if kind.is_default), None))
 
     @property
@@ -77,14 +77,14 @@ class Site(Struct, frozen=True):
 
     def limits(self, partitions: Sequence[str], key: str) -> list[int | None]:
         """Return each partition's limit `key`, or else the cluster's. None means no limit."""
-        found: list[int | None] = []
+        limits: list[int | None] = []
         for name in partitions or [""]:
             texts = (self.partitions.get(name, {}).get(key, ""), self.config.get(key, ""))
             if key == "MaxTime":
-                found.append(parse_duration(texts[0] or "0"))
+                limits.append(parse_duration(texts[0] or "0"))
             else:
-                found.append(_positive(texts[0]) or _positive(texts[1]))
-        return found
+                limits.append(_positive(texts[0]) or _positive(texts[1]))
+        return limits
 
     def memory(self, partitions: Sequence[str], kind: str) -> tuple[int | None, int | None]:
         """Return the lowest `Max` or `Def` (the `kind`) megabytes per CPU, and per node.
@@ -92,15 +92,15 @@ class Site(Struct, frozen=True):
         Slurm stores the two in one value, so setting either on a partition replaces both of the
         cluster's.
         """
-        found = []
+        per_partition = []
         for name in partitions or [""]:
             pairs = (
-                [_positive(own.get(f"{kind}MemPer{unit}", "")) for unit in ("CPU", "Node")]
-                for own in (self.partitions.get(name, {}), self.config)
+                [_positive(record.get(f"{kind}MemPer{unit}", "")) for unit in ("CPU", "Node")]
+                for record in (self.partitions.get(name, {}), self.config)
             )
-            found.append(next(filter(any, pairs), [None, None]))
+            per_partition.append(next(filter(any, pairs), [None, None]))
         per_cpu, per_node = (
-            min(filter(None, each), default=None) for each in zip(*found, strict=True)
+            min(filter(None, values), default=None) for values in zip(*per_partition, strict=True)
         )
         return per_cpu, per_node
 
@@ -117,7 +117,7 @@ def configuration(environ: Mapping[str, str]) -> str | None:
     for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JOB_ID"):
         if environ.get(name):
             return f"${name}"
-    return next(filter(os.path.exists, _CONFIGURATIONS), None)
+    return next(filter(os.path.exists, _CONFIG_PATHS), None)
 
 
 def has_client() -> bool:
@@ -129,10 +129,10 @@ def read_site(cluster: str = "") -> Site:
     queries = (
         ("scontrol", "show", "config"),
         ("scontrol", "-a", "-o", "show", "partition"),
-        _KINDS,
+        _NODE_KINDS_QUERY,
     )
     with ThreadPoolExecutor() as pool:
-        return parse_site(*pool.map(lambda query: _ask_if_shown(query, cluster), queries))
+        return parse_site(*pool.map(lambda query: _ask_or_empty(query, cluster), queries))
 
 
 def parse_site(config: str, partitions: str, kinds: str) -> Site:
@@ -147,7 +147,7 @@ def cluster_name() -> str:
 
 
 def node_kinds(cluster: str = "") -> list[NodeKind]:
-    return parse_node_kinds(_ask_if_shown(_KINDS, cluster))
+    return parse_node_kinds(_ask_or_empty(_NODE_KINDS_QUERY, cluster))
 
 
 def parse_node_kinds(output: str) -> list[NodeKind]:
@@ -171,7 +171,7 @@ def addresses(selection: Sequence[str], cluster: str = "") -> dict[str, tuple[st
     """Return the address and host name of each selected node, if either differs from its name."""
     query = ("sinfo", "--noheader", "--Node", *selection, "--format=%N|%o|%n")
     try:
-        rows = [line.strip().split("|") for line in _ask_if_shown(query, cluster).splitlines()]
+        rows = [line.strip().split("|") for line in _ask_or_empty(query, cluster).splitlines()]
     except SlurmError:
         return None
     return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3 and len(set(row)) > 1}
@@ -181,7 +181,7 @@ def _parse_config(output: str) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= *(\S*)", output, re.MULTILINE))
 
 
-def _ask_if_shown(query: Sequence[str], cluster: str) -> str:
+def _ask_or_empty(query: Sequence[str], cluster: str) -> str:
     """Return a query's output, or "" if Slurm denies it. Raises SlurmError if it is unreachable."""
     try:
         return ask(query, cluster=cluster)

@@ -40,11 +40,11 @@ def grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def value_of(words: Sequence[str], *options: str) -> str | None:
     """Return the value of the last of `options` among the words."""
-    found = None
+    value = None
     for name, (first, *rest) in grouped(words):
         if name in options:
-            found = first.removeprefix(name).removeprefix("=") or "".join(rest[:1])
-    return found
+            value = first.removeprefix(name).removeprefix("=") or "".join(rest[:1])
+    return value
 
 
 def passed_on(resources: Resources, *options: str) -> str | None:
@@ -71,7 +71,7 @@ def cluster_asked_for(resources: Resources) -> str:
     return "" if "," in clusters or clusters == "all" else clusters
 
 
-def checked(settings: Settings, own: Given) -> Settings:
+def checked(settings: Settings, given: Given) -> Settings:
     """Check the Slurm options without asking Slurm. Raises Refused.
 
     In the returned settings, GPUs given with --slurm_arg override a default --gres.
@@ -80,16 +80,18 @@ def checked(settings: Settings, own: Given) -> Settings:
         ("slurm_arg", settings.slurm_arg, "--exclude=n7"),
         ("srun_arg", settings.srun_arg, "--mpi=none"),
     ):
-        for options, instead in _RESERVED.items():
+        for options, advice in _RESERVED.items():
             if value_of(words, *options) is not None:
-                raise own.error(flag, f"--{flag} cannot set {options[0]}. {instead}")
+                raise given.error(flag, f"--{flag} cannot set {options[0]}. {advice}")
         if words and not words[0].startswith("-"):
-            raise own.error(flag, f"--{flag} takes an option, as in --{flag}={example}.")
+            raise given.error(flag, f"--{flag} takes an option, as in --{flag}={example}.")
     try:
         limit = parse_duration(settings.time) if settings.time else None
     except ValueError as error:
-        raise own.error("time", f"--time: {error}. Write minutes, H:MM:SS or DAYS-H:MM.") from None
+        raise given.error(
+            "time", f"--time: {error}. Write minutes, H:MM:SS or DAYS-H:MM."
+        ) from None
     if limit and (settings.warn_before or 0) >= limit:
         raise Refused("--warn_before is as long as --time, so nothing would run. Lower it.")
-    is_overruled = gpus_passed_on(settings) and not own.on_command_line("gres")
+    is_overruled = gpus_passed_on(settings) and not given.on_command_line("gres")
     return replace(settings, gres=None, use_gpus=True) if is_overruled else settings

@@ -28,49 +28,51 @@ CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": (
 _RESUMABLE_REQUEUES = 3
 
 
-def check_choices(own: Given) -> None:
+def check_choices(given: Given) -> None:
     for name, choices in CHOICES.items():
-        if name in own.assignments and own[name] not in choices:
-            raise own.assignments[name].refusal(f"it takes one of <{'|'.join(choices)}>")
+        if name in given.assignments and given[name] not in choices:
+            raise given.assignments[name].refusal(f"it takes one of <{'|'.join(choices)}>")
 
 
 def settings_from(invocation: Invocation) -> Settings:
     """Return the run's settings, after every check that needs no Slurm. Raises Refused."""
-    own, is_reference = invocation.own, not invocation.command
-    check_choices(own)
-    if own["role"] == "node":
+    given, is_reference = invocation.own, not invocation.command
+    check_choices(given)
+    if given["role"] == "node":
         raise Refused("--role node is what the launcher starts inside a job. Leave --role out.")
-    paths = RunPaths(os.path.join(absolute(own["base_folder"]), checks.run_name(own["run_name"])))
+    paths = RunPaths(
+        os.path.join(absolute(given["base_folder"]), checks.run_name(given["run_name"]))
+    )
     for path in (paths.path, paths.meta, paths.logs):
         checks.writable_folder(path)
-    python, here = through_user_links(sys.executable), current_folder()
-    by_name = sorted(invocation.trainer, key=lambda assignment: assignment.name)
+    python, work_dir = through_user_links(sys.executable), current_folder()
+    trainer_assignments = sorted(invocation.trainer, key=lambda assignment: assignment.name)
     settings = Settings(
-        **own.values,
+        **given.values,
         run_dir=paths.path,
         submission=new_submission(),
-        use_gpus=own["gres"] != "none",
-        has_cluster_trials=bool(own["sweep"] or own["sweep_file"])
+        use_gpus=given["gres"] != "none",
+        has_cluster_trials=bool(given["sweep"] or given["sweep_file"])
         and (
-            own["workers_per_trial"] > 1
-            or (own.on_command_line("workers_per_trial") and own.on_command_line("framework"))
+            given["workers_per_trial"] > 1
+            or (given.on_command_line("workers_per_trial") and given.on_command_line("framework"))
         ),
-        asked=tuple(own.assignments),
+        asked=tuple(given.assignments),
         login=os.uname().nodename,
         python=python,
-        work_dir=here,
-        linked_folder="" if here == os.getcwd() else here,
+        work_dir=work_dir,
+        linked_folder="" if work_dir == os.getcwd() else work_dir,
         given=(
             *invocation.command,
-            *(assignment.argument for assignment in by_name),
-            *_of_each_trial(own),
+            *(assignment.argument for assignment in trainer_assignments),
+            *_trial_identity_flags(given),
         ),
         command=invocation.command or (python, "-m", reference.__name__),
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
     _check_trainer(invocation, settings)
     settings = replace(settings, synchronous=_holds_chief(invocation, settings))
-    check_combinations(own, settings)
+    check_combinations(given, settings)
     framework = framework_of(settings)
     checks.setup(settings.setup)
     checkpoint_pattern(settings, None)
@@ -81,53 +83,55 @@ def settings_from(invocation: Invocation) -> Settings:
     }
     return replace(
         settings,
-        **{name: value for name, value in derived.items() if name not in own.assignments},
+        **{name: value for name, value in derived.items() if name not in given.assignments},
         num_ps=max(settings.num_ps, ps_nodes) if framework.has_ps else 0,
         ps_nodes=ps_nodes,
         max_worker_restarts=settings.max_worker_restarts if is_asynchronous(settings) else 0,
         stage=checks.stage(settings.stage),
         container=checks.container(settings),
         container_mount=checks.container_mounts(settings),
-        deadline_signal="" if "stop_signal" in own.assignments else framework.deadline_signal,
+        deadline_signal="" if "stop_signal" in given.assignments else framework.deadline_signal,
     )
 
 
-def _of_each_trial(own: Given) -> list[str]:
+def _trial_identity_flags(given: Given) -> list[str]:
     """Return the flags that, beside the command and the parameters, are part of a trial's identity."""
     names = (
         ("env", "setup", "container", "workers_per_trial")
-        if own["sweep"] or own["sweep_file"]
+        if given["sweep"] or given["sweep_file"]
         else ()
     )
-    return [f"--{name}={own[name]}" for name in names if own.on_command_line(name)]
+    return [f"--{name}={given[name]}" for name in names if given.on_command_line(name)]
 
 
 def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     """Check the tasks' commands, the swept parameters and the values of the trainer's flags."""
     command, framework = invocation.command, framework_of(settings)
-    is_told_its_place = framework.takes_cluster_flags and settings.append_flags
-    for other in filter(None, (settings.ps_command, *(each.command for each in settings.sidecar))):
-        checks.command(other, settings)
+    gets_cluster_flags = framework.takes_cluster_flags and settings.append_flags
+    for other_command in filter(
+        None, (settings.ps_command, *(sidecar.command for sidecar in settings.sidecar))
+    ):
+        checks.command(other_command, settings)
     if command:
         checks.command(command, settings)
     elif settings.container:
         raise Refused("--container is for a trainer of your own. Give its command after `--`.")
-    elif not (is_told_its_place or (settings.trial_count and not settings.has_cluster_trials)):
+    elif not (gets_cluster_flags or (settings.trial_count and not settings.has_cluster_trials)):
         raise Refused(
             "the reference trainer runs under tf_ps with --append_flags. "
             "Give your own command after `--`."
         )
     else:
         checks.tensorflow_is_installed()
-    defined, placed, swept = own_names(invocation.trainer_flags), placed_names(settings), []
+    defined, placeholders, swept = own_names(invocation.trainer_flags), placed_names(settings), []
     table = settings.sweep_file or TrialTable((), ())
     columns = dict(zip(table.names, zip(*table.rows, strict=True), strict=True))
     for name, values in (*columns.items(), *((axis.name, axis.values) for axis in settings.sweep)):
         if not command and (name not in defined or name in CLUSTER_FLAGS):
-            near = suggestion(name, set(defined) - set(CLUSTER_FLAGS)) or " See --helpfull."
+            advice = suggestion(name, set(defined) - set(CLUSTER_FLAGS)) or " See --helpfull."
             flag = "--sweep_file" if name in columns else "--sweep"
-            raise Refused(f"{flag}: the reference trainer has no flag --{name}.{near}")
-        if f"sweep.{name}" not in placed:
+            raise Refused(f"{flag}: the reference trainer has no flag --{name}.{advice}")
+        if f"sweep.{name}" not in placeholders:
             swept += [(name, value) for value in dict.fromkeys(values) if value is not None]
     in_command = (word.lstrip("-").partition("=")[0] for word in command if word.startswith("-"))
     set_later = [*CLUSTER_FLAGS, *in_command, *settings.swept_names]
@@ -139,12 +143,12 @@ def _holds_chief(invocation: Invocation, settings: Settings) -> bool:
     """Tell whether --synchronous applies, so that the chief starts once the others are ready."""
     framework = framework_of(settings)
     # Plain workers have no server to probe, but they can report that they are ready.
-    says_ready = (
+    reports_ready = (
         settings.framework == "plain"
         and not framework.driver.is_queued
         and settings.ready != "server"
     )
-    if not settings.synchronous or framework.can_hold_chief or says_ready:
+    if not settings.synchronous or framework.can_hold_chief or reports_ready:
         return settings.synchronous
     if SHARED in invocation.trainer_flags.by_name or not invocation.own.on_command_line(SHARED):
         return False

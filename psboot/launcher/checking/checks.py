@@ -30,8 +30,8 @@ def run_name(name: str | None) -> str:
             f"--run_name {name!r} looks like a path. Give a plain name, and the folder "
             "with --base_folder."
         )
-    is_odd = not name.isprintable() or name != name.strip() or name.startswith("-")
-    if is_odd or len(os.fsencode(name)) > _MAX_NAME_BYTES:
+    is_malformed = not name.isprintable() or name != name.strip() or name.startswith("-")
+    if is_malformed or len(os.fsencode(name)) > _MAX_NAME_BYTES:
         raise Refused(
             f"--run_name {name[:140]!r} cannot name a job and a folder. Use up to "
             f"{_MAX_NAME_BYTES} printable bytes, with no dash in front or space at either end."
@@ -57,10 +57,10 @@ def command(words: Sequence[str], settings: Settings) -> None:
     # With a placeholder, --setup or a container, the program can be found only on the nodes.
     if names_in([program]) or settings.setup or settings.container:
         return
-    found = shutil.which(program, path=dict(settings.env).get("PATH"))
-    if found is None and "PATH" in dict(settings.env):
+    executable = shutil.which(program, path=dict(settings.env).get("PATH"))
+    if executable is None and "PATH" in dict(settings.env):
         return
-    if found is None:
+    if executable is None:
         problem = f"the command {program!r} was not found. Check its spelling and PATH."
         if os.path.isfile(program):
             problem = (
@@ -74,14 +74,16 @@ def command(words: Sequence[str], settings: Settings) -> None:
         return
     if python.kind == "script" and not os.path.exists(python.target):
         raise Refused(f"the script {python.target!r} is not in {os.getcwd()}. Check its path.")
-    is_ours = os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable)
+    is_same_environment = os.path.dirname(os.path.abspath(executable)) == os.path.dirname(
+        sys.executable
+    )
     if (
         python.kind == "-m"
-        and is_ours
+        and is_same_environment
         and "PYTHONPATH" not in dict(settings.env)
         and not has_module(python.target)
     ):
-        raise Refused(f"there is no module {python.target!r} for {found}. Install it.")
+        raise Refused(f"there is no module {python.target!r} for {executable}. Install it.")
 
 
 def has_module(name: str) -> bool:
@@ -130,11 +132,11 @@ def container_mounts(settings: Settings) -> tuple[str, ...]:
 def setup(lines: Sequence[str]) -> None:
     """Check the bash syntax of each --setup line, without running it."""
     for line in lines:
-        done = subprocess.run(
+        result = subprocess.run(
             ["bash", "-O", "extglob", "-nc", line], capture_output=True, check=False
         )
-        if done.returncode:
-            problem = os.fsdecode(done.stderr).strip().splitlines()[0].rpartition(": line ")[2]
+        if result.returncode:
+            problem = os.fsdecode(result.stderr).strip().splitlines()[0].rpartition(": line ")[2]
             raise Refused(f"--setup {line!r} is not a whole command for bash: line {problem}.")
 
 

@@ -16,64 +16,64 @@ def title(settings: Settings) -> str:
     return "a sweep" if is_sweep else f"--framework={settings.framework}"
 
 
-def check_combinations(own: Given, settings: Settings) -> None:
+def check_combinations(given: Given, settings: Settings) -> None:
     """Refuse typed flags that conflict. A site default that does not apply is dropped later."""
     if settings.trial_count:
-        _check_sweep(own, settings)
-    elif own.on_command_line("jobs_per_gpu"):
+        _check_sweep(given, settings)
+    elif given.on_command_line("jobs_per_gpu"):
         raise Refused("--jobs_per_gpu is for --sweep. To share GPUs, raise --workers_per_node.")
-    elif own.on_command_line("workers_per_trial"):
+    elif given.on_command_line("workers_per_trial"):
         raise Refused(
             "--workers_per_trial is for --sweep or --sweep_file. Add one, or leave it out."
         )
-    if own.on_command_line("container_mount") and not settings.container:
+    if given.on_command_line("container_mount") and not settings.container:
         raise Refused("--container_mount is for --container. Name the image too.")
     if settings.gpus_per_worker is None and (settings.workers_per_node or 1) > 1:
         raise Refused("--gpus_per_worker=all is one worker a node. Leave --workers_per_node out.")
     if settings.after and not settings.detach:
-        raise own.error("after", "--after waits in Slurm's queue, so it needs --detach.")
-    _check_roles(own, settings)
-    _check_recovery(own, settings)
+        raise given.error("after", "--after waits in Slurm's queue, so it needs --detach.")
+    _check_roles(given, settings)
+    _check_recovery(given, settings)
 
 
-def _check_sweep(own: Given, settings: Settings) -> None:
-    is_framework_typed = own.on_command_line("framework") and settings.framework != "plain"
+def _check_sweep(given: Given, settings: Settings) -> None:
+    is_framework_typed = given.on_command_line("framework") and settings.framework != "plain"
     if is_framework_typed and not settings.has_cluster_trials:
         raise Refused(
             "a sweep runs single-process trials. Leave --framework out, or add --workers_per_trial."
         )
     names = settings.swept_names
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise Refused(f"--sweep and --sweep_file both name {twice[0]}. Leave it out of one.")
+    if duplicates := [name for name in names if names.count(name) > 1]:
+        raise Refused(f"--sweep and --sweep_file both name {duplicates[0]}. Leave it out of one.")
     if settings.trial_count > MAX_TRIALS:
         raise Refused(
             f"--sweep_file crossed with --sweep is {settings.trial_count:,} trials, above the "
             f"limit of {MAX_TRIALS:,}. Split it over several runs."
         )
-    if own.on_command_line("ps_nodes") and settings.ps_nodes:
+    if given.on_command_line("ps_nodes") and settings.ps_nodes:
         raise Refused("a trial's ps runs beside its workers. Leave --ps_nodes out.")
 
 
-def _check_roles(own: Given, settings: Settings) -> None:
+def _check_roles(given: Given, settings: Settings) -> None:
     framework = framework_of(settings)
     for name in _PS_FLAGS:
-        if own.on_command_line(name) and own[name] and not framework.has_ps:
+        if given.on_command_line(name) and given[name] and not framework.has_ps:
             raise Refused(f"{title(settings)} has no parameter servers. Leave --{name} out.")
-    if own.on_command_line("ps_partition") and settings.ps_partition and not settings.ps_nodes:
+    if given.on_command_line("ps_partition") and settings.ps_partition and not settings.ps_nodes:
         raise Refused("--ps_partition is where --ps_nodes come from. Add --ps_nodes 1.")
-    if "num_ps" in own.assignments and framework.has_ps and settings.num_ps < settings.ps_nodes:
+    if "num_ps" in given.assignments and framework.has_ps and settings.num_ps < settings.ps_nodes:
         raise Refused("--ps_nodes is more than --num_ps, so a node would sit idle. Raise --num_ps.")
     takes_evaluator = framework.uses_tf_config or not framework.is_lockstep
     if settings.evaluator and (framework.driver.is_queued or not takes_evaluator):
-        raise own.error(
+        raise given.error(
             "evaluator",
             f"{title(settings)} has no way to tell a task that it is the evaluator. "
             "Give its command as a --sidecar instead.",
         )
 
 
-def _check_recovery(own: Given, settings: Settings) -> None:
-    is_typed = own.on_command_line("max_worker_restarts")
+def _check_recovery(given: Given, settings: Settings) -> None:
+    is_typed = given.on_command_line("max_worker_restarts")
     if is_typed and settings.max_worker_restarts and not is_asynchronous(settings):
         if framework_of(settings).driver.is_queued:
             why = "each trial of a sweep restarts alone anyway"
@@ -82,6 +82,6 @@ def _check_recovery(own: Given, settings: Settings) -> None:
             why = f"under {mode} all workers wait for the one that is gone"
         raise Refused(f"--max_worker_restarts cannot work: {why}. Use --max_restarts.")
     if settings.num_nodes != ALL_NODES and settings.fewest_nodes > settings.num_nodes:
-        raise own.error(
+        raise given.error(
             "min_nodes", f"--min_nodes is above --num_nodes, {settings.num_nodes}. Lower it."
         )

@@ -34,8 +34,8 @@ class Invocation(Struct, frozen=True):
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
     """Split the arguments at the first `--`, into the flags and the trainer's command."""
-    own = list(itertools.takewhile(lambda word: word != "--", arguments))
-    return own, tuple(arguments[len(own) + 1 :])
+    flags = list(itertools.takewhile(lambda word: word != "--", arguments))
+    return flags, tuple(arguments[len(flags) + 1 :])
 
 
 def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Loader) -> TrainerFlags:
@@ -56,10 +56,10 @@ def read_invocation(
     arguments: Sequence[str], load: Loader, verbs: Sequence[str] = ()
 ) -> Invocation:
     """Parse the arguments and the default flag files. `verbs` are suggested for a stray word."""
-    before, command = split_command(arguments)
-    if len(before) < len(arguments) and not command:
+    flag_words, command = split_command(arguments)
+    if len(flag_words) < len(arguments) and not command:
         raise Refused("nothing follows `--`. Put the trainer's command there, or leave it out.")
-    words = with_defaults(before)
+    words = with_defaults(flag_words)
     for word in words:
         if flag_name(word.text) == "train_dir":
             raise word.error(
@@ -67,24 +67,27 @@ def read_invocation(
                 "Use --base_folder and --run_name."
             )
     flags, options = load_trainer_flags(words, command, load), options_of(Settings)
-    theirs = own_names(flags)
+    trainer_names = own_names(flags)
     names = {n: Spelling(f.name, f.is_switch, is_ours=False) for n, f in flags.by_name.items()}
     names |= {n: Spelling.of(option) for n, option in spellings(options, flags.by_name).items()}
     assignments = []
-    for found in match_flags(words, names, [*options, *theirs]):
-        if isinstance(found, Word):
-            raise found.error(_stray(found.text, verbs))
-        assignments.append(found)
+    for matched in match_flags(words, names, [*options, *trainer_names]):
+        if isinstance(matched, Word):
+            raise matched.error(_stray_word_message(matched.text, verbs))
+        assignments.append(matched)
     assignments = winning(assignments)
     for assignment in assignments:
         _check_owner(
-            assignment, is_contested=assignment.name in theirs and names[assignment.name].is_ours
+            assignment,
+            is_contested=assignment.name in trainer_names and names[assignment.name].is_ours,
         )
-    own = Given(options, [each for each in assignments if each.is_ours])
-    if SHARED in theirs and SHARED not in own.assignments:
-        own.values[SHARED] = flags.by_name[SHARED].is_on
-    trainer = [a for a in assignments if not a.is_ours or (a.name == SHARED and SHARED in theirs)]
-    return Invocation(tuple(arguments), own, trainer, flags, command)
+    given = Given(options, [item for item in assignments if item.is_ours])
+    if SHARED in trainer_names and SHARED not in given.assignments:
+        given.values[SHARED] = flags.by_name[SHARED].is_on
+    trainer = [
+        a for a in assignments if not a.is_ours or (a.name == SHARED and SHARED in trainer_names)
+    ]
+    return Invocation(tuple(arguments), given, trainer, flags, command)
 
 
 def _check_owner(assignment: Assignment, *, is_contested: bool) -> None:
@@ -101,7 +104,7 @@ def _check_owner(assignment: Assignment, *, is_contested: bool) -> None:
         )
 
 
-def _stray(text: str, verbs: Sequence[str]) -> str:
+def _stray_word_message(text: str, verbs: Sequence[str]) -> str:
     if text in verbs:
         return f"put the verb first, as in `psboot {text} ...`."
     advice = suggestion(text, verbs, "psboot ") or " The trainer's command goes after `--`."

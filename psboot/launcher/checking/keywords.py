@@ -27,52 +27,56 @@ def read_keywords(
     """Yield the invocation for the keywords, followed by the literal `flags`. Raises Refused."""
     if isinstance(command, str | bytes):
         raise Refused('command takes a list of words, as in ["python", "train.py"].')
-    words = [] if command is None else ["--", *map(_text, command)]
+    command_words = [] if command is None else ["--", *map(_text, command)]
     keywords = {name: _rereadable(value) for name, value in keywords.items()}
     with contextlib.ExitStack() as stack:
         load = functools.cache(functools.partial(SubprocessFlags, stack))
         # It takes two passes: which flags repeat is known only after loading the trainer's flags.
         first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
-        theirs = load_trainer_flags(first_pass, words[1:], load).by_name
-        ours = spellings(options_of(Settings), theirs)
-        repeating = {"flagfile", *(name for name, flag in theirs.items() if flag.repeats)}
-        repeating |= {name for name, option in ours.items() if option.kind.collect}
-        yield read_invocation([*_flags_for(keywords, repeating), *flags, *words], load)
+        trainer_flags = load_trainer_flags(first_pass, command_words[1:], load).by_name
+        psboot_options = spellings(options_of(Settings), trainer_flags)
+        repeating = {"flagfile", *(name for name, flag in trainer_flags.items() if flag.repeats)}
+        repeating |= {name for name, option in psboot_options.items() if option.kind.collect}
+        yield read_invocation([*_flags_for(keywords, repeating), *flags, *command_words], load)
 
 
 def _rereadable(value: object) -> object:
     """Replace each iterator in the value with a list, so that it can be read twice."""
     if isinstance(value, Mapping):
-        return {key: _rereadable(each) for key, each in value.items()}
+        return {key: _rereadable(item) for key, item in value.items()}
     return list(value) if isinstance(value, Iterator) else value
 
 
 def _flags_for(keywords: Mapping[str, object], repeating: Collection[str]) -> list[str]:
     """Return the keywords as flags. A list repeats a flag in `repeating`, or is comma-joined."""
-    return [word for name, value in keywords.items() for word in _words(name, value, repeating)]
+    return [
+        word
+        for name, value in keywords.items()
+        for word in _flags_for_keyword(name, value, repeating)
+    ]
 
 
-def _words(name: str, value: object, repeating: Collection[str]) -> Iterator[str]:
+def _flags_for_keyword(name: str, value: object, repeating: Collection[str]) -> Iterator[str]:
     if value is None:
         return
     if isinstance(value, Mapping):
         if name not in repeating:
             raise Refused(f"{name} cannot be a mapping.")
-        value = [f"{key}={_entry(name, each)}" for key, each in value.items()]
+        value = [f"{key}={_entry_text(name, item)}" for key, item in value.items()]
     elif name.removeprefix(PREFIX) == "ps_command" and name not in repeating:
-        value = _entry("sidecar", value)
-    for each in value if name in repeating and _is_several(value) else [value]:  # type: ignore[attr-defined]
-        yield f"--{name}={_text(each)}"
+        value = _entry_text("sidecar", value)
+    for item in value if name in repeating and _is_collection(value) else [value]:  # type: ignore[attr-defined]
+        yield f"--{name}={_text(item)}"
 
 
-def _entry(name: str, value: object) -> str:
+def _entry_text(name: str, value: object) -> str:
     """Format the value of one mapping entry: a command line for a sidecar, otherwise as CSV."""
-    if name.removeprefix(PREFIX) == "sidecar" and _is_several(value):
+    if name.removeprefix(PREFIX) == "sidecar" and _is_collection(value):
         return shlex.join(map(_text, value))  # type: ignore[call-overload]
     return _text(value, csv.QUOTE_NONNUMERIC)
 
 
-def _is_several(value: object) -> bool:
+def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 

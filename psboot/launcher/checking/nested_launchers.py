@@ -60,7 +60,7 @@ _WRAPPERS = (
     r"python[0-9.]*|env|uv|uvx|conda|mamba|micromamba|pixi|poetry|pdm|pipenv|time|timeout|nice"
 )
 _IN_A_SHELL = rf"(?:^|[;&|(])[ \t]*(?:(?:\w+=\S*|(?:\S*/)?(?:{_WRAPPERS}|exec|run|-u))[ \t]+)*(?:\S*/)?({{}})(?=\s)"
-_OWN_FLAGS = ("framework", "gpus_per_worker", "workers_per_node", "workers_per_trial")
+_REPLACED_PSBOOT_FLAGS = ("framework", "gpus_per_worker", "workers_per_node", "workers_per_trial")
 
 
 def check_nested_launcher(
@@ -71,41 +71,47 @@ def check_nested_launcher(
     `workers` is the worker count of each node. A shell script may call the launcher only
     conditionally, so a script gets a warning, which is returned.
     """
-    own, command = split_command(arguments)
+    psboot_args, command = split_command(arguments)
     is_shell = len(command) > 1 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
     line = command[2] if is_shell and command[2:] and re.fullmatch(r"-\w*c", command[1]) else ""
     script = "" if line else _script_text(command[: 2 if is_shell else 1])
     text = " ".join([*command, script, *(name for name, _ in settings.env), *os.environ])
     for name, launcher in _LAUNCHERS.items():
-        found = re.search(_IN_A_SHELL.format(launcher.call), line or script, re.MULTILINE)
+        shell_call = re.search(_IN_A_SHELL.format(launcher.call), line or script, re.MULTILINE)
         end = None if line or script else _end_of_call(command, launcher)
-        if not found and end is None:
+        if not shell_call and end is None:
             continue
-        problem = _problem(settings, name, text, workers, takes_flags=not found)
+        problem = _problem(settings, name, text, workers, takes_flags=not shell_call)
         if not problem:
             return []
         if script:
             return [
                 f"warning: {problem}, if the script calls it; use --gpus_per_worker=all, and give it {launcher.joining}, as $PSBOOT_ variables"
             ]
-        if found:
-            rest = " ".join(_without_replaced(line[found.end() :].split(" "), launcher))
-            mended = [*command[:2], f"{line[: found.end()]} {launcher.joining}{rest}", *command[3:]]
+        if shell_call:
+            rest = " ".join(_without_replaced(line[shell_call.end() :].split(" "), launcher))
+            corrected = [
+                *command[:2],
+                f"{line[: shell_call.end()]} {launcher.joining}{rest}",
+                *command[3:],
+            ]
         else:
-            mended = [
+            corrected = [
                 *command[:end],
                 *launcher.joining.split(),
                 *_without_replaced(command[end:], launcher),
             ]
-        share = sum(workers) * (settings.gpus_per_worker or 1) if settings.trial_count else "all"
+        gpus_per_worker = (
+            sum(workers) * (settings.gpus_per_worker or 1) if settings.trial_count else "all"
+        )
         flags = [
-            *_without(own, dict.fromkeys(_OWN_FLAGS, 1)),
+            *_without_options(psboot_args, dict.fromkeys(_REPLACED_PSBOOT_FLAGS, 1)),
             "--framework=plain",
-            f"--gpus_per_worker={share}",
+            f"--gpus_per_worker={gpus_per_worker}",
         ]
         raise Refused(
             f"{problem}. Run its script with --framework torch in place of {name}, or run this:\n"
-            f"  {shlex.join(['psboot', *flags, '--', *mended])}"
+            f"  {shlex.join(['psboot', *flags, '--', *corrected])}"
         )
     return []
 
@@ -116,13 +122,13 @@ def _problem(
     """Return what would go wrong with the launcher `name`, or "" if nothing would."""
     is_joined = re.search(_LAUNCHERS[name].sign, text) and "--standalone" not in text
     # A command that uses its rank or task number is meant to run as several copies.
-    is_meant = re.search(r"psboot\.(rank|task)|\$\{?PSBOOT_(RANK|TASK)", text)
-    if not is_meant and (max(workers) > 1 or (len(workers) > 1 and not is_joined)):
+    uses_rank = re.search(r"psboot\.(rank|task)|\$\{?PSBOOT_(RANK|TASK)", text)
+    if not uses_rank and (max(workers) > 1 or (len(workers) > 1 and not is_joined)):
         return f"one {name} on each {'GPU' if max(workers) > 1 else 'node'} would each train alone"
     appends = framework_of(settings).takes_cluster_flags and settings.append_flags
     return (
         f"{name} would get the flags of --framework tf_ps"
-        if appends and takes_flags and not is_meant
+        if appends and takes_flags and not uses_rank
         else ""
     )
 
@@ -140,13 +146,19 @@ def _script_text(words: Sequence[str]) -> str:
 def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
     """Return the index of the launcher's first argument, or None if the command does not call it."""
     names = [os.path.basename(word) for word in command]
-    for at, word in enumerate(names):
+    for index, word in enumerate(names):
         for length in (1, 2):
-            if re.fullmatch(launcher.call, " ".join(names[at : at + length])):
+            if re.fullmatch(launcher.call, " ".join(names[index : index + length])):
                 # As in `conda run -n deepspeed`, or `uv run --with deepspeed`.
-                is_value = at > 0 and names[at - 1] in ("-n", "--name", "--with", "--extra", "-e")
+                is_value = index > 0 and names[index - 1] in (
+                    "-n",
+                    "--name",
+                    "--with",
+                    "--extra",
+                    "-e",
+                )
                 if not is_value:
-                    return at + length
+                    return index + length
         is_script = word.endswith(".py") or word in ("-m", "-c")
         if is_script or not re.fullmatch(_WRAPPERS, names[0]):
             return None
@@ -156,16 +168,16 @@ def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
 def _without_replaced(words: Sequence[str], launcher: _Launcher) -> list[str]:
     """Drop the launcher options that psboot's suggestion sets, and keep the script's options."""
     ends = (
-        at
-        for at, word in enumerate(words)
+        index
+        for index, word in enumerate(words)
         if word.endswith(".py") or flag_name(word) in ("m", "module")
     )
     end = next(ends, len(words))
     options = dict.fromkeys(map(flag_name, launcher.joining.split()), 1) | launcher.replaced
-    return [*_without(words[:end], options), *words[end:]]
+    return [*_without_options(words[:end], options), *words[end:]]
 
 
-def _without(words: Sequence[str], options: dict[str, int]) -> list[str]:
+def _without_options(words: Sequence[str], options: dict[str, int]) -> list[str]:
     """Drop `options` from the words. The dict gives the number of values that each takes."""
     kept, remaining = [], iter(words)
     for word in remaining:

@@ -15,9 +15,9 @@ from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 
 # How long to wait beyond --grace before the run is stopped by force.
-_PATIENCE_SECONDS = 30
+_EXTRA_GRACE_SECONDS = 30
 # How often to ask the backend whether the run is alive, as no supervisor may record its end.
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 def cancel(folder: RunFolder) -> str:
@@ -29,8 +29,8 @@ def cancel(folder: RunFolder) -> str:
             return _cancel_damaged(folder)
     except SlurmError as error:
         what = "cannot be reached" if error.unanswered else "refused"
-        said = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
-        raise Unreachable(said) from None
+        message = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
+        raise Unreachable(message) from None
 
 
 def _cancel(run: TrackedRun) -> str:
@@ -47,13 +47,13 @@ def _cancel(run: TrackedRun) -> str:
         backend.signal_launcher(run, signal.SIGTERM)
     else:
         _ask_to_stop(run)
-        if not _ends_within(run, run.settings.grace + _PATIENCE_SECONDS):
-            _force(run)
-            _ends_within(run, 2 * _LOOK_SECONDS)
+        if not _ends_within(run, run.settings.grace + _EXTRA_GRACE_SECONDS):
+            _force_stop(run)
+            _ends_within(run, 2 * _POLL_SECONDS)
     if run.no_answer:
-        then = "The run will stop when it reads the request" if is_recorded else "Try again later"
+        advice = "The run will stop when it reads the request" if is_recorded else "Try again later"
         raise Unreachable(
-            f"Slurm cannot be reached, so {name} may still be live: {run.no_answer}. {then}."
+            f"Slurm cannot be reached, so {name} may still be live: {run.no_answer}. {advice}."
         )
     return f"{name} is {'still stopping' if view.live else view.state}"
 
@@ -65,8 +65,8 @@ def _cancel_damaged(folder: RunFolder) -> str:
         job.cancel()
     for agent in agents:
         procfs.send(agent, CANCEL_SIGNAL)
-    did = "it was told to stop" if job or agents else "nothing of it was found running"
-    return f"the record of {folder.name} is damaged; {did}"
+    result = "it was told to stop" if job or agents else "nothing of it was found running"
+    return f"the record of {folder.name} is damaged; {result}"
 
 
 def _record(run: TrackedRun, event: events.Event) -> bool:
@@ -80,24 +80,24 @@ def _record(run: TrackedRun, event: events.Event) -> bool:
 
 def _ask_to_stop(run: TrackedRun) -> None:
     if not backend_of(run.settings).ask_to_stop(run):
-        _force(run)
+        _force_stop(run)
 
 
-def _force(run: TrackedRun) -> None:
+def _force_stop(run: TrackedRun) -> None:
     if backend_of(run.settings).force_stop(run) and run.view.state == "pending":
         _record(run, events.Ended("cancelled"))
 
 
 def _ends_within(run: TrackedRun, seconds: float) -> bool:
     """Wait for the run to end, and stop it again if it is queued or launched meanwhile."""
-    deadline, next_look = time.monotonic() + seconds, time.monotonic() + _LOOK_SECONDS
+    deadline, next_poll = time.monotonic() + seconds, time.monotonic() + _POLL_SECONDS
     while run.view.live and time.monotonic() < deadline:
         time.sleep(0.1)
-        if is_due := time.monotonic() > next_look:
-            next_look = time.monotonic() + _LOOK_SECONDS
-        news = [record.event for record in run.refresh(look_now=is_due)]
-        if any(isinstance(event, events.Requeued) for event in news):
-            _force(run)
-        elif any(isinstance(event, events.Launched | events.Queued) for event in news):
+        if is_due := time.monotonic() > next_poll:
+            next_poll = time.monotonic() + _POLL_SECONDS
+        new_events = [record.event for record in run.refresh(look_now=is_due)]
+        if any(isinstance(event, events.Requeued) for event in new_events):
+            _force_stop(run)
+        elif any(isinstance(event, events.Launched | events.Queued) for event in new_events):
             _ask_to_stop(run)
     return not run.view.live

@@ -74,12 +74,12 @@ def ask(run: TrackedRun, nodes: Sequence[str], request: ControlRequest) -> tuple
         )
         for argv in commands(run, nodes, request, ExecOptions())
     ]
-    said, problems = "", ""
+    output, problems = "", ""
     for process in processes:
         try:
             out, errors = process.communicate(timeout=_ANSWER_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
             out, errors = process.communicate()[0], f"no answer within {_ANSWER_SECONDS} s\n"
-        said, problems = said + out, problems + (errors if process.returncode else "")
-    return said, " ".join(problems.replace("psboot: ", "").split())
+        output, problems = output + out, problems + (errors if process.returncode else "")
+    return output, " ".join(problems.replace("psboot: ", "").split())

@@ -11,7 +11,7 @@ from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.snapshot import Snapshot
 
 # NFS may take a minute to show the coordinator's RestartAsked event.
-_HEARING_SECONDS = 70
+_ACKNOWLEDGE_SECONDS = 70
 
 
 def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
@@ -22,15 +22,15 @@ def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
             say(note)
     run.refresh()
     _, problem = node_commands.ask(run, launch.event.nodes[:1], ControlRequest("restart"))
-    deadline, was_heard = time.monotonic() + (0 if problem else _HEARING_SECONDS), False
+    deadline, is_acknowledged = time.monotonic() + (0 if problem else _ACKNOWLEDGE_SECONDS), False
     while True:
         for record in run.refresh():
-            if was_heard and isinstance(record.event, events.AttemptStarted):
+            if is_acknowledged and isinstance(record.event, events.AttemptStarted):
                 say(f"{name} has restarted, as attempt {record.event.attempt}")
                 return
-            was_heard |= isinstance(record.event, events.RestartAsked)
+            is_acknowledged |= isinstance(record.event, events.RestartAsked)
         if not run.view.live or launch.over:
             raise Unreachable(f"{name} did not restart: it is {run.view.state} now.")
-        if not was_heard and time.monotonic() > deadline:
+        if not is_acknowledged and time.monotonic() > deadline:
             raise Unreachable(f"{name} did not restart: {problem or 'its log does not show it.'}")
         time.sleep(0.05)

@@ -17,7 +17,7 @@ from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
 from psboot.spec.settings import Predecessor, Settings
 from psboot.spec.submission import owner_of
 
-_SLURM_SECONDS = 10
+_SLURM_POLL_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
@@ -32,7 +32,7 @@ class TrackedRun(RunRecord):
         # The error message while the backend cannot be reached, and otherwise empty.
         self.no_answer = ""
         self._holds_lock = holds_lock
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self.refresh()
 
     @property
@@ -54,14 +54,14 @@ class TrackedRun(RunRecord):
         is_watched = view.live and backend.is_watched(self, is_locked=is_locked)
         if is_watched or not (view.live or backend.may_return(self)):
             self.no_answer = ""
-        elif look_now or time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + (_SLURM_SECONDS if view.job else 1)
+        elif look_now or time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + (_SLURM_POLL_SECONDS if view.job else 1)
             try:
                 liveness, self.no_answer = backend.look(self), ""
             except Unreachable as error:
                 self.no_answer = str(error)
             else:
-                records += [] if liveness.is_alive else self._settle(liveness.job)
+                records += [] if liveness.is_alive else self._conclude_dead_run(liveness.job)
         return records
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -74,7 +74,7 @@ class TrackedRun(RunRecord):
             self.refresh()
         return not self.view.live
 
-    def _settle(self, job: JobInfo | None) -> list[events.Record]:
+    def _conclude_dead_run(self, job: JobInfo | None) -> list[events.Record]:
         """End a dead run in the view, unless its last event has reached the log meanwhile."""
         records, view = self.read(), self.view
         if not view.live:
@@ -99,43 +99,49 @@ class TrackedRun(RunRecord):
 
 def unmet_predecessor(settings: Settings) -> events.Ended | None:
     """Return the event that ends this run if its `--after` run has ended without success."""
-    awaited = settings.predecessor
-    if awaited is None:
+    predecessor = settings.predecessor
+    if predecessor is None:
         return None
     try:
-        record = RunRecord(RunFolder(awaited.run_dir))
+        record = RunRecord(RunFolder(predecessor.run_dir))
         record.read()
         # Only the awaited submission counts, not a later one of the same run.
-        is_latest = record.settings.submission == awaited.submission
+        is_latest = record.settings.submission == predecessor.submission
         view = TrackedRun(record.folder).view if is_latest else record.view
     except Refused:
-        return _without_proof(awaited)
-    state, failure = view.endings.get(awaited.submission), None
+        return _ending_without_record(predecessor)
+    state, failure = view.endings.get(predecessor.submission), None
     if is_latest and not view.live:
         state, failure = view.state, view.failure
     elif is_latest:  # The job ends just before its launcher records the end.
-        outcome = view.launch.outcome if view.launch and awaited.is_attached else None
+        outcome = view.launch.outcome if view.launch and predecessor.is_attached else None
         if outcome is None:
             return None
         state, failure = outcome.state, outcome.failure
     if state is None:
-        return _without_proof(awaited)
+        return _ending_without_record(predecessor)
     if state == "succeeded":
         return None
     ending = {"cancelled": "was cancelled", "failed": "failed"}.get(str(state), "did not succeed")
-    return _unmet(awaited, f"which {ending}" + (f": {failure.reason}" if failure else ""))
+    return _cancelled_because_of(
+        predecessor, f"which {ending}" + (f": {failure.reason}" if failure else "")
+    )
 
 
-def _without_proof(awaited: Predecessor) -> events.Ended | None:
+def _ending_without_record(predecessor: Predecessor) -> events.Ended | None:
     """Decide when the `--after` run's ending is not on record.
 
     For a detached run, Slurm's `afterok` dependency has already checked the exit status.
     """
-    return _unmet(awaited, "whose record is gone") if awaited.is_attached else None
+    return (
+        _cancelled_because_of(predecessor, "whose record is gone")
+        if predecessor.is_attached
+        else None
+    )
 
 
-def _unmet(awaited: Predecessor, fate: str) -> events.Ended:
-    reason = f"it was to start after {RunFolder(awaited.run_dir).name}, {fate}"
+def _cancelled_because_of(predecessor: Predecessor, what_happened: str) -> events.Ended:
+    reason = f"it was to start after {RunFolder(predecessor.run_dir).name}, {what_happened}"
     return events.Ended("cancelled", events.Failure("setup", reason))
 
 

@@ -32,11 +32,13 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
             f"Use `psboot wait {name} && psboot ...`."
         )
     # A requeued job keeps its id, so the dependency survives requeues.
-    theirs = passed_on(settings, "--dependency", "-d")
+    user_dependency = passed_on(settings, "--dependency", "-d")
     # srun exits non-zero after losing a node, even if the run succeeds. So wait for any ending, and
     # let `unmet_predecessor` decide from the event log.
-    when = "afterany" if run.settings.survives_node_loss and not run.settings.detach else "afterok"
-    dependency = ",".join(filter(None, (theirs, f"{when}:{view.job.job_id}")))
+    condition = (
+        "afterany" if run.settings.survives_node_loss and not run.settings.detach else "afterok"
+    )
+    dependency = ",".join(filter(None, (user_dependency, f"{condition}:{view.job.job_id}")))
     return replace(
         settings,
         predecessor=Predecessor(run.folder.path, run.settings.submission, not run.settings.detach),

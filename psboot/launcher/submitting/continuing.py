@@ -26,7 +26,7 @@ def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> Track
     if run.view.live and not run.original:
         raise still_live(settings, f" ({run.doubt or run.view.state})")
     if _has_files(folder.train) and run.settings.given != settings.given and not settings.resume:
-        lines = difflib.ndiff(_shown(run.settings), _shown(settings))
+        lines = difflib.ndiff(_quoted_words(run.settings), _quoted_words(settings))
         changes = "\n".join(f"  {line}" for line in lines if line[0] in "+-")
         raise Refused(
             f"{folder.train} holds files from a different command:\n{changes}\n"
@@ -48,7 +48,7 @@ def _check_nothing_runs(settings: Settings, folder: RunFolder) -> None:
         raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
 
 
-def _shown(settings: Settings) -> list[str]:
+def _quoted_words(settings: Settings) -> list[str]:
     return [shlex.quote(word) for word in settings.given]
 
 

@@ -63,7 +63,7 @@ def prepare(invocation: Invocation) -> PreparedRun:
             target = replace(target, settings=snapshot.applied_to(target.settings))
         settings = replace(target.settings, **(script.result() if script else {}))
         contexts = _expected_contexts(target)
-        nested = check_nested_launcher(
+        launcher_warnings = check_nested_launcher(
             settings, invocation.arguments, _workers_by_node(settings, contexts)
         )
         # Build each distinct command once, to check its placeholders and its size.
@@ -79,7 +79,7 @@ def prepare(invocation: Invocation) -> PreparedRun:
         request,
         {**backend.environment(environ), **request.variables},
         contexts,
-        [*target.notes, *nested, *_warnings(invocation, settings)],
+        [*target.notes, *launcher_warnings, *_warnings(invocation, settings)],
         snapshot,
         key.result(),
         replace(submitted.result(), site=target.site.name),
@@ -90,29 +90,31 @@ def _expected_contexts(target: Target) -> list[Context]:
     """Return the contexts of the tasks that would start first, if the nodes are as requested."""
     settings = target.settings
     placed = place_tasks(settings, expected_reports(settings, target.gpus))
-    worlds = [placed]
+    gangs = [placed]
     if settings.trial_count:
         lasting = [task for task in placed if role_named(task.role).lasts]
-        seats = worker_slots_of(settings, [task for task in placed if task not in lasting])
-        slots, _ = grouped(settings, seats)
+        worker_slots = worker_slots_of(settings, [task for task in placed if task not in lasting])
+        slots, _ = grouped(settings, worker_slots)
         if not slots and (
             settings.is_local
             or not (settings.takes_all_gpus or settings.has_unlisted_gpus or settings.gres is None)
         ):
-            raise too_few_worker_slots(settings, seats)
+            raise too_few_worker_slots(settings, worker_slots)
         # The nodes may turn out to have more GPUs than were asked for.
-        slots = slots or [TrialSlot(tuple(seats[:1]) * settings.workers_per_trial)]
+        slots = slots or [TrialSlot(tuple(worker_slots[:1]) * settings.workers_per_trial)]
         trials = zip(slots, trials_of(settings, {}), strict=False)
-        worlds = [lasting, *(slot.tasks(settings, trial) for slot, trial in trials)]
+        gangs = [lasting, *(slot.tasks(settings, trial) for slot, trial in trials)]
     stage_dir = os.path.join(settings.stage_dir or "TEMP", "STAGE") if settings.stage else ""
     contexts = []
-    for tasks in worlds:
+    for tasks in gangs:
         cluster, by_node = cluster_of(tasks), dict[str, list[Task]]()
         for task in tasks:
             by_node.setdefault(task.node, []).append(task)
-        beside = {node: gpus_by_local_rank(own, node) for node, own in by_node.items()}
+        gpus_by_node = {
+            node: gpus_by_local_rank(node_tasks, node) for node, node_tasks in by_node.items()
+        }
         contexts += [
-            Context(task, cluster, 0, beside[task.node], stage_dir, "TEMP") for task in tasks
+            Context(task, cluster, 0, gpus_by_node[task.node], stage_dir, "TEMP") for task in tasks
         ]
     return contexts
 
@@ -120,11 +122,13 @@ def _expected_contexts(target: Target) -> list[Context]:
 def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
     """Return one gang's worker count on each node. Assume several if the GPU count is unknown."""
     counts = list(contexts[-1].cluster.nodes.values())
-    is_open = (
+    is_gpu_count_unknown = (
         not (settings.is_local or settings.in_allocation or settings.trial_count)
         and gpus_per_node(settings) is None
     )
-    may_be_more = is_open and settings.gpus_per_worker and not settings.workers_per_node
+    may_be_more = (
+        is_gpu_count_unknown and settings.gpus_per_worker and not settings.workers_per_node
+    )
     return [max(count, 2) for count in counts] if may_be_more else counts
 
 

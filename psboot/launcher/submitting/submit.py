@@ -41,7 +41,7 @@ def submit(
     """
     settings = prepared.settings
     folder = RunFolder(settings.run_dir)
-    is_new, is_ours = not os.path.lexists(folder.path), False
+    is_new, created_here = not os.path.lexists(folder.path), False
     with contextlib.ExitStack() as on_error:
         try:
             folder.create()
@@ -49,15 +49,15 @@ def submit(
             if not locks.try_lock(lock.fileno()):
                 raise still_live(settings)
             # Another launcher may have used the folder since `is_new` was computed.
-            is_ours = is_new and not folder.exists()
+            created_here = is_new and not folder.exists()
             for note in _prepare_work_dir(prepared, check_can_continue(settings, holds_lock=True)):
                 say(note)
             log = _record(prepared, folder.pinned(), appoint(lock))
-            job_id = None if prepared.backend.is_attached else _hand_over(prepared, log)
+            job_id = None if prepared.backend.is_attached else _submit_detached(prepared, log)
         except (OSError, Refused, KeyboardInterrupt) as error:
             # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
-            if is_ours and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
-                _remove_own_files(folder)
+            if created_here and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
+                _remove_created_files(folder)
             if isinstance(error, OSError):
                 raise Refused(
                     f"cannot write the run folder: {error}. Choose another --base_folder."
@@ -67,15 +67,15 @@ def submit(
     return Submission(log.folder, lock, job_id)
 
 
-def _prepare_work_dir(prepared: PreparedRun, past: TrackedRun | None) -> list[str]:
+def _prepare_work_dir(prepared: PreparedRun, earlier_run: TrackedRun | None) -> list[str]:
     """Update the --snapshot copy, if there is one, and return notes for the user."""
     notes, copied_at, snapshot = [], 0.0, prepared.snapshot
-    if past and (submitted := past.view.submitted):
-        was_snapshot = past.settings.work_dir != submitted.work_dir
-        copied_at = past.view.submitted_at if was_snapshot else 0
+    if earlier_run and (submitted := earlier_run.view.submitted):
+        was_snapshot = earlier_run.settings.work_dir != submitted.work_dir
+        copied_at = earlier_run.view.submitted_at if was_snapshot else 0
         if was_snapshot != bool(snapshot):
             notes.append(
-                f"the run last worked in {past.settings.work_dir}, and now in "
+                f"the run last worked in {earlier_run.settings.work_dir}, and now in "
                 f"{prepared.settings.work_dir}: files that it saved there stay where they are"
             )
     return notes + (snapshot.copy(copied_at) if snapshot else [])
@@ -91,7 +91,7 @@ def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) 
     return log
 
 
-def _hand_over(prepared: PreparedRun, log: EventLog) -> str:
+def _submit_detached(prepared: PreparedRun, log: EventLog) -> str:
     """Submit a detached run's job, and return its id."""
     try:
         job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
@@ -103,12 +103,12 @@ def _hand_over(prepared: PreparedRun, log: EventLog) -> str:
     return job.id
 
 
-def _remove_own_files(folder: RunFolder) -> None:
+def _remove_created_files(folder: RunFolder) -> None:
     """Remove the files that psboot created, and then the folders that are empty."""
     with contextlib.suppress(OSError):
         CodeFolder(folder).update({}, {})
-    own = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
-    for path in own:
+    files = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
+    for path in files:
         with contextlib.suppress(OSError):
             os.unlink(path)
     for path in (folder.train, folder.logs, folder.gpu, folder.meta, folder.code, folder.path):
