@@ -74,7 +74,7 @@ def conclude(
 
 
 def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
-    """Return the failure if Slurm killed the step for memory, which otherwise looks like a cancel."""
+    """Return the failure if Slurm killed the step for memory, which it reports as a cancel."""
     match = next(filter(None, map(_OVER_MEMORY.search, output)), None)
     if match is None or view.cancel_requested:
         return None

@@ -109,7 +109,7 @@ class Usage:
             card.peak_memory[bin_index] = memory
 
     def _close_busy_span(self, card: CardUsage, time: float) -> None:
-        """Count a busy GPU's time from its last sample up to `time`, or to the end of that launch."""
+        """Count a busy GPU's time from its last sample up to `time`, or to the launch's end."""
         if card.busy_since is not None:
             launch = bisect.bisect_left(self._ends, card.busy_since)
             if launch < len(self._ends):

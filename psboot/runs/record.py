@@ -36,7 +36,7 @@ class RunRecord:
 
     @property
     def original(self) -> str | None:
-        """Return the folder that this one was copied from, if it still holds the same submission."""
+        """Return the folder that this one was copied from, if it still holds the submission."""
         source = self.moved_from
         return source if source and owner_of(source) == self.settings.submission else None
 

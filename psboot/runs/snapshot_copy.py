@@ -44,7 +44,7 @@ class CodeFolder:
         return [note] if kept else []
 
     def _put(self, name: str, source: str, *, is_link: bool) -> bool:
-        """Update one file or link. Returns False if something that the trainer made is in the way."""
+        """Update one file or link. Returns False if a file of the trainer's is in the way."""
         target = os.path.join(self._folder.code, name)
         wanted, existing = f"-> {source}" if is_link else _digest(source), _digest(target)
         if wanted == self._manifest.get(name) and existing is not None:
@@ -84,7 +84,7 @@ class CodeFolder:
 
 
 def _digest(path: str) -> str | None:
-    """Return a string that identifies a file's content or a link's target; None if it is missing."""
+    """Return a string that identifies a file's content or a link's target, or None if absent."""
     if os.path.islink(path):
         return f"-> {os.readlink(path)}"
     if not os.path.isfile(path):

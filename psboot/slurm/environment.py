@@ -117,7 +117,7 @@ def _option(key: str) -> str:
 
 
 def _is_already_set(settings: Settings, key: str) -> bool:
-    """Tell whether a flag or an earlier variable has already set the option of the variable `key`."""
+    """Tell whether a flag or an earlier variable has already set the option for `key`."""
     if key.startswith(("GPUS", "GRES")):
         return settings.gres is not None or gpus_passed_on(settings)
     if key.startswith("MEM_"):

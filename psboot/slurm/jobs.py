@@ -228,7 +228,7 @@ class Job(Struct, frozen=True):
         self._call("scontrol", "requeue", self.id)
 
     def avoid(self, nodes: Collection[str], info: JobInfo, nodes_needed: int) -> bool:
-        """Exclude `nodes` from the job, unless it could then never start. Returns whether it did."""
+        """Exclude `nodes` from the job, unless it could then never start. Returns True if done."""
         with contextlib.suppress(SlurmError, ValueError):
             avoided = {*nodes, *(hostlist.expand(info.excluded) if info.excluded else ())}
             usable = {

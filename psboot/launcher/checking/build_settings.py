@@ -95,7 +95,7 @@ def settings_from(invocation: Invocation) -> Settings:
 
 
 def _trial_identity_flags(given: Given) -> list[str]:
-    """Return the flags that, beside the command and the parameters, are part of a trial's identity."""
+    """Return the flags that identify a trial, together with its command and its parameters."""
     names = (
         ("env", "setup", "container", "workers_per_trial")
         if given["sweep"] or given["sweep_file"]

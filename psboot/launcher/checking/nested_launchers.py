@@ -144,7 +144,7 @@ def _script_text(words: Sequence[str]) -> str:
 
 
 def _end_of_call(command: Sequence[str], launcher: _Launcher) -> int | None:
-    """Return the index of the launcher's first argument, or None if the command does not call it."""
+    """Return the index of the launcher's first argument, or None if it is not called."""
     names = [os.path.basename(word) for word in command]
     for index, word in enumerate(names):
         for length in (1, 2):

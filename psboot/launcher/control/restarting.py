@@ -15,7 +15,7 @@ _ACKNOWLEDGE_SECONDS = 70
 
 
 def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
-    """Ask for a restart, and wait until the new attempt has begun. Raises Refused or Unreachable."""
+    """Ask for a restart, and wait for the new attempt to begin. Raises Refused or Unreachable."""
     launch, name = node_commands.live_launch(run), run.folder.name
     if run.settings.snapshot and run.view.submitted:
         for note in Snapshot(run.folder, run.view.submitted.work_dir).copy(0):
