@@ -101,13 +101,13 @@ def _suggest_preload(settings: Settings, view: RunView, tasks: list[TaskView]) -
             )
     # Even with --preload, the first task in each slot would wait for the imports.
     repeats = max((starts[1:] for starts in starts_by_slot.values()), key=len, default=[])
-    wasted = len(repeats) * min((min(starts) for starts in starts_by_slot.values()), default=0)
+    delay = len(repeats) * min((min(starts) for starts in starts_by_slot.values()), default=0)
     if (
         repeats
-        and wasted >= len(repeats)
-        and wasted >= min(60, 0.1 * seconds_of(settings, view)["running"])
+        and delay >= len(repeats)
+        and delay >= min(60, 0.1 * seconds_of(settings, view)["running"])
     ):
         yield (
             f"--preload auto would import {settings.libraries[0]} only once: "
-            f"{counted(len(repeats), 'later start')} took {duration(wasted)} to a first sign of life"
+            f"{counted(len(repeats), 'later start')} took {duration(delay)} to a first sign of life"
         )
