@@ -36,14 +36,14 @@ hooks = [tf.train.StopAtStepHook(last_step=FLAGS.steps)]
 with tf.train.MonitoredTrainingSession(
     server.target, FLAGS.task == 0, FLAGS.train_dir, hooks=hooks, config=config
 ) as session:
-    taken = 0
+    local_steps = 0
     while not session.should_stop():
         error, step, _ = session.run(
             [loss, global_step, train], {x: np.random.default_rng().normal(size=16)}
         )
-        if taken % 100 == 0:
+        if local_steps % 100 == 0:
             print(f"step {step}: loss {error:.4f}")
-        taken += 1
+        local_steps += 1
 
 if FLAGS.task == 0:
     with open(os.path.join(FLAGS.train_dir, "result.json"), "w", encoding="utf-8") as file:

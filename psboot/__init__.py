@@ -29,14 +29,14 @@ __all__ = [
     "open_run",
     "submit",
 ]
-_HOMES = ("base.errors", "protocol.events", "launcher.control.run_status", "api")
+_DEFINING_MODULES = ("base.errors", "protocol.events", "launcher.control.run_status", "api")
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that `psboot.client` needs only the standard library."""
-    for home in _HOMES if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"psboot.{home}"), name, None):
-            return found
+    for module in _DEFINING_MODULES if name in __all__ else ():
+        if value := getattr(importlib.import_module(f"psboot.{module}"), name, None):
+            return value
     raise AttributeError(f"module 'psboot' has no attribute {name!r}")
 
 

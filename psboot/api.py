@@ -121,15 +121,15 @@ def dry_run(*, command: Iterable[object] | None = None, **flags: Any) -> DryRun:
 
 def open_run(run_name: _PathLike, base_folder: _PathLike | None = None) -> Run:
     """Return a run that exists. Raises Refused."""
-    return Run(find_run(_base(base_folder), os.fspath(run_name)).path)
+    return Run(find_run(_absolute_base_folder(base_folder), os.fspath(run_name)).path)
 
 
 def list_runs(base_folder: _PathLike | None = None) -> list[Run]:
     """Return the runs in a base folder, by name."""
-    return [Run(folder.path) for folder in runs_in(_base(base_folder))]
+    return [Run(folder.path) for folder in runs_in(_absolute_base_folder(base_folder))]
 
 
-def _base(folder: _PathLike | None) -> str:
+def _absolute_base_folder(folder: _PathLike | None) -> str:
     default = options_of(Settings)["base_folder"].default
     return absolute(site_default("base_folder", default) if folder is None else os.fspath(folder))
 
@@ -139,7 +139,7 @@ def _prepare(command: Iterable[object] | None, flags: dict[str, Any]) -> Prepare
         return prepare(invocation)
 
 
-def _list_keywords(function: Any) -> None:
+def _add_flags_to_signature(function: Any) -> None:
     """Let `help` and a notebook's completion show the flags."""
     signature, only = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
     command, rest = signature.parameters.values()
@@ -147,5 +147,5 @@ def _list_keywords(function: Any) -> None:
     function.__signature__ = signature.replace(parameters=[command, *named, rest])
 
 
-_list_keywords(submit)
-_list_keywords(dry_run)
+_add_flags_to_signature(submit)
+_add_flags_to_signature(dry_run)

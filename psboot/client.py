@@ -16,7 +16,7 @@ def progress(step: int, total: int | None = None) -> None:
     _send(f"progress {int(step)} {int(total or 0)}", may_drop=True)
 
 
-def _send(words: str, *, may_drop: bool) -> None:
+def _send(message: str, *, may_drop: bool) -> None:
     sender, _, path = os.environ.get("PSBOOT_NOTIFY", "").partition(":")
     if not path:
         return
@@ -25,6 +25,6 @@ def _send(words: str, *, may_drop: bool) -> None:
         pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         try:
             os.set_blocking(pipe, not may_drop)
-            os.write(pipe, f"{sender} {words}\n".encode())
+            os.write(pipe, f"{sender} {message}\n".encode())
         finally:
             os.close(pipe)

@@ -13,14 +13,14 @@ from train.replica import Replica
 
 v1 = tf.compat.v1
 _KEPT = 3
-_OWN_FILE = re.compile(
+_CHECKPOINT_FILE = re.compile(
     r"(?P<name>model\.ckpt-\d+)\.(index|data-\d+-of-\d+)(?P<unfinished>\.tempstate\d+)?"
 )
 
 
 # The evaluator's scores. While it runs, a checkpoint that it has yet to score is kept.
 SCORED = os.path.join("eval", "scores.jsonl")
-_MOST_UNSCORED = 1000
+_MAX_UNSCORED = 1000
 
 
 def checkpoints_in(folder: str) -> dict[int, str]:
@@ -96,14 +96,14 @@ class Checkpoints:
         feed = (os.fsencode(prefix), step, gradients)
         self._session.run(self._save, dict(zip(self._inputs, feed, strict=True)))
         kept = [*self._kept, prefix]
-        count = max(_KEPT, min(_MOST_UNSCORED, self._count_unscored(kept)))
+        count = max(_KEPT, min(_MAX_UNSCORED, self._count_unscored(kept)))
         self._saved_step, self._kept, dropped = step, kept[-count:], kept[:-count]
         names = [os.path.basename(path) for path in self._kept]
         v1.train.update_checkpoint_state(self._folder, names[-1], names)
         # Only our own files go: older checkpoints, and what a killed attempt left half written.
         old = {os.path.basename(path) for path in dropped} - set(names)
         for file in os.listdir(self._folder):
-            match = _OWN_FILE.fullmatch(file)
+            match = _CHECKPOINT_FILE.fullmatch(file)
             if match and (match["name"] in old or match["unfinished"]):
                 os.remove(os.path.join(self._folder, file))
         return step

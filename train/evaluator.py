@@ -14,10 +14,10 @@ from train.data import Rows
 
 
 def evaluate(rows: Rows, folder: str) -> None:
-    own = os.path.join(folder, os.path.dirname(SCORED))
-    os.makedirs(own, exist_ok=True)
+    eval_folder = os.path.join(folder, os.path.dirname(SCORED))
+    os.makedirs(eval_folder, exist_ok=True)
     weights = model.create_weights(rows.x_train.shape[1], rows.classes)
-    writer = tf.summary.create_file_writer(own)
+    writer = tf.summary.create_file_writer(eval_folder)
     with open(os.path.join(folder, SCORED), "a+", encoding="utf-8") as scores:
         scores.seek(0)
         last = max((json.loads(line)["step"] for line in scores if line.endswith("\n")), default=0)
@@ -33,10 +33,12 @@ def evaluate(rows: Rows, folder: str) -> None:
                 except (tf.errors.NotFoundError, ValueError):
                     print(f"step {last}: its checkpoint is gone")
                     continue
-                answers = model.logits(weights, rows.x_test).numpy().argmax(axis=1)
-                accuracy = float(np.mean(answers == rows.y_test))
+                predictions = model.logits(weights, rows.x_test).numpy().argmax(axis=1)
+                accuracy = float(np.mean(predictions == rows.y_test))
                 with writer.as_default():
-                    tf.summary.write("test_accuracy", accuracy, step=last, metadata=_scalar())
+                    tf.summary.write(
+                        "test_accuracy", accuracy, step=last, metadata=_scalar_metadata()
+                    )
                 writer.flush()
                 print(
                     json.dumps({"step": last, "test_accuracy": accuracy}), file=scores, flush=True
@@ -44,7 +46,7 @@ def evaluate(rows: Rows, folder: str) -> None:
                 print(f"step {last}: test accuracy {accuracy:.4f}")
 
 
-def _scalar() -> object:
+def _scalar_metadata() -> object:
     """Mark a summary as a scalar. `tf.summary.scalar` would need TensorBoard to be installed."""
     metadata = tf.compat.v1.SummaryMetadata()
     metadata.plugin_data.plugin_name = "scalars"

@@ -24,7 +24,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, s
 
 
 # How long the chief waits for the others to come, and for their last steps to be applied.
-_ROLL_MS, _LAST_STEPS_SECONDS = 60_000, 5
+_CHECK_IN_MS, _LAST_STEPS_SECONDS = 60_000, 5
 
 
 def _feeds(replica: Replica, rows: Rows) -> Iterator[dict[Tensor, Any]]:
@@ -38,10 +38,12 @@ def _asynchronous_steps(
 ) -> Iterator[tuple[int, float]]:
     for feed in _feeds(replica, rows):
         try:
-            ticket, loss, _ = session.run([replica.ticket, replica.loss, replica.step], feed)
+            claimed_step, loss, _ = session.run(
+                [replica.claimed_step, replica.loss, replica.step], feed
+            )
         except tf.errors.OutOfRangeError:
             return
-        yield int(ticket) + 1, float(loss)
+        yield int(claimed_step) + 1, float(loss)
 
 
 def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
@@ -51,9 +53,9 @@ def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
         for feed in _feeds(replica, rows):
             if session.run([replica.token, replica.step], feed)[0] == STOP_TOKEN:
                 return
-    session.run(replica.answer_roll)
+    session.run(replica.check_in)
     with contextlib.suppress(tf.errors.OutOfRangeError):
-        session.run(replica.pass_gate)
+        session.run(replica.await_start)
     for step, _ in _asynchronous_steps(session, replica, rows):
         client.progress(step, training.MAX_STEPS.value)
 
@@ -79,9 +81,12 @@ class Chief:
         client.ready()
         is_synchronous = training.SYNCHRONOUS.value
         steps = self._synchronous(first) if is_synchronous else self._asynchronous(first)
-        for turn, (step, loss) in enumerate(steps):
+        for iteration, (step, loss) in enumerate(steps):
             client.progress(step, training.MAX_STEPS.value)
-            if turn == 0 or step // training.LOG_STEPS.value > logged // training.LOG_STEPS.value:
+            if (
+                iteration == 0
+                or step // training.LOG_STEPS.value > logged // training.LOG_STEPS.value
+            ):
                 logged = step
                 print(f"step {step}: loss {loss:.4f}")
                 self._summarise("loss", loss, step)
@@ -95,25 +100,29 @@ class Chief:
 
     def _synchronous(self, first: int) -> Iterator[tuple[int, float]]:
         session, replica, last = self._session, self._replica, training.MAX_STEPS.value
-        session.run(replica.hand_out, {replica.value: 0 if first < last else STOP_TOKEN})
+        session.run(replica.send_tokens, {replica.value: 0 if first < last else STOP_TOKEN})
         for step, feed in zip(
             range(first + 1, last + 1), _feeds(replica, self._rows), strict=False
         ):
             # Waiting for the others happens outside the lock: one of them may be dead.
-            loss, voters = session.run([replica.loss, replica.voters], feed)
+            loss, contributors = session.run([replica.loss, replica.contributors], feed)
             token = step - first if step < last else STOP_TOKEN
             with self._lock:
-                session.run(replica.update, {replica.voters: voters, replica.value: token})
+                session.run(
+                    replica.update, {replica.contributors: contributors, replica.value: token}
+                )
             yield step, float(loss)
 
     def _asynchronous(self, first: int) -> Iterator[tuple[int, float]]:
         session, replica = self._session, self._replica
-        tickets = replica.tickets.initializer
-        session.run(tickets, {tickets.inputs[1]: first})
+        step_counter = replica.step_counter.initializer
+        session.run(step_counter, {step_counter.inputs[1]: first})
         # Or a short run could end before some workers begin.
         with contextlib.suppress(tf.errors.DeadlineExceededError):
-            session.run(replica.call_roll, options=tf.compat.v1.RunOptions(timeout_in_ms=_ROLL_MS))
-        session.run(replica.open_gate)
+            session.run(
+                replica.await_check_ins, options=tf.compat.v1.RunOptions(timeout_in_ms=_CHECK_IN_MS)
+            )
+        session.run(replica.signal_start)
         while True:
             yield from _asynchronous_steps(session, replica, self._rows)
             deadline = time.monotonic() + _LAST_STEPS_SECONDS
@@ -124,7 +133,7 @@ class Chief:
             else:
                 return
             # A worker died between drawing a ticket and using it, so that step is offered again.
-            session.run(tickets, {tickets.inputs[1]: step})
+            session.run(step_counter, {step_counter.inputs[1]: step})
 
     def _save_on_stop_signal(self) -> None:
         """Save from a thread: this one may be blocked on a worker that has already stopped."""

@@ -23,7 +23,7 @@ class Replica:
     def __init__(self, task: int, workers: int, ps_tasks: int, rows: Rows) -> None:
         self.task, self.workers = task, workers
         self.device = f"/job:worker/task:{task}" if ps_tasks else ""
-        self._home = "/job:ps/task:0" if ps_tasks else ""
+        self._first_ps = "/job:ps/task:0" if ps_tasks else ""
         with tf.device(self.device):
             self.x = v1.placeholder(tf.float32, [None, rows.x_train.shape[1]])
             self.y = v1.placeholder(tf.int64, [None])
@@ -32,20 +32,20 @@ class Replica:
             v1.train.replica_device_setter(ps_tasks, worker_device=self.device)
         ):
             self.weights = model.create_weights(rows.x_train.shape[1], rows.classes)
-            self._build_meeting_points()
+            self._build_shared_state()
             if training.SYNCHRONOUS.value:
                 self._build_synchronous()
             else:
                 self._build_asynchronous()
 
-    def _build_meeting_points(self) -> None:
-        with tf.device(self._home):
+    def _build_shared_state(self) -> None:
+        with tf.device(self._first_ps):
             # Updates applied since this start, then the gradients of each worker among them.
             self.tally = tf.Variable(tf.zeros([1 + self.workers], tf.int64), name="session/tally")
             self.token = _queue(f"tokens{self.task}", 1).dequeue()
             if self.task == 0:
                 self._all_tokens = [_queue(f"tokens{n}", 1) for n in range(self.workers)]
-                self.hand_out = self._tokens_for_all()
+                self.send_tokens = self._tokens_for_all()
 
     def _tokens_for_all(self) -> Tensor:
         return tf.group([queue.enqueue(self.value) for queue in self._all_tokens])
@@ -62,49 +62,54 @@ class Replica:
             with tf.device(weight.device):
                 accumulators.append(_accumulator(weight.op.name, weight.shape, "MEAN"))
                 sent.append(accumulators[-1].apply_grad(gradient, self.token))
-        with tf.device(self._home):
+        with tf.device(self._first_ps):
             # A ballot travels behind each gradient, so the tally counts what was really applied.
-            ballots = _accumulator("ballots", [self.workers], "SUM")
+            contributions = _accumulator("ballots", [self.workers], "SUM")
             with tf.control_dependencies(sent):
-                self.step = ballots.apply_grad(tf.one_hot(self.task, self.workers), self.token)
+                self.step = contributions.apply_grad(
+                    tf.one_hot(self.task, self.workers), self.token
+                )
             if self.task != 0:
                 return
             with tf.control_dependencies([self.step]):
-                self.voters = tf.cast(ballots.take_grad(self.workers), tf.int64)
+                self.contributors = tf.cast(contributions.take_grad(self.workers), tf.int64)
         means = []
         for weight, accumulator in zip(self.weights, accumulators, strict=True):
             with tf.device(weight.device):
                 means.append(accumulator.take_grad(self.workers))
-        applied = self._apply(means, self.voters)
-        with tf.device(self._home), tf.control_dependencies([applied]):
+        applied = self._apply(means, self.contributors)
+        with tf.device(self._first_ps), tf.control_dependencies([applied]):
             self.update = self._tokens_for_all()
 
     def _build_asynchronous(self) -> None:
-        with tf.device(self._home):
+        with tf.device(self._first_ps):
             # Waiting on a queue ends, now and for all who come later, when it is closed.
-            gate, roll = _queue("gate", 1), _queue("roll", -1)
-            self.pass_gate, self.open_gate = gate.dequeue(), gate.close()
-            self.answer_roll, self.call_roll = roll.enqueue(0), roll.dequeue_many(self.workers - 1)
-            self.tickets = tf.Variable(0, dtype=tf.int64, name="session/tickets")
+            start, check_ins = _queue("gate", 1), _queue("roll", -1)
+            self.await_start, self.signal_start = start.dequeue(), start.close()
+            self.check_in, self.await_check_ins = (
+                check_ins.enqueue(0),
+                check_ins.dequeue_many(self.workers - 1),
+            )
+            self.step_counter = tf.Variable(0, dtype=tf.int64, name="session/tickets")
         gradients = self._gradients(tf.no_op())
         # Drawn when the gradients have arrived, so that a worker that dies seldom takes one along.
-        with tf.device(self._home), tf.control_dependencies(gradients):
+        with tf.device(self._first_ps), tf.control_dependencies(gradients):
             # Raises OutOfRangeError once all steps are taken, so that none is taken twice.
-            self.ticket = tf.raw_ops.ResourceCountUpTo(
-                resource=self.tickets.handle, limit=training.MAX_STEPS.value, T=tf.int64
+            self.claimed_step = tf.raw_ops.ResourceCountUpTo(
+                resource=self.step_counter.handle, limit=training.MAX_STEPS.value, T=tf.int64
             )
         allowed = []
         for weight, gradient in zip(self.weights, gradients, strict=True):
-            with tf.device(weight.device), tf.control_dependencies([self.ticket]):
+            with tf.device(weight.device), tf.control_dependencies([self.claimed_step]):
                 allowed.append(tf.identity(gradient))
-        own = tf.constant([int(n == self.task) for n in range(self.workers)], tf.int64)
-        self.step = self._apply(allowed, own)
+        this_worker = tf.constant([int(n == self.task) for n in range(self.workers)], tf.int64)
+        self.step = self._apply(allowed, this_worker)
 
-    def _apply(self, gradients: list[Tensor], voters: Tensor) -> Tensor:
+    def _apply(self, gradients: list[Tensor], contributors: Tensor) -> Tensor:
         optimizer = model.create_optimizer(self.workers)
         applied = optimizer.apply_gradients(list(zip(gradients, self.weights, strict=True)))
-        with tf.device(self._home), tf.control_dependencies([applied]):
-            return self.tally.assign_add(tf.concat([[1], voters], 0), read_value=False)
+        with tf.device(self._first_ps), tf.control_dependencies([applied]):
+            return self.tally.assign_add(tf.concat([[1], contributors], 0), read_value=False)
 
 
 def _queue(name: str, capacity: int) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import OmegaConf
 
-_FILE = "hydra_job.json"
+_RESULT_FILE = "hydra_job.json"
 
 
 class JobError(Exception):
@@ -26,27 +26,27 @@ def write(folder: str, job: JobReturn) -> BaseException | None:
         record["value"] = value = job.return_value
         record["is_tuple"] = isinstance(value, tuple)
     except Exception as error:  # noqa: BLE001 - Hydra hands over the job's error by raising it
-        failure, kind = error, type(error)
+        failure, error_class = error, type(error)
         record["error"] = [
-            kind.__module__,
-            kind.__name__,
+            error_class.__module__,
+            error_class.__name__,
             error.args,
             str(error),
             traceback.format_exc(),
         ]
-    with open(os.path.join(folder, _FILE), "w", encoding="utf-8") as file:
-        json.dump(record, file, default=_plain)
+    with open(os.path.join(folder, _RESULT_FILE), "w", encoding="utf-8") as file:
+        json.dump(record, file, default=_to_json_value)
     if isinstance(record.get("value"), int | float | dict):
         numbers = value if isinstance(value, dict) else {"return_value": value}
         with (
             contextlib.suppress(FileExistsError),
             open(os.path.join(folder, "result.json"), "x", encoding="utf-8") as file,
         ):
-            json.dump(numbers, file, default=_plain)
+            json.dump(numbers, file, default=_to_json_value)
     return failure
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if OmegaConf.is_config(value):
         return OmegaConf.to_container(value, resolve=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -59,30 +59,30 @@ def _plain(value: Any) -> Any:
 
 def forget(folder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.remove(os.path.join(folder, _FILE))
+        os.remove(os.path.join(folder, _RESULT_FILE))
 
 
 def read_into(job: JobReturn, folder: str, why_missing: str) -> None:
     try:
-        with open(os.path.join(folder, _FILE), encoding="utf-8") as file:
+        with open(os.path.join(folder, _RESULT_FILE), encoding="utf-8") as file:
             record = json.load(file)
     except (OSError, ValueError):
         job.status, job.return_value = JobStatus.FAILED, JobError(why_missing)
         return
     job.working_dir, job.task_name = record["working_dir"], record["task_name"]
     if "error" in record:
-        job.status, job.return_value = JobStatus.FAILED, _rebuild(*record["error"])
+        job.status, job.return_value = JobStatus.FAILED, _rebuild_error(*record["error"])
     else:
         value = tuple(record["value"]) if record["is_tuple"] else record["value"]
         job.status, job.return_value = JobStatus.COMPLETED, value
 
 
-def _rebuild(module: str, name: str, args: list[Any], message: str, trace: str) -> Exception:
+def _rebuild_error(module: str, name: str, args: list[Any], message: str, trace: str) -> Exception:
     """Return an error of the same class where this process has it, without importing anything."""
-    kind = getattr(sys.modules.get(module), name, None)
+    error_class = getattr(sys.modules.get(module), name, None)
     error: Exception = JobError(f"{name}: {message}")
-    if isinstance(kind, type) and issubclass(kind, Exception):
+    if isinstance(error_class, type) and issubclass(error_class, Exception):
         with contextlib.suppress(Exception):
-            error = kind(*args)
+            error = error_class(*args)
     error.__cause__ = JobError(trace)
     return error

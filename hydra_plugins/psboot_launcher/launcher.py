@@ -24,15 +24,15 @@ _BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 class PsbootLauncher(Launcher):
     """Hands each batch of jobs to psboot. See `config.PsbootLauncherConf` for the settings."""
 
-    def __init__(self, flags: Sequence[str] = (), **named: object) -> None:
-        self._named, self._flags = named, list(flags)
+    def __init__(self, flags: Sequence[str] = (), **keywords: object) -> None:
+        self._keywords, self._flags = keywords, list(flags)
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
         self._context, self._function, self._config = hydra_context, task_function, config
         if batch_file := os.environ.pop(_BATCH_VARIABLE, None):
-            self._run_own_job(batch_file)
+            self._run_job_in_trial(batch_file)
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -60,17 +60,17 @@ class PsbootLauncher(Launcher):
         for trial, overrides in zip(run.view.all_trials(run.settings), job_overrides, strict=True):
             config = self._job_config(overrides, initial_job_idx + trial.task.index, sweep_dir)
             hydra_config = OmegaConf.masked_copy(config, "hydra")
-            own_config = OmegaConf.masked_copy(
+            app_config = OmegaConf.masked_copy(
                 config, [str(key) for key in config if key != "hydra"]
             )
-            job = JobReturn(overrides=list(overrides), cfg=own_config, hydra_cfg=hydra_config)
+            job = JobReturn(overrides=list(overrides), cfg=app_config, hydra_cfg=hydra_config)
             failure = trial.failure or run.view.failure
-            why = (
+            why_missing = (
                 error_line(failure)
                 if failure
                 else f"the job did not finish: the run {run.view.state}"
             )
-            _results.read_into(job, folder.trial(trial.task.index), why)
+            _results.read_into(job, folder.trial(trial.task.index), why_missing)
             jobs.append(job)
         return jobs
 
@@ -80,8 +80,8 @@ class PsbootLauncher(Launcher):
         with open(f"{run_dir}.json", "w", encoding="utf-8") as file:
             json.dump(batch, file)
         numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
-        own = [f"--run_name={name}", f"--base_folder={base_folder}", "--nodetach"]
-        own.append(f"--sweep=job={','.join(map(str, numbers))}")
+        plugin_flags = [f"--run_name={name}", f"--base_folder={base_folder}", "--nodetach"]
+        plugin_flags.append(f"--sweep=job={','.join(map(str, numbers))}")
         # Naming the placeholder keeps psboot from appending --job, which Hydra would refuse.
         app = [
             "env",
@@ -89,7 +89,7 @@ class PsbootLauncher(Launcher):
             sys.executable,
             *sys.orig_argv[1:],
         ]
-        status = _run_and_show(self._named, [*self._flags, *own], app)
+        status = _run_and_show(self._keywords, [*self._flags, *plugin_flags], app)
         if status not in (0, 1):
             sys.exit(status)
 
@@ -100,8 +100,8 @@ class PsbootLauncher(Launcher):
             config.hydra.sweep.dir = sweep_dir  # Its ${now:...} was resolved when the sweep began.
         return config
 
-    def _run_own_job(self, place: str) -> NoReturn:
-        number, _, batch_file = place.partition(":")
+    def _run_job_in_trial(self, number_and_file: str) -> NoReturn:
+        number, _, batch_file = number_and_file.partition(":")
         with open(batch_file, encoding="utf-8") as file:
             batch = json.load(file)
         setup_globals()

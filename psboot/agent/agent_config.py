@@ -19,8 +19,8 @@ from psboot.spec.settings import Settings
 from psboot.spec.submission import made_at
 
 # NFS can hide a new file for a minute.
-_VISIBLE_SECONDS = 70
-_LEAST_PATIENCE_SECONDS = 3
+_NFS_WAIT_SECONDS = 70
+_MIN_WAIT_SECONDS = 3
 
 
 class AgentConfig(Struct, frozen=True):
@@ -53,28 +53,30 @@ def read_agent_config(
         identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
     hosts: Future[tuple[str, str]] = Future()
 
-    def ask() -> None:
+    def look_up_hosts() -> None:
         try:
             hosts.set_result(find_hosts(settings, identity, environ))
         except Exception as error:  # noqa: BLE001 - raised again where it is awaited
             hosts.set_exception(error)
 
-    threading.Thread(target=ask, daemon=True).start()  # Slurm answers while gRPC is imported.
+    threading.Thread(
+        target=look_up_hosts, daemon=True
+    ).start()  # Slurm answers while gRPC is imported.
     return AgentConfig(settings, pem, folder, identity, environ, hosts)
 
 
 def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
     """Return a submission's settings, its key and its pinned folder. Raises Refused."""
-    folder, made = RunFolder(run_dir), made_at(submission)
-    age = max(0, time.time() - made) if made else 0
-    deadline, pause = time.monotonic() + max(_VISIBLE_SECONDS - age, _LEAST_PATIENCE_SECONDS), 0.05
+    folder, submitted_at = RunFolder(run_dir), made_at(submission)
+    age = max(0, time.time() - submitted_at) if submitted_at else 0
+    deadline, pause = time.monotonic() + max(_NFS_WAIT_SECONDS - age, _MIN_WAIT_SECONDS), 0.05
     while True:
         try:
             _refresh_listings(folder)
             settings, pem = folder.read_settings(), folder.read_key(submission)
             if settings.submission == submission and pem:
                 return settings, pem, folder.pinned()
-            if made_at(settings.submission) > made:
+            if made_at(settings.submission) > submitted_at:
                 break
             problem = "it belongs to another submission"
         except (OSError, Refused) as error:

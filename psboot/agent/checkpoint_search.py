@@ -19,12 +19,12 @@ def newest_checkpoint(settings: Settings, trial: Task | None = None) -> str:
     for folder in glob.iglob(os.path.dirname(pattern), recursive=True):
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-    own_folder = RunPaths(settings.run_dir).trial(trial.trial_number or 0) if trial else ""
-    found = []
+    trial_folder = RunPaths(settings.run_dir).trial(trial.trial_number or 0) if trial else ""
+    candidates = []
     for path in glob.iglob(pattern, recursive=True):
         with contextlib.suppress(OSError):
             is_folder_itself = path.endswith("/") and pattern.endswith("**")
-            if not is_folder_itself and path != os.path.join(own_folder, "params.json"):
+            if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
                 # Of two in the same tick, step-10 is newer than step-9.
-                found.append((os.stat(path).st_mtime_ns, len(path), os.path.normpath(path)))
-    return max(found)[-1] if found else ""
+                candidates.append((os.stat(path).st_mtime_ns, len(path), os.path.normpath(path)))
+    return max(candidates)[-1] if candidates else ""

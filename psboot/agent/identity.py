@@ -63,21 +63,23 @@ def find_hosts(
     """Return the coordinator's host, and the host that this node has in the cluster spec."""
     if not identity.job_id:
         return LOOPBACK, LOOPBACK
-    first, own = identity.names[0], identity.name
-    known = NodeFacts.read(environ).addresses
-    if known is None:  # Only then does each agent ask. Containers often lack sinfo; names must do.
+    first_node, this_node = identity.names[0], identity.name
+    addresses = NodeFacts.read(environ).addresses
+    if (
+        addresses is None
+    ):  # Only then does each agent ask. Containers often lack sinfo; names must do.
         from psboot.slurm import site
 
-        known = site.addresses_of([first, own]) or {}
-    coordinator = known.get(first, (first,))[0] if identity.rank else LOOPBACK
+        addresses = site.addresses_of([first_node, this_node]) or {}
+    coordinator = addresses.get(first_node, (first_node,))[0] if identity.rank else LOOPBACK
     if identity.rank and not _is_routable(coordinator):
         raise Refused(f"the first node, {coordinator}, has no address here. Check its NodeAddr.")
-    host, host_name = known.get(own, (own, own))
+    host, host_name = addresses.get(this_node, (this_node, this_node))
     if settings.host_suffix:
         host = host_name + settings.host_suffix
     elif not _is_routable(host):
-        peers = [name for name in identity.names[:2] if name != own]
-        host = _own_address([*peers, environ.get("SLURM_LAUNCH_NODE_IPADDR", "")]) or host
+        peers = [name for name in identity.names[:2] if name != this_node]
+        host = _source_address([*peers, environ.get("SLURM_LAUNCH_NODE_IPADDR", "")]) or host
     return coordinator, host
 
 
@@ -90,19 +92,19 @@ def check_host(settings: Settings, host: str) -> None:
 def _is_routable(host: str) -> bool:
     try:
         # As text, the name would load the tables of Unicode.
-        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
+        entries = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return False
-    return not any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+    return not any(ipaddress.ip_address(entry[4][0]).is_loopback for entry in entries)
 
 
-def _own_address(peers: list[str]) -> str | None:
+def _source_address(peers: list[str]) -> str | None:
     """Return the address that this node uses towards a peer. No packet is sent."""
     for peer in filter(None, peers):
         with contextlib.suppress(OSError):
             family, kind, _, _, target = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, kind) as probe:
                 probe.connect(target)
-                if _is_routable(found := str(probe.getsockname()[0])):
-                    return found
+                if _is_routable(address := str(probe.getsockname()[0])):
+                    return address
     return None

@@ -58,7 +58,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     if not settings.use_gpus or identity.rank >= settings.worker_nodes:
         visible = visible._replace(entries=(), missing=0)
     gpus = visible.entries
-    slots = node_slots(settings, identity.rank, () if _is_short(config, visible) else gpus)
+    slots = node_slots(settings, identity.rank, () if _lacks_gpus(config, visible) else gpus)
     ports = Ports(port_requests(settings, identity.rank, slots))
     cards = [Card(entry, is_nvidia=not visible.other_variables) for entry in gpus]
     bindings = plan_bindings(read_topology(cards if settings.bind else ()), slots, sharers)
@@ -69,7 +69,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     environment |= {name: text for name, text in settings.env if not names_in([text])}
     if settings.jemalloc:
         if library := find_jemalloc(environment):
-            environment["LD_PRELOAD"] = _joined(environment.get("LD_PRELOAD"), library)
+            environment["LD_PRELOAD"] = _join_paths(environment.get("LD_PRELOAD"), library)
         else:
             notes.append(Note(f"jemalloc was not found on {identity.name}; going on without it"))
     granted, memory = environ.get("SLURM_CPUS_ON_NODE", ""), JobMemory()
@@ -87,15 +87,15 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
         cpus,
         memory.limit(with_hidden(environ), asked),
     )
-    runtime = _runtime(environment) if settings.container else ()
+    runtime = _container_runtime(environment) if settings.container else ()
     return Inventory(
         report, visible, cards, health, slots, bindings, ports, environment, notes, runtime, memory
     )
 
 
-def _runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
-    found = (shutil.which(name, path=environment.get("PATH")) for name in RUNTIMES)
-    if not (program := next(filter(None, found), None)):
+def _container_runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
+    programs = (shutil.which(name, path=environment.get("PATH")) for name in RUNTIMES)
+    if not (program := next(filter(None, programs), None)):
         raise Refused(
             "--container needs apptainer or singularity, and neither is on PATH there. "
             "Load it with --setup."
@@ -104,7 +104,7 @@ def _runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
     return (program, "exec", *(["--userns"] if os.geteuid() == 0 else []))
 
 
-def _is_short(config: AgentConfig, visible: visibility.Visible) -> bool:
+def _lacks_gpus(config: AgentConfig, visible: visibility.Visible) -> bool:
     """Tell whether the coordinator will fail this node, and with a better reason than ours."""
     name = config.identity.name
     asked = node_facts.per_node(config.facts.gpus_asked, [name])[name]
@@ -119,11 +119,11 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     }
     if os.getcwd() == PACKAGE_ROOT:
         # Run from a checkout: scripts in its subfolders should find psboot.client too.
-        environment["PYTHONPATH"] = _joined(environ.get("PYTHONPATH"), PACKAGE_ROOT)
+        environment["PYTHONPATH"] = _join_paths(environ.get("PYTHONPATH"), PACKAGE_ROOT)
     return environment
 
 
-def _joined(*entries: str | None) -> str:
+def _join_paths(*entries: str | None) -> str:
     return ":".join(filter(None, entries))
 
 

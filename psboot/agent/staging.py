@@ -28,8 +28,8 @@ class Stager:
     @property
     def notes(self) -> list[str]:
         left_out = sorted(self._left_out)
-        said = f"--stage left out {counted(len(left_out), 'path')}: {listed(left_out, 4)}"
-        return [said] if left_out else []
+        note = f"--stage left out {counted(len(left_out), 'path')}: {listed(left_out, 4)}"
+        return [note] if left_out else []
 
     def copy(self, progress: Callable[[int, int], object]) -> int:
         """Copy everything and return its size. Blocks. Raises Refused."""
@@ -76,10 +76,10 @@ def _walk(source: str, target: str, left_out: list[str]) -> Iterator[tuple[str, 
         yield source, target, None
         for name in os.listdir(source):
             path = os.path.join(source, name)
-            leads_up = os.path.islink(path) and f"{os.path.realpath(source)}/".startswith(
+            links_to_ancestor = os.path.islink(path) and f"{os.path.realpath(source)}/".startswith(
                 f"{os.path.realpath(path)}/"
             )
-            if leads_up:
+            if links_to_ancestor:
                 left_out.append(f"{path} (a link to a folder above it)")
             elif os.path.isdir(path) or os.path.isfile(path):
                 yield from _walk(path, os.path.join(target, name), left_out)

@@ -42,9 +42,9 @@ class Workspace(NamedTuple):
         """Remove what this run left here when Slurm killed an agent along with its watchdog."""
         notes = []
         patterns = {
-            glob.escape(own.rpartition(self.marker)[0]) for own in (self.scratch, self.stage)
+            glob.escape(path.rpartition(self.marker)[0]) for path in (self.scratch, self.stage)
         }
-        for folder in (found for pattern in patterns for found in glob.glob(f"{pattern}*")):
+        for folder in (match for pattern in patterns for match in glob.glob(f"{pattern}*")):
             if self.marker not in folder and _is_abandoned(folder):
                 notes += self._clear_stage(folder)
         return notes
@@ -53,17 +53,17 @@ class Workspace(NamedTuple):
         data = os.path.join(folder, STAGED_DATA)
         target = os.path.join(self.run_dir, "staged", f"{self.node}-{os.urandom(3).hex()}")
         try:
-            theirs = _written_by_others(folder)
-            if theirs and ownership(self.run_dir, self.submission) is not Ownership.OURS:
+            trainer_files = _written_by_others(folder)
+            if trainer_files and ownership(self.run_dir, self.submission) is not Ownership.OURS:
                 raise FileNotFoundError("the run folder is gone")
-            for path, name in theirs.items():
+            for path, name in trainer_files.items():
                 os.makedirs(os.path.dirname(os.path.join(target, name)), exist_ok=True)
                 shutil.move(path, os.path.join(target, name))
         except (OSError, ValueError) as error:
             return [f"what the trainer wrote in {data} stays there on {self.node}: {error}"]
         shutil.rmtree(folder, ignore_errors=True)
-        said = f"what the trainer wrote in the staged copy on {self.node} is now in {target}"
-        return [said] if theirs else []
+        note = f"what the trainer wrote in the staged copy on {self.node} is now in {target}"
+        return [note] if trainer_files else []
 
 
 def make_locked_folder(folder: str) -> None:
@@ -85,8 +85,8 @@ def _is_abandoned(folder: str) -> bool:
 
 
 def fingerprint(path: str) -> list[int]:
-    found = os.lstat(path)
-    return [found.st_size, found.st_mtime_ns]
+    stat = os.lstat(path)
+    return [stat.st_size, stat.st_mtime_ns]
 
 
 def _written_by_others(folder: str) -> dict[str, str]:
@@ -95,12 +95,14 @@ def _written_by_others(folder: str) -> dict[str, str]:
     if not os.path.isdir(data):
         return {}
     with open(os.path.join(folder, STAGED_LIST), "rb") as file:
-        ours = json.load(file)
-    beside = set(os.listdir(folder)) - {STAGED_DATA, STAGED_LIST}
-    theirs = {os.path.join(folder, name): os.path.join("beside the copy", name) for name in beside}
+        staged = json.load(file)
+    siblings = set(os.listdir(folder)) - {STAGED_DATA, STAGED_LIST}
+    changed = {
+        os.path.join(folder, name): os.path.join("beside the copy", name) for name in siblings
+    }
     for parent, folders, files in os.walk(data):
         links = (name for name in folders if os.path.islink(os.path.join(parent, name)))
         for path in (os.path.join(parent, name) for name in (*files, *links)):
-            if ours.get(name := os.path.relpath(path, data)) != fingerprint(path):
-                theirs[path] = name
-    return theirs
+            if staged.get(name := os.path.relpath(path, data)) != fingerprint(path):
+                changed[path] = name
+    return changed

@@ -36,13 +36,13 @@ def parse(text: bytes | str) -> Any:
 def convert(data: object, kind: Any) -> Any:
     try:
         if isinstance(kind, types.UnionType):
-            return msgspec.convert([data], _holder(kind)).value
+            return msgspec.convert([data], _wrapper_struct(kind)).value
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
 
 
 @functools.cache
-def _holder(union: types.UnionType) -> Any:
+def _wrapper_struct(union: types.UnionType) -> Any:
     """Return a struct with one field. msgspec keeps its plan for a struct, but not for a union."""
     return msgspec.defstruct("Holder", [("value", union)], array_like=True)

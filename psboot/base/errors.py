@@ -15,5 +15,5 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Return " Did you mean ...?" for the nearest known word, or nothing."""
     import difflib
 
-    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {prefix}{near[0]}?" if near else ""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{matches[0]}?" if matches else ""

@@ -18,7 +18,7 @@ _CHANGES_ENVIRON = re.compile(
     r"environ\.(update|setdefault|pop|clear)$|(putenv|unsetenv|load_dotenv)$"
     r"|^sys\.path\.(insert|append|extend)$|patch_all$"
 )
-_MOST_BYTES = 1024 * 1024
+_MAX_BYTES = 1024 * 1024
 # The trainer will warn of its own syntax when it runs.
 _SOURCE = "psboot-scan"
 warnings.filterwarnings("ignore", module=_SOURCE)
@@ -38,7 +38,7 @@ class ScriptImports:
         self._files_left, self._seen = most_files, set[str]()
         self.is_untouched = True
         self._functions: list[tuple[ast.AST, str]] = []
-        self._setters: set[str] = set()
+        self._environment_setters: set[str] = set()
         if kind == "-m":
             self._import(f"{target}.__main__")
         elif kind == "-c":
@@ -47,19 +47,19 @@ class ScriptImports:
             self._read_file(target, "")
         # Functions may be called in any order.
         while self._functions:
-            self.is_untouched &= not self._setters
+            self.is_untouched &= not self._environment_setters
             function, package = self._functions.pop(0)
             with contextlib.suppress(RecursionError):
                 for child in ast.iter_child_nodes(function):
                     self._visit(child, package)
-        self.is_untouched &= not self._setters
+        self.is_untouched &= not self._environment_setters
 
     def _read_file(self, path: str, package: str) -> None:
         if path not in self._seen and self._files_left and os.path.isfile(path):
             self._seen.add(path)
             self._files_left -= 1
             with contextlib.suppress(OSError), open(path, "rb") as file:
-                self._read(file.read(_MOST_BYTES), package)
+                self._read(file.read(_MAX_BYTES), package)
 
     def _read(self, source: bytes, package: str) -> None:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
@@ -68,23 +68,23 @@ class ScriptImports:
     def _visit(self, node: ast.AST, package: str) -> None:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             self._functions.append((node, package))
-            if any(map(self._touches, ast.walk(node))):
-                self._setters.add(node.name)
+            if any(map(self._affects_imports, ast.walk(node))):
+                self._environment_setters.add(node.name)
             return
         if isinstance(node, ast.Import):
             for alias in node.names:
                 self._import(alias.name)
         elif isinstance(node, ast.ImportFrom):
-            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            parent = package.rsplit(".", node.level - 1)[0] if node.level else ""
             for alias in node.names:
                 self.words.add(alias.name)
-                self._import(".".join(filter(None, (above, node.module, alias.name))))
+                self._import(".".join(filter(None, (parent, node.module, alias.name))))
         self.words.add(getattr(node, "attr", getattr(node, "id", "")))
-        self.is_untouched &= not self._touches(node)
+        self.is_untouched &= not self._affects_imports(node)
         for child in ast.iter_child_nodes(node):
             self._visit(child, package)
 
-    def _touches(self, node: ast.AST) -> bool:
+    def _affects_imports(self, node: ast.AST) -> bool:
         """Tell whether a piece of code changes what an import would do."""
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
             name, key = ast.unparse(node.value), node.slice
@@ -97,12 +97,12 @@ class ScriptImports:
             name = ast.unparse(node.func)
             if _CHANGES_ENVIRON.search(name):
                 return not (node.args and _is_read_later(node.args[0]))
-            return name.rpartition(".")[2] in self._setters
+            return name.rpartition(".")[2] in self._environment_setters
         return False
 
     def _import(self, name: str) -> None:
         top, *rest = name.split(".")
-        path = self._users_own(top)
+        path = self._user_module_folder(top)
         if path is None:
             self.modules.setdefault(name, self.is_untouched)
             return
@@ -113,20 +113,20 @@ class ScriptImports:
             package = f"{package}.{part}".lstrip(".")
             self._read_file(os.path.join(path, "__init__.py"), package)
 
-    def _users_own(self, top: str) -> "str | None":
+    def _user_module_folder(self, top: str) -> "str | None":
         """Return the folder that holds a module, unless it is an installed one."""
         if top in getattr(sys, "stdlib_module_names", ()):
             return None
         try:
-            near = importlib.machinery.PathFinder.find_spec(top, [self._folder])
+            local = importlib.machinery.PathFinder.find_spec(top, [self._folder])
             # A mere folder of that name loses to an installed package.
-            spec = near if near and near.origin else importlib.util.find_spec(top) or near
+            spec = local if local and local.origin else importlib.util.find_spec(top) or local
         except (ImportError, ValueError):
             return None
-        place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
-        if not place or re.search(r"/(site|dist)-packages/", place):
+        location = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        if not location or re.search(r"/(site|dist)-packages/", location):
             return None
-        return os.path.dirname(place)
+        return os.path.dirname(location)
 
 
 def _is_read_later(key: ast.AST) -> bool:

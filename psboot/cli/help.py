@@ -29,19 +29,19 @@ _COMMON = (
 
 
 def launcher_help(arguments: Sequence[str]) -> str:
-    before, command = split_command(arguments)
-    flags = load_trainer_flags(with_defaults(before), command, load_absl_flags)
-    options, is_full = options_of(Settings), "--helpfull" in before
+    psboot_arguments, command = split_command(arguments)
+    flags = load_trainer_flags(with_defaults(psboot_arguments), command, load_absl_flags)
+    options, is_full = options_of(Settings), "--helpfull" in psboot_arguments
     title = "Flags:" if is_full else "Common flags (--helpfull lists all, VERB --help a verb's):"
     lines = [
         _INTRODUCTION.format(verbs=textwrap.fill(" ".join(VERBS), 72, subsequent_indent=" " * 7)),
         title,
         *option_lines(map(options.__getitem__, options if is_full else _COMMON)),
     ]
-    theirs = [name for name in own_names(flags) if name not in CLUSTER_FLAGS]
-    if theirs and (command or is_full):
+    trainer_names = [name for name in own_names(flags) if name not in CLUSTER_FLAGS]
+    if trainer_names and (command or is_full):
         lines += ["", "The trainer's flags:" if command else "The reference trainer's flags:"]
-        lines += [line for name in theirs for line in _entry(name, flags.by_name[name].help)]
+        lines += [line for name in trainer_names for line in _entry(name, flags.by_name[name].help)]
     return "\n".join(lines)
 
 

@@ -18,14 +18,14 @@ from psboot.protocol.events import Process
 
 def launch(arguments: Sequence[str]) -> int:
     invocation = read_invocation(arguments, load_absl_flags, VERBS)
-    own = invocation.own
+    options = invocation.own
     # A script takes the job id from stdout, so nothing else may go there.
-    is_quiet = own["detach"] and not own["dry_run"]
-    tell = functools.partial(say, descriptor=2 if is_quiet else 1)
+    is_quiet = options["detach"] and not options["dry_run"]
+    show_note = functools.partial(say, descriptor=2 if is_quiet else 1)
     prepared = prepare(invocation)
     settings = prepared.settings
     for note in prepared.notes:
-        tell(note)
+        show_note(note)
     if settings.dry_run:
         from psboot.display.dry_run import describe
 
@@ -33,19 +33,19 @@ def launch(arguments: Sequence[str]) -> int:
         return 0
     signals = Signals()
 
-    def take_charge(_lock: BinaryIO) -> Process:
+    def become_supervisor(_lock: BinaryIO) -> Process:
         signals.catch(foreground.SIGNALS)  # From here on, a Ctrl-C must leave a true record.
         return Process.current()
 
-    submission = submit(prepared, tell, take_charge)
+    submission = submit(prepared, show_note, become_supervisor)
     if prepared.backend.is_attached:
         agents = prepared.backend.start(settings, prepared.request.argv, prepared.env)
         return show_until_end(settings, submission, agents, signals)
     submission.lock.close()
     run = [settings.run_name]
-    if own.on_command_line("base_folder"):
+    if options.on_command_line("base_folder"):
         run += ["--base_folder", settings.base_folder]
-    tell(
+    show_note(
         f"submitted job {submission.job_id}; follow it with: psboot status {shlex.join(run)} --watch"
     )
     write(f"{submission.job_id}\n")

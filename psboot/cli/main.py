@@ -41,15 +41,17 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
-    own, _ = split_command(arguments)
-    if own and own[0] in VERBS:
+    psboot_arguments, _ = split_command(arguments)
+    if psboot_arguments and psboot_arguments[0] in VERBS:
         from psboot.cli.verbs.verb import run_verb
 
-        return run_verb(importlib.import_module(f"psboot.cli.verbs.{own[0]}").VERB, arguments[1:])
-    if "--version" in own:
+        return run_verb(
+            importlib.import_module(f"psboot.cli.verbs.{psboot_arguments[0]}").VERB, arguments[1:]
+        )
+    if "--version" in psboot_arguments:
         print(f"psboot {VERSION}")
         return 0
-    if any(word in HELP_FLAGS for word in own):
+    if any(word in HELP_FLAGS for word in psboot_arguments):
         from psboot.cli.help import launcher_help
 
         print(launcher_help(arguments))

@@ -9,7 +9,7 @@ from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.plan.command import task_command
 
-_MOST_TASKS = 64
+_MAX_TASKS = 64
 
 
 def describe(invocation: Invocation, prepared: PreparedRun) -> list[str]:
@@ -27,12 +27,12 @@ def describe(invocation: Invocation, prepared: PreparedRun) -> list[str]:
     trials = settings.trial_count
     what = f"{counted(trials, 'trial')}, first" if trials else "these tasks"
     lines += ["", f"Would run {what} (the nodes will report their names, GPUs and free ports):"]
-    for context in contexts[:_MOST_TASKS]:
+    for context in contexts[:_MAX_TASKS]:
         task, command = context.task, task_command(settings, context, os.environ)
         gpus = f"GPU {','.join(task.gpus)}" if task.gpus else "no GPU"
         lines += [f"  {task.name} on {task.node}, {gpus}", f"    {shlex.join(command.argv)}"]
-    if len(contexts) > _MOST_TASKS:
-        lines.append(f"  and {len(contexts) - _MOST_TASKS:,} more")
+    if len(contexts) > _MAX_TASKS:
+        lines.append(f"  and {len(contexts) - _MAX_TASKS:,} more")
     variables = task_command(settings, contexts[-1], os.environ).variables
     lines += ["", f"Variables of {contexts[-1].task.name}:"]
     return lines + [f"  {name}={shlex.quote(value)}" for name, value in variables.items()]

@@ -17,8 +17,8 @@ from psboot.runs.stragglers import straggler_line
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
 TITLE_END = ": psboot report</title>"
-_MOST_TRIALS = 5000
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MAX_ROWS = 5000
+_CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2329; max-width: 62rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: anywhere }
@@ -35,38 +35,38 @@ table { border-collapse: collapse } th, td { text-align: left; padding: .15rem 1
 
 
 def report_page(run: RunRecord, *, can_plot: bool) -> str:
-    view, name = run.view, _text(run.settings.run_name)
+    view, name = run.view, _escape(run.settings.run_name)
     if view.live and view.launch and not view.launch.over:
         view.launch.last_seen = time.time()
     usage = Usage(run.folder, view, run.settings.gpu_log_interval)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{name}{TITLE_END}<style>{_STYLE}</style>",
-        f'<h1>{name} <span class="{_text(view.state)}">{_text(view.state)}</span></h1>',
+        f'<h1>{name} <span class="{_escape(view.state)}">{_escape(view.state)}</span></h1>',
         _figures(run, usage),
         *_failures(run),
         *(_plots(run, usage) if can_plot else [f"<p>{NO_PLOTS}</p>"]),
         *_tasks(run),
         *_sweep(run),
-        *_origin(run),
+        *_provenance(run),
         "</html>\n",
     ]
     return "\n".join(parts)
 
 
-def _text(value: object) -> str:
+def _escape(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
 def _block(heading: str, lines: Sequence[str]) -> str:
-    return f"<h2>{heading}</h2><pre>" + "\n".join(map(_text, lines)) + "</pre>"
+    return f"<h2>{heading}</h2><pre>" + "\n".join(map(_escape, lines)) + "</pre>"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     def row(cells: Sequence[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{_escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     return (
         "<table>"
@@ -83,13 +83,15 @@ def _figures(run: RunRecord, usage: Usage) -> str:
         "Job": view.job.job_id if view.job else "none",
         "Nodes": run.settings.all_nodes,
         "Attempts": view.attempt + 1,
-        "On the nodes": duration(sum(each.last_seen - each.started for each in view.launches)),
+        "On the nodes": duration(
+            sum(launch.last_seen - launch.started for launch in view.launches)
+        ),
         **{name.title(): duration(spent) for name, spent in seconds_of(run.settings, view).items()},
         "GPU-hours held": _hours(usage.held_hours),
         f"GPU-hours idle (under {IDLE_BELOW_PERCENT}%)": _hours(usage.idle_hours),
     }
     items = (
-        f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in figures.items()
+        f"<div><dt>{name}</dt><dd>{_escape(value)}</dd></div>" for name, value in figures.items()
     )
     return f"<dl>{''.join(items)}</dl>"
 
@@ -103,11 +105,13 @@ def _failures(run: RunRecord) -> Iterator[str]:
     if view.failure:
         yield _block("Root cause", [view.failure.reason, *explain(view.failure)[1:]])
     if advice := how_to_go_on(run.settings, view):
-        yield f"<p>{_text(advice)}</p>"
+        yield f"<p>{_escape(advice)}</p>"
     if advice_lines := suggestions(run.settings, view):
         yield _block("Suggestions", advice_lines)
     if view.earlier_failures:
-        yield _block("Recovered from", [error_line(each) for each in view.earlier_failures[-100:]])
+        yield _block(
+            "Recovered from", [error_line(failure) for failure in view.earlier_failures[-100:]]
+        )
     if view.notes:
         yield _block("Notes", view.notes[-100:])
 
@@ -131,27 +135,27 @@ def _tasks(run: RunRecord) -> Iterator[str]:
     view = run.view
     if view.tasks and not view.trials:
         yield "<h2>Tasks</h2>"
-        if behind := straggler_line(view):
-            yield f"<p><strong>{_text(behind)}</strong></p>"
-        yield _table(task_rows(run.settings, list(view.tasks.values())[:_MOST_TRIALS]))
+        if straggler := straggler_line(view):
+            yield f"<p><strong>{_escape(straggler)}</strong></p>"
+        yield _table(task_rows(run.settings, list(view.tasks.values())[:_MAX_ROWS]))
 
 
 def _sweep(run: RunRecord) -> Iterator[str]:
     trials = run.view.all_trials(run.settings)
     if not trials:
         return
-    rows, problems = trial_rows(run.settings, trials[:_MOST_TRIALS])
+    rows, problems = trial_rows(run.settings, trials[:_MAX_ROWS])
     yield "<h2>Trials</h2>" + _table(rows)
-    yield from (f"<p>{_text(problem)}</p>" for problem in problems)
-    if len(trials) > _MOST_TRIALS:
-        yield f"<p>These are the first {_MOST_TRIALS:,}; <code>psboot status</code> lists all.</p>"
+    yield from (f"<p>{_escape(problem)}</p>" for problem in problems)
+    if len(trials) > _MAX_ROWS:
+        yield f"<p>These are the first {_MAX_ROWS:,}; <code>psboot status</code> lists all.</p>"
     if failed := [
         f"{t.task.parameter_words}: {error_line(t.failure)}" for t in trials if t.failure
     ]:
         yield _block("Failed trials", failed[:1000])
 
 
-def _origin(run: RunRecord) -> Iterator[str]:
+def _provenance(run: RunRecord) -> Iterator[str]:
     submitted = run.view.submitted
     if submitted is None:
         return
@@ -161,6 +165,6 @@ def _origin(run: RunRecord) -> Iterator[str]:
         code += ", with uncommitted changes"
     if run.settings.work_dir != submitted.work_dir:
         code += f"; run from the snapshot in {run.folder.code}"
-    yield f"<h2>Code version</h2><p>{_text(code)}</p>"
+    yield f"<h2>Code version</h2><p>{_escape(code)}</p>"
     packages = _table([("package", "version"), *submitted.packages.items()])
     yield f"<details><summary>Package versions</summary>{packages}</details>"

@@ -28,7 +28,7 @@ _STYLES = {
     "succeeded": "dim green",
 }
 _URGENCY = {state: place for place, state in enumerate(_STYLES)}
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 _REDRAW_SECONDS = 0.25
 
 
@@ -44,18 +44,18 @@ class LiveConsole(PlainConsole):
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._unshown = ""
+        self._pending_output = ""
         self._next_redraw = 0.0
         self._live.start()
 
     def refresh(self, view: RunView) -> None:
         if time.monotonic() < self._next_redraw or self._is_behind:
             return
-        lines, newline, unfinished = self._unshown.rpartition("\n")
-        self._unshown = unfinished[-4096:]
-        rows = min(_MOST_ROWS, max(2, self._live.console.height - 8))
+        lines, newline, unfinished = self._pending_output.rpartition("\n")
+        self._pending_output = unfinished[-4096:]
+        rows = min(_MAX_ROWS, max(2, self._live.console.height - 8))
         parts = render(self._settings, view, rows)
-        if shown := printable(self._unshown.rstrip("\r").rpartition("\r")[2]):
+        if shown := printable(self._pending_output.rstrip("\r").rpartition("\r")[2]):
             parts.insert(0, _line(shown))  # A progress bar of the trainer's own.
         self._live.update(Group(*parts), refresh=not newline)
         if newline:
@@ -66,18 +66,18 @@ class LiveConsole(PlainConsole):
         if not self._live.is_started:
             super().write(text)
             return
-        self._unshown += "\n" + text if self._unshown[-1:] not in ("", "\n") else text
+        self._pending_output += "\n" + text if self._pending_output[-1:] not in ("", "\n") else text
 
     def end_view(self) -> None:
         if self._live.is_started:
             self._live.stop()
-            super()._show_output(self._unshown or "\n")
+            super()._show_output(self._pending_output or "\n")
 
     def _narrate(self, view: RunView, event: events.Event) -> None:
         """The view shows all of it."""
 
     def _show_output(self, text: str) -> None:
-        self._unshown += text
+        self._pending_output += text
 
 
 class _Stdout:
@@ -105,8 +105,8 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
         parts.append(bar)
-    if behind := straggler_line(view):
-        parts.append(_line(behind, "bold yellow"))
+    if straggler := straggler_line(view):
+        parts.append(_line(straggler, "bold yellow"))
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if tasks and view.launch:
         uses = list(view.launch.gpus.values())
@@ -143,17 +143,17 @@ def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
 
 def _by_task(tasks: list[TaskView], uses: list[events.GpuUse]) -> list[RenderableType]:
     has_steps = any(view.vitals and view.vitals.step is not None for view in tasks)
-    pace = ("step", "steps/s") if has_steps else ()
-    table = _table("node", "task", "state", *pace, "GPU use", "GPU memory")
+    step_headings = ("step", "steps/s") if has_steps else ()
+    table = _table("node", "task", "state", *step_headings, "GPU use", "GPU memory")
     for view in sorted(
         tasks, key=lambda view: (view.task.node_rank, view.task.node, view.task.slot)
     ):
         task = view.task
-        own = [use for use in uses if use.node == task.node and use.gpu in task.gpus]
+        task_uses = [use for use in uses if use.node == task.node and use.gpu in task.gpus]
         state = Text(view.state, _STYLES[view.state])
         step = view.vitals.step if view.vitals else None
         cells = ("" if step is None else f"{step:,}", rate_words(view)) if has_steps else ()
-        table.add_row(_line(task.node), task.name, state, *cells, *_gpu_cells(own))
+        table.add_row(_line(task.node), task.name, state, *cells, *_gpu_cells(task_uses))
     return [table]
 
 
@@ -167,8 +167,8 @@ def _by_node(tasks: list[TaskView], uses: list[events.GpuUse], rows: int) -> lis
         nodes.sort(key=lambda node: min(map(_URGENCY.__getitem__, states[node])))
     table = _table("node", "tasks", "GPU use", "GPU memory")
     for node in nodes[:rows]:
-        own = [use for use in uses if use.node == node]
-        table.add_row(_line(node), _counts(states[node]), *_gpu_cells(own))
+        node_uses = [use for use in uses if use.node == node]
+        table.add_row(_line(node), _counts(states[node]), *_gpu_cells(node_uses))
     if len(nodes) <= rows:
         return [table]
     total = _line(f"all {len(nodes):,} nodes: ", "bold")

@@ -24,18 +24,20 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
             count = f"{event.task.restarts} of {settings.max_worker_restarts}"
             return f"{error_line(event.failure)}; restarting it alone ({count})"
         case events.NodeLeft():
-            then = (
+            consequence = (
                 f"the spare {event.spare} takes over"
                 if event.spare
                 else f"going on with {counted(event.remaining, 'node')}"
             )
-            return f"{event.failure.reason}; {'it was a spare' if event.was_spare else then}"
+            return f"{event.failure.reason}; {'it was a spare' if event.was_spare else consequence}"
         case events.Holding():
-            wish = f"mend it and run `psboot restart {shlex.quote(settings.run_name)}`"
-            return f"{error_line(event.failure)}; keeping the nodes for {event.seconds:g} s: {wish}"
+            advice = f"mend it and run `psboot restart {shlex.quote(settings.run_name)}`"
+            return (
+                f"{error_line(event.failure)}; keeping the nodes for {event.seconds:g} s: {advice}"
+            )
         case events.TaskPaused() if event.is_paused:
-            words = shlex.join(["psboot", "attach", settings.run_name, "--task", event.task])
-            return f"{event.task} waits in breakpoint(); to get its prompt, run: {words}"
+            command = shlex.join(["psboot", "attach", settings.run_name, "--task", event.task])
+            return f"{event.task} waits in breakpoint(); to get its prompt, run: {command}"
         case events.RestartAsked():
             return "restarting all tasks, as asked"
         case events.Requeued():

@@ -15,15 +15,15 @@ from psboot.runs.gpu_usage import Usage
 from psboot.runs.view import TaskView
 
 _COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}
-_MOST_LINES = 10
-_MOST_LABELS = 32
+_MAX_LINES = 10
+_MAX_LABELS = 32
 # A node or task name is text, also with a $ in it.
 mpl.rcParams.update({"text.parse_math": False, "font.size": 9})
 
 
 def timeline(history: Sequence[TaskView], start: float, end: float) -> bytes:
     unit, seconds = _unit(end - start)
-    ordered = sorted(history, key=_place)
+    ordered = sorted(history, key=_row_order)
     rows = {label: row for row, label in enumerate(dict.fromkeys(map(_row_label, ordered)))}
     figure, axes = _figure(min(7, 1.2 + 0.2 * len(rows)), unit, (end - start) / seconds)
     bars, colours = [], []
@@ -48,7 +48,8 @@ def timeline(history: Sequence[TaskView], start: float, end: float) -> bytes:
 def utilization(usage: Usage) -> bytes:
     means = {
         card.name: {
-            at: total / card.utilization_counts[at] for at, total in card.utilization_sums.items()
+            time_bin: total / card.utilization_counts[time_bin]
+            for time_bin, total in card.utilization_sums.items()
         }
         for card in usage.cards
     }
@@ -57,7 +58,7 @@ def utilization(usage: Usage) -> bytes:
 
 def memory(usage: Usage) -> bytes:
     peaks = {
-        card.name: {at: peak / 2**30 for at, peak in card.peak_memory.items()}
+        card.name: {time_bin: peak / 2**30 for time_bin, peak in card.peak_memory.items()}
         for card in usage.cards
     }
     top = max((peak for card in peaks.values() for peak in card.values()), default=0)
@@ -73,9 +74,9 @@ def _over_time(
         usage.bin_seconds / seconds,
     )
     grid = np.array(
-        [[values.get(at, math.nan) for at in range(bins)] for values in series.values()]
+        [[values.get(time_bin, math.nan) for time_bin in range(bins)] for values in series.values()]
     )
-    has_lines = len(series) <= _MOST_LINES
+    has_lines = len(series) <= _MAX_LINES
     height = 2.4 if has_lines else min(6, 1.5 + 0.12 * len(series))
     figure, axes = _figure(height, unit, (usage.end - usage.start) / seconds)
     if has_lines:
@@ -93,7 +94,7 @@ def _over_time(
     return _png(figure)
 
 
-def _place(view: TaskView) -> tuple[object, ...]:
+def _row_order(view: TaskView) -> tuple[object, ...]:
     task = view.task
     return (task.role, task.node, task.slot) if view.role.is_queued else (task.role, "", task.index)
 
@@ -116,7 +117,7 @@ def _figure(height: float, unit: str, span: float) -> tuple[Figure, Axes]:
 
 
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
-    every = math.ceil(len(labels) / _MOST_LABELS)
+    every = math.ceil(len(labels) / _MAX_LABELS)
     axes.set_yticks(range(0, len(labels), every), labels[::every])
     axes.set_ylim(len(labels) - 0.5, -0.5)
 

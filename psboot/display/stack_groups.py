@@ -7,7 +7,9 @@ from psboot.base.text import listed
 from psboot.plan.roles import role_named
 
 _Frames = tuple[str, ...]
-_NONE = "no stacks: it is not Python, is stopped, or was started with -I, -E or its own PYTHONPATH"
+_NO_STACKS = (
+    "no stacks: it is not Python, is stopped, or was started with -I, -E or its own PYTHONPATH"
+)
 
 
 def stack_lines(printed: str) -> Iterator[str]:
@@ -20,13 +22,13 @@ def stack_lines(printed: str) -> Iterator[str]:
         threads = _threads(text)
         # A ps stands alone by nature, and so does a loader beside its trainer.
         is_passive = role_named(task.rpartition(".")[2].partition("-")[0]).is_passive
-        rank = 3 if not threads else 2 if is_passive else int(number > 0)
+        priority = 3 if not threads else 2 if is_passive else int(number > 0)
         name = f"{task} (child {number})" if number else task
-        groups.setdefault((rank, threads[0] if threads else ()), []).append((name, threads))
+        groups.setdefault((priority, threads[0] if threads else ()), []).append((name, threads))
     for _, members in sorted(groups.items(), key=lambda item: (item[0][0], len(item[1]))):
         (first, threads), names = members[0], listed((name for name, _ in members), 16)
         yield f"{names}:"
-        yield from threads[0] if threads else [f"  {_NONE}"]
+        yield from threads[0] if threads else [f"  {_NO_STACKS}"]
         for frames in dict.fromkeys(threads[1:]):
             yield f"  in another thread of {first}:"
             yield from (f"  {frame}" for frame in frames)
@@ -35,8 +37,8 @@ def stack_lines(printed: str) -> Iterator[str]:
 
 def _threads(text: str) -> list[_Frames]:
     """Return each thread's frames as a traceback has them, the main thread first."""
-    found = re.findall(r"most recent call first\):\n((?:  File .*\n)+)", text)
-    theirs = [
-        frames for frames in found if "python_hook/sitecustomize" not in frames.split("\n")[0]
+    stacks = re.findall(r"most recent call first\):\n((?:  File .*\n)+)", text)
+    user_stacks = [
+        frames for frames in stacks if "python_hook/sitecustomize" not in frames.split("\n")[0]
     ]
-    return [tuple(reversed(frames.splitlines())) for frames in reversed(theirs)]
+    return [tuple(reversed(frames.splitlines())) for frames in reversed(user_stacks)]

@@ -13,7 +13,7 @@ from psboot.runs.stragglers import straggler_line
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
-_MOST_GPU_ROWS = 16
+_MAX_GPU_ROWS = 16
 
 
 def summary(settings: Settings, view: RunView) -> list[str]:
@@ -28,7 +28,7 @@ def summary(settings: Settings, view: RunView) -> list[str]:
         if trial.failure
     ]
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
-    lines += [f"psboot: {behind}"] if (behind := straggler_line(view)) else []
+    lines += [f"psboot: {straggler}"] if (straggler := straggler_line(view)) else []
     lines += recovery_lines(settings, view)
     lines += [f"psboot: time: {time_line(settings, view)}"] if view.launch else []
     lines += [f"psboot: suggestion: {line}" for line in suggestions(settings, view)]
@@ -51,10 +51,10 @@ def recovery_lines(settings: Settings, view: RunView) -> list[str]:
     """Return what the run has recovered from, and how to keep the next off its bad nodes."""
     lines = [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
     failures = (*view.earlier_failures, view.failure)
-    bad = dict.fromkeys(f.node for f in failures if f and f.node and f.kind == "node")
-    if bad and not settings.is_local:
-        option = f"--slurm_arg=--exclude={','.join(bad)}"
-        lines.append(f"psboot: to keep the next run off {listed(bad)}, add {option}")
+    bad_nodes = dict.fromkeys(f.node for f in failures if f and f.node and f.kind == "node")
+    if bad_nodes and not settings.is_local:
+        option = f"--slurm_arg=--exclude={','.join(bad_nodes)}"
+        lines.append(f"psboot: to keep the next run off {listed(bad_nodes)}, add {option}")
     return lines
 
 
@@ -84,7 +84,7 @@ def _gpus(uses: Sequence[GpuUse]) -> list[str]:
     if not uses:
         return []
     rows = [["GPU", "task", "mean use", "peak memory"]]
-    if len(uses) <= _MOST_GPU_ROWS:
+    if len(uses) <= _MAX_GPU_ROWS:
         ordered = sorted(uses, key=lambda use: (use.node, use.gpu))
         rows += [[_name(use), use.task or "none", *_figures([use])] for use in ordered]
     else:

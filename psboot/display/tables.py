@@ -20,13 +20,15 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-_ALWAYS = ("task", "node", "address", "gpu", "pid", "state", "exit_code")
+_REQUIRED_COLUMNS = ("task", "node", "address", "gpu", "pid", "state", "exit_code")
 
 
 def task_rows(settings: Settings, views: Iterable[TaskView]) -> list[list[str]]:
     """Return a heading and a row for each task, without the columns that none has a figure for."""
     rows = [_cells(settings, view) for view in views]
-    shown = [name for name in rows[0] if name in _ALWAYS or any(row[name] for row in rows)]
+    shown = [
+        name for name in rows[0] if name in _REQUIRED_COLUMNS or any(row[name] for row in rows)
+    ]
     return [shown, *([row[name] for name in shown] for row in rows)]
 
 
@@ -49,7 +51,7 @@ def _cells(settings: Settings, view: TaskView) -> dict[str, str]:
     return {name: "" if cell is None else str(cell) for name, cell in cells.items()}
 
 
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 
 
 def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
@@ -70,8 +72,8 @@ def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[lis
         for trial, result in zip(trials, results, strict=True)
         if result.problem
     ]
-    if len(problems) > _MOST_PROBLEMS:
-        problems[_MOST_PROBLEMS:] = [f"and so on: {len(problems):,} results have a problem"]
+    if len(problems) > _MAX_PROBLEMS:
+        problems[_MAX_PROBLEMS:] = [f"and so on: {len(problems):,} results have a problem"]
     return rows, problems
 
 

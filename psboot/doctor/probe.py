@@ -29,8 +29,8 @@ from psboot.plan.roles import WORKER_PORTS
 from psboot.protocol.node_facts import NodeFacts, per_node
 from psboot.spec.settings import Settings
 
-_MOST_PEERS = 32
-_PATIENCE_SECONDS = 5
+_MAX_PEERS = 32
+_TIMEOUT_SECONDS = 5
 
 
 class Listening(Tagged):
@@ -60,14 +60,14 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
         host = find_hosts(settings, identity, os.environ)[1]
     except Refused as refusal:
         host = node
-        _tell(Finding("FAIL", node, str(refusal)))
+        _emit(Finding("FAIL", node, str(refusal)))
     for finding in (
-        _interpreter(node),
-        _folder(node, token),
-        *_gpus(node, is_local=settings.is_local),
-        _name(node, settings, host),
+        _check_interpreter(node),
+        _check_base_folder(node, token),
+        *_check_gpus(node, is_local=settings.is_local),
+        _check_address(node, settings, host),
     ):
-        _tell(finding)
+        _emit(finding)
     ports = Ports([PortRequest(WORKER_PORTS.first, None)])
     with contextlib.ExitStack() as listeners:
         listeners.enter_context(_listen(ports.numbers[0]))
@@ -78,22 +78,22 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
             if control_port:
                 listeners.enter_context(_listen(control_port))
             else:
-                _tell(Finding("FAIL", node, "no control port is free", "Widen --control_ports."))
-        _tell(Listening(identity.rank, node, host, ports.numbers[0], control_port))
+                _emit(Finding("FAIL", node, "no control port is free", "Widen --control_ports."))
+        _emit(Listening(identity.rank, node, host, ports.numbers[0], control_port))
         peers = codec.decode(sys.stdin.readline().strip() or "[]", list[Listening])
         # In a large job each node tries the first one, and those that follow itself.
         peers.sort(
             key=lambda peer: (peer.rank != 0, (peer.rank - identity.rank) % len(identity.names))
         )
-        others = [peer for peer in peers if peer.node != node][:_MOST_PEERS]
-        _tell(_reach(node, others))
+        others = [peer for peer in peers if peer.node != node][:_MAX_PEERS]
+        _emit(_check_peers(node, others))
         if coordinators := [peer for peer in others if peer.control_port]:
-            _tell(_reach_control_ports(node, coordinators))
-        _tell(Done(identity.rank))
+            _emit(_check_control_ports(node, coordinators))
+        _emit(Done(identity.rank))
         sys.stdin.readline()  # The others may still be trying to reach us.
 
 
-def _tell(value: object) -> None:
+def _emit(value: object) -> None:
     os.write(1, codec.encode(value) + b"\n")
 
 
@@ -105,7 +105,7 @@ def _listen(port: int) -> socket.socket:
     return socket.create_server(("", port), backlog=4096)
 
 
-def _interpreter(node: str) -> Finding:
+def _check_interpreter(node: str) -> Finding:
     try:
         importlib.import_module("psboot.agent.lifecycle")
     except ImportError as error:
@@ -118,8 +118,8 @@ def _interpreter(node: str) -> Finding:
     return Finding("ok", node, f"the interpreter runs psboot (Python {sys.version.split()[0]})")
 
 
-def _folder(node: str, token: str) -> Finding:
-    folder, deadline = os.path.dirname(token), time.monotonic() + _PATIENCE_SECONDS
+def _check_base_folder(node: str, token: str) -> Finding:
+    folder, deadline = os.path.dirname(token), time.monotonic() + _TIMEOUT_SECONDS
     while not os.path.exists(token):
         if time.monotonic() > deadline:
             fix = "Choose a --base_folder on a file system that all nodes share."
@@ -138,7 +138,7 @@ def _folder(node: str, token: str) -> Finding:
     return Finding("ok", node, "the base folder is shared and writable")
 
 
-def _gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
+def _check_gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
     facts = NodeFacts.read(os.environ)
     visible = (
         visibility.of_local_node(os.environ)
@@ -148,12 +148,12 @@ def _gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
     entries = visible.entries
     asked = max(per_node(facts.gpus_asked, [node])[node], len(entries) + visible.missing)
     if len(entries) < asked:
-        had = f"it has {len(entries)} of the {counted(asked, 'GPU')} asked for"
-        yield Finding("FAIL", node, had, "Compare nvidia-smi there with `scontrol show node`.")
+        problem = f"it has {len(entries)} of the {counted(asked, 'GPU')} asked for"
+        yield Finding("FAIL", node, problem, "Compare nvidia-smi there with `scontrol show node`.")
     elif visible.other_variables:
-        through = listed(visible.other_variables)
+        variables = listed(visible.other_variables)
         yield Finding(
-            "ok", node, f"{counted(len(entries), 'GPU')} granted, pinned through {through}"
+            "ok", node, f"{counted(len(entries), 'GPU')} granted, pinned through {variables}"
         )
     elif lost := [entry for entry in entries if Card(entry).is_lost()]:
         yield Finding(
@@ -170,7 +170,7 @@ def _gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
         )
 
 
-def _name(node: str, settings: Settings, host: str) -> Finding:
+def _check_address(node: str, settings: Settings, host: str) -> Finding:
     try:
         check_host(settings, host)
     except Refused as error:
@@ -181,16 +181,16 @@ def _name(node: str, settings: Settings, host: str) -> Finding:
 def _unreachable(peers: list[Listening], port_of: Callable[[Listening], int]) -> list[str]:
     def problem(peer: Listening) -> str | None:
         try:
-            socket.create_connection((peer.host, port_of(peer)), _PATIENCE_SECONDS).close()
+            socket.create_connection((peer.host, port_of(peer)), _TIMEOUT_SECONDS).close()
         except OSError as error:
             return f"{peer.node} at {peer.host}:{port_of(peer)} ({error.strerror or error})"
         return None
 
-    with ThreadPoolExecutor(_MOST_PEERS) as pool:
+    with ThreadPoolExecutor(_MAX_PEERS) as pool:
         return list(filter(None, pool.map(problem, peers)))
 
 
-def _reach_control_ports(node: str, peers: list[Listening]) -> Finding:
+def _check_control_ports(node: str, peers: list[Listening]) -> Finding:
     if problems := _unreachable(peers, lambda peer: peer.control_port):
         fix = (
             "Ask your admins which ports are open between nodes, and give --control_ports LOW-HIGH."
@@ -199,7 +199,7 @@ def _reach_control_ports(node: str, peers: list[Listening]) -> Finding:
     return Finding("ok", node, "the control ports are open")
 
 
-def _reach(node: str, peers: list[Listening]) -> Finding:
+def _check_peers(node: str, peers: list[Listening]) -> Finding:
     if problems := _unreachable(peers, lambda peer: peer.port):
         fix = (
             "Tasks need TCP between nodes: try another network (--host_suffix), or ask your admins."

@@ -31,32 +31,34 @@ def plan_bindings(topology: Topology, slots: Sequence[Slot], sharers: int = 1) -
     share = max(
         1, len(topology.allowed) // (max(1, sum(not slot.is_extra for slot in slots)) * sharers)
     )
-    near = [_near(topology, slot) for slot in slots]
-    groups = Counter(cpus for cpus in near if cpus)
+    near_cpus = [_cpus_near_gpus(topology, slot) for slot in slots]
+    groups = Counter(cpus for cpus in near_cpus if cpus)
     if not groups or _would_idle_half(topology, frozenset().union(*groups)):
         return [Binding(share)] * len(slots)
     # Unbound slots, such as a ps, get their share from the end of every group's CPUs.
-    unbound = sum(not (cpus or slot.is_extra) for cpus, slot in zip(near, slots, strict=True))
-    room = -(-share * unbound // len(groups))
+    unbound = sum(not (cpus or slot.is_extra) for cpus, slot in zip(near_cpus, slots, strict=True))
+    reserved = -(-share * unbound // len(groups))
     bindings = []
-    for cpus in near:
+    for cpus in near_cpus:
         if not cpus:
             bindings.append(Binding(share))
             continue
-        kept = sorted(cpus)[: max(len(cpus) - room, groups[cpus])]
-        homes = _memory_nodes(topology, cpus)
-        home = homes[0] if len(homes) == 1 else None
-        bindings.append(Binding(max(1, len(kept) // (groups[cpus] * sharers)), tuple(kept), home))
+        kept = sorted(cpus)[: max(len(cpus) - reserved, groups[cpus])]
+        memory_nodes = _memory_nodes(topology, cpus)
+        memory_node = memory_nodes[0] if len(memory_nodes) == 1 else None
+        bindings.append(
+            Binding(max(1, len(kept) // (groups[cpus] * sharers)), tuple(kept), memory_node)
+        )
     return bindings
 
 
-def _near(topology: Topology, slot: Slot) -> frozenset[int]:
-    own = (topology.gpu_cpus.get(gpu, frozenset()) for gpu in slot.gpus)
-    return frozenset().union(*own) & topology.allowed
+def _cpus_near_gpus(topology: Topology, slot: Slot) -> frozenset[int]:
+    cpu_sets = (topology.gpu_cpus.get(gpu, frozenset()) for gpu in slot.gpus)
+    return frozenset().union(*cpu_sets) & topology.allowed
 
 
 def _memory_nodes(topology: Topology, cpus: frozenset[int]) -> list[int]:
-    return [node for node, own in topology.memory_nodes.items() if own & cpus]
+    return [node for node, node_cpus in topology.memory_nodes.items() if node_cpus & cpus]
 
 
 def _would_idle_half(topology: Topology, used: frozenset[int]) -> bool:

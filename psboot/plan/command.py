@@ -36,21 +36,22 @@ class Command(Struct, frozen=True):
 def task_command(settings: Settings, context: Context, inherited: Mapping[str, str]) -> Command:
     """Build a task's command. Raises Refused if Linux could not start it."""
     framework, task = framework_of(settings), context.task
-    role, told = framework.role_of(task), _told(settings, context)
+    role, task_values = framework.role_of(task), _task_values(settings, context)
     values = placeholder_values(settings, context)
     argv = [
-        _staged(word, settings, context.stage_dir) for word in _words(settings, context, values)
+        _staged(word, settings, context.stage_dir)
+        for word in _command_words(settings, context, values)
     ]
     # A trial must not take the agent's place in the job for its own.
-    is_own_world = task.trial_number is not None and "SLURM_PROCID" in inherited
+    needs_slurm_variables = task.trial_number is not None and "SLURM_PROCID" in inherited
     variables = {
         **default_variables(settings, inherited),
-        **{f"PSBOOT_{name.upper()}": value for name, value in told.items()},
-        "CUDA_VISIBLE_DEVICES": told["gpu"],
+        **{f"PSBOOT_{name.upper()}": value for name, value in task_values.items()},
+        "CUDA_VISIBLE_DEVICES": task_values["gpu"],
         # NVML and Slurm number cards in this order, so the card sampled is the card pinned.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **_proxy_exceptions(context, inherited),
-        **(slurm_world(settings, context) if is_own_world else {}),
+        **(slurm_world(settings, context) if needs_slurm_variables else {}),
         **({} if role.lasts else framework.environment(settings, context)),
         **{
             name: _staged(placeholders.fill(value, values), settings, context.stage_dir)
@@ -60,12 +61,14 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
     files = {}
     if "hostfile" in placed_names(settings):
         slots = (
-            f"{node} slots={n * int(told['num_gpus'])}\n"
+            f"{node} slots={n * int(task_values['num_gpus'])}\n"
             for node, n in context.cluster.nodes.items()
         )
         files[values["hostfile"]] = "".join(slots)
     if task.trial_number is not None:
-        files[os.path.join(told["train_dir"], "params.json")] = json.dumps(task.parameters) + "\n"
+        files[os.path.join(task_values["train_dir"], "params.json")] = (
+            json.dumps(task.parameters) + "\n"
+        )
     if framework.takes_cluster_flags and settings.append_flags and not role.lasts:
         flags = _cluster_flags(values)
         if any(map(_too_long, flags)):
@@ -76,7 +79,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         if _too_long("TF_CONFIG=" + variables["TF_CONFIG"]):
             del variables["TF_CONFIG"]
     _check_sizes(argv, variables, context)
-    dropped = OTHER_RANK_VARIABLES if is_own_world or framework.speaks_slurm else ()
+    dropped = OTHER_RANK_VARIABLES if needs_slurm_variables or framework.speaks_slurm else ()
     argv = contained(settings, context, argv) if settings.container else argv
     return Command(tuple(argv), variables, files, dropped)
 
@@ -89,7 +92,7 @@ def placed_names(settings: Settings) -> set[str]:
 def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
     parameters = context.task.parameters
     return {
-        **_told(settings, context),
+        **_task_values(settings, context),
         "ps_hosts": ",".join(context.cluster.of(PS)),
         "worker_hosts": ",".join(context.cluster.of(WORKER)),
         "hostfile": os.path.join(context.scratch_dir, f"{context.task.name}.hosts"),
@@ -97,11 +100,11 @@ def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
     }
 
 
-def _words(settings: Settings, context: Context, values: Mapping[str, str]) -> list[str]:
+def _command_words(settings: Settings, context: Context, values: Mapping[str, str]) -> list[str]:
     task = context.task
-    own = framework_of(settings).role_of(task).own_command(settings, task.index)
-    words = [placeholders.fill(word, values) for word in own or settings.command]
-    if own:
+    role_command = framework_of(settings).role_of(task).own_command(settings, task.index)
+    words = [placeholders.fill(word, values) for word in role_command or settings.command]
+    if role_command:
         return words
     placed = placed_names(settings)
     swept = [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
@@ -109,7 +112,7 @@ def _words(settings: Settings, context: Context, values: Mapping[str, str]) -> l
     return [*words, *settings.trainer_flags, *swept, *(resuming if context.checkpoint else ())]
 
 
-def _told(settings: Settings, context: Context) -> dict[str, str]:
+def _task_values(settings: Settings, context: Context) -> dict[str, str]:
     task, folder = context.task, RunPaths(settings.run_dir)
     trial, master = task.trial_number, master_of(context)
     values = {
@@ -176,7 +179,7 @@ def _staged(word: str, settings: Settings, stage_dir: str) -> str:
     """Point a word at the local copy, if it is a staged path or ends in `=` and one."""
     if not settings.stage:
         return word
-    for start in (0, *(at + 1 for at, letter in enumerate(word) if letter == "=")):
+    for start in (0, *(index + 1 for index, letter in enumerate(word) if letter == "=")):
         path = os.path.normpath(os.path.join(settings.work_dir, word[start:]))
         if word[start:] and path in settings.stage:
             slash = "/" if word.endswith("/") else ""

@@ -31,7 +31,7 @@ def _tf_config(_: Settings, context: Context) -> dict[str, str]:
     return {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
 
 
-def _torchrun(settings: Settings, context: Context) -> dict[str, str]:
+def _torchrun_variables(settings: Settings, context: Context) -> dict[str, str]:
     task, workers = context.task, context.cluster.of(WORKER)
     values = {
         "RANK": task.rank,
@@ -50,7 +50,7 @@ def _torchrun(settings: Settings, context: Context) -> dict[str, str]:
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "TORCHELASTIC_ERROR_FILE": f"{context.scratch_dir}/{task.name}-{context.attempt}.json",
     }
-    return {name: str(value) for name, value in values.items()} | _rendezvous(context)
+    return {name: str(value) for name, value in values.items()} | _rendezvous_variables(context)
 
 
 def master_of(context: Context) -> tuple[str, str]:
@@ -64,28 +64,28 @@ def _node_gpus(context: Context) -> list[str]:
     return [gpu for position in zip(*context.node_workers, strict=True) for gpu in position]
 
 
-def _rendezvous(context: Context) -> dict[str, str]:
+def _rendezvous_variables(context: Context) -> dict[str, str]:
     host, port = master_of(context)
     visible = ",".join(_node_gpus(context))
     return {"MASTER_ADDR": host, "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": visible}
 
 
-def _srun(settings: Settings, context: Context) -> dict[str, str]:
+def _srun_variables(settings: Settings, context: Context) -> dict[str, str]:
     # Lightning ignores Slurm in a job called `interactive` or `bash`, as salloc's are.
-    named = {"SLURM_JOB_NAME": settings.run_name}
-    return slurm_world(settings, context) | _rendezvous(context) | named
+    job_name = {"SLURM_JOB_NAME": settings.run_name}
+    return slurm_world(settings, context) | _rendezvous_variables(context) | job_name
 
 
-def _jax(settings: Settings, context: Context) -> dict[str, str]:
+def _jax_variables(settings: Settings, context: Context) -> dict[str, str]:
     visible = _node_gpus(context)
-    own = ",".join(str(visible.index(gpu)) for gpu in context.task.gpus)
-    return _srun(settings, context) | {
+    device_ids = ",".join(str(visible.index(gpu)) for gpu in context.task.gpus)
+    return _srun_variables(settings, context) | {
         "JAX_COORDINATOR_ADDRESS": context.cluster.of(WORKER)[0],
-        "JAX_LOCAL_DEVICE_IDS": own or "0",
+        "JAX_LOCAL_DEVICE_IDS": device_ids or "0",
     }
 
 
-def _nothing(_settings: Settings, _context: Context) -> dict[str, str]:
+def _no_variables(_settings: Settings, _context: Context) -> dict[str, str]:
     return {}
 
 
@@ -101,7 +101,7 @@ class Framework(Struct, frozen=True):
 
     # In the order of their slots on a node. The first that drives has the chief.
     roles: tuple[Role, ...]
-    environment: Callable[[Settings, Context], dict[str, str]] = _nothing
+    environment: Callable[[Settings, Context], dict[str, str]] = _no_variables
     # Its tasks have servers that can be asked whether they are ready.
     can_hold_chief: bool = False
     takes_cluster_flags: bool = False
@@ -146,7 +146,7 @@ FRAMEWORKS = {
     "tf_mirrored": Framework((WORKER,), _tf_config, is_lockstep=True),
     "torch": Framework(
         (WORKER,),
-        _torchrun,
+        _torchrun_variables,
         can_share_gpus=False,
         fresh_ports_on_restart=True,
         is_lockstep=True,
@@ -154,7 +154,7 @@ FRAMEWORKS = {
     ),
     "slurm": Framework(
         (WORKER,),
-        _srun,
+        _srun_variables,
         can_share_gpus=False,
         fresh_ports_on_restart=True,
         is_lockstep=True,
@@ -164,7 +164,7 @@ FRAMEWORKS = {
     ),
     "jax": Framework(
         (WORKER,),
-        _jax,
+        _jax_variables,
         can_share_gpus=False,
         fresh_ports_on_restart=True,
         is_lockstep=True,
@@ -180,12 +180,12 @@ def framework_of(settings: Settings) -> Framework:
     """Return the run's framework, with the roles that its flags add."""
     added = (EVALUATOR,) * settings.evaluator + (SIDECAR,) * bool(settings.sidecar)
     if (settings.sweep or settings.sweep_file) and not settings.has_cluster_trials:
-        return _composed(SWEEP, added)
-    return _composed(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)
+        return _with_roles(SWEEP, added)
+    return _with_roles(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)
 
 
 @functools.cache
-def _composed(
+def _with_roles(
     framework: Framework, added: tuple[Role, ...], *, is_swept: bool = False
 ) -> Framework:
     if is_swept:

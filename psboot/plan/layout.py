@@ -46,9 +46,9 @@ def node_slots(settings: Settings, node_rank: int, gpus: Sequence[str]) -> list[
     slots = []
     for role in framework_of(settings).roles:
         placed = role.place(settings, node_rank, shares)
-        kept = role.reserve(settings, node_rank, shares)[len(placed) :]
-        slots += [Slot(role, own, is_extra=role.lasts) for own in placed]
-        slots += [Slot(role, own, is_extra=True) for own in kept]
+        reserved = role.reserve(settings, node_rank, shares)[len(placed) :]
+        slots += [Slot(role, slot_gpus, is_extra=role.lasts) for slot_gpus in placed]
+        slots += [Slot(role, slot_gpus, is_extra=True) for slot_gpus in reserved]
     return slots
 
 
@@ -59,11 +59,14 @@ def gpus_by_local_rank(tasks: Sequence[Task], node: str) -> tuple[tuple[str, ...
 def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ...]]:
     if not gpus:
         return [()] * (settings.workers_per_node or 1)
-    each = settings.gpus_per_worker or len(gpus)
-    groups = [gpus[start : start + each] for start in range(0, len(gpus) - each + 1, each)]
+    per_worker = settings.gpus_per_worker or len(gpus)
+    groups = [
+        gpus[start : start + per_worker]
+        for start in range(0, len(gpus) - per_worker + 1, per_worker)
+    ]
     if not groups:
         raise Refused(
-            f"--gpus_per_worker is {each}, but a node has {counted(len(gpus), 'GPU')}. "
+            f"--gpus_per_worker is {per_worker}, but a node has {counted(len(gpus), 'GPU')}. "
             "Lower it, or ask for more with --gres."
         )
     workers = settings.workers_per_node or len(groups)
@@ -99,8 +102,10 @@ def place_tasks(
 ) -> list[Task]:
     """Return the tasks of all roles, given each node's report by its rank in the job."""
     assignment = assignment or NodeAssignment.at_first(settings)
-    seats = {rank: seat for seat, rank in enumerate((*assignment.workers, *assignment.servers))}
-    slots = {rank: node_slots(settings, rank, reports[rank].gpus) for rank in (0, *seats)}
+    node_ranks = {
+        rank: node_rank for node_rank, rank in enumerate((*assignment.workers, *assignment.servers))
+    }
+    slots = {rank: node_slots(settings, rank, reports[rank].gpus) for rank in (0, *node_ranks)}
     tasks = []
     for role in framework_of(settings).roles:
         for index, (rank, on_node, position) in enumerate(
@@ -112,7 +117,7 @@ def place_tasks(
                     role.name,
                     index,
                     report.name,
-                    seats.get(rank, 0),
+                    node_ranks.get(rank, 0),
                     position,
                     address(report.host, report.ports[position]),
                     slots[rank][position].gpus,
@@ -149,7 +154,7 @@ def cluster_of(tasks: Sequence[Task]) -> Cluster:
     workers = [task for task in tasks if task.rank >= 0]
     hosts.pop(TRIAL.name, None)  # A trial of one process has no peers.
     return Cluster(
-        {role: tuple(found) for role, found in hosts.items()},
+        {role: tuple(addresses) for role, addresses in hosts.items()},
         dict(Counter(task.node for task in workers)),
         sum(len(task.gpus) or 1 for task in workers),
     )

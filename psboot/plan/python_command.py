@@ -23,16 +23,16 @@ def parse_python(argv: Sequence[str]) -> PythonCommand | None:
     """Return None for a command that is not a plain call of Python."""
     if not _INTERPRETER.fullmatch(os.path.basename(argv[0])):
         return None
-    at = 1
-    while at < len(argv):
-        word, interpreter = argv[at], tuple(argv[:at])
-        if word in ("-m", "-c") and at + 1 < len(argv):
-            return PythonCommand(interpreter, word, argv[at + 1], tuple(argv[at + 2 :]))
+    index = 1
+    while index < len(argv):
+        word, interpreter = argv[index], tuple(argv[:index])
+        if word in ("-m", "-c") and index + 1 < len(argv):
+            return PythonCommand(interpreter, word, argv[index + 1], tuple(argv[index + 2 :]))
         if not word.startswith("-"):
-            return PythonCommand(interpreter, "script", word, tuple(argv[at + 1 :]))
+            return PythonCommand(interpreter, "script", word, tuple(argv[index + 1 :]))
         if word in ("-X", "-W"):
-            at += 1
+            index += 1
         elif not _PLAIN_OPTIONS.fullmatch(word):
             return None
-        at += 1
+        index += 1
     return None

@@ -69,13 +69,17 @@ def _on_each_share(_settings: Settings, _node_rank: int, shares: Sequence[Gpus])
     return shares
 
 
-def _round_the_servers(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    place = node_rank - settings.worker_nodes if settings.ps_nodes else node_rank
+def _ps_round_robin(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    server_index = node_rank - settings.worker_nodes if settings.ps_nodes else node_rank
     servers = settings.ps_nodes or settings.num_nodes
-    return [() for _ in range(place, settings.num_ps, servers)] if 0 <= place < servers else []
+    return (
+        [() for _ in range(server_index, settings.num_ps, servers)]
+        if 0 <= server_index < servers
+        else []
+    )
 
 
-def _after_a_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+def _ps_after_node_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
     if not settings.survives_node_loss or (settings.ps_nodes and node_rank < settings.num_nodes):
         return []
     return [()] * -(-settings.num_ps // (settings.ps_nodes or settings.fewest_nodes))
@@ -89,7 +93,9 @@ def _each_sidecar(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -
     return [] if node_rank else [()] * len(settings.sidecar)
 
 
-def _several_a_share(settings: Settings, _node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
+def _trials_on_each_share(
+    settings: Settings, _node_rank: int, shares: Sequence[Gpus]
+) -> list[Gpus]:
     return [*shares] * settings.jobs_per_gpu
 
 
@@ -98,9 +104,9 @@ SERVING_WORKER = Role("worker", "workers", _on_each_share, is_ranked=True)
 PS = Role(
     "ps",
     "ps",
-    _round_the_servers,
+    _ps_round_robin,
     Home.ROUND_THE_SERVERS,
-    _after_a_loss,
+    _ps_after_node_loss,
     is_passive=True,
     ports=PS_PORTS,
     own_command=lambda settings, _index: settings.ps_command,
@@ -125,7 +131,7 @@ SIDECAR = Role(
     ports=PortRange(6006),
     own_command=lambda settings, index: settings.sidecar[index].command,
 )
-TRIAL = Role("trial", "trials", _several_a_share, drives=True, is_queued=True)
+TRIAL = Role("trial", "trials", _trials_on_each_share, drives=True, is_queued=True)
 
 _BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, TRIAL)}
 
@@ -134,8 +140,8 @@ def within_trials(role: Role) -> Role:
     """Return a role as a sweep has it: its workers take the trials' slots, and the rest are extra."""
 
     def beside_each_slot(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
-        each = settings.num_ps if role is PS else 0 if role.is_ranked else 1
-        return [() for _ in _several_a_share(settings, node_rank, shares) * each]
+        per_slot = settings.num_ps if role is PS else 0 if role.is_ranked else 1
+        return [() for _ in _trials_on_each_share(settings, node_rank, shares) * per_slot]
 
     return replace(role, place=_nowhere, home=Home.EACH_WORKER_NODE, reserve=beside_each_slot)
 

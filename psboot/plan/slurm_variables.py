@@ -14,15 +14,15 @@ def slurm_world(settings: Settings, context: Context) -> dict[str, str]:
     counts = list(nodes.values())
     runs = ((count, len(list(same))) for count, same in itertools.groupby(counts))
     per_node = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
-    first, here = sum(counts[: task.node_rank]), nodes.get(task.node, 1)
+    first_rank, workers_on_node = sum(counts[: task.node_rank]), nodes.get(task.node, 1)
     names = ",".join("localhost" if settings.is_local else node for node in nodes)
     groups = {
         ("PROCID",): max(task.rank, 0),
         ("LOCALID",): max(task.local_rank, 0),
         ("NODEID",): task.node_rank,
-        ("GTIDS",): ",".join(map(str, range(first, first + here))),
+        ("GTIDS",): ",".join(map(str, range(first_rank, first_rank + workers_on_node))),
         ("NTASKS", "NPROCS", "STEP_NUM_TASKS"): sum(counts),
-        ("NTASKS_PER_NODE",): here,
+        ("NTASKS_PER_NODE",): workers_on_node,
         ("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"): per_node,
         ("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES"): len(nodes),
         ("NODELIST", "JOB_NODELIST", "STEP_NODELIST"): names,

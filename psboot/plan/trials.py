@@ -31,14 +31,14 @@ def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
         return
     import hashlib  # It loads OpenSSL, which only a sweep's first node should pay for.
 
-    fresh = itertools.count(max(known.values(), default=-1) + 1)
+    new_numbers = itertools.count(max(known.values(), default=-1) + 1)
     table = settings.sweep_file or TrialTable((), ((),))
     for row, *values in itertools.product(table.rows, *(axis.values for axis in settings.sweep)):
         pairs = zip(settings.swept_names, (*row, *values), strict=True)
         parameters = {name: str(value) for name, value in pairs if value is not None}
         identity = json.dumps([settings.given, parameters], sort_keys=True)
         key = hashlib.sha256(identity.encode()).hexdigest()[:20]
-        yield Trial(known[key] if key in known else next(fresh), key, parameters)
+        yield Trial(known[key] if key in known else next(new_numbers), key, parameters)
 
 
 class WorkerSlot(Struct, frozen=True):
@@ -62,42 +62,44 @@ class TrialSlot(Struct, frozen=True):
 
     @property
     def nodes(self) -> set[str]:
-        return {seat.task.node for seat in self.seats}
+        return {worker.task.node for worker in self.seats}
 
     @property
     def gpus(self) -> tuple[str, ...]:
         """Return those on its first node."""
-        return tuple(gpu for s in self.seats if s.task.node == self.node for gpu in s.task.gpus)
+        return tuple(
+            gpu for slot in self.seats if slot.task.node == self.node for gpu in slot.task.gpus
+        )
 
     def whole(self, trial: Trial) -> Task:
         """Return the task that stands for a trial here. In a trial of one process, it is that."""
-        own = {"index": trial.number, "gpus": self.gpus, "parameters": trial.parameters}
-        return replace(self.seats[0].task, node_rank=0, rank=0, local_rank=0, **own)
+        trial_fields = {"index": trial.number, "gpus": self.gpus, "parameters": trial.parameters}
+        return replace(self.seats[0].task, node_rank=0, rank=0, local_rank=0, **trial_fields)
 
     def tasks(self, settings: Settings, trial: Trial) -> list[Task]:
         """Return a trial's processes, as a world of their own. The one that leads comes first."""
         if not settings.has_cluster_trials:
             return [self.whole(trial)]
-        nodes, tasks = list(dict.fromkeys(seat.task.node for seat in self.seats)), []
+        nodes, tasks = list(dict.fromkeys(worker.task.node for worker in self.seats)), []
         counts: Counter[str] = Counter()
-        for rank, seat in enumerate(self.seats):
-            node = seat.task.node
-            place = {"node_rank": nodes.index(node), "rank": rank, "local_rank": counts[node]}
-            tasks.append(replace(seat.task, role=WORKER.name, index=rank, **place))
+        for rank, worker in enumerate(self.seats):
+            node = worker.task.node
+            ranks = {"node_rank": nodes.index(node), "rank": rank, "local_rank": counts[node]}
+            tasks.append(replace(worker.task, role=WORKER.name, index=rank, **ranks))
             counts[node] += 1
         counts.clear()
         for helper in self.seats[0].helpers:
             tasks.append(replace(helper, index=counts[helper.role], node_rank=0))
             counts[helper.role] += 1
-        lead, name = FRAMEWORKS[settings.framework].chief, TRIAL.task_name(trial.number)
+        chief, name = FRAMEWORKS[settings.framework].chief, TRIAL.task_name(trial.number)
         return [
             replace(
                 task,
                 trial=trial.number,
                 parameters=trial.parameters,
-                label=name if task.name == lead else f"{name}.{task.name}",
+                label=name if task.name == chief else f"{name}.{task.name}",
             )
-            for task in sorted(tasks, key=lambda task: task.name != lead)
+            for task in sorted(tasks, key=lambda task: task.name != chief)
         ]
 
 
@@ -106,23 +108,29 @@ def worker_slots_of(settings: Settings, tasks: Sequence[Task]) -> list[WorkerSlo
     by_node: dict[str, dict[str, list[Task]]] = {}
     for task in sorted(tasks, key=lambda task: (task.node_rank, task.slot)):
         by_node.setdefault(task.node, {}).setdefault(task.role, []).append(task)
-    seats = []
+    worker_slots = []
     for roles in by_node.values():
-        own = roles.pop(TRIAL.name, [])
-        for at, task in enumerate(own):
-            helpers = tuple(helper for each in roles.values() for helper in each[at :: len(own)])
-            seats.append(WorkerSlot(task, at * settings.jobs_per_gpu // len(own), helpers))
-    return seats
+        trial_tasks = roles.pop(TRIAL.name, [])
+        for index, task in enumerate(trial_tasks):
+            helpers = tuple(
+                helper
+                for role_tasks in roles.values()
+                for helper in role_tasks[index :: len(trial_tasks)]
+            )
+            worker_slots.append(
+                WorkerSlot(task, index * settings.jobs_per_gpu // len(trial_tasks), helpers)
+            )
+    return worker_slots
 
 
 def grouped(
-    settings: Settings, seats: Sequence[WorkerSlot]
+    settings: Settings, worker_slots: Sequence[WorkerSlot]
 ) -> tuple[list[TrialSlot], list[WorkerSlot]]:
     """Return slots, and the seats that more nodes could complete. A trial spans nodes only if it must."""
     size = settings.workers_per_trial
     rows: dict[tuple[int, str], list[WorkerSlot]] = {}
-    for seat in seats:
-        rows.setdefault((seat.layer, seat.task.node), []).append(seat)
+    for worker in worker_slots:
+        rows.setdefault((worker.layer, worker.task.node), []).append(worker)
     pooled: dict[int, list[WorkerSlot]] = {}
     for (layer, _), row in rows.items():
         pooled.setdefault(layer, []).extend(row if len(row) < size else ())
@@ -133,11 +141,13 @@ def grouped(
     ]
     # The first slot of every node comes first, so that a short grid spreads out.
     slots.sort(key=lambda slot: (slot.seats[0].task.slot, slot.seats[0].task.node_rank))
-    return slots, [seat for row in pooled.values() for seat in row[len(row) - len(row) % size :]]
+    return slots, [
+        worker for row in pooled.values() for worker in row[len(row) - len(row) % size :]
+    ]
 
 
-def too_few_worker_slots(settings: Settings, seats: Sequence[WorkerSlot]) -> Refused:
-    workers = counted(len(seats) // settings.jobs_per_gpu, "worker")
+def too_few_worker_slots(settings: Settings, worker_slots: Sequence[WorkerSlot]) -> Refused:
+    workers = counted(len(worker_slots) // settings.jobs_per_gpu, "worker")
     return Refused(
         f"--workers_per_trial is {settings.workers_per_trial}, and the nodes have room for "
         f"{workers} in all. Lower it, or raise --num_nodes."

@@ -15,7 +15,7 @@ from psboot.spec.options import Option
 
 PREFIX = "psboot_"
 # Commands have always had to avoid these names. Add none: any later one yields to the trainer's.
-_FIRST_NAMES = frozenset(
+_RESERVED_NAMES = frozenset(
     """
     account append_flags backend base_folder base_seed bind constraint cpus_per_node detach
     dry_run exclusive flag_modules framework gpu_log_interval gpus_per_worker grace gres
@@ -27,17 +27,19 @@ _FIRST_NAMES = frozenset(
 )
 
 
-def spellings(options: Mapping[str, Option], theirs: Collection[str]) -> dict[str, Option]:
+def spellings(options: Mapping[str, Option], trainer_names: Collection[str]) -> dict[str, Option]:
     """Return psboot's options by each name that reaches them, beside the trainer's flags."""
-    later = {name: option for name, option in options.items() if name not in _FIRST_NAMES}
-    found = {f"{PREFIX}{name}": option for name, option in later.items()}
-    found |= {option.short: option for option in options.values() if option.short}
-    found = {name: option for name, option in found.items() if name not in theirs}
-    return found | {n: o for n, o in options.items() if n not in later or n not in theirs}
+    unreserved = {name: option for name, option in options.items() if name not in _RESERVED_NAMES}
+    aliases = {f"{PREFIX}{name}": option for name, option in unreserved.items()}
+    aliases |= {option.short: option for option in options.values() if option.short}
+    aliases = {name: option for name, option in aliases.items() if name not in trainer_names}
+    return aliases | {
+        n: o for n, o in options.items() if n not in unreserved or n not in trainer_names
+    }
 
 
 # The last of two equal options or variables counts, so the command line wins although these add up.
-_ADDS_UP = ("slurm_arg", "srun_arg", "env", "setup", "container_mount")
+_ACCUMULATING = ("slurm_arg", "srun_arg", "env", "setup", "container_mount")
 
 
 class Spelling(NamedTuple):
@@ -92,24 +94,24 @@ def match_flags(
         ):
             yield Assignment(flag.name, "false", f"--{name}", word, flag.is_ours)
         else:
-            near = (
+            hint = (
                 suggestion(name.replace("-", "_"), known, "--")
                 or " A trainer's own flags go after `--`."
             )
-            raise word.error(f"unknown flag --{name}.{near}")
+            raise word.error(f"unknown flag --{name}.{hint}")
 
 
 def _respelled(
     text: str, name: str, equals: str, value: str, spellings: Mapping[str, Spelling]
 ) -> tuple[str, str, str]:
     """Read dashes as underscores, `--no-bind` as `--nobind`, and `-N2` as `-N 2`."""
-    usual = name.replace("-", "_")
-    if usual in spellings or usual.removeprefix("no") in spellings:
-        return usual, equals, value
-    if usual.startswith("no_") and usual[3:] in spellings:
-        return f"no{usual[3:]}", equals, value
+    underscored = name.replace("-", "_")
+    if underscored in spellings or underscored.removeprefix("no") in spellings:
+        return underscored, equals, value
+    if underscored.startswith("no_") and underscored[3:] in spellings:
+        return f"no{underscored[3:]}", equals, value
     short = spellings.get(text[1:2])
-    is_typo = equals or suggestion(usual, spellings)
+    is_typo = equals or suggestion(underscored, spellings)
     if short and short.is_ours and not short.is_switch and not is_typo:
         return text[1], "=", text[2:]
     return name, equals, value
@@ -117,12 +119,12 @@ def _respelled(
 
 def winning(assignments: Sequence[Assignment]) -> list[Assignment]:
     """Drop the assignments that a later file or the command line overrules."""
-    top = {(a.name, a.is_ours): a.word.layer for a in assignments}
+    top_layer = {(a.name, a.is_ours): a.word.layer for a in assignments}
     return [
-        each
-        for each in assignments
-        if each.word.layer == top[each.name, each.is_ours]
-        or (each.is_ours and each.name in _ADDS_UP)
+        assignment
+        for assignment in assignments
+        if assignment.word.layer == top_layer[assignment.name, assignment.is_ours]
+        or (assignment.is_ours and assignment.name in _ACCUMULATING)
     ]
 
 
@@ -134,7 +136,7 @@ class Given:
         self.values = {name: option.default for name, option in options.items()}
         for name in self.assignments:
             kind = options[name].kind
-            parsed = [_parse(options[name], each) for each in assignments if each.name == name]
+            parsed = [_parse(options[name], use) for use in assignments if use.name == name]
             self.values[name] = kind.collect(parsed) if kind.collect else parsed[-1]
 
     def __getitem__(self, name: str) -> Any:

@@ -40,7 +40,7 @@ def with_defaults(arguments: Sequence[str]) -> list[Word]:
     return list(_expand([*words, *map(Word, arguments)], ()))
 
 
-def _expand(words: Sequence[Word], reading: tuple[str, ...]) -> Iterator[Word]:
+def _expand(words: Sequence[Word], open_files: tuple[str, ...]) -> Iterator[Word]:
     remaining = iter(words)
     for word in remaining:
         flag, equals, path = word.text.partition("=")
@@ -48,14 +48,14 @@ def _expand(words: Sequence[Word], reading: tuple[str, ...]) -> Iterator[Word]:
             yield word
             continue
         path = os.path.expanduser(path if equals else next(remaining, Word("")).text)
-        if os.path.realpath(path) in reading:
+        if os.path.realpath(path) in open_files:
             raise word.error(f"the flag file {path} includes itself. Remove this line.")
         try:
             with open(path, "rb") as file:
                 content = file.read()
         except OSError as error:
             raise word.error(f"cannot read the flag file {path!r}: {error.strerror}.") from None
-        yield from _expand(_words(content, path, word.layer), (*reading, os.path.realpath(path)))
+        yield from _expand(_words(content, path, word.layer), (*open_files, os.path.realpath(path)))
 
 
 def _words(content: bytes, path: str, layer: int) -> list[Word]:

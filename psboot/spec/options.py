@@ -28,9 +28,9 @@ class Option(msgspec.Struct, frozen=True):
 def options_of(struct: type[msgspec.Struct]) -> Mapping[str, Option]:
     """Return the options that a struct's fields declare, by name."""
     hints = typing.get_type_hints(struct, include_extras=True)
-    found = {}
+    options = {}
     for field in msgspec.structs.fields(struct):
         for option in getattr(hints[field.name], "__metadata__", ()):
             default = None if field.required else field.default
-            found[field.name] = msgspec.structs.replace(option, name=field.name, default=default)
-    return found
+            options[field.name] = msgspec.structs.replace(option, name=field.name, default=default)
+    return options

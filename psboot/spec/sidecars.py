@@ -31,8 +31,8 @@ def _parse(text: str) -> Sidecar:
 
 def _collect(sidecars: Sequence[Sidecar]) -> tuple[Sidecar, ...]:
     names = [sidecar.name for sidecar in sidecars]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise Refused(f"two sidecars are called {twice[0]}. Give each a name of its own.")
+    if duplicates := [name for name in names if names.count(name) > 1]:
+        raise Refused(f"two sidecars are called {duplicates[0]}. Give each a name of its own.")
     return tuple(sidecars)
 
 

@@ -79,11 +79,15 @@ def _csv_rows(text: str) -> Iterator[_Row]:
     names = [_name(cell, line) if cell else "" for cell in cells]
     if any(re.fullmatch(r"[0-9][0-9.e+-]*", name) for name in names):
         raise ValueError(f"line {line} holds values; the first line must name the flags")
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"line {line} names {twice[0]} twice")
-    needed = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    if duplicates := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"line {line} names {duplicates[0]} twice")
+    needed = max((column + 1 for column, name in enumerate(names) if name), default=0)
     for line, cells in records:
-        stray = [cell for at, cell in enumerate(cells) if cell and not "".join(names[at : at + 1])]
+        stray = [
+            cell
+            for column, cell in enumerate(cells)
+            if cell and not "".join(names[column : column + 1])
+        ]
         if stray or len(cells) < needed:
             what = f"{stray[0]!r} under no heading" if stray else "too few cells"
             raise ValueError(f"line {line} has {what}; quote a value that holds {separator!r}")

@@ -22,13 +22,13 @@ class AbslFlags:
             for module in modules:
                 _import(module)
         by_module = flags.FLAGS.flags_by_module_dict()
-        own = {
+        trainer_names = {
             flag.name
-            for module, found in by_module.items()
+            for module, module_flags in by_module.items()
             if not module.startswith("absl.")
-            for flag in found
+            for flag in module_flags
         }
-        self.by_name = {name: _describe(flags.FLAGS[name], own) for name in flags.FLAGS}
+        self.by_name = {name: _describe(flags.FLAGS[name], trainer_names) for name in flags.FLAGS}
 
     def check(self, usage: Usage) -> None:
         for name, value in usage.swept:
@@ -47,11 +47,11 @@ class AbslFlags:
 def _importing_from(folders: Sequence[str]) -> Iterator[None]:
     # A check should leave no __pycache__ in the user's folder.
     sys.path[:0] = folders
-    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield
     finally:
-        sys.dont_write_bytecode = wrote_none
+        sys.dont_write_bytecode = previous
         for folder in folders:
             sys.path.remove(folder)
 
@@ -66,14 +66,14 @@ def _import(module: str) -> None:
         ) from None
 
 
-def _describe(flag: "flags.Flag[Any]", own: set[str]) -> TrainerFlag:
+def _describe(flag: "flags.Flag[Any]", trainer_names: set[str]) -> TrainerFlag:
     default = f" [{flag.default}]" if flag.default not in (None, False, "", []) else ""
     return TrainerFlag(
         flag.name,
         is_switch=bool(flag.boolean),
         is_on=flag.default is True,
         repeats=isinstance(flag, flags.MultiFlag),
-        is_builtin=flag.name not in own,
+        is_builtin=flag.name not in trainer_names,
         help=" ".join(flag.help.split()) + default,
     )
 

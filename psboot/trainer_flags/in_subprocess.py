@@ -59,10 +59,10 @@ def serve() -> None:
         os.dup2(2, 1)  # The modules may print.
         try:
             modules = codec.decode(sys.stdin.readline(), _Modules)
-            found = AbslFlags(modules.names, modules.folders)
-            replies.write(codec.encode(_Answer(flags=found.by_name)) + b"\n")
+            trainer_flags = AbslFlags(modules.names, modules.folders)
+            replies.write(codec.encode(_Answer(flags=trainer_flags.by_name)) + b"\n")
             for line in sys.stdin:
-                found.check(codec.decode(line, Usage))
+                trainer_flags.check(codec.decode(line, Usage))
                 replies.write(codec.encode(_Answer()) + b"\n")
         except Refused as refusal:
             replies.write(codec.encode(_Answer(str(refusal))) + b"\n")

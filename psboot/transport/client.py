@@ -66,7 +66,7 @@ class Client:
     async def run(self, host: str, ports: Sequence[int]) -> None:
         self._ports = ports
         while True:
-            self._session = asyncio.create_task(self._connect_and_talk(host))
+            self._session = asyncio.create_task(self._connect_and_exchange(host))
             try:
                 await asyncio.wait([self._session])
             finally:
@@ -75,12 +75,12 @@ class Client:
                 self._session.result()
                 await asyncio.sleep(0.1)  # A coordinator that refuses us is not hammered.
 
-    async def _connect_and_talk(self, host: str) -> None:
+    async def _connect_and_exchange(self, host: str) -> None:
         channels: list[grpc.aio.Channel] = []
         stagger = _DIALS_BEFORE_THE_NEXT_PORT * self._redial_ms / 1000
         dials = [
-            asyncio.create_task(self._dial(host, port, turn * stagger, channels))
-            for turn, port in enumerate(self._ports)
+            asyncio.create_task(self._dial(host, port, index * stagger, channels))
+            for index, port in enumerate(self._ports)
         ]
         try:
             port, channel = await next(asyncio.as_completed(dials))
@@ -89,7 +89,7 @@ class Client:
                 dial.cancel()
             await asyncio.gather(*(other.close() for other in channels if other is not channel))
             with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError):
-                await self._talk(channel)
+                await self._exchange(channel)
         finally:
             self.connected = False
             for dial in dials:
@@ -110,7 +110,7 @@ class Client:
         await channel.channel_ready()  # Only a listener with this run's key gets that far.
         return port, channel
 
-    async def _talk(self, channel: grpc.aio.Channel) -> None:
+    async def _exchange(self, channel: grpc.aio.Channel) -> None:
         call: grpc.aio.StreamStreamCall[bytes, bytes]
         call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")()
         writer = asyncio.create_task(self._write(call))

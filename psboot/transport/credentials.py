@@ -7,7 +7,7 @@ import os
 SUBJECT = "psboot"
 _CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
 # The child that is making a key, and the pipe from it.
-_ahead: list[tuple[int, int]] = []
+_key_generators: list[tuple[int, int]] = []
 
 
 def generate_ahead() -> None:
@@ -23,21 +23,21 @@ def generate_ahead() -> None:
                 os.write(writer, generate())
             finally:
                 os._exit(0)
-        _ahead.append((child, os.dup(reader)))
+        _key_generators.append((child, os.dup(reader)))
     os.close(reader)
     os.close(writer)
 
 
 def generate() -> bytes:
     """Return a fresh key and its self-signed certificate, as PEM."""
-    if _ahead:
-        child, reader = _ahead.pop()
+    if _key_generators:
+        child, reader = _key_generators.pop()
         with open(reader, "rb") as pipe:
-            made = pipe.read()
+            pregenerated = pipe.read()
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
-        if made:
-            return made
+        if pregenerated:
+            return pregenerated
     # Imported here because agents only read credentials, and this would cost each 10 MB.
     import datetime as dt
 

@@ -20,8 +20,8 @@ def candidate_ports(launch: str, allowed: tuple[int, int] | None = None) -> list
     """Return the ports that the coordinator tries, in order."""
     if allowed:  # A narrow range may be crowded, so try more, and none twice.
         ports, start = range(allowed[0], allowed[1] + 1), zlib.crc32(launch.encode())
-        return [ports[(start + turn) % len(ports)] for turn in range(min(len(ports), 16))]
-    return [_PORTS[zlib.crc32(f"{turn} {launch}".encode()) % len(_PORTS)] for turn in range(6)]
+        return [ports[(start + index) % len(ports)] for index in range(min(len(ports), 16))]
+    return [_PORTS[zlib.crc32(f"{index} {launch}".encode()) % len(_PORTS)] for index in range(6)]
 
 
 class Mailbox:

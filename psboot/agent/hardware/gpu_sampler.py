@@ -63,7 +63,9 @@ class GpuSampler:
                     file.write("".join(json.dumps(sample) + "\n" for sample in samples))
                 if due >= next_line:
                     next_line = due + _READABLE_LINE_SECONDS
-                    print(time.strftime("%F %T"), "; ".join(map(_readable, self._uses.values())))
+                    print(
+                        time.strftime("%F %T"), "; ".join(map(_describe_use, self._uses.values()))
+                    )
             self.sampled_once.set()
             due = max(due + interval, time.monotonic())
             time.sleep(max(0, due - time.monotonic()))
@@ -87,11 +89,11 @@ class GpuSampler:
             total, count = self._utilizations[card.entry]
             self._utilizations[card.entry] = [total + use.utilization, count + 1]
             use.mean_utilization = round((total + use.utilization) / (count + 1), 2)
-        place = {"uuid": card.uuid, "gpu": card.entry, "task": tasks or None}
-        return {"time": round(time.time(), 3), **place, **reading}
+        labels = {"uuid": card.uuid, "gpu": card.entry, "task": tasks or None}
+        return {"time": round(time.time(), 3), **labels, **reading}
 
 
-def _readable(use: GpuUse) -> str:
+def _describe_use(use: GpuUse) -> str:
     if use.lost:
         return f"GPU {use.gpu} ({use.task or 'no task'}): lost"
     busy = "?" if use.utilization is None else f"{use.utilization}%"

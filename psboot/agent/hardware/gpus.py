@@ -16,7 +16,7 @@ _FATAL_ACTIONS = {1: _RESET, 2: _REBOOT, 4: _RESET, 6: _RESET, 7: _REBOOT}
 
 def nvidia_count() -> int | None:
     """Return how many cards NVIDIA's driver has, or None if it cannot be asked."""
-    count: int | None = _ask("nvmlDeviceGetCount")
+    count: int | None = _call_nvml("nvmlDeviceGetCount")
     return count
 
 
@@ -31,7 +31,7 @@ def _nvml() -> Any:
     return pynvml
 
 
-def _error_of(function: str, argument: object) -> int:
+def _nvml_error(function: str, argument: object) -> int:
     nvml = _nvml()
     if nvml is None or argument is None:
         return 0
@@ -42,7 +42,7 @@ def _error_of(function: str, argument: object) -> int:
     return 0
 
 
-def _ask(function: str, *arguments: object) -> Any:
+def _call_nvml(function: str, *arguments: object) -> Any:
     """Call NVML. No driver, no support, no permission and a lost card all give None."""
     nvml = _nvml()
     if nvml is None or any(argument is None for argument in arguments):
@@ -59,7 +59,7 @@ class Card:
     def __init__(self, entry: str, *, is_nvidia: bool = True) -> None:
         self.entry, self._is_nvidia = entry, is_nvidia
         self.uuid = _uuid_of(entry) if is_nvidia else None
-        self._handle = _ask("nvmlDeviceGetHandleByUUID", self.uuid)
+        self._handle = _call_nvml("nvmlDeviceGetHandleByUUID", self.uuid)
 
     def is_lost(self) -> bool:
         """Tell whether the driver says that the card has fallen off the bus."""
@@ -71,10 +71,12 @@ class Card:
         return faults.get(self._error()) or _FATAL_ACTIONS.get(self._recovery_action())
 
     def warning_signs(self) -> list[str]:
-        ecc = _ask(
+        ecc = _call_nvml(
             "nvmlDeviceGetTotalEccErrors", self._handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED
         )
-        _, _, is_pending, has_failed = _ask("nvmlDeviceGetRemappedRows", self._handle) or (0,) * 4
+        _, _, is_pending, has_failed = (
+            _call_nvml("nvmlDeviceGetRemappedRows", self._handle) or (0,) * 4
+        )
         signs = {
             f"has had {counted(ecc or 0, 'uncorrectable ECC error')}": ecc,
             "has memory rows that wait to be remapped": is_pending,
@@ -85,61 +87,62 @@ class Card:
 
     def holders(self) -> dict[int, int]:
         """Return the bytes that each process holds on the card, by its id."""
-        processes = _ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()
+        processes = _call_nvml("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
 
     def memory_used(self) -> int:
-        return int(getattr(_ask("nvmlDeviceGetMemoryInfo", self._handle), "used", 0))
+        return int(getattr(_call_nvml("nvmlDeviceGetMemoryInfo", self._handle), "used", 0))
 
     def _error(self) -> int:
         if self._handle or not self._is_nvidia:
-            return _error_of("nvmlDeviceGetMemoryInfo", self._handle)
+            return _nvml_error("nvmlDeviceGetMemoryInfo", self._handle)
         if self.entry.isdecimal():
-            return _error_of("nvmlDeviceGetHandleByIndex", int(self.entry))
-        return _error_of("nvmlDeviceGetHandleByUUID", self.entry)
+            return _nvml_error("nvmlDeviceGetHandleByIndex", int(self.entry))
+        return _nvml_error("nvmlDeviceGetHandleByUUID", self.entry)
 
     def _recovery_action(self) -> int:
-        fields = _ask("nvmlDeviceGetFieldValues", self._handle, [_RECOVERY_ACTION])
+        fields = _call_nvml("nvmlDeviceGetFieldValues", self._handle, [_RECOVERY_ACTION])
         return int(fields[0].value.uiVal) if fields and not fields[0].nvmlReturn else 0
 
     def cpus(self) -> frozenset[int]:
-        words = _ask("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()
-        bits = ((at, word, bit) for at, word in enumerate(words) if word for bit in range(64))
+        words = _call_nvml("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()
+        bits = ((index, word, bit) for index, word in enumerate(words) if word for bit in range(64))
         return (
-            frozenset(at * 64 + bit for at, word, bit in bits if word >> bit & 1) or self._sysfs()
+            frozenset(index * 64 + bit for index, word, bit in bits if word >> bit & 1)
+            or self._cpus_from_sysfs()
         )
 
-    def _sysfs(self) -> frozenset[int]:
-        bus = getattr(_ask("nvmlDeviceGetPciInfo", self._handle), "busId", None)
+    def _cpus_from_sysfs(self) -> frozenset[int]:
+        bus = getattr(_call_nvml("nvmlDeviceGetPciInfo", self._handle), "busId", None)
         # NVML pads the PCI domain to 8 digits, sysfs to 4.
         device = os.fsdecode(bus or "").lower()[-12:]
         return read_cpu_list(f"/sys/bus/pci/devices/{device}/local_cpulist")
 
     def read(self) -> dict[str, Any]:
         """Return percent, bytes, watts and degrees Celsius, each None where the driver has none."""
-        memory = _ask("nvmlDeviceGetMemoryInfo", self._handle)
-        milliwatts = _ask("nvmlDeviceGetPowerUsage", self._handle)
+        memory = _call_nvml("nvmlDeviceGetMemoryInfo", self._handle)
+        milliwatts = _call_nvml("nvmlDeviceGetPowerUsage", self._handle)
         return {
             "utilization": getattr(
-                _ask("nvmlDeviceGetUtilizationRates", self._handle), "gpu", None
+                _call_nvml("nvmlDeviceGetUtilizationRates", self._handle), "gpu", None
             ),
             "memory_used": getattr(memory, "used", None),
             "memory_total": getattr(memory, "total", None),
             "power": None if milliwatts is None else milliwatts / 1000,
-            "temperature": _ask("nvmlDeviceGetTemperature", self._handle, 0),
+            "temperature": _call_nvml("nvmlDeviceGetTemperature", self._handle, 0),
             "lost": memory is None and self.is_lost(),
         }
 
 
 def _uuid_of(entry: str) -> str | None:
-    def at(index: int) -> str | None:
-        uuid = _ask("nvmlDeviceGetUUID", _ask("nvmlDeviceGetHandleByIndex", index))
+    def uuid_at(index: int) -> str | None:
+        uuid = _call_nvml("nvmlDeviceGetUUID", _call_nvml("nvmlDeviceGetHandleByIndex", index))
         return os.fsdecode(uuid) if uuid else None
 
     if entry.isdecimal():
-        return at(int(entry))
+        return uuid_at(int(entry))
     # CUDA accepts the beginning of a UUID.
-    known = filter(None, map(at, range(_ask("nvmlDeviceGetCount") or 0)))
+    known = filter(None, map(uuid_at, range(_call_nvml("nvmlDeviceGetCount") or 0)))
     return next((uuid for uuid in known if uuid.startswith(entry)), entry)
 
 

@@ -10,7 +10,7 @@ from psboot.base.text import listed, size
 from psboot.base.threads import in_thread
 from psboot.protocol.events import Note
 
-_DRIVER_SECONDS = 2
+_DRIVER_TIMEOUT_SECONDS = 2
 _CLEARING_SECONDS = 30
 _SLACK_BYTES = 512 * 1024 * 1024
 
@@ -20,49 +20,55 @@ class Health:
 
     def __init__(self, node: str, cards: Sequence[Card]) -> None:
         self._node, self._cards = node, cards
-        self._stranded_at_first = {card.entry: _stranded(card) for card in cards}
+        self._orphaned_baseline = {card.entry: _orphaned_memory(card) for card in cards}
         self._has_run = False
 
     def read(self) -> tuple[dict[str, str], list[Note]]:
         """Return the fault of each card that has one, and warnings. No task may be running. Blocks."""
         faults, signs = _faults(self._cards), []
         for card in (card for card in self._cards if card.entry not in faults):
-            found = card.warning_signs()
+            card_signs = card.warning_signs()
             # After an attempt, the driver may still list our own dead tasks.
             others = {
-                p: n for p, n in card.holders().items() if not self._has_run or procfs.stat(p)
+                pid: held
+                for pid, held in card.holders().items()
+                if not self._has_run or procfs.stat(pid)
             }
             if others:
                 pids = listed(map(str, others), 3)
-                found.append(f"has {size(sum(others.values()))} held by other processes ({pids})")
-            signs += [f"warning: GPU {card.entry} of {self._node} {sign}" for sign in found]
+                card_signs.append(
+                    f"has {size(sum(others.values()))} held by other processes ({pids})"
+                )
+            signs += [f"warning: GPU {card.entry} of {self._node} {sign}" for sign in card_signs]
         self._has_run = True
         return faults, [Note(sign, is_warning=True) for sign in signs]
 
     async def read_in_time(self) -> tuple[dict[str, str], list[Note]]:
         reading = in_thread(self.read)
-        await asyncio.wait([reading], timeout=_DRIVER_SECONDS)
+        await asyncio.wait([reading], timeout=_DRIVER_TIMEOUT_SECONDS)
         return reading.result() if reading.done() else ({}, [])
 
     async def faults_of(self, gpus: Collection[str]) -> dict[str, str]:
         if not gpus:
             return {}
         reading = in_thread(_faults, [card for card in self._cards if card.entry in gpus])
-        await asyncio.wait([reading], timeout=_DRIVER_SECONDS)
+        await asyncio.wait([reading], timeout=_DRIVER_TIMEOUT_SECONDS)
         return reading.result() if reading.done() else {}
 
     async def memory_cleared(self, gpus: Collection[str], note: Callable[[str], object]) -> None:
         """Wait, within a bound, until the driver has freed what dead tasks held on these cards."""
         cards = [card for card in self._cards if card.entry in gpus]
         waiting = in_thread(self._wait_for_memory, cards, note)
-        await asyncio.wait([waiting], timeout=_CLEARING_SECONDS + _DRIVER_SECONDS)
+        await asyncio.wait([waiting], timeout=_CLEARING_SECONDS + _DRIVER_TIMEOUT_SECONDS)
 
     def _wait_for_memory(self, cards: Sequence[Card], note: Callable[[str], object]) -> None:
         deadline = time.monotonic() + _CLEARING_SECONDS
         for card in cards:
-            while (held := _stranded(card) - self._stranded_at_first[card.entry]) > _SLACK_BYTES:
+            while (
+                held := _orphaned_memory(card) - self._orphaned_baseline[card.entry]
+            ) > _SLACK_BYTES:
                 if time.monotonic() > deadline:
-                    self._stranded_at_first[card.entry] += held  # Or every trial would wait.
+                    self._orphaned_baseline[card.entry] += held  # Or every trial would wait.
                     note(
                         f"GPU {card.entry} of {self._node} still holds {size(held)} "
                         f"{_CLEARING_SECONDS} s after its task ended; going on all the same"
@@ -75,6 +81,8 @@ def _faults(cards: Sequence[Card]) -> dict[str, str]:
     return {card.entry: fault for card in cards if (fault := card.fault())}
 
 
-def _stranded(card: Card) -> int:
+def _orphaned_memory(card: Card) -> int:
     """Return the memory in use that no living process accounts for."""
-    return card.memory_used() - sum(n for pid, n in card.holders().items() if procfs.stat(pid))
+    return card.memory_used() - sum(
+        held for pid, held in card.holders().items() if procfs.stat(pid)
+    )

@@ -21,7 +21,8 @@ class JobMemory:
     def limit(self, environ: Mapping[str, str], asked: str = "") -> int | None:
         """Return the tightest limit in bytes, be it enforced or only what Slurm has granted."""
         texts = [
-            _read(path).strip() for path in self._upwards("memory.max", "memory.limit_in_bytes")
+            _read(path).strip()
+            for path in self._files_up_to_root("memory.max", "memory.limit_in_bytes")
         ]
         limits = [int(text) for text in texts if text.isdecimal()]
         per_node, per_cpu, cpus = (
@@ -36,12 +37,12 @@ class JobMemory:
 
     def kills(self) -> int:
         """Return how many processes of this cgroup the kernel has killed for memory."""
-        for path in self._upwards("memory.events", "memory.oom_control"):
+        for path in self._files_up_to_root("memory.events", "memory.oom_control"):
             if "oom_kill" in (words := _read(path).split()):
                 return int(words[words.index("oom_kill") + 1])
         return 0
 
-    def _upwards(self, *names: str) -> Iterator[str]:
+    def _files_up_to_root(self, *names: str) -> Iterator[str]:
         parts = [part for part in self._path.split("/") if part]
         for depth in range(len(parts), -1, -1) if self._path else ():
             yield from (os.path.join(self._root, *parts[:depth], name) for name in names)

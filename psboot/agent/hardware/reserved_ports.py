@@ -14,30 +14,30 @@ class Ports:
     def __init__(self, requests: Sequence[PortRequest]) -> None:
         self._requests = requests
         self._sockets: list[socket.socket] = []
-        exact = {request: self._take_exact(request) for request in requests if request.flag}
+        exact = {request: self._reserve_exact(request) for request in requests if request.flag}
         self.numbers = tuple(
-            exact.get(request) or self._take_from(request.port) for request in requests
+            exact.get(request) or self._reserve_first_free(request.port) for request in requests
         )
 
     def renew_first(self) -> None:
         """Move the first slot to a port that no earlier attempt used, unless it is exact."""
         if not self._requests[0].flag:
-            self.numbers = (self._take_from(self.numbers[0]), *self.numbers[1:])
+            self.numbers = (self._reserve_first_free(self.numbers[0]), *self.numbers[1:])
 
-    def _take_exact(self, request: PortRequest) -> int:
-        if not self._take(request.port, despite_time_wait=True):
+    def _reserve_exact(self, request: PortRequest) -> int:
+        if not self._reserve(request.port, despite_time_wait=True):
             raise Refused(
                 f"port {request.port} is in use. Choose another {request.flag}, or leave it unset."
             )
         return request.port
 
-    def _take_from(self, first: int) -> int:
+    def _reserve_first_free(self, first: int) -> int:
         for port in range(first, 65536):
-            if self._take(port):
+            if self._reserve(port):
                 return port
         raise Refused(f"no port from {first} up is free")
 
-    def _take(self, port: int, *, despite_time_wait: bool = False) -> bool:
+    def _reserve(self, port: int, *, despite_time_wait: bool = False) -> bool:
         # A lenient bind succeeds beside another agent's holder, so agents also claim a name.
         claim = socket.socket(socket.AF_UNIX)
         try:

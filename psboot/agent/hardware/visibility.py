@@ -9,9 +9,9 @@ from psboot.agent.hardware.gpus import nvidia_count
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 # AMD's and Intel's. By default Slurm sets every vendor's variable at once.
-_OTHERS = ("ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+_OTHER_VENDOR_VARIABLES = ("ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 # ROCm applies these, and CUDA's, on top of its own, counting from 0 again.
-_ON_TOP = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_ROCM_RELATIVE_VARIABLES = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _NO_GPU = ("", "-1", "NoDevFiles")
 
 
@@ -29,11 +29,11 @@ class Visible(NamedTuple):
         if not self.other_variables:
             return dict(env)
         renumbered = ",".join(map(str, range(len(entries_of(env[CUDA])))))
-        on_top = (CUDA, *(name for name in _ON_TOP if name in env))
+        relative_variables = (CUDA, *(name for name in _ROCM_RELATIVE_VARIABLES if name in env))
         return {
             **env,
             **dict.fromkeys(self.other_variables, env[CUDA]),
-            **dict.fromkeys(on_top, renumbered),
+            **dict.fromkeys(relative_variables, renumbered),
         }
 
 
@@ -45,20 +45,24 @@ def entries_of(visible: str) -> tuple[str, ...]:
 
 def granted(environ: Mapping[str, str], *, owns_unlisted: bool = False) -> Visible:
     """Return the GPUs that Slurm has given this process. Blocks on the driver."""
-    others = tuple(name for name in _OTHERS if entries_of(environ.get(name, "")))
+    other_variables = tuple(
+        name for name in _OTHER_VENDOR_VARIABLES if entries_of(environ.get(name, ""))
+    )
     entries = entries_of(environ.get(CUDA, ""))
-    if others and not (entries and (nvidia_count() or os.path.exists("/proc/driver/nvidia"))):
-        return Visible(entries_of(environ[others[0]]), others)
+    if other_variables and not (
+        entries and (nvidia_count() or os.path.exists("/proc/driver/nvidia"))
+    ):
+        return Visible(entries_of(environ[other_variables[0]]), other_variables)
     if not entries:
         return Visible(tuple(map(str, range(nvidia_count() or 0))) if owns_unlisted else ())
     count = nvidia_count()
-    there = tuple(e for e in entries if count is None or not e.isdecimal() or int(e) < count)
-    return Visible(there, missing=len(entries) - len(there))
+    present = tuple(e for e in entries if count is None or not e.isdecimal() or int(e) < count)
+    return Visible(present, missing=len(entries) - len(present))
 
 
 def machine_variable(environ: Mapping[str, str]) -> str:
     """Return the variable through which the local backend finds and divides GPUs."""
-    return next((name for name in (CUDA, *_OTHERS) if name in environ), CUDA)
+    return next((name for name in (CUDA, *_OTHER_VENDOR_VARIABLES) if name in environ), CUDA)
 
 
 def machine_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -38,8 +38,8 @@ def _doctor(given: Given) -> int:
 
 def _findings(given: Given) -> Iterator[Finding]:
     base_folder = absolute(given["base_folder"])
-    here = list(check_machine(base_folder))
-    yield from here
+    machine_findings = list(check_machine(base_folder))
+    yield from machine_findings
     values = {
         **given.values,
         "framework": "plain",
@@ -50,7 +50,9 @@ def _findings(given: Given) -> Iterator[Finding]:
         backend, target = registry.choose(Settings("psboot-doctor", base_folder, **values), given)
         yield Finding("ok", "backend", "; ".join(target.notes))
         yield from check_site(target)
-        if given.on_command_line("num_nodes") and all(finding.level != "FAIL" for finding in here):
+        if given.on_command_line("num_nodes") and all(
+            finding.level != "FAIL" for finding in machine_findings
+        ):
             if not given.on_command_line("time") and not target.settings.in_allocation:
                 target = replace(target, settings=replace(target.settings, time=_JOB_MINUTES))
             yield from check_cluster(backend, target, base_folder)

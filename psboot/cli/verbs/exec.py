@@ -37,7 +37,7 @@ def _exec(given: Given) -> int:
     launch, tasks = node_commands.live_launch(run), run.view.tasks | run.view.sidecars
     name = task_called(run, given["task"])
     if run.settings.trial_count and not given["task"]:
-        name = next((own for own, view in run.view.tasks.items() if view.active), name)
+        name = next((task_name for task_name, view in run.view.tasks.items() if view.active), name)
     view = tasks.get(name.partition(".")[0])
     if view is None or view.task.node in launch.left:
         raise Refused(f"{name} is on no node now. See `psboot status`.")

@@ -46,7 +46,7 @@ class _Log:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 self._offset = start_of_last_lines(file, tail)
 
-    def print_news(self, *, is_last: bool) -> None:
+    def print_new_text(self, *, is_last: bool) -> None:
         with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
             end = file.seek(0, os.SEEK_END)  # A task that writes on must not keep us here.
             file.seek(self._offset)
@@ -98,7 +98,7 @@ def _logs(given: Given) -> int:
     logs: dict[str, _Log] = {}
     while True:
         is_last = not (given["follow"] and run.view.live)
-        names = _chosen(run, given)
+        names = _chosen_tasks(run, given)
         has_prefix = given["all"] or (
             given["failed"] and framework_of(run.settings).driver.is_queued
         )
@@ -107,7 +107,7 @@ def _logs(given: Given) -> int:
                 logs[name] = _Log(
                     run.folder.task_log(name), f"[{name}] " if has_prefix else "", tail
                 )
-            logs[name].print_news(is_last=is_last)
+            logs[name].print_new_text(is_last=is_last)
         if is_last:
             break
         tail = None  # A log that appears later is new as a whole.
@@ -119,7 +119,7 @@ def _logs(given: Given) -> int:
     return 0
 
 
-def _chosen(run: TrackedRun, given: Given) -> list[str]:
+def _chosen_tasks(run: TrackedRun, given: Given) -> list[str]:
     if given["failed"]:
         return failed_tasks(run)
     return task_names(run) if given["all"] else [task_called(run, given["task"])]

@@ -16,7 +16,7 @@ def _report(given: Given) -> int:
     if not can_plot:
         print(f"psboot: {NO_PLOTS}", file=sys.stderr)
     page = report_page(run, can_plot=can_plot)
-    if os.path.lexists(run.folder.report) and not _is_ours(run.folder.report):
+    if os.path.lexists(run.folder.report) and not _is_psboot_report(run.folder.report):
         raise Refused(f"psboot did not write {run.folder.report}. Move it, and try again.")
     try:
         write_atomically(run.folder.report, page.encode(errors="replace"))
@@ -26,7 +26,7 @@ def _report(given: Given) -> int:
     return 0
 
 
-def _is_ours(path: str) -> bool:
+def _is_psboot_report(path: str) -> bool:
     with open(path, "rb") as file:
         return TITLE_END.encode() in file.read(4096)
 

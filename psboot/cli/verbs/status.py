@@ -55,8 +55,8 @@ def _lines(run: TrackedRun) -> list[str]:
     # Once trials have ended, the summary has their table.
     if view.tasks and (view.live or not view.trials):
         lines += table(task_rows(settings, [*view.tasks.values(), *view.sidecars.values()]))
-    if view.live and (behind := straggler_line(view)):
-        lines.append(behind)
+    if view.live and (straggler := straggler_line(view)):
+        lines.append(straggler)
     lines += [f"note: {note}" for note in (*view.notes, run.doubt) if note]
     if view.live:
         lines += recovery_lines(settings, view) + (explain(view.failure) if view.failure else [])

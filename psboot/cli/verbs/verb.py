@@ -41,28 +41,30 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     usage = f"psboot {verb.name}{'' if not verb.takes_run else ' [RUN]' if verb.only_reads else ' RUN'} {verb.word.upper()}".strip()
     arguments, command = split_command(arguments) if verb.takes_command else (arguments, ())
     usage += " [-- COMMAND]" if verb.takes_command else ""
-    if any(word in HELP_FLAGS for word in arguments):
+    if any(positional in HELP_FLAGS for positional in arguments):
         print("\n".join([f"{usage}: {verb.purpose}", "", *option_lines(options.values())]))
         return 0
     # The default files are written for the launcher; a verb takes the flags it has too.
-    words = [w for w in with_defaults(arguments) if not w.is_default or _is_among(options, w)]
+    words = [
+        w for w in with_defaults(arguments) if not w.is_default or _names_an_option(options, w)
+    ]
     if verb.takes_run:
         options["run_name"] = options_of(Settings)["run_name"]
     names = {name: Spelling.of(option) for name, option in options.items()}
     names |= {option.short: Spelling.of(option) for option in options.values() if option.short}
     assignments: list[Assignment] = []
-    word = None
-    for found in match_flags(words, names, list(options)):
-        if isinstance(found, Assignment):
-            assignments.append(found)
+    positional = None
+    for match in match_flags(words, names, list(options)):
+        if isinstance(match, Assignment):
+            assignments.append(match)
         elif verb.takes_run and all(other.name != "run_name" for other in assignments):
-            assignments.append(Assignment("run_name", found.text, found.text, found))
-        elif verb.word and word is None:
-            word = found.text
+            assignments.append(Assignment("run_name", match.text, match.text, match))
+        elif verb.word and positional is None:
+            positional = match.text
         else:
-            raise found.error(f"unexpected argument {found.text!r}. The form is `{usage} [flags]`.")
+            raise match.error(f"unexpected argument {match.text!r}. The form is `{usage} [flags]`.")
     given = Given(options, winning(assignments))
-    given.values |= {verb.word: word} if verb.word else {}
+    given.values |= {verb.word: positional} if verb.word else {}
     given.values |= {"command": command} if verb.takes_command else {}
     check_choices(given)
     if verb.takes_run and verb.only_reads and "run_name" not in given.assignments:
@@ -73,7 +75,7 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     return verb.act(given)
 
 
-def _is_among(options: Mapping[str, Option], word: Word) -> bool:
+def _names_an_option(options: Mapping[str, Option], word: Word) -> bool:
     name = flag_name(word.text)
     return name in options or name.removeprefix("no").removeprefix("_") in options
 
