@@ -1,4 +1,4 @@
-"""Lightning, written for one srun task per GPU. At the time limit it saves and requeues by itself.
+"""Lightning, written for one srun task per GPU. At the time limit it saves and requeues itself.
 
 psboot --run_name fit -N 2 --framework slurm --detach --time 60 -- python examples/lightning_fit.py
 """

@@ -1,6 +1,7 @@
-"""A script that starts a process for each of its node's GPUs itself.
+"""A PyTorch script that spawns one process for each GPU of its node.
 
-psboot --run_name spawn -N 2 --framework torch --gpus_per_worker all -- python examples/torch_spawn.py
+psboot --run_name spawn -N 2 --framework torch --gpus_per_worker all -- \
+    python examples/torch_spawn.py
 """
 
 import json

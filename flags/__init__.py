@@ -1,1 +1,1 @@
-"""The absl flags of the reference trainer. They import nothing heavy: the launcher reads them."""
+"""The reference trainer's absl flags. The launcher imports them, so they import nothing heavy."""

@@ -1,4 +1,4 @@
-"""A task's place in the cluster. psboot sets these."""
+"""The reference trainer's flags for a task's place in the cluster. psboot sets these."""
 
 from absl import flags
 

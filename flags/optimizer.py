@@ -1,4 +1,4 @@
-"""How gradients are applied."""
+"""The reference trainer's flags for the optimizer and the learning rate."""
 
 import math
 

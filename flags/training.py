@@ -1,4 +1,4 @@
-"""What to train, and for how long."""
+"""The reference trainer's flags for the data, the model and the length of training."""
 
 import os
 

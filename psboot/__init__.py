@@ -7,7 +7,7 @@ import importlib
 
 from psboot.base.version import VERSION
 
-TYPE_CHECKING = False  # Importing `typing` would cost every trainer that imports the client.
+TYPE_CHECKING = False  # Importing `typing` would slow every trainer that imports the client.
 if TYPE_CHECKING:
     from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable

@@ -32,7 +32,7 @@ _log = logging.getLogger("psboot")
 
 
 class Run:
-    """A run folder, and through it the latest submission of that name."""
+    """A handle on a run folder. Its methods act on the run's latest submission."""
 
     def __init__(self, path: str) -> None:
         self._folder = RunFolder(path)
@@ -50,7 +50,7 @@ class Run:
         return status_of(TrackedRun(self._folder))
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Return the status at the end, whatever that is. After `timeout`, raise TimeoutError."""
+        """Wait for the run to end in any state. After `timeout` seconds, raise TimeoutError."""
         run = TrackedRun(self._folder)
         if not run.wait(timeout):
             raise TimeoutError(f"{self.name} is still {run.view.state} after {timeout:g} s")
@@ -68,7 +68,7 @@ class Run:
         return ""
 
     def cancel(self) -> Status:
-        """Stop the run in good order, and wait for it to end. Raises Unreachable."""
+        """Stop the run cleanly, and wait for it to end. Raises Unreachable."""
         _log.info("%s", cancelling.cancel(self._folder))
         return self.status()
 
@@ -85,13 +85,13 @@ class DryRun(Struct, frozen=True):
     run_dir: str
     """The run folder that it would use."""
     argv: tuple[str, ...]
-    """The srun or sbatch command, or under the local backend each agent's."""
+    """The srun or sbatch command, or under the local backend the command of each agent."""
     script: str
     """The batch script, if there is one."""
     tasks: dict[str, tuple[str, ...]]
     """The command of each task that would start first, if the nodes are as expected."""
     notes: list[str]
-    """What the launcher would say."""
+    """The notes that the launcher would print."""
 
     def __str__(self) -> str:
         return "\n".join([shlex.join(self.argv), *self.script.splitlines()])
@@ -120,12 +120,12 @@ def dry_run(*, command: Iterable[object] | None = None, **flags: Any) -> DryRun:
 
 
 def open_run(run_name: _PathLike, base_folder: _PathLike | None = None) -> Run:
-    """Return a run that exists. Raises Refused."""
+    """Return an existing run. Raises Refused if there is none of that name."""
     return Run(find_run(_absolute_base_folder(base_folder), os.fspath(run_name)).path)
 
 
 def list_runs(base_folder: _PathLike | None = None) -> list[Run]:
-    """Return the runs in a base folder, by name."""
+    """Return the runs in a base folder, sorted by name."""
     return [Run(folder.path) for folder in runs_in(_absolute_base_folder(base_folder))]
 
 
@@ -140,7 +140,7 @@ def _prepare(command: Iterable[object] | None, flags: dict[str, Any]) -> Prepare
 
 
 def _add_flags_to_signature(function: Any) -> None:
-    """Let `help` and a notebook's completion show the flags."""
+    """List the flags as keywords, so that `help` and a notebook's completion show them."""
     signature, only = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
     command, rest = signature.parameters.values()
     named = (inspect.Parameter(n, only, default=o.default) for n, o in options_of(Settings).items())

@@ -2,5 +2,5 @@
 
 import os
 
-# Below errors, TensorFlow reports every finished step of a distributed session as "aborted".
+# At lower log levels, TensorFlow logs every finished distributed step as "aborted".
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

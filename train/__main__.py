@@ -15,7 +15,7 @@ def main(_: list[str]) -> None:
     # Python would hold a Ctrl-C back for as long as TensorFlow blocks.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     tf.get_logger().setLevel("ERROR")  # Graph mode is full of deprecation notices.
-    # Read here and not as the flag's default: with --preload, imports come before the task.
+    # Not the flag's default, because --preload imports the flags before this variable is set.
     train_dir = cluster.TRAIN_DIR.value or os.environ.get("PSBOOT_TRAIN_DIR")
     if not train_dir:
         raise app.UsageError("--train_dir is required outside psboot.")
@@ -29,7 +29,7 @@ def main(_: list[str]) -> None:
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     target = ""
     if ps_hosts:
-        # A worker talks to the ps alone, so it neither waits for other workers nor dies with them.
+        # A worker talks only to the ps, so it neither waits for other workers nor dies with them.
         config.device_filters.extend(["/job:ps", f"/job:{job}/task:{task}"])
         spec = {"ps": ps_hosts, "worker": cluster.WORKER_HOSTS.value}
         server = tf.distribute.Server(spec, job, task, protocol="grpc", config=config)

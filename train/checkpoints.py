@@ -1,4 +1,4 @@
-"""TensorFlow checkpoints, written by the chief alone."""
+"""Saves, restores and prunes the reference trainer's checkpoints. Only the chief writes them."""
 
 import itertools
 import json
@@ -18,13 +18,13 @@ _CHECKPOINT_FILE = re.compile(
 )
 
 
-# The evaluator's scores. While it runs, a checkpoint that it has yet to score is kept.
+# The evaluator's scores. If the run has an evaluator, checkpoints are kept until it scores them.
 SCORED = os.path.join("eval", "scores.jsonl")
 _MAX_UNSCORED = 1000
 
 
 def checkpoints_in(folder: str) -> dict[int, str]:
-    """Return the path of each whole checkpoint by its step, oldest first."""
+    """Return the path of each complete checkpoint by its step, oldest first."""
     state = tf.train.get_checkpoint_state(folder)
     return {_step_of(path): path for path in (state.all_model_checkpoint_paths if state else ())}
 
@@ -34,7 +34,7 @@ def _step_of(path: str) -> int:
 
 
 class Checkpoints:
-    """The `checkpoint` file moves to a new one only once that is whole, so a kill loses none."""
+    """Saves and restores. The `checkpoint` file lists only complete ones, so a kill loses none."""
 
     def __init__(self, session: Tensor, replica: Replica, folder: str) -> None:
         self._session, self._replica, self._folder = session, replica, folder
@@ -58,7 +58,7 @@ class Checkpoints:
             )
 
     def restore(self) -> int:
-        """Initialise all variables, from the last checkpoint where it has them. Returns its step."""
+        """Initialise all variables, from the last checkpoint if possible. Return its step."""
         values = {}
         if self._kept:
             reader = tf.train.load_checkpoint(self._kept[-1])
@@ -73,7 +73,7 @@ class Checkpoints:
         return self._first_step
 
     def totals(self) -> tuple[int, list[int]]:
-        """Return the global step and each worker's gradients, over all attempts."""
+        """Return the global step and each worker's count of gradients, over all attempts."""
         updates, *gradients = self._session.run(self._replica.tally).tolist()
         pairs = itertools.zip_longest(self._earlier_gradients, gradients, fillvalue=0)
         return self._first_step + updates, [earlier + new for earlier, new in pairs]
@@ -100,7 +100,7 @@ class Checkpoints:
         self._saved_step, self._kept, dropped = step, kept[-count:], kept[:-count]
         names = [os.path.basename(path) for path in self._kept]
         v1.train.update_checkpoint_state(self._folder, names[-1], names)
-        # Only our own files go: older checkpoints, and what a killed attempt left half written.
+        # Remove only this trainer's files: older checkpoints, and those left half written.
         old = {os.path.basename(path) for path in dropped} - set(names)
         for file in os.listdir(self._folder):
             match = _CHECKPOINT_FILE.fullmatch(file)

@@ -1,4 +1,4 @@
-"""The rows to learn from: the bundled digits, or the user's .npz."""
+"""Loads the training and test data: the bundled digits, or the user's .npz."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The evaluator: scores each checkpoint on the held-out rows, until that of the last step."""
+"""The evaluator task: scores each checkpoint on the test data, up to that of the last step."""
 
 import json
 import os

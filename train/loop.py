@@ -23,7 +23,7 @@ from train.replica import STOP_TOKEN, Replica
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-# How long the chief waits for the others to come, and for their last steps to be applied.
+# How long the chief waits for the other workers to check in, and for their last steps.
 _CHECK_IN_MS, _LAST_STEPS_SECONDS = 60_000, 5
 
 
@@ -47,7 +47,7 @@ def _asynchronous_steps(
 
 
 def follow(session: Tensor, replica: Replica, rows: Rows) -> None:
-    """Work for the chief until it has no more steps."""
+    """Train as a worker other than the chief, until no steps are left."""
     client.ready()
     if training.SYNCHRONOUS.value:
         for feed in _feeds(replica, rows):
@@ -71,7 +71,7 @@ class Chief:
         with tf.device(replica.device):
             self._logits = model.logits(replica.weights, replica.x)
         self._summaries = tf.compat.v1.summary.FileWriter(self._folder, flush_secs=2)
-        # Held while the variables change or are saved, so that a checkpoint is of one step.
+        # Held while the variables change or are saved, so that no checkpoint mixes two steps.
         self._lock = threading.Lock()
 
     def train(self) -> None:
@@ -104,7 +104,7 @@ class Chief:
         for step, feed in zip(
             range(first + 1, last + 1), _feeds(replica, self._rows), strict=False
         ):
-            # Waiting for the others happens outside the lock: one of them may be dead.
+            # Wait for the other workers outside the lock, since one of them may be dead.
             loss, contributors = session.run([replica.loss, replica.contributors], feed)
             token = step - first if step < last else STOP_TOKEN
             with self._lock:
@@ -117,7 +117,7 @@ class Chief:
         session, replica = self._session, self._replica
         step_counter = replica.step_counter.initializer
         session.run(step_counter, {step_counter.inputs[1]: first})
-        # Or a short run could end before some workers begin.
+        # Wait for all workers, or a short run could end before some of them begin.
         with contextlib.suppress(tf.errors.DeadlineExceededError):
             session.run(
                 replica.await_check_ins, options=tf.compat.v1.RunOptions(timeout_in_ms=_CHECK_IN_MS)
@@ -132,11 +132,11 @@ class Chief:
                 time.sleep(0.01)
             else:
                 return
-            # A worker died between drawing a ticket and using it, so that step is offered again.
+            # A worker died after claiming a step and before applying it, so offer that step again.
             session.run(step_counter, {step_counter.inputs[1]: step})
 
     def _save_on_stop_signal(self) -> None:
-        """Save from a thread: this one may be blocked on a worker that has already stopped."""
+        """Save from a second thread, since the main one may be blocked on a stopped worker."""
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)

@@ -1,9 +1,9 @@
-"""One worker's graph. Workers meet only in the variables and queues on the ps.
+"""Builds one worker's graph. Workers communicate only through variables and queues on the ps.
 
-Synchronous: a worker needs a token from its own queue for each gradient, and the chief hands out
-one token each per step. So every worker contributes exactly once, and all waiting is blocking.
-Asynchronous: the chief opens a gate, and each worker applies its own gradients. The gate stays open
-and nobody counts the workers at the end, so one may leave, or come back, at any time.
+Synchronous: a worker needs a token from its queue for each gradient, and the chief sends each
+worker one token per step. So every worker contributes exactly once, and none has to poll.
+Asynchronous: after the chief's start signal, each worker applies its gradients itself. The signal
+stays set and nobody counts the workers at the end, so a worker may leave or return at any time.
 """
 
 import tensorflow as tf
@@ -40,7 +40,7 @@ class Replica:
 
     def _build_shared_state(self) -> None:
         with tf.device(self._first_ps):
-            # Updates applied since this start, then the gradients of each worker among them.
+            # The updates applied in this attempt, followed by each worker's count of gradients.
             self.tally = tf.Variable(tf.zeros([1 + self.workers], tf.int64), name="session/tally")
             self.token = _queue(f"tokens{self.task}", 1).dequeue()
             if self.task == 0:
@@ -63,7 +63,7 @@ class Replica:
                 accumulators.append(_accumulator(weight.op.name, weight.shape, "MEAN"))
                 sent.append(accumulators[-1].apply_grad(gradient, self.token))
         with tf.device(self._first_ps):
-            # A ballot travels behind each gradient, so the tally counts what was really applied.
+            # A one-hot vector follows each gradient, so the tally counts what was really applied.
             contributions = _accumulator("ballots", [self.workers], "SUM")
             with tf.control_dependencies(sent):
                 self.step = contributions.apply_grad(
@@ -83,7 +83,7 @@ class Replica:
 
     def _build_asynchronous(self) -> None:
         with tf.device(self._first_ps):
-            # Waiting on a queue ends, now and for all who come later, when it is closed.
+            # The start signal closes a queue, which wakes all present and future waiters.
             start, check_ins = _queue("gate", 1), _queue("roll", -1)
             self.await_start, self.signal_start = start.dequeue(), start.close()
             self.check_in, self.await_check_ins = (
@@ -92,7 +92,7 @@ class Replica:
             )
             self.step_counter = tf.Variable(0, dtype=tf.int64, name="session/tickets")
         gradients = self._gradients(tf.no_op())
-        # Drawn when the gradients have arrived, so that a worker that dies seldom takes one along.
+        # Claim a step only once the gradients have arrived, so a dying worker seldom loses one.
         with tf.device(self._first_ps), tf.control_dependencies(gradients):
             # Raises OutOfRangeError once all steps are taken, so that none is taken twice.
             self.claimed_step = tf.raw_ops.ResourceCountUpTo(

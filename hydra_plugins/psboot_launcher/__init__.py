@@ -1,1 +1,1 @@
-"""Hydra's `hydra/launcher=psboot`."""
+"""The Hydra plugin that `hydra/launcher=psboot` selects. It runs a multirun as a psboot sweep."""

@@ -1,4 +1,4 @@
-"""A job's return value or error, as JSON. Nothing is pickled."""
+"""Passes a Hydra job's return value or error back to the sweeper as JSON. Nothing is pickled."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,11 @@ _RESULT_FILE = "hydra_job.json"
 
 
 class JobError(Exception):
-    """A job's traceback, or why it left none."""
+    """Carries a failed job's traceback, or the reason why the job left no result."""
 
 
 def write(folder: str, job: JobReturn) -> BaseException | None:
-    """Save what the job gave, and return its error if it raised one."""
+    """Save the job's return value or error in `folder`. Return the error, if there is one."""
     record: dict[str, Any] = {"working_dir": job.working_dir, "task_name": job.task_name}
     failure = None
     try:
@@ -63,6 +63,7 @@ def forget(folder: str) -> None:
 
 
 def read_into(job: JobReturn, folder: str, why_missing: str) -> None:
+    """Fill in `job` from its result file. Without that file, the job fails with `why_missing`."""
     try:
         with open(os.path.join(folder, _RESULT_FILE), encoding="utf-8") as file:
             record = json.load(file)
@@ -78,7 +79,7 @@ def read_into(job: JobReturn, folder: str, why_missing: str) -> None:
 
 
 def _rebuild_error(module: str, name: str, args: list[Any], message: str, trace: str) -> Exception:
-    """Return an error of the same class where this process has it, without importing anything."""
+    """Recreate a job's error, with its original class if that class is already imported."""
     error_class = getattr(sys.modules.get(module), name, None)
     error: Exception = JobError(f"{name}: {message}")
     if isinstance(error_class, type) and issubclass(error_class, Exception):

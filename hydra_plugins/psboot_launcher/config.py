@@ -1,4 +1,4 @@
-"""The settings under `hydra.launcher`. Hydra imports this in every app, so it stays light."""
+"""Registers the `hydra.launcher` settings. Every Hydra app imports this, so it imports little."""
 
 from dataclasses import field, make_dataclass
 from typing import Any, Optional

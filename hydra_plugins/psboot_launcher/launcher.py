@@ -1,7 +1,7 @@
 """Runs a batch of Hydra jobs as one psboot sweep.
 
-Each trial is the app's own command line again. There Hydra builds this launcher too, which finds
-the batch file in its environment, runs that one job and exits before any sweeping begins.
+Each trial runs the app's command line again. In the trial, Hydra builds this launcher too. It finds
+the batch file in its environment, runs that one job and exits before Hydra starts to sweep.
 """
 
 import json
@@ -46,7 +46,7 @@ class PsbootLauncher(Launcher):
         if not job_overrides:
             return []
         sweep_dir = os.path.abspath(self._config.hydra.sweep.dir)
-        # A new name each time: Hydra expects every job to run, also in a folder used before.
+        # Use a new run name each time: Hydra expects every job to run, even in a reused folder.
         name = f"{self._config.hydra.job.name}-{initial_job_idx}-{os.urandom(3).hex()}"
         folder = RunFolder(os.path.join(sweep_dir, ".psboot", name))
         batch = {
@@ -141,5 +141,5 @@ def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[s
         try:
             return supervisor.wait()
         except KeyboardInterrupt:
-            supervisor.send_signal(signal.SIGINT)  # It stops the jobs in good order.
+            supervisor.send_signal(signal.SIGINT)  # The supervisor stops the jobs cleanly.
     return 2

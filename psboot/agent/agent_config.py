@@ -1,4 +1,4 @@
-"""What an agent reads before anything else: its settings, its key and its place."""
+"""Loads what an agent needs first: the run's settings, the TLS key and the node's identity."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ _MIN_WAIT_SECONDS = 3
 
 
 class AgentConfig(Struct, frozen=True):
-    """What an agent is told. `environ` is the environment as the agent got it."""
+    """An agent's inputs. `environ` is the environment that the agent was started with."""
 
     settings: Settings
     credentials: bytes
@@ -35,6 +35,7 @@ class AgentConfig(Struct, frozen=True):
 
     @property
     def launch(self) -> str:
+        """The id of this launch: the submission, and how often Slurm has requeued its job."""
         return f"{self.settings.submission}.{self.identity.restarts}"
 
     @property
@@ -50,7 +51,7 @@ def read_agent_config(
 ) -> AgentConfig:
     settings, pem, folder = read_submission(run_dir, submission)
     if not settings.detach:
-        identity = replace(identity, restarts=0)  # Those of an enclosing job are not ours.
+        identity = replace(identity, restarts=0)  # Ignore the requeues of an enclosing job.
     hosts: Future[tuple[str, str]] = Future()
 
     def look_up_hosts() -> None:
@@ -61,12 +62,12 @@ def read_agent_config(
 
     threading.Thread(
         target=look_up_hosts, daemon=True
-    ).start()  # Slurm answers while gRPC is imported.
+    ).start()  # Look the hosts up in a thread, so that Slurm answers while gRPC is being imported.
     return AgentConfig(settings, pem, folder, identity, environ, hosts)
 
 
 def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
-    """Return a submission's settings, its key and its pinned folder. Raises Refused."""
+    """Return a submission's settings, key and pinned folder, waiting for NFS. Raises Refused."""
     folder, submitted_at = RunFolder(run_dir), made_at(submission)
     age = max(0, time.time() - submitted_at) if submitted_at else 0
     deadline, pause = time.monotonic() + max(_NFS_WAIT_SECONDS - age, _MIN_WAIT_SECONDS), 0.05
@@ -91,6 +92,6 @@ def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, Run
 
 
 def _refresh_listings(folder: RunFolder) -> None:
-    """Open the folders on the way, which makes NFS drop what it remembers of them."""
+    """Open the run folder, its parent and `meta`, so that NFS drops its cached listings."""
     for path in (os.path.dirname(folder.path), folder.path, folder.meta):
         os.close(os.open(path, os.O_RDONLY))

@@ -1,4 +1,4 @@
-"""Looking for the checkpoint that an attempt resumes from."""
+"""Finds the checkpoint that an attempt or a trial resumes from."""
 
 import contextlib
 import glob
@@ -11,11 +11,11 @@ from psboot.spec.settings import Settings
 
 
 def newest_checkpoint(settings: Settings, trial: Task | None = None) -> str:
-    """Return the newest match of --checkpoint, or nothing. Blocks."""
+    """Return the newest path that matches --checkpoint, or "" if none does. Blocks."""
     if not needs_checkpoint(settings):
         return ""
     pattern = checkpoint_pattern(settings, trial)
-    # Opening a folder makes NFS forget that a file was not there.
+    # Opening a folder clears NFS's cached "no such file" answers for it.
     for folder in glob.iglob(os.path.dirname(pattern), recursive=True):
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -25,6 +25,6 @@ def newest_checkpoint(settings: Settings, trial: Task | None = None) -> str:
         with contextlib.suppress(OSError):
             is_folder_itself = path.endswith("/") and pattern.endswith("**")
             if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
-                # Of two in the same tick, step-10 is newer than step-9.
+                # On equal mtimes the longer name wins, so step-10 is newer than step-9.
                 candidates.append((os.stat(path).st_mtime_ns, len(path), os.path.normpath(path)))
     return max(candidates)[-1] if candidates else ""

@@ -1,4 +1,4 @@
-"""Which node this is, who the others are, and how to reach them."""
+"""Works out an agent's node name and rank, and the addresses of its node and the coordinator."""
 
 import contextlib
 import ipaddress
@@ -20,7 +20,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class Identity(Struct, frozen=True):
-    """An agent's place in the job."""
+    """An agent's rank, the names of all nodes in rank order, and its Slurm job and step."""
 
     rank: int
     names: tuple[str, ...]
@@ -33,6 +33,7 @@ class Identity(Struct, frozen=True):
         return self.names[self.rank]
 
     def line(self, word: Literal["hello", "bye"]) -> bytes:
+        """Return the line with which the agent announces its start or its exit."""
         return AgentLine(word, self.rank, self.name, self.names[0], self.job_id, self.step).encode()
 
 
@@ -41,7 +42,7 @@ def identify(environ: Mapping[str, str]) -> Identity:
         rank, count = map(int, environ[LOCAL_RANK_VARIABLE].split("/"))
         return Identity(rank, tuple(map(local_node_name, range(count))))
     try:
-        # The step's list, since the job may hold more nodes than this run uses.
+        # Use the step's node list, since the job may hold more nodes than this run uses.
         facts = NodeFacts.read(environ)
         names = facts.order or tuple(hostlist.expand(environ["SLURM_STEP_NODELIST"]))
         rank = names.index(environ["SLURMD_NODENAME"])
@@ -67,7 +68,9 @@ def find_hosts(
     addresses = NodeFacts.read(environ).addresses
     if (
         addresses is None
-    ):  # Only then does each agent ask. Containers often lack sinfo; names must do.
+        # The agent asks Slurm only if it was given no addresses. Containers often lack sinfo,
+        # and then the node names serve as addresses.
+    ):
         from psboot.slurm import site
 
         addresses = site.addresses_of([first_node, this_node]) or {}
@@ -91,7 +94,7 @@ def check_host(settings: Settings, host: str) -> None:
 
 def _is_routable(host: str) -> bool:
     try:
-        # As text, the name would load the tables of Unicode.
+        # Pass bytes: a str would make Python load the IDNA codec and its Unicode tables.
         entries = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return False

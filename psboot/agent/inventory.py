@@ -1,4 +1,4 @@
-"""What an agent works out about its node before it joins."""
+"""Collects a node's GPUs, slots, ports and task environment before its agent joins the run."""
 
 import glob
 import os
@@ -41,13 +41,13 @@ class Inventory(Struct):
     ports: Ports
     environment: dict[str, str]
     notes: list[Note]
-    # How a container is started here, if the run has one.
+    # The command that starts a container on this node, if the run uses --container.
     runtime: tuple[str, ...]
     memory: JobMemory
 
 
 def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) -> Inventory:
-    """Blocks on the driver and on name service. Raises Refused."""
+    """Inspect the node and reserve its ports. Blocks on the GPU driver and DNS. Raises Refused."""
     settings, identity, environ = config.settings, config.identity, config.environ
     check_host(settings, host)
     if settings.is_local:
@@ -100,25 +100,26 @@ def _container_runtime(environment: Mapping[str, str]) -> tuple[str, ...]:
             "--container needs apptainer or singularity, and neither is on PATH there. "
             "Load it with --setup."
         )
-    # Root may lack the capabilities that the runtime would otherwise count on.
+    # Even root may lack the capabilities that the runtime needs without a user namespace.
     return (program, "exec", *(["--userns"] if os.geteuid() == 0 else []))
 
 
 def _lacks_gpus(config: AgentConfig, visible: visibility.Visible) -> bool:
-    """Tell whether the coordinator will fail this node, and with a better reason than ours."""
+    """Tell whether GPUs are missing. The coordinator then fails the node with a clearer error."""
     name = config.identity.name
     asked = node_facts.per_node(config.facts.gpus_asked, [name])[name]
     return bool(visible.missing) or len(visible.entries) < asked
 
 
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the agent's environment without the variables that tasks must not inherit."""
     # With TF_GRPC_REUSE_PORT, two jobs could share a port without noticing.
     dropped = (LOCAL_RANK_VARIABLE, procfs.MARKER, node_facts.VARIABLE, "TF_GRPC_REUSE_PORT")
     environment = {
         name: value for name, value in with_hidden(environ).items() if name not in dropped
     }
     if os.getcwd() == PACKAGE_ROOT:
-        # Run from a checkout: scripts in its subfolders should find psboot.client too.
+        # When psboot runs from a checkout, scripts in subfolders must find psboot.client too.
         environment["PYTHONPATH"] = _join_paths(environ.get("PYTHONPATH"), PACKAGE_ROOT)
     return environment
 

@@ -1,4 +1,4 @@
-"""Copying `--stage` paths to node-local disk."""
+"""Copies the `--stage` paths to node-local disk."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""An agent's folders on its node, and removing them without losing what a trainer put there."""
+"""Creates and removes an agent's scratch and stage folders, saving what a trainer wrote there."""
 
 import contextlib
 import fcntl
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from psboot.spec.submission import Ownership, ownership
 
-# In the stage folder: the finished copy, and the size and time of each file as psboot wrote it.
+# Names in the stage folder: the finished copy, and the list of its files' sizes and mtimes.
 STAGED_DATA, STAGED_LIST = "data", "files.json"
 
 
 class Workspace(NamedTuple):
-    """All that the watchdog needs to clean up. Each field is a word of its command line."""
+    """What the watchdog needs in order to clean up. Each field is one of its arguments."""
 
     marker: str
     scratch: str
@@ -34,12 +34,12 @@ class Workspace(NamedTuple):
         return cls(marker, os.path.join(temp, prefix + marker), stage, run_dir, submission, node)
 
     def remove(self) -> list[str]:
-        """Remove the folders, and return what the user must be told. Blocks."""
+        """Remove the folders, and return notes for the user. Blocks."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         return self._clear_stage(self.stage)
 
     def remove_abandoned(self) -> list[str]:
-        """Remove what this run left here when Slurm killed an agent along with its watchdog."""
+        """Remove folders that this run left when Slurm killed an agent along with its watchdog."""
         notes = []
         patterns = {
             glob.escape(path.rpartition(self.marker)[0]) for path in (self.scratch, self.stage)
@@ -50,6 +50,7 @@ class Workspace(NamedTuple):
         return notes
 
     def _clear_stage(self, folder: str) -> list[str]:
+        """Move the trainer's files to the run folder, and then remove the stage folder."""
         data = os.path.join(folder, STAGED_DATA)
         target = os.path.join(self.run_dir, "staged", f"{self.node}-{os.urandom(3).hex()}")
         try:
@@ -69,7 +70,8 @@ class Workspace(NamedTuple):
 def make_locked_folder(folder: str) -> None:
     """Make a private folder, and lock it for as long as this process lives."""
     os.makedirs(folder, mode=0o700)
-    with contextlib.suppress(OSError):  # Where there are no locks, nobody will call it abandoned.
+    # On a file system without locks, _is_abandoned also fails to lock, and so keeps the folder.
+    with contextlib.suppress(OSError):
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
 
 
@@ -90,7 +92,7 @@ def fingerprint(path: str) -> list[int]:
 
 
 def _written_by_others(folder: str) -> dict[str, str]:
-    """Return the paths in a stage folder that are new or changed, each with a name to keep it by."""
+    """Map each new or changed path in a stage folder to the relative name to save it under."""
     data = os.path.join(folder, STAGED_DATA)
     if not os.path.isdir(data):
         return {}

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, text, /proc, locks and threads."""
+"""Helpers that every layer uses: errors, text, /proc, locks and threads."""

@@ -1,4 +1,4 @@
-"""Writing to something that may be slow, without ever waiting for it."""
+"""Writes to a slow destination from a thread, so that the caller never waits."""
 
 import queue
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class BackgroundWriter:
-    """A thread that calls `write` with what has piled up, and with nothing when `retry` passes."""
+    """Calls `write` with the queued bytes, or with b"" after `retry()` seconds without any."""
 
     def __init__(
         self, write: Callable[[bytes], object], retry: Callable[[], float | None] = lambda: None
@@ -26,7 +26,7 @@ class BackgroundWriter:
         self._pieces.put(data)
 
     def close(self, timeout: float | None = None) -> bool:
-        """Wait until all is written, and tell if it is."""
+        """Wait until everything is written. Return False if `timeout` passes first."""
         self._pieces.put(None)
         self._thread.join(timeout)
         return not self._thread.is_alive()

@@ -1,4 +1,4 @@
-"""Structs to and from JSON, for the wire and for the run folder.
+"""Converts structs to and from JSON, for the network and for the run folder.
 
 msgspec checks the types. The text goes through `json`, which can carry a file name that is not
 UTF-8. Unknown keys are skipped, so that formats can grow.
@@ -13,7 +13,7 @@ import msgspec
 
 
 class Tagged(msgspec.Struct, tag=True):
-    """A struct that is written with its class's name as "type", and so can be one of a union."""
+    """A struct that is encoded with its class name as "type", so that it can be part of a union."""
 
 
 def encode(value: object, **extra: object) -> bytes:
@@ -44,5 +44,5 @@ def convert(data: object, kind: Any) -> Any:
 
 @functools.cache
 def _wrapper_struct(union: types.UnionType) -> Any:
-    """Return a struct with one field. msgspec keeps its plan for a struct, but not for a union."""
+    """Return a struct with one field. msgspec caches type information for structs, not unions."""
     return msgspec.defstruct("Holder", [("value", union)], array_like=True)

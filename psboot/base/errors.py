@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 
 class Refused(Exception):
-    """What was asked cannot be done. The message names the cause and the fix."""
+    """The request cannot be carried out. The message names the cause and the fix."""
 
 
 class Unreachable(Exception):
-    """Slurm could not be reached, so it is not known whether what was asked has happened."""
+    """Slurm could not be reached, so it is not known whether the request took effect."""
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """Return " Did you mean ...?" for the nearest known word, or nothing."""
+    """Return " Did you mean ...?" with the closest known word, or "" if none is close."""
     import difflib
 
     matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)

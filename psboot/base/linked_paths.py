@@ -1,10 +1,13 @@
-"""Paths as the user has them. The target of a linked home may have another name on the nodes."""
+"""Makes paths absolute while keeping the symlinks in $PWD and $HOME.
+
+The target of a symlinked home folder may have another name on the compute nodes.
+"""
 
 import os
 
 
 def through_user_links(path: str) -> str:
-    """Return an absolute path that goes through the user's links, where it lies behind them."""
+    """Rewrite a path under the real $PWD or $HOME so that it goes through their symlinks."""
     for name in ("PWD", "HOME"):
         linked = os.path.normpath(os.environ.get(name) or "/")
         real = os.path.realpath(linked)
@@ -18,7 +21,7 @@ def current_folder() -> str:
 
 
 def absolute(path: str) -> str:
-    # The shell leaves a ~ alone after `=`, and so does a flag file.
+    # Neither the shell (after `=`) nor a flag file expands a ~.
     path = os.path.expanduser(path)
     return (
         os.path.normpath(path) if os.path.isabs(path) else through_user_links(os.path.abspath(path))

@@ -1,7 +1,7 @@
-"""Whole-file locks that belong to one open file.
+"""Whole-file locks that belong to an open file description (Linux OFD locks).
 
-Unlike `lockf`'s, they keep threads apart and survive the closing of another descriptor. They do
-conflict with `lockf`'s, and NFS carries them.
+Unlike `lockf` locks, they exclude other threads and survive the closing of another descriptor.
+They conflict with `lockf` locks, and they work over NFS.
 """
 
 import fcntl
@@ -13,7 +13,7 @@ _WHOLE_FILE = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def try_lock(descriptor: int) -> bool:
-    """Lock a file until it is closed. Returns False if it is taken; True where there are no locks."""
+    """Lock a file until it is closed. Return False if it is locked; True if locking cannot work."""
     try:
         fcntl.fcntl(descriptor, _F_OFD_SETLK, _WHOLE_FILE)
     except (BlockingIOError, PermissionError):

@@ -1,9 +1,10 @@
-"""Holding a TCP port without listening on it."""
+"""Reserves a TCP port by binding it without listening."""
 
 import socket
 
 
 def hold(port: int, *, despite_time_wait: bool = False) -> socket.socket | None:
+    """Return a socket that is bound to the port, or None if the port is in use."""
     try:
         holder = socket.socket(socket.AF_INET6)
         holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -15,7 +16,7 @@ def hold(port: int, *, despite_time_wait: bool = False) -> socket.socket | None:
     except OSError:
         holder.close()
         return None
-    # From here on a server that sets SO_REUSEADDR may bind too, as long as we do not listen.
+    # This lets a server that sets SO_REUSEADDR bind too, as long as `holder` does not listen.
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return holder
 

@@ -1,6 +1,6 @@
-"""What a script imports, read from its source and from that of the user's modules.
+"""Finds the modules that a script imports, by parsing it and the user's modules that it imports.
 
-The preloading process uses this too, so it needs the standard library alone.
+The preloading process uses this too, so it may import only the standard library.
 """
 
 import ast
@@ -12,23 +12,23 @@ import re
 import sys
 import warnings
 
-# Setting these changes nothing that a library does at import.
+# Libraries read these variables only after import, so a script may set them first.
 _READ_LATER = re.compile(r"MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)|WANDB_\w+")
 _CHANGES_ENVIRON = re.compile(
     r"environ\.(update|setdefault|pop|clear)$|(putenv|unsetenv|load_dotenv)$"
     r"|^sys\.path\.(insert|append|extend)$|patch_all$"
 )
 _MAX_BYTES = 1024 * 1024
-# The trainer will warn of its own syntax when it runs.
+# Hide syntax warnings from the scan, since the trainer prints them when it runs.
 _SOURCE = "psboot-scan"
 warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 class ScriptImports:
-    """Reads `python TARGET`, `-m TARGET` or `-c TARGET`, in the order in which it would run."""
+    """Scans `python TARGET`, `-m TARGET` or `-c TARGET` in the order in which its code runs."""
 
     def __init__(self, kind: str, target: str, most_files: int = 200) -> None:
-        # Each module that is not the user's, and whether the environment is untouched by then.
+        # Each library module, and whether it is imported before the environment is changed.
         self.modules: dict[str, bool] = {}
         # The names and attributes in the sources.
         self.words: set[str] = set()
@@ -45,7 +45,8 @@ class ScriptImports:
             self._read(target.encode(errors="replace"), "")
         else:
             self._read_file(target, "")
-        # Functions may be called in any order.
+        # Functions may be called in any order, so assume that those that change the environment
+        # have run.
         while self._functions:
             self.is_untouched &= not self._environment_setters
             function, package = self._functions.pop(0)
@@ -90,7 +91,7 @@ class ScriptImports:
             name, key = ast.unparse(node.value), node.slice
             return name.endswith(("environ", "sys.path")) and not _is_read_later(key)
         if isinstance(node, ast.Assign) and getattr(node.value, "attr", "") == "environ":
-            return True  # Under another name, it could be changed unseen.
+            return True  # The script could change os.environ through this alias.
         if isinstance(node, ast.AugAssign):
             return ast.unparse(node.target).endswith(("environ", "sys.path"))
         if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
@@ -114,12 +115,12 @@ class ScriptImports:
             self._read_file(os.path.join(path, "__init__.py"), package)
 
     def _user_module_folder(self, top: str) -> "str | None":
-        """Return the folder that holds a module, unless it is an installed one."""
+        """Return the folder that holds a module of the user's, or None for an installed one."""
         if top in getattr(sys, "stdlib_module_names", ()):
             return None
         try:
             local = importlib.machinery.PathFinder.find_spec(top, [self._folder])
-            # A mere folder of that name loses to an installed package.
+            # A folder without __init__.py loses to an installed package of the same name.
             spec = local if local and local.origin else importlib.util.find_spec(top) or local
         except (ImportError, ValueError):
             return None

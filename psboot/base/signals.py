@@ -1,9 +1,9 @@
-"""What each signal means to an agent."""
+"""The signals that stop or cancel an agent, and those that it forwards to the trainer."""
 
 import signal
 
-# Slurm may deliver a signal to every process of a step, and this one is ignored by default.
+# Slurm may signal every process of a step. SIGURG is ignored by default, so it harms no task.
 CANCEL_SIGNAL = signal.SIGURG
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL_SIGNAL}
-# These are the trainer's, and psboot passes them on.
+# psboot forwards these to the trainer.
 USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}

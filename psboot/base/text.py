@@ -1,4 +1,4 @@
-"""Small wording helpers shared by every message."""
+"""Formats counts, lists, durations, sizes and exit codes for messages."""
 
 import re
 import signal
@@ -47,5 +47,5 @@ def exit_words(code: int) -> str:
 
 
 def printable(text: str) -> str:
-    """Drop colour codes and control characters, so that log text cannot steer a terminal."""
+    """Drop colour codes and control characters, so that log text cannot control a terminal."""
     return re.sub(_CONTROL, "", text)

@@ -1,3 +1,3 @@
-"""The release."""
+"""psboot's version number."""
 
 VERSION = "0.1.0"

@@ -1,1 +1,1 @@
-"""The command line: flags, checks, the launcher and the verbs."""
+"""The `psboot` command: help, launching a run, and the verbs."""

@@ -1,4 +1,4 @@
-"""`--help` and `--helpfull`."""
+"""Builds the text of `--help` and `--helpfull`."""
 
 import textwrap
 from collections.abc import Iterable, Sequence

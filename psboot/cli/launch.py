@@ -1,4 +1,4 @@
-"""`psboot [flags] [-- COMMAND]`: the command line's face of the launcher."""
+"""`psboot [flags] [-- COMMAND]`: submits a run and follows it, unless it is detached."""
 
 import functools
 import shlex
@@ -19,7 +19,7 @@ from psboot.protocol.events import Process
 def launch(arguments: Sequence[str]) -> int:
     invocation = read_invocation(arguments, load_absl_flags, VERBS)
     options = invocation.own
-    # A script takes the job id from stdout, so nothing else may go there.
+    # Scripts read the job id from stdout, so all other output goes to stderr.
     is_quiet = options["detach"] and not options["dry_run"]
     show_note = functools.partial(say, descriptor=2 if is_quiet else 1)
     prepared = prepare(invocation)
@@ -34,7 +34,8 @@ def launch(arguments: Sequence[str]) -> int:
     signals = Signals()
 
     def become_supervisor(_lock: BinaryIO) -> Process:
-        signals.catch(foreground.SIGNALS)  # From here on, a Ctrl-C must leave a true record.
+        # From here on, a Ctrl-C must be recorded in the event log.
+        signals.catch(foreground.SIGNALS)
         return Process.current()
 
     submission = submit(prepared, show_note, become_supervisor)

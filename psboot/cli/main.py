@@ -1,4 +1,4 @@
-"""Chooses between the launcher and a verb, and turns refusals into exit status 2."""
+"""Runs the launcher or a verb, and turns errors into a message and an exit status."""
 
 import gc
 import importlib
@@ -23,7 +23,7 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would complain again at exit.
+        # The reader, such as `head`, has closed the pipe. Avoid a second error when Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What the command line's parts all need, and that is quick to import."""
+"""The verb names, help flags and absl flag loader that the CLI's modules share. Quick to import."""
 
 import contextlib
 import sys
@@ -15,5 +15,5 @@ HELP_FLAGS = ("--help", "-h", "-help", "--helpshort", "-?", "--helpfull")
 def load_absl_flags(modules: tuple[str, ...], folders: tuple[str, ...]) -> TrainerFlags:
     from psboot.trainer_flags.in_process import AbslFlags  # Most commands need no absl.
 
-    with contextlib.redirect_stdout(sys.stderr):  # stdout may be for the job id alone.
+    with contextlib.redirect_stdout(sys.stderr):  # With --detach, stdout is only for the job id.
         return AbslFlags(modules, folders)

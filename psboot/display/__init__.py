@@ -1,1 +1,1 @@
-"""Turning a run into text, a live view or a page."""
+"""Shows a run as plain text, as a live terminal view or as an HTML page."""

@@ -1,4 +1,4 @@
-"""Showing a run as it goes, in plain lines."""
+"""Prints a run's progress and the chief's output as plain lines."""
 
 import contextlib
 import os
@@ -23,18 +23,19 @@ def _encoded(text: str) -> bytes:
 
 
 def _write_out(data: bytes, descriptor: int = 1) -> None:
-    """Write to stdout, which may be gone after a hang-up; the run must end in order even then."""
+    """Write all bytes and ignore errors: the run must end cleanly even if the terminal is gone."""
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(descriptor, data) :]
 
 
 def say(text: str, descriptor: int = 1) -> None:
+    """Print one line with the prefix "psboot: "."""
     _write_out(_encoded(f"psboot: {printable(text)}\n"), descriptor)
 
 
 class PlainConsole:
-    """A line for each step, between the chief's own lines. Only `close` waits for the reader."""
+    """Prints progress lines between the chief's output. Only `close` blocks on a slow reader."""
 
     def __init__(self, settings: Settings, *, shows_output: bool = True) -> None:
         self._settings = settings
@@ -64,7 +65,7 @@ class PlainConsole:
         self._is_mid_line = False
 
     def end_view(self) -> None:
-        """Make way for the summary."""
+        """Remove the live view, if there is one, before the summary is printed."""
 
     def close(self) -> None:
         self.end_view()

@@ -1,4 +1,4 @@
-"""`--dry_run`: the values that a real run would execute."""
+"""Formats the output of `--dry_run`: the settings, commands and variables that a run would use."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file. All text goes through `_text`."""
+"""Builds report.html, a self-contained page about a run. `_escape` must wrap all outside text."""
 
 import base64
 import html

@@ -1,4 +1,4 @@
-"""The live view."""
+"""The live terminal view of a run: its phase, a progress bar and a table of tasks or nodes."""
 
 import time
 from collections import Counter
@@ -33,7 +33,7 @@ _REDRAW_SECONDS = 0.25
 
 
 class LiveConsole(PlainConsole):
-    """Keeps the view below the chief's output."""
+    """A console that redraws the live view below the chief's output."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -56,7 +56,7 @@ class LiveConsole(PlainConsole):
         rows = min(_MAX_ROWS, max(2, self._live.console.height - 8))
         parts = render(self._settings, view, rows)
         if shown := printable(self._pending_output.rstrip("\r").rpartition("\r")[2]):
-            parts.insert(0, _line(shown))  # A progress bar of the trainer's own.
+            parts.insert(0, _line(shown))  # An unfinished line, such as the trainer's progress bar.
         self._live.update(Group(*parts), refresh=not newline)
         if newline:
             self._live.console.print(Text.from_ansi(lines.replace("\r\n", "\n")), soft_wrap=True)
@@ -74,14 +74,14 @@ class LiveConsole(PlainConsole):
             super()._show_output(self._pending_output or "\n")
 
     def _narrate(self, view: RunView, event: events.Event) -> None:
-        """The view shows all of it."""
+        """Print no progress lines, since the live view shows the progress."""
 
     def _show_output(self, text: str) -> None:
         self._pending_output += text
 
 
 class _Stdout:
-    """A file for rich that never blocks, and survives a hang-up."""
+    """A file object for rich that never blocks, and survives a closed terminal."""
 
     encoding = "utf-8"
 
@@ -158,7 +158,7 @@ def _by_task(tasks: list[TaskView], uses: list[events.GpuUse]) -> list[Renderabl
 
 
 def _by_node(tasks: list[TaskView], uses: list[events.GpuUse], rows: int) -> list[RenderableType]:
-    """One row a node. Where not all fit, the nodes that need a look come first."""
+    """Return a table with a row for each node. If not all fit, nodes with problems come first."""
     states: dict[str, Counter[str]] = {}
     for view in sorted(tasks, key=lambda view: view.task.node_rank):
         states.setdefault(view.task.node, Counter())[view.state] += 1

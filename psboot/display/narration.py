@@ -1,4 +1,4 @@
-"""The line that each event is worth, if any."""
+"""Turns a run's events into one-line messages for the console."""
 
 import shlex
 
@@ -10,8 +10,8 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 
-def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: PLR0911 - one for each event
-    """Return what must stay on the screen, even under a live view."""
+def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: PLR0911
+    """Return the line for an event that must stay on the screen, even with a live view."""
     match event:
         case events.Note():
             return event.text
@@ -50,7 +50,7 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
 
 
 def narrate(settings: Settings, view: RunView, event: events.Event) -> str | None:
-    """Return the progress that a live view would show in place."""
+    """Return the progress line for an event. Only a console without a live view prints it."""
     match event:
         case events.Queued() if event.reason:
             return phase(settings, view)

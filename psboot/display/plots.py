@@ -1,4 +1,4 @@
-"""The report's pictures, as PNG: their size then depends on neither tasks nor samples."""
+"""Draws the report's plots as PNG, whose size does not grow with the tasks or the samples."""
 
 import io
 import math
@@ -17,7 +17,7 @@ from psboot.runs.view import TaskView
 _COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}
 _MAX_LINES = 10
 _MAX_LABELS = 32
-# A node or task name is text, also with a $ in it.
+# Keep matplotlib from reading a $ in a node or task name as math.
 mpl.rcParams.update({"text.parse_math": False, "font.size": 9})
 
 

@@ -1,4 +1,4 @@
-"""The stacks of many processes, with like ones grouped and the odd one first."""
+"""Formats many processes' stacks, grouping equal ones and putting the smallest group first."""
 
 import re
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ _NO_STACKS = (
 
 
 def stack_lines(printed: str) -> Iterator[str]:
-    """Take the lines of `--role visit`: a task, the number of its process, and a line of text."""
+    """Format the output of `--role visit`, whose lines hold a task, a process number and text."""
     texts: dict[tuple[str, int], str] = {}
     for task, number, line in re.findall(r"^(\S+)\t([0-9]+)\t(.*)$", printed, re.MULTILINE):
         texts[task, int(number)] = f"{texts.get((task, int(number)), '')}{line}\n"
     groups: dict[tuple[int, _Frames], list[tuple[str, list[_Frames]]]] = {}
     for (task, number), text in sorted(texts.items(), key=lambda item: (len(item[0][0]), item[0])):
         threads = _threads(text)
-        # A ps stands alone by nature, and so does a loader beside its trainer.
+        # A ps or a data loader always differs from the trainers, so it sorts after them.
         is_passive = role_named(task.rpartition(".")[2].partition("-")[0]).is_passive
         priority = 3 if not threads else 2 if is_passive else int(number > 0)
         name = f"{task} (child {number})" if number else task
@@ -36,7 +36,7 @@ def stack_lines(printed: str) -> Iterator[str]:
 
 
 def _threads(text: str) -> list[_Frames]:
-    """Return each thread's frames as a traceback has them, the main thread first."""
+    """Return each thread's frames in traceback order, the main thread first."""
     stacks = re.findall(r"most recent call first\):\n((?:  File .*\n)+)", text)
     user_stacks = [
         frames for frames in stacks if "python_hook/sitecustomize" not in frames.split("\n")[0]

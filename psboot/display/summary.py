@@ -1,4 +1,4 @@
-"""The closing summary. Its last lines are the root cause."""
+"""Builds the summary that is printed when a run ends. Its last lines give the root cause."""
 
 import shlex
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def summary(settings: Settings, view: RunView) -> list[str]:
 
 
 def recovery_lines(settings: Settings, view: RunView) -> list[str]:
-    """Return what the run has recovered from, and how to keep the next off its bad nodes."""
+    """Return the failures that the run recovered from, and how to exclude its bad nodes."""
     lines = [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
     failures = (*view.earlier_failures, view.failure)
     bad_nodes = dict.fromkeys(f.node for f in failures if f and f.node and f.kind == "node")
@@ -71,6 +71,7 @@ def explain(failure: Failure) -> list[str]:
 
 
 def how_to_go_on(settings: Settings, view: RunView) -> str | None:
+    """Return advice on resuming after a time limit, a preemption or a lost node."""
     lost_node = view.failure is not None and view.failure.kind == "node"
     if not view.submitted or (view.state not in ("timed_out", "preempted") and not lost_node):
         return None

@@ -24,7 +24,7 @@ _REQUIRED_COLUMNS = ("task", "node", "address", "gpu", "pid", "state", "exit_cod
 
 
 def task_rows(settings: Settings, views: Iterable[TaskView]) -> list[list[str]]:
-    """Return a heading and a row for each task, without the columns that none has a figure for."""
+    """Return a heading and a row for each task, leaving out optional columns that are empty."""
     rows = [_cells(settings, view) for view in views]
     shown = [
         name for name in rows[0] if name in _REQUIRED_COLUMNS or any(row[name] for row in rows)

@@ -1,4 +1,4 @@
-"""Choosing between plain lines and the live view."""
+"""Chooses the console: the live view on a capable terminal, and plain lines elsewhere."""
 
 import contextlib
 import os

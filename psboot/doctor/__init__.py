@@ -1,1 +1,1 @@
-"""Checks of a machine and of a cluster."""
+"""The checks that `psboot doctor` makes of a machine, a Slurm site and its nodes."""

@@ -1,4 +1,4 @@
-"""The result of one check."""
+"""The result of one check of `psboot doctor`."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from psboot.base.codec import Tagged
 
 
 class Finding(Tagged):
-    """`fix` says what to do about a warning or a failure."""
+    """One check's result. `fix` says what to do about a warning or a failure."""
 
     level: Literal["ok", "warn", "FAIL"]
     subject: str

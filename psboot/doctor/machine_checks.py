@@ -1,4 +1,4 @@
-"""Checks of the machine that psboot is started on."""
+"""Checks the interpreter, packages, GPUs and base folder of the machine that starts psboot."""
 
 import importlib
 import os

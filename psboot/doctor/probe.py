@@ -1,7 +1,8 @@
-"""Runs on each node for `psboot doctor --num_nodes`: python -m psboot.doctor.probe TOKEN SUFFIX PORT...
+"""Checks one node for `psboot doctor --num_nodes`.
 
-It needs no run folder, since that may be the very thing that is broken. It prints its findings and
-its address, reads everyone's addresses from stdin, and then tries to reach them.
+Usage: python -m psboot.doctor.probe TOKEN SUFFIX PORT...
+It needs no run folder, since the shared file system may be what is broken. It prints its findings
+and its address, reads all nodes' addresses from stdin, and then tries to connect to them.
 """
 
 import contextlib
@@ -45,7 +46,7 @@ class Listening(Tagged):
 
 
 class Done(Tagged):
-    """A node has tried its peers."""
+    """Reports that a node has tried to connect to its peers."""
 
     rank: int
 
@@ -71,7 +72,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
     ports = Ports([PortRequest(WORKER_PORTS.first, None)])
     with contextlib.ExitStack() as listeners:
         listeners.enter_context(_listen(ports.numbers[0]))
-        # Any node can be a job's first, but local ones share a machine and so its ports.
+        # Any node may host the coordinator. Local nodes share their ports, so only one listens.
         control_port = 0
         if not (settings.is_local and identity.rank):
             control_port = next(filter(is_free, map(int, control_ports)), 0)
@@ -81,7 +82,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
                 _emit(Finding("FAIL", node, "no control port is free", "Widen --control_ports."))
         _emit(Listening(identity.rank, node, host, ports.numbers[0], control_port))
         peers = codec.decode(sys.stdin.readline().strip() or "[]", list[Listening])
-        # In a large job each node tries the first one, and those that follow itself.
+        # In a large job, each node tries only the first node and the next few after itself.
         peers.sort(
             key=lambda peer: (peer.rank != 0, (peer.rank - identity.rank) % len(identity.names))
         )
@@ -90,7 +91,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
         if coordinators := [peer for peer in others if peer.control_port]:
             _emit(_check_control_ports(node, coordinators))
         _emit(Done(identity.rank))
-        sys.stdin.readline()  # The others may still be trying to reach us.
+        sys.stdin.readline()  # Keep listening, since other nodes may still be connecting.
 
 
 def _emit(value: object) -> None:
@@ -127,7 +128,7 @@ def _check_base_folder(node: str, token: str) -> Finding:
                 "FAIL", node, f"the base folder {folder} is not shared with this node", fix
             )
         with contextlib.suppress(OSError):
-            os.listdir(folder)  # Makes NFS look again.
+            os.listdir(folder)  # This refreshes NFS's cached listing.
         time.sleep(0.2)
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-", buffering=0) as file:

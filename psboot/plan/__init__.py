@@ -1,1 +1,1 @@
-"""Pure planning: settings and node reports in, tasks and commands out."""
+"""Turns settings and node reports into tasks and commands, without any I/O."""

@@ -1,4 +1,4 @@
-"""Which CPUs, memory node and thread count each slot of a node gets."""
+"""Plans the CPUs, NUMA memory node and thread count of each slot on a node."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ _BLAS_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Topology(Struct, frozen=True):
-    """A node as the job may use it."""
+    """The CPUs that the job may use on a node, and the CPUs near each memory node and each GPU."""
 
     allowed: frozenset[int]
     memory_nodes: Mapping[int, frozenset[int]]
@@ -19,7 +19,7 @@ class Topology(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True):
-    """One slot's place. No CPUs means unbound."""
+    """One slot's thread count, CPUs and memory node. A slot without CPUs is not bound."""
 
     threads: int
     cpus: tuple[int, ...] = ()
@@ -27,7 +27,7 @@ class Binding(Struct, frozen=True):
 
 
 def plan_bindings(topology: Topology, slots: Sequence[Slot], sharers: int = 1) -> list[Binding]:
-    """Plan one node. `sharers` agents use the same CPUs, as under the local backend."""
+    """Bind each slot near its GPUs. Under the local backend, `sharers` agents share the CPUs."""
     share = max(
         1, len(topology.allowed) // (max(1, sum(not slot.is_extra for slot in slots)) * sharers)
     )
@@ -62,12 +62,13 @@ def _memory_nodes(topology: Topology, cpus: frozenset[int]) -> list[int]:
 
 
 def _would_idle_half(topology: Topology, used: frozenset[int]) -> bool:
+    """Tell whether binding to the CPUs in `used` leaves half the memory nodes or more unused."""
     available = len(_memory_nodes(topology, topology.allowed))
     return available > 1 and len(_memory_nodes(topology, used)) * 2 <= available
 
 
 def thread_variables(binding: Binding, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Return the thread counts that the user left open."""
+    """Return the thread-count variables that the user has not set."""
     # MKL and OpenBLAS follow OMP_NUM_THREADS unless their own variable overrules it.
     names = () if "OMP_NUM_THREADS" in inherited else _BLAS_THREADS
     counts = dict.fromkeys((*names, "TF_NUM_INTRAOP_THREADS"), binding.threads)

@@ -1,4 +1,4 @@
-"""`--checkpoint`: where to look for one."""
+"""Builds the glob that finds a run's checkpoints, from `--checkpoint`."""
 
 import glob
 import os
@@ -26,9 +26,9 @@ def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:
         **{f"sweep.{name}": parameters.get(name, "") for name in settings.swept_names},
     }
     pattern = os.path.expanduser(settings.checkpoint) or "{psboot.train_dir}/*"
-    if unsupported := placeholders.names_in([pattern]) - values.keys():
+    if invalid := placeholders.names_in([pattern]) - values.keys():
         raise Refused(
-            f"--checkpoint is the same for all tasks, so it cannot hold {{psboot.{min(unsupported)}}}. "
+            f"--checkpoint is the same for all tasks, so it cannot hold {{psboot.{min(invalid)}}}. "
             f"It can hold: {', '.join(values)}."
         )
     filled = placeholders.fill(pattern, {name: glob.escape(text) for name, text in values.items()})

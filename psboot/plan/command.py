@@ -1,4 +1,4 @@
-"""The exact command and environment of one task."""
+"""Builds the exact command and environment of one task."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Command(Struct, frozen=True):
     variables: dict[str, str]
     # Files to write first, by path.
     files: dict[str, str]
-    # The beginnings of the names of inherited variables that it must not have.
+    # Inherited variables whose names have these prefixes are removed.
     dropped: tuple[str, ...] = ()
 
 
@@ -42,7 +42,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         _staged(word, settings, context.stage_dir)
         for word in _command_words(settings, context, values)
     ]
-    # A trial must not take the agent's place in the job for its own.
+    # A trial gets Slurm variables of its own, or it would take the agent's rank for its rank.
     needs_slurm_variables = task.trial_number is not None and "SLURM_PROCID" in inherited
     variables = {
         **default_variables(settings, inherited),
@@ -85,7 +85,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
 
 
 def placed_names(settings: Settings) -> set[str]:
-    """Return the placeholders that the user has put where the trainer will see them."""
+    """Return the names of the placeholders in the user's command and --env values."""
     return placeholders.names_in([*settings.command, *(value for _, value in settings.env)])
 
 
@@ -113,6 +113,7 @@ def _command_words(settings: Settings, context: Context, values: Mapping[str, st
 
 
 def _task_values(settings: Settings, context: Context) -> dict[str, str]:
+    """Return the values that a task gets both as PSBOOT_* variables and as placeholders."""
     task, folder = context.task, RunPaths(settings.run_dir)
     trial, master = task.trial_number, master_of(context)
     values = {
@@ -176,7 +177,7 @@ def staged_name(source: str) -> str:
 
 
 def _staged(word: str, settings: Settings, stage_dir: str) -> str:
-    """Point a word at the local copy, if it is a staged path or ends in `=` and one."""
+    """Redirect an argument such as PATH or NAME=PATH to the local copy, if PATH is staged."""
     if not settings.stage:
         return word
     for start in (0, *(index + 1 for index, letter in enumerate(word) if letter == "=")):

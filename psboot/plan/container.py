@@ -1,4 +1,4 @@
-"""`--container`: a task's command under Apptainer or Singularity."""
+"""Wraps a task's command in Apptainer or Singularity, for `--container`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,7 +9,7 @@ RUNTIMES = ("apptainer", "singularity")
 
 
 def contained(settings: Settings, context: Context, argv: Sequence[str]) -> list[str]:
-    """Return the command that runs `argv` in the image, with psboot's folders at their own paths."""
+    """Return the command that runs `argv` in the image, with psboot's folders mounted in place."""
     folders = (settings.work_dir, settings.run_dir, context.scratch_dir, context.stage_dir)
     mounts = [mount_option(folder) for folder in dict.fromkeys(folders) if folder]
     mounts += [f"--bind={mount}" for mount in settings.container_mount]
@@ -23,6 +23,6 @@ def mount_option(folder: str) -> str:
 
 
 def forced_in(runtime: str, env: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    """Return the variables that make `names` overrule the image's own, and keep them as text."""
+    """Return variables that make `names` override the image's values, without shell expansion."""
     prefix = "SINGULARITY" if runtime.endswith("singularity") else "APPTAINER"
     return {f"{prefix}_NO_EVAL": "1"} | {f"{prefix}ENV_{name}": env[name] for name in names}

@@ -1,4 +1,4 @@
-"""What differs between frameworks: their roles, and the environment that their tasks get."""
+"""Defines each `--framework`: its roles, and the environment that its tasks get."""
 
 import enum
 import functools
@@ -60,7 +60,7 @@ def master_of(context: Context) -> tuple[str, str]:
 
 
 def _node_gpus(context: Context) -> list[str]:
-    # Each worker's first GPU stands at its local rank, so that set_device(LOCAL_RANK) picks it.
+    # Each worker's first GPU is at the index of its local rank, for set_device(LOCAL_RANK).
     return [gpu for position in zip(*context.node_workers, strict=True) for gpu in position]
 
 
@@ -99,21 +99,21 @@ class Schedule(enum.Enum):
 class Framework(Struct, frozen=True):
     """One entry of `--framework`."""
 
-    # In the order of their slots on a node. The first that drives has the chief.
+    # Ordered as their slots are on a node. Task 0 of the first driver role is the chief.
     roles: tuple[Role, ...]
     environment: Callable[[Settings, Context], dict[str, str]] = _no_variables
-    # Its tasks have servers that can be asked whether they are ready.
+    # The tasks run servers whose readiness can be probed, so the chief can start after them.
     can_hold_chief: bool = False
     takes_cluster_flags: bool = False
     can_share_gpus: bool = True
     fresh_ports_on_restart: bool = False
-    # Its workers wait for each other in collectives, so none can come or go alone.
+    # The workers wait for each other in collectives, so none can join or leave alone.
     is_lockstep: bool = False
-    # Its tasks take their place from Slurm's variables.
+    # The tasks read their ranks from Slurm's variables.
     speaks_slurm: bool = False
-    # What such trainers expect before the time limit, as from `sbatch --signal`.
+    # The signal that such trainers expect before the time limit, as from `sbatch --signal`.
     deadline_signal: str = ""
-    # Variables that the user's own overrule.
+    # Variables to set unless the user has set them.
     defaults: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -195,9 +195,9 @@ def _with_roles(
 
 
 def is_asynchronous(settings: Settings) -> bool:
-    """Tell whether the others train on while one worker is away."""
+    """Tell whether the other workers keep training while one worker is down."""
     framework = framework_of(settings)
     if framework.is_lockstep or framework.driver.is_queued:
         return False
-    # Under tf_coordinator, --synchronous only holds a chief that is no worker.
+    # Under tf_coordinator, --synchronous only delays the chief, which is not a worker.
     return not (settings.synchronous and framework.driver.is_ranked)

@@ -1,4 +1,4 @@
-"""Which tasks run on which node, GPU and port."""
+"""Decides which tasks run on which node, GPU and port."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ class Slot(Struct, frozen=True):
 
     role: Role
     gpus: tuple[str, ...] = ()
-    # It is seldom busy, or is only kept in reserve, so it takes no share of the CPUs.
+    # The slot is seldom busy or only kept in reserve, so it takes no share of the CPUs.
     is_extra: bool = False
 
 
@@ -34,14 +34,14 @@ class NodeAssignment(Struct, frozen=True):
 
 
 class PortRequest(Struct, frozen=True):
-    """The port that a slot wants; `flag` names the flag that made it exact."""
+    """The port that a slot asks for. If `flag` is set, that flag demands exactly this port."""
 
     port: int
     flag: str | None
 
 
 def node_slots(settings: Settings, node_rank: int, gpus: Sequence[str]) -> list[Slot]:
-    """Return a node's slots. Agent and coordinator both call this, and so agree."""
+    """Return a node's slots. The agent and the coordinator both call this, so they agree."""
     shares = _gpu_shares(settings, tuple(gpus)) if node_rank < settings.worker_nodes else []
     slots = []
     for role in framework_of(settings).roles:
@@ -57,6 +57,7 @@ def gpus_by_local_rank(tasks: Sequence[Task], node: str) -> tuple[tuple[str, ...
 
 
 def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Divide a node's GPUs among its workers."""
     if not gpus:
         return [()] * (settings.workers_per_node or 1)
     per_worker = settings.gpus_per_worker or len(gpus)
@@ -79,7 +80,7 @@ def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ..
 
 
 def port_requests(settings: Settings, node_rank: int, slots: Sequence[Slot]) -> list[PortRequest]:
-    """Return each slot's port. Nodes of the local backend share a host, so they count on."""
+    """Return each slot's port. Local nodes share a host, so each starts after the previous node."""
     taken: Counter[PortRange] = Counter()
     for rank, gpus in enumerate(settings.local_gpus[:node_rank]):
         taken.update(slot.role.ports for slot in node_slots(settings, rank, gpus))
@@ -131,7 +132,7 @@ def place_tasks(
 def _places(
     settings: Settings, role: Role, assignment: NodeAssignment, slots: Mapping[int, Sequence[Slot]]
 ) -> Iterator[tuple[int, int, int]]:
-    """Yield each task's node, its number among its role's there, and its slot."""
+    """Yield each task's node rank, its index among the role's tasks on that node, and its slot."""
 
     def positions(rank: int) -> list[int]:
         return [position for position, slot in enumerate(slots[rank]) if slot.role is role]
@@ -196,7 +197,7 @@ def _check_exact_ports(ports: list[int]) -> None:
 
 
 def expected_gpus(settings: Settings, count: int | None) -> list[list[str]]:
-    """Return each node's GPUs. Where only the nodes will know, assume enough for each worker."""
+    """Return each node's expected GPUs. If `count` is unknown, assume enough for all workers."""
     if count is None:
         count = (settings.gpus_per_worker or 1) * (settings.workers_per_node or 1)
     return [[str(gpu) for gpu in range(count)]] * settings.worker_nodes + [[]] * settings.ps_nodes

@@ -1,4 +1,4 @@
-"""`{psboot.…}` in the trainer's command."""
+"""Finds and fills in the `{psboot.NAME}` placeholders in the trainer's command."""
 
 import re
 from collections.abc import Mapping, Sequence

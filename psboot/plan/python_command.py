@@ -1,4 +1,4 @@
-"""Taking a `python ...` command apart, to run it in a process that is already warm."""
+"""Parses a `python ...` command, so that a process with preloaded modules can run it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _PLAIN_OPTIONS = re.compile(r"-[bBdEIOPqsSuv]+|-[XW].+")
 
 
 class PythonCommand(Struct, frozen=True):
-    """`interpreter` includes its options. `kind` is "-m", "-c" or "script"."""
+    """A parsed command. `interpreter` includes its options. `kind` is "-m", "-c" or "script"."""
 
     interpreter: tuple[str, ...]
     kind: str

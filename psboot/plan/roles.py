@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from psboot.spec.settings import Settings
 
 Gpus = tuple[str, ...]
-# Given a node's rank and its GPUs divided into workers' shares: the GPUs of each task there.
+# Takes a node's rank and the GPUs of each worker there. Returns the GPUs of each of the role's
+# tasks on that node.
 Placement = Callable[[Settings, int, Sequence[Gpus]], Sequence[Gpus]]
 
 
@@ -27,7 +28,7 @@ class Home(enum.Enum):
     """The nodes that a role's tasks run on."""
 
     EACH_WORKER_NODE = enum.auto()
-    # One task after the other goes to the next of them.
+    # Round-robin over the ps nodes, or over the worker nodes if there are no ps nodes.
     ROUND_THE_SERVERS = enum.auto()
     FIRST_NODE = enum.auto()
 
@@ -37,28 +38,28 @@ def _nowhere(_settings: Settings, _node_rank: int, _shares: Sequence[Gpus]) -> l
 
 
 class Role(Struct, frozen=True):
-    """One kind of task. Its name is stored, and is what the trainer is told."""
+    """One kind of task. Its name is stored in the run folder and passed to the trainer."""
 
     name: str
     plural: str
     place: Placement = _nowhere
     home: Home = Home.EACH_WORKER_NODE
-    # The most tasks that a node may come to hold, where that can be more than `place` gives.
+    # The most tasks that a node may ever hold, if that can be more than `place` gives.
     reserve: Placement = _nowhere
-    # The run is done when all tasks of the driving role have exited with 0. The others serve them.
+    # The run succeeds when all tasks of this role have exited with 0. Other roles serve them.
     drives: bool = False
-    # It has a place among the workers: a rank, a local rank and a seed of its own.
+    # Its tasks are workers: each has a rank, a local rank and a seed.
     is_ranked: bool = False
-    # It only answers others: it is ready once it runs, and its silence means nothing.
+    # Its tasks only serve others: they are ready once started, and their silence is not a hang.
     is_passive: bool = False
-    # Its places are slots that take one independent task after another, each with its own folder.
+    # Its slots run one independent task after another, each task in a separate folder.
     is_queued: bool = False
-    # It only looks on: no other task is told of it, or waits for it.
+    # Its tasks are left out of the cluster spec, and no other task waits for them.
     is_observer: bool = False
-    # It belongs to no attempt, lasts over restarts, and is told nothing of the framework.
+    # Its tasks belong to no attempt, survive restarts and get no framework variables.
     lasts: bool = False
     ports: PortRange = WORKER_PORTS
-    # Given a task's index: its command, where that is not the trainer's.
+    # Takes a task's index. Returns its command, or () if it runs the trainer's command.
     own_command: Callable[[Settings, int], Sequence[str]] = lambda _settings, _index: ()
 
     def task_name(self, index: int | str) -> str:
@@ -80,6 +81,7 @@ def _ps_round_robin(settings: Settings, node_rank: int, _shares: Sequence[Gpus])
 
 
 def _ps_after_node_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    """Reserve slots for the most ps tasks that a node may hold after other nodes are lost."""
     if not settings.survives_node_loss or (settings.ps_nodes and node_rank < settings.num_nodes):
         return []
     return [()] * -(-settings.num_ps // (settings.ps_nodes or settings.fewest_nodes))
@@ -137,7 +139,7 @@ _BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, 
 
 
 def within_trials(role: Role) -> Role:
-    """Return a role as a sweep has it: its workers take the trials' slots, and the rest are extra."""
+    """Adapt a role to a sweep: workers use the trials' slots, and other roles get extra slots."""
 
     def beside_each_slot(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
         per_slot = settings.num_ps if role is PS else 0 if role.is_ranked else 1
@@ -147,5 +149,5 @@ def within_trials(role: Role) -> Role:
 
 
 def role_named(name: str) -> Role:
-    """Return the role of a stored task. Whether it drives depends on the framework: ask that."""
+    """Return the role of a stored task. For `drives`, which varies, use `Framework.role_of`."""
     return _BY_NAME[name]

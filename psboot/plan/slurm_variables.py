@@ -1,11 +1,11 @@
-"""Slurm's variables as a task would have them, had srun started one task for each worker."""
+"""Builds the Slurm variables that a task would have if srun had started one task per worker."""
 
 import itertools
 
 from psboot.plan.tasks import Context
 from psboot.spec.settings import Settings
 
-# These tell a process its rank too, and would give the agent's.
+# Prefixes of other variables that give a process its rank. Inherited, they hold the agent's rank.
 OTHER_RANK_VARIABLES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_")
 
 

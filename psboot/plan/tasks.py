@@ -1,4 +1,4 @@
-"""The values that a plan is made of."""
+"""The data types of a plan: node reports, tasks, the cluster spec and a task's context."""
 
 from msgspec import Struct, field
 
@@ -17,7 +17,7 @@ class NodeReport(Struct, frozen=True):
     missing_gpus: int = 0
     # What is wrong with each card that must not be used.
     gpu_faults: dict[str, str] = {}
-    # What the job may use there; the memory in bytes.
+    # The CPUs and the bytes of memory that the job may use on the node.
     cpus: int = 0
     memory: int | None = None
 
@@ -35,7 +35,7 @@ class Task(Struct, frozen=True):
     rank: int = -1
     local_rank: int = -1
     parameters: dict[str, str] = {}
-    # How often it has restarted alone.
+    # How often this task has been restarted without the others.
     restarts: int = 0
     # In a trial of several tasks: the trial's number, and the task's name in the run.
     trial: int | None = None
@@ -58,9 +58,9 @@ class Cluster(Tagged):
     """The addresses of all tasks, the same on every node."""
 
     hosts: dict[str, tuple[str, ...]]
-    # The number of workers on each of their nodes, in order.
+    # The number of workers on each node that has any, in node order.
     nodes: dict[str, int] = field(default_factory=dict)
-    # A worker without a GPU counts as one.
+    # The workers' GPUs in total. A worker without a GPU counts as one.
     num_gpus: int = 0
 
     def of(self, role: Role) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class Cluster(Tagged):
 
 
 class Context(Struct, frozen=True):
-    """One task's start, as its agent sees it."""
+    """What an agent knows when it builds one task's command."""
 
     task: Task
     cluster: Cluster

@@ -1,4 +1,4 @@
-"""A sweep's trials, and the slots that they run in."""
+"""Lists a sweep's trials, and groups worker slots into the slots that trials run in."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from psboot.spec.trial_file import TrialTable
 
 
 class Trial(Struct, frozen=True):
-    """One point of the grid. `key` stands for its command and parameters."""
+    """One point of the grid. `key` is a hash of its command and parameters."""
 
     number: int
     key: str
@@ -29,7 +29,7 @@ def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
     """Yield the grid. Trials that ran before keep their number, and so their folder."""
     if not settings.trial_count:
         return
-    import hashlib  # It loads OpenSSL, which only a sweep's first node should pay for.
+    import hashlib  # It loads OpenSSL, which only a sweep's first node needs.
 
     new_numbers = itertools.count(max(known.values(), default=-1) + 1)
     table = settings.sweep_file or TrialTable((), ((),))
@@ -45,14 +45,14 @@ class WorkerSlot(Struct, frozen=True):
     """A slot for one worker."""
 
     task: Task
-    # Under --jobs_per_gpu, the seats of one layer are all on different GPUs.
+    # Under --jobs_per_gpu, the slots of one layer are all on different GPUs.
     layer: int
-    # The slots for the ps and the chief of a trial that begins at this seat.
+    # The slots for the ps and the chief of a trial whose first worker runs here.
     helpers: tuple[Task, ...]
 
 
 class TrialSlot(Struct, frozen=True):
-    """The seats that take one trial after another."""
+    """A group of worker slots that runs one trial after another."""
 
     seats: tuple[WorkerSlot, ...]
 
@@ -66,18 +66,18 @@ class TrialSlot(Struct, frozen=True):
 
     @property
     def gpus(self) -> tuple[str, ...]:
-        """Return those on its first node."""
+        """The slot's GPUs on its first node."""
         return tuple(
             gpu for slot in self.seats if slot.task.node == self.node for gpu in slot.task.gpus
         )
 
     def whole(self, trial: Trial) -> Task:
-        """Return the task that stands for a trial here. In a trial of one process, it is that."""
+        """Return the task that represents a trial. A one-process trial runs this very task."""
         trial_fields = {"index": trial.number, "gpus": self.gpus, "parameters": trial.parameters}
         return replace(self.seats[0].task, node_rank=0, rank=0, local_rank=0, **trial_fields)
 
     def tasks(self, settings: Settings, trial: Trial) -> list[Task]:
-        """Return a trial's processes, as a world of their own. The one that leads comes first."""
+        """Return a trial's tasks, with ranks counted within the trial. The chief comes first."""
         if not settings.has_cluster_trials:
             return [self.whole(trial)]
         nodes, tasks = list(dict.fromkeys(worker.task.node for worker in self.seats)), []
@@ -104,7 +104,7 @@ class TrialSlot(Struct, frozen=True):
 
 
 def worker_slots_of(settings: Settings, tasks: Sequence[Task]) -> list[WorkerSlot]:
-    """Return the seats among what `place_tasks` gives for a sweep."""
+    """Return the worker slots among the tasks that `place_tasks` gives for a sweep."""
     by_node: dict[str, dict[str, list[Task]]] = {}
     for task in sorted(tasks, key=lambda task: (task.node_rank, task.slot)):
         by_node.setdefault(task.node, {}).setdefault(task.role, []).append(task)
@@ -126,7 +126,10 @@ def worker_slots_of(settings: Settings, tasks: Sequence[Task]) -> list[WorkerSlo
 def grouped(
     settings: Settings, worker_slots: Sequence[WorkerSlot]
 ) -> tuple[list[TrialSlot], list[WorkerSlot]]:
-    """Return slots, and the seats that more nodes could complete. A trial spans nodes only if it must."""
+    """Return trial slots, and leftover worker slots that more nodes could complete.
+
+    A trial spans nodes only if it does not fit on one.
+    """
     size = settings.workers_per_trial
     rows: dict[tuple[int, str], list[WorkerSlot]] = {}
     for worker in worker_slots:

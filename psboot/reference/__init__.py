@@ -19,5 +19,5 @@ def root() -> str:
 
 
 def put_on_path() -> None:
-    """Let the trainer's packages be found, in place of whatever is in the user's folder."""
+    """Put the trainer's packages first on sys.path, and take the user's folder off it."""
     sys.path[:] = [root(), *(entry for entry in sys.path if entry not in (os.getcwd(), root()))]

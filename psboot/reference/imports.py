@@ -1,4 +1,4 @@
-"""Importing this imports the reference trainer, and with it TensorFlow."""
+"""The module to preload for the reference trainer. It imports the trainer and TensorFlow."""
 
 import importlib
 

@@ -1,7 +1,7 @@
-"""Matching arguments to flags, in absl's syntax, remembering where each came from.
+"""Matches arguments to flags in absl's syntax, and remembers where each came from.
 
-absl's own parser would do the matching, but it keeps neither the source nor the text as given,
-and a parsed value does not survive being written out again.
+absl's parser keeps neither the source nor the text as given, and a value that it has parsed does
+not survive being written out again.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,8 @@ from psboot.spec.flag_files import COMMAND_LINE, Word
 from psboot.spec.options import Option
 
 PREFIX = "psboot_"
-# Commands have always had to avoid these names. Add none: any later one yields to the trainer's.
+# These names belong to psboot even if the trainer defines them. Add none: any other option leaves
+# its name to the trainer's flag, and stays available with PREFIX.
 _RESERVED_NAMES = frozenset(
     """
     account append_flags backend base_folder base_seed bind constraint cpus_per_node detach
@@ -28,7 +29,7 @@ _RESERVED_NAMES = frozenset(
 
 
 def spellings(options: Mapping[str, Option], trainer_names: Collection[str]) -> dict[str, Option]:
-    """Return psboot's options by each name that reaches them, beside the trainer's flags."""
+    """Map each accepted name to its option, given the names that the trainer's flags take."""
     unreserved = {name: option for name, option in options.items() if name not in _RESERVED_NAMES}
     aliases = {f"{PREFIX}{name}": option for name, option in unreserved.items()}
     aliases |= {option.short: option for option in options.values() if option.short}
@@ -38,7 +39,8 @@ def spellings(options: Mapping[str, Option], trainer_names: Collection[str]) -> 
     }
 
 
-# The last of two equal options or variables counts, so the command line wins although these add up.
+# These options accumulate over flag files and the command line. The command line still wins,
+# because the last of two equal options or variables counts.
 _ACCUMULATING = ("slurm_arg", "srun_arg", "env", "setup", "container_mount")
 
 
@@ -55,7 +57,7 @@ class Spelling(NamedTuple):
 
 
 class Assignment(Struct, frozen=True):
-    """One use of a flag. `argument` is the single word that repeats it exactly."""
+    """One use of a flag. `argument` is that use as a single word, such as `--name=value`."""
 
     name: str
     value: str
@@ -70,7 +72,7 @@ class Assignment(Struct, frozen=True):
 def match_flags(
     words: Sequence[Word], spellings: Mapping[str, Spelling], known: Sequence[str]
 ) -> Iterator[Assignment | Word]:
-    """Yield an assignment for each flag, and the words that are none."""
+    """Yield an assignment for each flag, and the word itself for each positional argument."""
     remaining = iter(words)
     for word in remaining:
         if not word.text.startswith("-") or word.text == "-":

@@ -1,4 +1,4 @@
-"""Flag files, as people and their editors write them."""
+"""Reads the default flag files and `--flagfile`, allowing for quotes, comments and encodings."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)(?:\s+#
 
 
 class Word(NamedTuple):
-    """One argument, and where it came from. `layer` rises with precedence."""
+    """One argument, and where it came from. A higher `layer` overrides a lower one."""
 
     text: str
     source: str = COMMAND_LINE
@@ -70,6 +70,7 @@ def _words(content: bytes, path: str, layer: int) -> list[Word]:
 
 
 def _argument(line: Word) -> str:
+    """Turn one line of a flag file into `--name` or `--name=value`. Raises Refused."""
     if "\ufffd" in line.text or "\0" in line.text:
         raise line.error("this line is not UTF-8. Save the file as UTF-8.")
     text = line.text.removesuffix(" \\").rstrip()  # Pasted from a shell script.
@@ -92,7 +93,7 @@ def _argument(line: Word) -> str:
 
 
 def site_default(name: str, otherwise: str) -> str:
-    """Return the text that the default files give one flag."""
+    """Return the value that the default flag files give a flag, or `otherwise`."""
     pairs = (word.text.partition("=") for word in with_defaults([]))
     return [otherwise, *(value for flag, _, value in pairs if flag_name(flag) == name)][-1]
 

@@ -1,4 +1,4 @@
-"""`--sweep`: the axes of a grid."""
+"""Parses `--sweep` into the axes of a grid."""
 
 import math
 import re
@@ -34,7 +34,7 @@ def parse_axes(texts: Sequence[str]) -> tuple[Axis, ...]:
 
 
 def _parse_axis(text: str) -> Axis:
-    import csv  # Agents read the settings, and parse no option.
+    import csv  # Imported here because agents import this module but never parse options.
 
     name, _, listed = text.partition("=")
     if not re.fullmatch(NAME, name) or not listed:

@@ -1,4 +1,4 @@
-"""What an option is, and how it is read off the struct that declares it."""
+"""Defines `Option`, and collects the options that annotate a struct's fields."""
 
 import functools
 import typing
@@ -11,15 +11,15 @@ from psboot.spec.value_types import Kind
 
 
 class Option(msgspec.Struct, frozen=True):
-    """A flag, an API keyword, a Hydra field and a row of the manual. It annotates a field."""
+    """Annotates a field to make it a flag, an API keyword, a Hydra field and a row in the docs."""
 
     kind: Kind
     help: str
-    # Its default is worked out from other options or from the site, and `default` is a stand-in.
+    # The real default depends on other options or on the site, and `default` is a placeholder.
     is_derived: bool = False
-    # A letter that stands for it.
+    # The letter of its short flag, such as N.
     short: str = ""
-    # These come from the field.
+    # `options_of` fills these in from the annotated field.
     name: str = ""
     default: Any = None
 

@@ -1,4 +1,4 @@
-"""Where things are in a run folder."""
+"""The paths of the files and folders in a run folder."""
 
 import os
 
@@ -6,7 +6,7 @@ from psboot.spec.submission import OWNER_FILE
 
 
 class RunPaths:
-    """The paths of one run. Those within it lead through `handle`, where there is one."""
+    """One run's paths. Given the folder's descriptor `handle`, inner paths go through it."""
 
     def __init__(self, path: str, handle: int | None = None) -> None:
         self.path = path

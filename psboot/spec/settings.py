@@ -78,7 +78,7 @@ class Predecessor(Struct, frozen=True):
 
     run_dir: str
     submission: str
-    # Then its job's exit status is that of its agents, which says nothing of the run.
+    # It was not detached, so its job exits with its agents' status, not with the run's outcome.
     is_attached: bool = False
 
 
@@ -261,24 +261,24 @@ class Settings(Resources, frozen=True):
     # The CUDA_VISIBLE_DEVICES entries of each node of the local backend.
     local_gpus: tuple[tuple[str, ...], ...] = ()
     use_gpus: bool = True
-    # `gres` is only psboot's way to reach nodes with GPUs, and all that the job holds are used.
+    # psboot set `gres` only to get nodes with GPUs, so the run uses all GPUs that the job holds.
     takes_all_gpus: bool = False
-    # The site's Slurm knows of no GPUs, so a whole node comes with the cards that it has.
+    # The site's Slurm lists no GPUs, so a job with a whole node may use all cards on that node.
     has_unlisted_gpus: bool = False
     # The order of the nodes, from $SLURM_HOSTFILE.
     node_order: tuple[str, ...] = ()
-    # What the job's second component asks for, where --ps_nodes make one.
+    # The Slurm options of the job's second component, if --ps_nodes needs one.
     ps_options: tuple[str, ...] = ()
-    # Where the launcher was started, if Slurm would know that folder by another name.
+    # The launcher's folder, if it goes through a symlink that Slurm would resolve.
     linked_folder: str = ""
-    # Each trial is a cluster of `framework`, rather than one process that is told of none.
+    # Each trial is a cluster of `framework`, rather than one process without framework variables.
     has_cluster_trials: bool = False
-    # The signal that trainers which handle it get at the time limit, in place of the stop signal.
+    # At the time limit, trainers that handle this signal get it in place of the stop signal.
     deadline_signal: str = ""
     # The well-known libraries that the command's script imports, and the framework they point to.
     libraries: tuple[str, ...] = ()
     likely_framework: str = ""
-    # The options that the user or the site has set, where psboot may have filled in others.
+    # The options that the user or the site has set, as opposed to those that psboot filled in.
     asked: tuple[str, ...] = ()
     # The host that the launcher ran on.
     login: str = ""
@@ -330,5 +330,5 @@ class Settings(Resources, frozen=True):
     @property
     def heartbeat_interval(self) -> float:
         usual = min(self.node_timeout / 7, (self.hang_timeout or 8) / 4)
-        # A beat costs the coordinator 0.4 ms, so thousands of nodes beat more slowly.
+        # A heartbeat costs the coordinator 0.4 ms, so thousands of nodes send them less often.
         return max(usual, min(self.all_nodes / 800, self.node_timeout / 3))

@@ -1,4 +1,4 @@
-"""`--sidecar`: a named command that runs beside the training."""
+"""Parses `--sidecar`, a named command that runs beside the training."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.spec.value_types import Kind, split_command
 
-# What a shell would act on. No shell runs the command, so it would arrive as an argument.
+# Shell operators. No shell runs the command, so these would arrive as plain arguments.
 _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
 
 

@@ -1,4 +1,7 @@
-"""A submission's name, and whether a folder is still its own. The watchdog imports this too."""
+"""Names submissions, and tells which submission a run folder belongs to.
+
+The watchdog imports this module too.
+"""
 
 import enum
 import os
@@ -11,11 +14,11 @@ _SUBMISSION = re.compile(r"(?:([0-9a-f]{11})-)?[0-9a-f]{12}")
 
 
 class Ownership(enum.Enum):
-    """What has become of a submission's folder."""
+    """Whether a run folder still belongs to a given submission."""
 
     OURS = enum.auto()
     GONE = enum.auto()  # Removed or moved.
-    TAKEN = enum.auto()  # Another submission's now.
+    TAKEN = enum.auto()  # It belongs to another submission.
 
 
 def new_submission() -> str:
@@ -39,7 +42,7 @@ def owner_of(run_dir: str) -> str | None:
 
 
 def ownership(run_dir: str, submission: str) -> Ownership:
-    """Look at a folder. A damaged file or a disk that fails for now is no reason to give it up."""
+    """Tell who owns a run folder. A damaged file or a passing disk error counts as OURS."""
     if owner := owner_of(run_dir):
         return Ownership.OURS if owner == submission else Ownership.TAKEN
     try:

@@ -1,4 +1,4 @@
-"""What the launcher needs to know of the trainer's own flags, however they are defined."""
+"""The interface through which the launcher lists and checks the trainer's flags."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -15,7 +15,7 @@ class TrainerFlag(Struct, frozen=True):
     is_switch: bool
     is_on: bool
     repeats: bool
-    # It comes with absl, as --verbosity does.
+    # absl itself defines the flag, as it does --verbosity.
     is_builtin: bool
     help: str
 
@@ -26,7 +26,7 @@ class Usage(Struct, frozen=True):
     assignments: Sequence[Assignment]
     # Each flag and value of a sweep.
     swept: Sequence[tuple[str, str]]
-    # Flags that only the tasks will have, so that no validator may miss them yet.
+    # Flags that are set only when a task starts. Validators that need them are skipped.
     set_later: Sequence[str]
 
 
@@ -35,14 +35,14 @@ class TrainerFlags(Protocol):
 
     @property
     def by_name(self) -> Mapping[str, TrainerFlag]:
-        """Return them by each of their names."""
+        """Return the flags under each of their names."""
 
     def check(self, usage: Usage) -> None:
         """Raise Refused for what the trainer would refuse."""
 
 
 class NoFlags:
-    """A trainer that has told us of none."""
+    """The flags of a trainer that has no `--flag_modules`."""
 
     @property
     def by_name(self) -> Mapping[str, TrainerFlag]:
@@ -52,7 +52,7 @@ class NoFlags:
         """There is nothing to check."""
 
 
-# Imports modules, from the current folder and from the further ones, which are searched first.
+# Takes the modules to import, and folders to search for them before the current folder.
 Loader = Callable[[tuple[str, ...], tuple[str, ...]], TrainerFlags]
 
 

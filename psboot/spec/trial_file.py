@@ -1,4 +1,4 @@
-"""`--sweep_file`: trials from a spreadsheet's .csv, or from a .jsonl."""
+"""Reads the trials of `--sweep_file` from a spreadsheet's .csv or from a .jsonl."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from psboot.spec.grid import MAX_TRIALS, NAME
 from psboot.spec.value_types import Kind
 
 MAX_BYTES = 16 * 1024 * 1024
-# The line that a trial stands on, and its parameters.
+# A trial's line number in the file, and its parameters.
 _Row = tuple[int, dict[str, str]]
 
 
@@ -25,7 +25,7 @@ class TrialTable(Struct, frozen=True):
 
 
 def read_trials(path: str) -> TrialTable | None:
-    """Raises ValueError."""
+    """Read a trial file, or return None if `path` is empty. Raises ValueError."""
     if not path:
         return None
     read_rows = {".csv": _csv_rows, ".tsv": _csv_rows, ".jsonl": _json_rows}.get(

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from psboot.base.linked_paths import absolute
 
-# `--num_nodes all`, until the backend has counted them.
+# The value of `--num_nodes all`, until the backend has counted the nodes.
 ALL_NODES = 0
 
 
@@ -17,11 +17,11 @@ class Kind(Struct, frozen=True):
     """How an option's text becomes its value. `parse` raises ValueError with the problem."""
 
     parse: Callable[[str], Any]
-    # What a typed caller, such as Hydra, gives for it.
+    # The Python type that a typed caller, such as Hydra, passes.
     given_as: type = str
-    # For an option that may be repeated: makes one value of all that were parsed.
+    # For an option that may be repeated: combines the parsed values into one.
     collect: Callable[[list[Any]], Any] | None = None
-    # Its value is another program's option, and so may begin with dashes.
+    # The value is another program's option, so it may begin with dashes.
     takes_options: bool = False
 
     @property
@@ -36,7 +36,7 @@ def _switch(text: str) -> bool:
 
 
 def _names(text: str) -> tuple[str, ...]:
-    import csv  # Agents read the settings, and parse no option.
+    import csv  # Imported here because agents import this module but never parse options.
 
     try:
         return tuple(name.strip() for name in next(csv.reader([text], strict=True), ()))
@@ -127,7 +127,7 @@ def seconds(least: float = 0.01, *, zero_is_off: bool = False) -> Kind:
             number = float(text)
         except ValueError:
             raise ValueError("it takes a number") from None
-        if not least <= number < 1e9:  # Also true for nan.
+        if not least <= number < 1e9:  # This also refuses nan.
             raise ValueError(f"it takes a number of seconds from {least:g}")
         return None if zero_is_off and not number else number
 
@@ -136,7 +136,7 @@ def seconds(least: float = 0.01, *, zero_is_off: bool = False) -> Kind:
 
 SWITCH = Kind(_switch, bool)
 TEXT = Kind(str)
-# An empty value takes back what a site's default file set.
+# An empty value unsets what a default flag file has set.
 TEXT_OR_UNSET = Kind(lambda text: text or None)
 TEXTS = Kind(str, list, collect=tuple)
 OPTIONS = Kind(str, list, collect=tuple, takes_options=True)

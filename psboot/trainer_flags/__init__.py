@@ -1,1 +1,1 @@
-"""Reading and checking a trainer's absl flags, which live in absl's global FLAGS."""
+"""Reads and checks a trainer's absl flags, which live in absl's global FLAGS."""

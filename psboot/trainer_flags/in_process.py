@@ -1,4 +1,4 @@
-"""The trainer's absl flags, imported into this process."""
+"""Imports the trainer's absl flags into this process, and checks values against them."""
 
 import contextlib
 import importlib

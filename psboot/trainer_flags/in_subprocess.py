@@ -1,4 +1,4 @@
-"""The trainer's absl flags, imported in another process, so that the caller's stay as they are."""
+"""Checks the trainer's absl flags in a subprocess, so that the caller's FLAGS stay unchanged."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ class _Answer(Struct):
 
 
 class SubprocessFlags:
-    """Asks `python -m psboot --role flags`, which lives as long as `stack`."""
+    """A client of `python -m psboot --role flags`, which is killed when `stack` closes."""
 
     def __init__(
         self, stack: contextlib.ExitStack, modules: tuple[str, ...], folders: tuple[str, ...]
@@ -52,7 +52,7 @@ class SubprocessFlags:
 
 
 def serve() -> None:
-    """ControlReply a `SubprocessFlags`: first with the flags, and then each check."""
+    """Answer a `SubprocessFlags`: first with the flags, and then with the result of each check."""
     from psboot.trainer_flags.in_process import AbslFlags
 
     with open(os.dup(1), "wb", buffering=0) as replies:

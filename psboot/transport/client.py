@@ -1,4 +1,4 @@
-"""An agent's end of its stream: finds the coordinator, and finds it again."""
+"""The agent's gRPC client: finds the coordinator's port, connects, and reconnects."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _DIALS_BEFORE_THE_NEXT_PORT = 3
 
 
 class Client:
-    """Carries messages up and orders down, and loses none when a connection drops."""
+    """Sends an agent's messages and receives its orders, and loses none when a connection drops."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Client:
         on_order: Callable[[messages.Order], None],
         nodes: int = 1,
     ) -> None:
-        # The longest wait between two dials. Many nodes must not swamp a coordinator that is late.
+        # The longest wait between two dials. It grows with the job, to spare a late coordinator.
         self._redial_ms = min(max(100, 8 * nodes), 1000)
         self.connected = False
         self.last_heard: float | None = None
@@ -73,7 +73,7 @@ class Client:
                 self._session.cancel()
             if not self._session.cancelled():
                 self._session.result()
-                await asyncio.sleep(0.1)  # A coordinator that refuses us is not hammered.
+                await asyncio.sleep(0.1)  # Do not flood a coordinator that refuses this agent.
 
     async def _connect_and_exchange(self, host: str) -> None:
         channels: list[grpc.aio.Channel] = []
@@ -107,7 +107,7 @@ class Client:
         }
         channel = grpc.aio.secure_channel(address(host, port), self._tls, [*options.items()])
         channels.append(channel)
-        await channel.channel_ready()  # Only a listener with this run's key gets that far.
+        await channel.channel_ready()  # Only a server with this run's key passes the handshake.
         return port, channel
 
     async def _exchange(self, channel: grpc.aio.Channel) -> None:

@@ -1,19 +1,19 @@
-"""The key that a run's agents show each other."""
+"""Creates the TLS key and certificate with which a run's agents authenticate each other."""
 
 import contextlib
 import os
 
-# The name in the certificate. It is the key that is checked, not where a node stands.
+# The name in the certificate. Peers are checked by their key, not by their host name.
 SUBJECT = "psboot"
 _CERTIFICATE = b"-----BEGIN CERTIFICATE-----"
-# The child that is making a key, and the pipe from it.
+# The pid of the child that is generating a key, and the pipe to read the key from.
 _key_generators: list[tuple[int, int]] = []
 
 
 def generate_ahead() -> None:
-    """Have the next `generate` done by a child meanwhile. Call it before there is any thread.
+    """Fork a child that prepares the next `generate`. Call this before any thread is started.
 
-    Importing what it takes is a fifth of a launcher's start, and a thread would hold Python's lock.
+    Importing cryptography is a fifth of a launcher's start, and a thread would hold the GIL.
     """
     reader, writer = os.pipe()
     with contextlib.suppress(OSError):

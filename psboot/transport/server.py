@@ -1,4 +1,4 @@
-"""The coordinator's end of the streams."""
+"""The coordinator's gRPC server, which holds one stream to each agent."""
 
 import asyncio
 import contextlib
@@ -87,7 +87,7 @@ class Server:
                 if isinstance(message, messages.Heartbeat):
                     mailbox.beat()
                 if message:
-                    # Through the loop, which reports an error where gRPC would swallow it.
+                    # Deliver through the event loop, which reports errors that gRPC would swallow.
                     asyncio.get_running_loop().call_soon(self._deliver, node, message)
         finally:
             writer.cancel()

@@ -1,4 +1,4 @@
-"""What both ends of an agent's stream share: its address, its frames and their redelivery."""
+"""What the gRPC client and server share: the ports to try, the frame format and redelivery."""
 
 import asyncio
 import zlib
@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 SERVICE, METHOD = "psboot.Control", "Attach"
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_ORDER_BYTES = 64 * 1024 * 1024
-# Measuring the bandwidth would add pings to every heartbeat, and a third to an idle agent's work.
+# gRPC's bandwidth probe adds pings to every heartbeat, and a third to an idle agent's work.
 QUIET_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0))
 # Below Linux's ephemeral range, which starts at 32768.
 _PORTS = range(20011, 32000)
-# Payloads that a later one outdates are held back while this many await their acknowledgement.
+# `post_latest` holds payloads back while this many are unacknowledged.
 _WINDOW = 32
 
 
@@ -27,7 +27,7 @@ def candidate_ports(launch: str, allowed: tuple[int, int] | None = None) -> list
 class Mailbox:
     """Delivers payloads once and in order, over any number of connections.
 
-    A frame is "NUMBER ACK payload". Number 0 marks one that need not survive a reconnect.
+    A frame is "NUMBER ACK payload". Number 0 marks a frame that need not survive a reconnect.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Mailbox:
         self._wake.set()
 
     def post_latest(self, key: str, payload: bytes) -> None:
-        """Post a payload that the next with its key may replace, so that no flood builds up."""
+        """Post a payload that a later one with the same key may replace while it waits."""
         self._latest[key] = payload
         if len(self._unacknowledged) < _WINDOW:
             self._release_latest()
@@ -65,7 +65,7 @@ class Mailbox:
         return b"%d %d %b" % (number, self._received, payload)
 
     def accept(self, frame: bytes) -> bytes:
-        """Return the frame's payload, or nothing for a repeat. Raises ValueError."""
+        """Return a received frame's payload, or b"" for a duplicate. Raises ValueError."""
         number, acknowledged, payload = split_frame(frame)
         while self._acknowledged < acknowledged and self._unacknowledged:
             self._unacknowledged.popleft()
@@ -80,13 +80,14 @@ class Mailbox:
         return b"" if number else payload
 
     async def frames(self) -> AsyncIterator[bytes]:
-        """Yield the frames of a new connection. Those of the one before end."""
+        """Yield the frames to send on a new connection, and end the previous iterator."""
         self._wake.set()
         wake = self._wake = asyncio.Event()
         sent = 0
         while wake is self._wake:
             sent = max(sent, self._acknowledged)
-            if self._beat is not None:  # First, so that it never waits behind a backlog.
+            # A heartbeat goes first, so that it never waits behind a backlog.
+            if self._beat is not None:
                 payload, self._beat = self._beat, None
                 yield self.frame(0, payload)
             elif sent - self._acknowledged < len(self._unacknowledged):

@@ -1,1 +1,1 @@
-"""A node's GPUs, CPUs and ports."""
+"""Reads and reserves a node's GPUs, CPUs, memory and ports."""

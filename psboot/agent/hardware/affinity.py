@@ -1,4 +1,4 @@
-"""Binding to CPUs and a memory node, without numactl."""
+"""Binds a thread to CPUs and to a NUMA memory node, without numactl."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ _MASK_WORDS = 16
 
 
 def bind_this_thread(cpus: Sequence[int], memory_node: int | None) -> None:
-    """Bind the calling thread, and so what it starts. Where that is forbidden, run unbound."""
+    """Bind the calling thread, whose children inherit the binding. A refusal leaves it unbound."""
     if cpus:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, cpus)

@@ -1,4 +1,4 @@
-"""The GPU log of one node."""
+"""Samples one node's GPUs, appends the readings to its GPU log and reports their use."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _READABLE_LINE_SECONDS = 60
 
 
 class GpuSampler:
-    """Samples in a thread of its own, so that neither the driver nor the disk stalls the agent."""
+    """Samples in a separate thread, so that neither the driver nor the disk stalls the agent."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class GpuSampler:
         was_sampled_free = any(self._uses[gpu].task is None for gpu in gpus) and self.has_started
         for gpu in gpus:
             self._uses[gpu].task = task
-        if was_sampled_free:  # Or a run that ends before the next sample would call it idle.
+        # Report at once, or a run that ends before the next sample would list the GPU as idle.
+        if was_sampled_free:
             self._send_report()
 
     def unassign(self, task: str) -> None:
@@ -58,7 +59,8 @@ class GpuSampler:
         while True:
             samples = [self._sample(card) for card in self._cards]
             self._send_report()
-            with contextlib.suppress(OSError):  # Telemetry never ends a run.
+            # A failed write of the GPU log must not end the run.
+            with contextlib.suppress(OSError):
                 with open(self._path, "a", encoding="utf-8") as file:
                     file.write("".join(json.dumps(sample) + "\n" for sample in samples))
                 if due >= next_line:

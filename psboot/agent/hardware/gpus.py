@@ -1,4 +1,4 @@
-"""NVML's readings of the cards."""
+"""Reads the health, use and CPU affinity of NVIDIA GPUs through NVML."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from typing import Any
 from psboot.base.text import counted
 
 _MASK_WORDS = 64
-# NVML's numbers, which older bindings have no names for.
+# NVML constants, given by value because older pynvml releases lack their names.
 _RECOVERY_ACTION, _GPU_IS_LOST, _RESET_REQUIRED = 230, 15, 16
 _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 1, 0
 _RESET, _REBOOT = "asks for a reset", "asks for a reboot of its node"
@@ -32,6 +32,7 @@ def _nvml() -> Any:
 
 
 def _nvml_error(function: str, argument: object) -> int:
+    """Call NVML and return its error code, or 0 if the call succeeded or could not be made."""
     nvml = _nvml()
     if nvml is None or argument is None:
         return 0
@@ -54,7 +55,7 @@ def _call_nvml(function: str, *arguments: object) -> Any:
 
 
 class Card:
-    """One entry of CUDA_VISIBLE_DEVICES. Another vendor's card has no readings."""
+    """One GPU, named by its entry in CUDA_VISIBLE_DEVICES. Only NVIDIA's GPUs have readings."""
 
     def __init__(self, entry: str, *, is_nvidia: bool = True) -> None:
         self.entry, self._is_nvidia = entry, is_nvidia
@@ -66,11 +67,12 @@ class Card:
         return self._error() == _GPU_IS_LOST
 
     def fault(self) -> str | None:
-        """Return why the card must not be used. A driver that cannot say means a healthy one."""
+        """Return why the card must not be used, or None. A card with no readings is healthy."""
         faults = {_GPU_IS_LOST: "is lost", _RESET_REQUIRED: _RESET}
         return faults.get(self._error()) or _FATAL_ACTIONS.get(self._recovery_action())
 
     def warning_signs(self) -> list[str]:
+        """Describe the problems that deserve a warning but leave the card usable."""
         ecc = _call_nvml(
             "nvmlDeviceGetTotalEccErrors", self._handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED
         )
@@ -86,7 +88,7 @@ class Card:
         return [sign for sign, applies in signs.items() if applies]
 
     def holders(self) -> dict[int, int]:
-        """Return the bytes that each process holds on the card, by its id."""
+        """Return the bytes of GPU memory that each process holds, by pid."""
         processes = _call_nvml("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
 
@@ -105,6 +107,7 @@ class Card:
         return int(fields[0].value.uiVal) if fields and not fields[0].nvmlReturn else 0
 
     def cpus(self) -> frozenset[int]:
+        """Return the CPUs that are close to the card."""
         words = _call_nvml("nvmlDeviceGetCpuAffinity", self._handle, _MASK_WORDS) or ()
         bits = ((index, word, bit) for index, word in enumerate(words) if word for bit in range(64))
         return (
@@ -147,7 +150,7 @@ def _uuid_of(entry: str) -> str | None:
 
 
 def read_cpu_list(path: str) -> frozenset[int]:
-    """Read a sysfs list such as `0-3,8`; a missing file is an empty one."""
+    """Read a sysfs CPU list such as `0-3,8`. A missing file gives an empty set."""
     try:
         with open(path, encoding="ascii") as file:
             spans = [span.split("-") for span in file.read().strip().split(",") if span]

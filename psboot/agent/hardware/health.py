@@ -1,4 +1,4 @@
-"""Whether a node's cards are fit for a task: sound, and free of the memory of dead ones."""
+"""Checks that a node's GPUs have no faults, and that dead tasks' GPU memory has been freed."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ _SLACK_BYTES = 512 * 1024 * 1024
 
 
 class Health:
-    """The cards that tasks will use. Making one blocks on the driver."""
+    """Checks the cards that tasks will use. The constructor blocks on the driver."""
 
     def __init__(self, node: str, cards: Sequence[Card]) -> None:
         self._node, self._cards = node, cards
@@ -24,11 +24,11 @@ class Health:
         self._has_run = False
 
     def read(self) -> tuple[dict[str, str], list[Note]]:
-        """Return the fault of each card that has one, and warnings. No task may be running. Blocks."""
+        """Return the faults by card, and warnings. Call it only while no task runs. Blocks."""
         faults, signs = _faults(self._cards), []
         for card in (card for card in self._cards if card.entry not in faults):
             card_signs = card.warning_signs()
-            # After an attempt, the driver may still list our own dead tasks.
+            # After an attempt, the driver may still list this run's dead tasks.
             others = {
                 pid: held
                 for pid, held in card.holders().items()
@@ -44,6 +44,7 @@ class Health:
         return faults, [Note(sign, is_warning=True) for sign in signs]
 
     async def read_in_time(self) -> tuple[dict[str, str], list[Note]]:
+        """Call `read` in a thread. If the driver does not answer in time, report nothing."""
         reading = in_thread(self.read)
         await asyncio.wait([reading], timeout=_DRIVER_TIMEOUT_SECONDS)
         return reading.result() if reading.done() else ({}, [])
@@ -56,7 +57,7 @@ class Health:
         return reading.result() if reading.done() else {}
 
     async def memory_cleared(self, gpus: Collection[str], note: Callable[[str], object]) -> None:
-        """Wait, within a bound, until the driver has freed what dead tasks held on these cards."""
+        """Wait for a limited time until the driver has freed dead tasks' memory on these cards."""
         cards = [card for card in self._cards if card.entry in gpus]
         waiting = in_thread(self._wait_for_memory, cards, note)
         await asyncio.wait([waiting], timeout=_CLEARING_SECONDS + _DRIVER_TIMEOUT_SECONDS)
@@ -68,7 +69,8 @@ class Health:
                 held := _orphaned_memory(card) - self._orphaned_baseline[card.entry]
             ) > _SLACK_BYTES:
                 if time.monotonic() > deadline:
-                    self._orphaned_baseline[card.entry] += held  # Or every trial would wait.
+                    # Count this memory as the new baseline, or every later trial would wait too.
+                    self._orphaned_baseline[card.entry] += held
                     note(
                         f"GPU {card.entry} of {self._node} still holds {size(held)} "
                         f"{_CLEARING_SECONDS} s after its task ended; going on all the same"

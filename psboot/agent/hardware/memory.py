@@ -1,4 +1,4 @@
-"""The job's memory on this node: its limit, and whether the kernel has killed for it."""
+"""Reads the job's memory limit and its count of OOM kills on this node, from cgroups."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ _UNLIMITED = 2**60
 
 
 class JobMemory:
-    """Reads the cgroups, v1 or v2, that `listing` puts this process in."""
+    """Reads this process's cgroups, v1 or v2, as the file `listing` names them."""
 
     def __init__(self, root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> None:
         entries = (line.split(":", 2) for line in _read(listing).splitlines())
@@ -19,7 +19,7 @@ class JobMemory:
         self._path = paths.get("memory") or paths.get("", "")
 
     def limit(self, environ: Mapping[str, str], asked: str = "") -> int | None:
-        """Return the tightest limit in bytes, be it enforced or only what Slurm has granted."""
+        """Return the lowest limit in bytes among the cgroups, Slurm's grant and --mem (`asked`)."""
         texts = [
             _read(path).strip()
             for path in self._files_up_to_root("memory.max", "memory.limit_in_bytes")
@@ -30,19 +30,20 @@ class JobMemory:
             for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
         )
         limits.append((per_node or per_cpu * cpus) * 2**20)
-        # Where Slurm does not count memory, no variable repeats --mem.
+        # Where Slurm does not account for memory, no Slurm variable holds the value of --mem.
         if size := re.fullmatch(r"([0-9]+)([KMGT]?)B?", asked.upper()):
             limits.append(int(size[1]) * 1024 ** " KMGT".index(size[2] or "M"))
         return min((limit for limit in limits if 0 < limit < _UNLIMITED), default=None)
 
     def kills(self) -> int:
-        """Return how many processes of this cgroup the kernel has killed for memory."""
+        """Return how many processes of this cgroup the OOM killer has killed."""
         for path in self._files_up_to_root("memory.events", "memory.oom_control"):
             if "oom_kill" in (words := _read(path).split()):
                 return int(words[words.index("oom_kill") + 1])
         return 0
 
     def _files_up_to_root(self, *names: str) -> Iterator[str]:
+        """Yield the paths of these files in this cgroup, and then in each of its ancestors."""
         parts = [part for part in self._path.split("/") if part]
         for depth in range(len(parts), -1, -1) if self._path else ():
             yield from (os.path.join(self._root, *parts[:depth], name) for name in names)

@@ -1,4 +1,4 @@
-"""Holding ports for the tasks, so that no other job takes them first."""
+"""Reserves TCP ports for a node's tasks, so that no other job takes them first."""
 
 import socket
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Ports:
         )
 
     def renew_first(self) -> None:
-        """Move the first slot to a port that no earlier attempt used, unless it is exact."""
+        """Move the first slot to a port that no earlier attempt used, unless a flag fixes it."""
         if not self._requests[0].flag:
             self.numbers = (self._reserve_first_free(self.numbers[0]), *self.numbers[1:])
 
@@ -38,7 +38,8 @@ class Ports:
         raise Refused(f"no port from {first} up is free")
 
     def _reserve(self, port: int, *, despite_time_wait: bool = False) -> bool:
-        # A lenient bind succeeds beside another agent's holder, so agents also claim a name.
+        # With SO_REUSEADDR, bind succeeds even on a port that another agent has reserved.
+        # So agents also claim an abstract Unix socket that is named after the port.
         claim = socket.socket(socket.AF_UNIX)
         try:
             claim.bind(f"\0psboot-port-{port}")

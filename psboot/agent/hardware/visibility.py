@@ -1,4 +1,4 @@
-"""Which GPUs are ours, and the variables that show a task only its own, for each vendor."""
+"""Finds an agent's GPUs, and sets each vendor's variables so that a task sees only its GPUs."""
 
 import itertools
 import os
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from psboot.agent.hardware.gpus import nvidia_count
 
 CUDA = "CUDA_VISIBLE_DEVICES"
-# AMD's and Intel's. By default Slurm sets every vendor's variable at once.
+# AMD's and Intel's variables. By default Slurm sets every vendor's variable at once.
 _OTHER_VENDOR_VARIABLES = ("ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-# ROCm applies these, and CUDA's, on top of its own, counting from 0 again.
+# ROCm applies these and CUDA_VISIBLE_DEVICES after ROCR_VISIBLE_DEVICES, numbering from 0 again.
 _ROCM_RELATIVE_VARIABLES = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _NO_GPU = ("", "-1", "NoDevFiles")
 
@@ -19,13 +19,13 @@ class Visible(NamedTuple):
     """The GPUs of one agent."""
 
     entries: tuple[str, ...]
-    # The variables that pin them, unless they are NVIDIA's.
+    # The variables that select these GPUs. Empty for NVIDIA's GPUs.
     other_variables: tuple[str, ...] = ()
-    # How many more Slurm has granted, which the driver does not have.
+    # The number of GPUs that Slurm has granted but the driver does not list.
     missing: int = 0
 
     def pinned(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Turn a task's CUDA_VISIBLE_DEVICES into what this node's cards obey."""
+        """Translate a task's CUDA_VISIBLE_DEVICES into the variables of this node's GPU vendor."""
         if not self.other_variables:
             return dict(env)
         renumbered = ",".join(map(str, range(len(entries_of(env[CUDA])))))
@@ -38,7 +38,7 @@ class Visible(NamedTuple):
 
 
 def entries_of(visible: str) -> tuple[str, ...]:
-    """Split such a variable. Like CUDA, stop at the first entry that names no GPU."""
+    """Split a *_VISIBLE_DEVICES value. Like CUDA, stop at the first entry that names no GPU."""
     entries = (entry.strip() for entry in visible.split(","))
     return tuple(itertools.takewhile(lambda entry: entry not in _NO_GPU, entries))
 

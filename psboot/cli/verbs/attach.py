@@ -1,4 +1,4 @@
-"""`psboot attach`."""
+"""`psboot attach`: connects the terminal to the debugger of a task that waits in breakpoint()."""
 
 import os
 from typing import Annotated

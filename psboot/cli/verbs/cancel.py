@@ -1,4 +1,4 @@
-"""`psboot cancel`."""
+"""`psboot cancel`: stops a run cleanly and waits for it to end."""
 
 from psboot.cli.verbs.verb import Verb, run_folder
 from psboot.display.console import say

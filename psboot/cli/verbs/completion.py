@@ -1,4 +1,4 @@
-"""`psboot completion`."""
+"""`psboot completion`: prints a tab-completion script for bash or zsh."""
 
 import importlib
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.settings import Settings
 
-# Prints the candidates for the last of its arguments, one a line. Both shells read it alike.
+# A function for both bash and zsh. It prints the completions of its last argument, one a line.
 _CANDIDATES = r"""
 _psboot_candidates() {
   local verb=$1 word= before= base= runs= choices= each file

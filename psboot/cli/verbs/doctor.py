@@ -1,4 +1,4 @@
-"""`psboot doctor`."""
+"""`psboot doctor`: checks this machine, the Slurm site and, with --num_nodes, the nodes."""
 
 import sys
 from collections.abc import Iterator

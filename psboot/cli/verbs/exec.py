@@ -1,4 +1,4 @@
-"""`psboot exec`."""
+"""`psboot exec`: runs a command or a shell on a task's node, with its environment and GPUs."""
 
 import os
 import signal
@@ -26,6 +26,7 @@ class _Flags(Struct):
 def exec_control_client(
     run: TrackedRun, node: str, request: ControlRequest, options: ExecOptions
 ) -> NoReturn:
+    """Replace this process with the command that sends `request` to the agent on `node`."""
     (argv,) = node_commands.commands(run, [node], request, options)
     sys.stdout.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""`psboot list`."""
+"""`psboot list`: prints the runs in a base folder, as a table or as JSON."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""`psboot logs`."""
+"""`psboot logs`: prints or follows the logs of a run's tasks."""
 
 import codecs
 import contextlib
@@ -28,8 +28,9 @@ _CURSOR_MOVES = re.compile(rb"\x1b\[[0-9]*[A-GK]")
 
 
 def _last_drawn(line: bytes) -> bytes:
+    """Return what a terminal would show of a line that is redrawn with carriage returns."""
     drawn = line.rstrip(b"\r")
-    # A return at the end stays, since more may follow it.
+    # Keep a trailing carriage return, since the next chunk may redraw the line.
     return drawn.rpartition(b"\r")[2] + b"\r" * (drawn != line)
 
 
@@ -48,7 +49,8 @@ class _Log:
 
     def print_new_text(self, *, is_last: bool) -> None:
         with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
-            end = file.seek(0, os.SEEK_END)  # A task that writes on must not keep us here.
+            # Stop at the present end, or a task that keeps writing would keep this loop going.
+            end = file.seek(0, os.SEEK_END)
             file.seek(self._offset)
             while self._offset < end and (chunk := file.read(_CHUNK)):
                 self._offset += len(chunk)
@@ -64,9 +66,8 @@ class _Log:
             sys.stdout.buffer.write(data)
             return
         data = self._unfinished + data
-        if (
-            b"\r" in data or b"\x1b" in data
-        ):  # A progress bar would draw over the prefix, so keep its last state.
+        # A progress bar would draw over the prefix, so keep only its last state.
+        if b"\r" in data or b"\x1b" in data:
             data = b"\n".join(map(_last_drawn, _CURSOR_MOVES.sub(b"", data).split(b"\n")))
         lines, newline, self._unfinished = data.rpartition(b"\n")
         if len(self._unfinished) > _CHUNK:
@@ -110,7 +111,7 @@ def _logs(given: Given) -> int:
             logs[name].print_new_text(is_last=is_last)
         if is_last:
             break
-        tail = None  # A log that appears later is new as a whole.
+        tail = None  # Print a log that appears later from its start.
         time.sleep(_FOLLOW_SECONDS)
         run.refresh()
     if not any(os.path.exists(run.folder.task_log(name)) for name in logs):

@@ -1,4 +1,4 @@
-"""`psboot report`."""
+"""`psboot report`: writes the run's HTML report to report.html in the run folder."""
 
 import os
 import sys

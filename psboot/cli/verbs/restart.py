@@ -1,4 +1,4 @@
-"""`psboot restart`."""
+"""`psboot restart`: stops a run's tasks and starts them again in the same job."""
 
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say

@@ -1,4 +1,4 @@
-"""`psboot stacks`."""
+"""`psboot stacks`: prints the Python stacks of a run's tasks, which keep running."""
 
 from typing import Annotated
 
@@ -27,7 +27,7 @@ def _stacks(given: Given) -> int:
     task = task_called(run, given["task"]) if given["task"] else ""
     views = [*run.view.tasks.values(), *run.view.sidecars.values()]
     nodes = {view.task.node for view in views if view.active and task in ("", view.task.name)}
-    if run.settings.has_cluster_trials:  # A trial may reach over several.
+    if run.settings.has_cluster_trials:  # A trial may span several nodes.
         nodes = launch.nodes.keys() - launch.left
     if not nodes:
         raise Refused(

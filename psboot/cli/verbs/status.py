@@ -1,4 +1,4 @@
-"""`psboot status`."""
+"""`psboot status`: shows a run's state, tasks and failures, once or until the run ends."""
 
 import json
 import time
@@ -64,7 +64,7 @@ def _lines(run: TrackedRun) -> list[str]:
 
 
 def _watch(run: TrackedRun) -> None:
-    """Poll the event log: file notifications do not cross a network file system."""
+    """Show the run until it ends. This polls the event log, since inotify fails over NFS."""
     view, shown, next_samples = run.view, "", 0.0
     chief = LatestLines(run.folder.task_log(framework_of(run.settings).chief), _LATEST_LINES)
     with open_console(run.settings) as console:

@@ -1,4 +1,4 @@
-"""What all verbs share: their flags, and the run that they are about."""
+"""Defines a verb, parses a verb's arguments, and finds the run that they name."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -21,16 +21,16 @@ from psboot.spec.settings import Settings
 
 
 class Verb(Struct, frozen=True):
-    """A word that comes first on the command line. `act` returns the exit status."""
+    """A subcommand, such as `psboot status`. `act` runs it and returns the exit status."""
 
     name: str
     purpose: str
     act: Callable[[Given], int]
     options: Mapping[str, Option] = {}
     takes_run: bool = True
-    # It changes nothing, so it takes the latest run when none is named.
+    # The verb changes nothing, so it defaults to the latest run when none is named.
     only_reads: bool = True
-    # The name under which `act` finds the one word that follows, where that is no run.
+    # For a positional argument that is not a run: the key under which `act` finds it.
     word: str = ""
     # `act` finds what follows `--` as "command".
     takes_command: bool = False
@@ -44,7 +44,7 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     if any(positional in HELP_FLAGS for positional in arguments):
         print("\n".join([f"{usage}: {verb.purpose}", "", *option_lines(options.values())]))
         return 0
-    # The default files are written for the launcher; a verb takes the flags it has too.
+    # The default flag files are written for the launcher, so keep only the flags of this verb.
     words = [
         w for w in with_defaults(arguments) if not w.is_default or _names_an_option(options, w)
     ]

@@ -1,4 +1,4 @@
-"""`psboot wait`."""
+"""`psboot wait`: waits for a run to end, prints its summary and exits with its status."""
 
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say, write
