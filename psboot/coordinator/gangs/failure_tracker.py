@@ -89,5 +89,9 @@ class FailureTracker:
         if not self._dumps:
             tasks = counted(len(self._tasks), "task")
             return events.Failure("hang", f"hung: none of {tasks} could be asked for its stacks")
+        # Among equals, the first task is named, whichever node answered first.
+        self._dumps.sort(
+            key=lambda dump: (self._tasks[dump.task].role, self._tasks[dump.task].index)
+        )
         dump = blame.straggler(self._dumps, self.steps, self._last_active)
         return blame.hang_failure(self._state.settings, self._tasks[dump.task], dump)

@@ -79,7 +79,9 @@ class World:
     def __init__(self, settings, gpus, seed=0):
         self.random, self.now, self.settings = random.Random(seed), 0.0, settings
         self.nodes = {r.name: Node(self, r) for r in expected_reports(settings, gpus).values()}
-        self.silent, self.said_ready, self.busy = set(), set(), set()
+        self.silent, self.said_ready = set(), set()
+        # The tasks that print, and those that compute.
+        self.active, self.busy = set(), set()
         self.sick_at = defaultdict(set)
         self.events, self.releases, self.exits = [], [], []
 
@@ -116,7 +118,8 @@ class World:
         for _ in range(round(seconds / TICK_SECONDS)):
             self.now += TICK_SECONDS
             for node in self.reachable():
-                beat = messages.Heartbeat(self.now, busy=tuple(self.busy & node.running.keys()))
+                active, busy = (tuple(node.running.keys() & s) for s in (self.active, self.busy))
+                beat = messages.Heartbeat(self.now, active, (*busy, *active))
                 self.coordinator.receive(self.now, node.report.name, beat)
             self.coordinator.tick(self.now)
             self.collect()

@@ -55,7 +55,7 @@ def misbehave(world, rate):
     if chance() < rate / 4:
         world.silent.add(name)
         if chance() < 0.5:
-            gone = messages.AgentGone(list(world.nodes).index(name), "Killed")
+            gone = messages.AgentGone(name, "Killed")
             world.coordinator.instruct(world.now, gone)
     if chance() < rate / 4:
         cause = choose(["cancel", "signal", "kill"])

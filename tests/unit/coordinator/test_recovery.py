@@ -35,9 +35,7 @@ def world_of(seed=0, gpus="01", **flags):
 
 def lose(world, name):
     world.silent.add(name)
-    world.coordinator.instruct(
-        world.now, messages.AgentGone(list(world.nodes).index(name), "Killed")
-    )
+    world.coordinator.instruct(world.now, messages.AgentGone(name, "Killed"))
 
 
 def misbehave(world, rate):
