@@ -17,7 +17,7 @@ from psboot.launcher.submitting.background_supervisor import Handover
 from psboot.launcher.submitting.submit import Submission
 from psboot.launcher.supervising import batch, foreground
 from psboot.launcher.supervising.streams import Signals
-from psboot.launcher.supervising.supervisor import Supervisor
+from psboot.launcher.supervising.supervision import Supervision
 from psboot.runs.conclusion import exit_status
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -33,12 +33,12 @@ def show_until_end(
 ) -> int:
     """Supervise and show an attached run, and return the exit status."""
     with open_console(settings) as console:
-        supervisor = Supervisor(settings, submission.folder, agents, signals, console)
-        foreground.supervise_until_end(supervisor, signals, submission.lock, is_wanted)
-        _sum_up(console, settings, supervisor.view)
+        supervision = Supervision(settings, submission.folder, agents, signals, console)
+        foreground.supervise_until_end(supervision, signals, submission.lock, is_wanted)
+        _sum_up(console, settings, supervision.view)
         signals.restore()  # All that is left is to wait for the reader.
     gc.freeze()  # The caller waits for our exit, and the last collections are slow.
-    return exit_status(supervisor.view.state)
+    return exit_status(supervision.view.state)
 
 
 def run_background_supervisor(run_dir: str, submission: str) -> int:

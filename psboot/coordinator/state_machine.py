@@ -86,7 +86,8 @@ class Coordinator:
         if self.outcome:
             return
         if isinstance(instruction, messages.AgentGone):
-            node = self.state.nodes.names[instruction.rank]
+            if (node := instruction.node) not in self.state.nodes.names:
+                return  # The job may hold more nodes than the run uses.
             what = agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
             self._lose(node, node_failure(node, SET_DOWN if instruction.is_down else what))
         elif isinstance(instruction, messages.PassOn):

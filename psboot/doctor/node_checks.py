@@ -27,9 +27,9 @@ def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Fi
     with _token_in(base_folder) as token:
         probes = _Probes(backend, target, token)
         try:
-            probes.wait_for(probes.listening)
+            probes.wait_for(probes.listening, target.settings.num_nodes)
             probes.tell(json.dumps(to_builtins(list(probes.listening.values()))))
-            probes.wait_for(probes.done)
+            probes.wait_for(probes.done, len(probes.listening))
         finally:
             probes.close()
     findings = sorted(probes.findings, key=lambda finding: finding.subject)
@@ -66,7 +66,7 @@ class _Probes:
         self.listening: dict[int, Listening] = {}
         self.done: dict[int, Done] = {}
         settings = target.settings
-        self._expected = set(range(settings.num_nodes))
+        self._ended_nodes: set[str] = set()
         probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
         probe += map(str, candidate_ports(token, settings.control_ports))
         request = backend.request(target, probe, stdin="all")
@@ -76,16 +76,17 @@ class _Probes:
         self._processes = self._agents.processes
         self._streams = Streams(self._processes)
 
-    def wait_for(self, answers: dict[int, Listening] | dict[int, Done]) -> None:
+    def wait_for(self, answers: dict[int, Listening] | dict[int, Done], count: int) -> None:
+        """Wait until `count` probes have either answered or ended."""
         deadline = math.inf
-        while (
-            self._streams.open and self._expected - answers.keys() and time.monotonic() < deadline
-        ):
+        self._ended_nodes.clear()
+        while self._streams.open and time.monotonic() < deadline:
+            if len({self.listening[rank].node for rank in answers} | self._ended_nodes) >= count:
+                return
             for line in self._streams.read(1):
                 self._read(line)
             if self.findings:  # The queue may take as long as it likes; the nodes may not.
                 deadline = min(deadline, time.monotonic() + _ROUND_SECONDS)
-        self._expected &= answers.keys()
 
     def tell(self, line: str) -> None:
         for process in self._processes:
@@ -104,22 +105,22 @@ class _Probes:
 
     def _read(self, line: Line) -> None:
         if line.text is None:
-            self._expected -= {line.source} if self._agents.node_of(line.source) else set()
+            self._ended_nodes.update(filter(None, [self._agents.node_of(line.source)]))
             return
         text = line.text.decode(errors="replace")
         try:
-            said = codec.decode(text, Finding | Listening | Done)
+            answer = codec.decode(text, Finding | Listening | Done)
         except ValueError:
             if job := srun_messages.queued_job(text):
                 if "queued" in text:
                     say(f"job {job} is waiting in the queue; Ctrl-C gives up")
             elif not srun_messages.is_routine(text):
                 self.output.append(text)
-                self._expected -= {rank for rank, _, _ in srun_messages.ended_agents(text)}
+                self._ended_nodes.update(node for node, _ in srun_messages.ended_agents(text))
             return
-        if isinstance(said, Finding):
-            self.findings.append(said)
-        elif isinstance(said, Listening):
-            self.listening[said.rank] = said
+        if isinstance(answer, Finding):
+            self.findings.append(answer)
+        elif isinstance(answer, Listening):
+            self.listening[answer.rank] = answer
         else:
-            self.done[said.rank] = said
+            self.done[answer.rank] = answer

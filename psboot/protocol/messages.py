@@ -246,7 +246,7 @@ class Finish(Tagged):
 class AgentGone(Tagged):
     """From the launcher: an agent's process has ended, or Slurm has taken its node away."""
 
-    rank: int
+    node: str
     fate: str
     is_down: bool = False
 

@@ -10,7 +10,7 @@ StopState = Literal["cancelled", "preempted", "timed_out", "failed"]
 _QUEUED = re.compile(
     r"(?:srun|salloc): (?:job|Granted job allocation) ([0-9]+)(?: queued and waiting|$)"
 )
-_TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? ([0-9,\-]+): (.+)")
+_TASK_ENDED = re.compile(r"srun: error: (\S+): tasks? [0-9,\-]+: (.+)")
 _STOPPED = re.compile(
     r"\*\*\* (?:STEP|JOB) \S+ ON \S+ CANCELLED AT \S+(?: DUE (?i:to) (.+?))? ?\*\*\*"
 )
@@ -46,12 +46,10 @@ def is_routine(line: str) -> bool:
     return bool(_ROUTINE.match(line))
 
 
-def ended_agents(line: str) -> list[tuple[int, str, str]]:
-    """Return the rank, node and fate of each agent that this line reports as ended badly."""
+def ended_agents(line: str) -> list[tuple[str, str]]:
+    """Return the node and the fate of each agent that this line reports as ended badly."""
     match = _TASK_ENDED.match(line)
-    if not match:
-        return []
-    return [(int(rank), match[1], match[3]) for rank in hostlist.expand(f"[{match[2]}]")]
+    return [(node, match[2]) for node in hostlist.expand(match[1])] if match else []
 
 
 def stop_cause(line: str, *, was_queued: bool = True) -> StopState | None:

@@ -9,7 +9,7 @@ from psboot.backends.registry import backend_of
 from psboot.launcher.control.tracking import unmet_predecessor
 from psboot.launcher.supervising.requeue import requeue
 from psboot.launcher.supervising.streams import Signals
-from psboot.launcher.supervising.supervisor import Supervisor, Viewer
+from psboot.launcher.supervising.supervision import Supervision, Viewer
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
 from psboot.runs.conclusion import exit_status
@@ -43,37 +43,37 @@ def run_batch(
     elif past.live or (past.job and not past.cancel_requested and past.state != "succeeded"):
         env = client_environment(os.environ, new_job=False)
         agents = backend_of(settings).start(settings, srun, env)
-        supervisor = Supervisor(settings, folder, agents, signals, viewer)
-        return supervisor.view, _supervise(settings, supervisor, signals)
+        supervision = Supervision(settings, folder, agents, signals, viewer)
+        return supervision.view, _supervise(settings, supervision, signals)
     past.update(log.read())
     return past, exit_status(past.state)
 
 
-def _supervise(settings: Settings, supervisor: Supervisor, signals: Signals) -> int:
+def _supervise(settings: Settings, supervision: Supervision, signals: Signals) -> int:
     job, next_check = Job(os.environ["SLURM_JOB_ID"]), 0.0
-    if supervisor.view.job is None:
-        supervisor.record(events.Queued(job.id))
-    while supervisor.running:
-        supervisor.step()
+    if supervision.view.job is None:
+        supervision.record(events.Queued(job.id))
+    while supervision.running:
+        supervision.step()
         taken = signals.take()
         if signal.SIGUSR2 in taken:
-            supervisor.agents.tell(PassOn(signal.SIGUSR2))
+            supervision.agents.tell(PassOn(signal.SIGUSR2))
         was_warned = signal.SIGUSR1 in taken
-        if (was_warned or time.monotonic() >= next_check) and not supervisor.view.interrupted:
+        if (was_warned or time.monotonic() >= next_check) and not supervision.view.interrupted:
             info = job.info_if_known()
             seconds = _seconds_to_warning(settings, info, was_warned=was_warned)
             if info and info.preempted:  # The site has sent the warning at the start of its grace.
                 grace = max(settings.grace, info.grace_left - _REQUEUE_SECONDS)
-                supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
+                supervision.supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
             elif seconds <= 0:
-                supervisor.stop(events.Interrupted("timed_out", by="psboot"))
+                supervision.supervisor.stop(events.Interrupted("timed_out", by="psboot"))
             next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
     # Requeueing makes Slurm signal this script's children too.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    ended, info = supervisor.conclusion()
-    if not requeue(settings, supervisor, job, ended, info):
-        supervisor.record(ended)
-    supervisor.finish_log()
+    ended, info = supervision.conclusion()
+    if not requeue(settings, supervision, job, ended, info):
+        supervision.record(ended)
+    supervision.finish_log()
     return exit_status(ended.state)
 
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from psboot.base.signals import USER_SIGNALS
 from psboot.launcher.supervising.streams import Signals
-from psboot.launcher.supervising.supervisor import Supervisor
+from psboot.launcher.supervising.supervision import Supervision
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
 
@@ -16,33 +16,33 @@ _MAX_QUEUE_CHECK_SECONDS = 30
 
 
 def supervise_until_end(
-    supervisor: Supervisor,
+    supervision: Supervision,
     signals: Signals,
     lock: BinaryIO,
     is_wanted: Callable[[], bool] = lambda: True,
 ) -> None:
     """Supervise a run, and record its end. It is cancelled once it is no longer wanted."""
-    view, agents, viewer = supervisor.view, supervisor.agents, supervisor.viewer
+    view, agents, viewer = supervision.view, supervision.agents, supervision.viewer
     next_check, pause, interrupts = 0.0, 1, 0
-    while supervisor.running:
+    while supervision.running:
         for number in signals.take() or (() if is_wanted() else (signal.SIGHUP,)):
             interrupts += number == signal.SIGINT
             if number in USER_SIGNALS:
                 agents.tell(PassOn(number))
             elif not view.cancel_requested:
-                supervisor.stop(events.Interrupted("cancelled", by="user"))
+                supervision.supervisor.stop(events.Interrupted("cancelled", by="user"))
             elif number == signal.SIGINT and interrupts > 1:
                 viewer.say("killing all tasks")
-                supervisor.kill()
-        supervisor.step()
-        if agents.job and not supervisor.has_agents and time.monotonic() > next_check:
+                supervision.supervisor.kill()
+        supervision.step()
+        if agents.job and not supervision.supervisor.greeted and time.monotonic() > next_check:
             info = agents.job.info_if_known()
             if info and info.waiting and view.job and info.reason != view.job.reason:
-                supervisor.record(events.Queued(agents.job.id, reason=info.reason))
+                supervision.record(events.Queued(agents.job.id, reason=info.reason))
             next_check = time.monotonic() + pause
             pause = min(2 * pause, _MAX_QUEUE_CHECK_SECONDS)
         viewer.refresh(view)
-    ended, _ = supervisor.conclusion()
+    ended, _ = supervision.conclusion()
     lock.close()  # Whoever sees the end may submit again at once.
-    supervisor.record(ended)
-    supervisor.finish_log()
+    supervision.record(ended)
+    supervision.finish_log()

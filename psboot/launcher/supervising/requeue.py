@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from psboot.launcher.supervising.supervisor import Supervisor
+from psboot.launcher.supervising.supervision import Supervision
 from psboot.protocol import events
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job, JobInfo
@@ -15,13 +15,17 @@ _OUTAGE_SECONDS, _RETRY_SECONDS = 1800, 2
 
 
 def requeue(
-    settings: Settings, supervisor: Supervisor, job: Job, ended: events.Ended, info: JobInfo | None
+    settings: Settings,
+    supervision: Supervision,
+    job: Job,
+    ended: events.Ended,
+    info: JobInfo | None,
 ) -> bool:
     """Return whether the job is back in the queue, by Slurm's doing or by ours."""
-    view, failure = supervisor.view, ended.failure
+    view, failure = supervision.view, ended.failure
     may_move = ended.state in ("timed_out", "preempted") or (failure and failure.kind == "node")
     info = info or (_info_after_outage(job) if may_move else job.info_if_known())
-    supervisor.catch_up()  # A cancel may have come meanwhile.
+    supervision.catch_up()  # A cancel may have come meanwhile.
     if _was_requeued(info):
         if view.cancel_requested or ended.state == "succeeded":
             with contextlib.suppress(SlurmError):
@@ -30,7 +34,7 @@ def requeue(
         reason = "it was preempted" if ended.state == "preempted" else "Slurm requeued it"
         if is_timed_out := ended.state == "timed_out":
             reason = "it reached its time limit, and the trainer asked for a requeue"
-        supervisor.record(events.Requeued(reason, counted=is_timed_out, failure=failure))
+        supervision.record(events.Requeued(reason, counted=is_timed_out, failure=failure))
         return True
 
     # A job that is no longer running was cancelled meanwhile, and a requeue would revive it.
@@ -45,18 +49,18 @@ def requeue(
         return False
     if view.cancel_requested or (event.counted and view.requeues >= settings.max_requeues):
         return False
-    supervisor.record(event)
+    supervision.record(event)
     try:
         _insist_on_requeue(job)
     except SlurmError as error:
-        supervisor.record(events.Note(f"Slurm refused the requeue: {error}"))
+        supervision.record(events.Note(f"Slurm refused the requeue: {error}"))
         return False
     left = view.launch.left if view.launch else []
     bad = [*left, *([failure.node] if failure and failure.node else [])]
     # Where it cannot keep off all, the one that ended the run matters most.
     tries = dict.fromkeys((tuple(bad), tuple(bad[-1:])))
     if bad and not (info and any(job.avoid(own, info, settings.worker_nodes) for own in tries)):
-        supervisor.record(events.Note(f"the job cannot avoid {bad[-1]}: too few other nodes"))
+        supervision.record(events.Note(f"the job cannot avoid {bad[-1]}: too few other nodes"))
     return True
 
 
