@@ -14,8 +14,9 @@ from typing import NoReturn
 from psboot.backends.slurm_backend import on_parents_death
 from psboot.base import codec
 from psboot.slurm.environment import client_environment
+from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import Job
-from psboot.slurm.step import StepSpec, in_own_job
+from psboot.slurm.step import StepSpec, fit_to_own_job
 from psboot.slurm.user_options import value_of
 
 # It hands us the job's environment, and waits until our end of its stdin closes.
@@ -41,8 +42,10 @@ def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
     entries = (os.fsdecode(entry).partition("=") for entry in said[:-2].split(b"\0"))
     environ = {name.rpartition("\n")[2]: value for name, _, value in entries}
     job = Job(environ["SLURM_JOB_ID"], value_of(salloc, "--clusters", "--cluster", "-M") or "")
-    argv, variables = in_own_job(codec.decode(spec, StepSpec), srun, job, environ)
+    step, variables = fit_to_own_job(
+        codec.decode(spec, StepSpec), JobRequest.parse(srun), job, environ
+    )
     for pipe in filter(None, (holder.stdin, holder.stdout)):
         os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execvpe(argv[0], argv, client_environment(environ, new_job=False) | variables)  # noqa: S606
+    os.execvpe(step.command, step.words(), client_environment(environ, new_job=False) | variables)  # noqa: S606

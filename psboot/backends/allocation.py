@@ -15,10 +15,11 @@ from psboot.runs.record import RunRecord
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, host_file_order, job_in
+from psboot.slurm.job_request import JobRequest
 from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
-from psboot.slurm.request import Request, named, step_command
-from psboot.slurm.step import StepSpec, plan_step, ps_part, with_ps_part
+from psboot.slurm.request import Request, options_for, srun_step
+from psboot.slurm.step import StepSpec, plan_step, ps_step_options, with_ps_nodes
 from psboot.slurm.user_options import value_of
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
@@ -40,7 +41,7 @@ class AllocationBackend(SlurmBackend):
         }
         settings = replace(settings, **unset)
         try:
-            settings, ps_component = _with_ps_component(settings, os.environ)
+            settings, ps_resources = _with_ps_component(settings, os.environ)
             settings, job = _in_component(settings, os.environ)
             held = parse_job_resources(job.describe("--details") or "")
             here = site.read_site()
@@ -51,32 +52,23 @@ class AllocationBackend(SlurmBackend):
         if not _is_ours(held, here.name, os.environ):
             return None
         settings = _fitted(settings, job, held, lists_no_gpus=here.lists_no_gpus)
-        step = plan_step(StepSpec.of(settings), held, _step(settings, "0"), job)
+        step = plan_step(StepSpec.of(settings), held, _step(settings, ()).options, job)
         one = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
         gpus = [expected_gpus(one, count)[0] for count in step.gpus.values()]
         facts = step.facts
-        if ps_component:
-            options, facts = ps_part(step, settings.ps_nodes, *ps_component)
-            settings, gpus = (
-                replace(settings, ps_options=tuple(options)),
-                gpus + [[]] * settings.ps_nodes,
-            )
+        if ps_resources:
+            facts = with_ps_nodes(step, ps_resources, settings.ps_nodes)
+            gpus += [[]] * settings.ps_nodes
         facts = replace(facts, job_id=job.id)
         return Target(settings, gpus, _notes(settings, job, held), here, (), facts, step.options)
 
     def has_run(self, settings: Settings) -> bool:
         return settings.in_allocation
 
-    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
-        group = value_of([*target.settings.slurm_arg, *target.settings.srun_arg], "--het-group")
-        # srun cannot single out a task of a later component.
-        stdin = "all" if target.settings.ps_options and group != "0" else stdin
-        srun, *options = _step(target.settings, stdin)
+    def request(self, target: Target, program: Sequence[str]) -> Request:
+        srun = _step(target.settings, program).with_defaults(*target.step_options)
         variables = target.facts.variables() if target.facts else {}
-        argv = [srun, *target.step_options, *options, *program]
-        if target.settings.ps_options:
-            argv = with_ps_part(argv, target.settings.ps_options)
-        return Request(tuple(argv), variables=variables)
+        return Request(srun.with_component(target.settings.ps_options).words(), variables=variables)
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=False)
@@ -100,15 +92,14 @@ class AllocationBackend(SlurmBackend):
         return bool(job and launch)
 
 
-def _step(settings: Settings, stdin: str) -> list[str]:
-    return step_command(
-        settings, stdin, [*named(settings, "gres", "mem", "time"), *settings.slurm_arg]
-    )
+def _step(settings: Settings, program: Sequence[str]) -> JobRequest:
+    options = [*options_for(settings, "gres", "mem", "time"), *settings.slurm_arg]
+    return srun_step(settings, program, options)
 
 
 def _with_ps_component(
     settings: Settings, environ: Mapping[str, str]
-) -> tuple[Settings, tuple[JobResources, int] | None]:
+) -> tuple[Settings, JobResources | None]:
     """In a heterogeneous job, give the ps the part with the fewest GPUs, and the workers another."""
     groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
     if not settings.ps_nodes or len(groups) < 2:
@@ -129,9 +120,11 @@ def _with_ps_component(
         )
     group = min(offered, key=lambda n: f" Partition={settings.ps_partition} " not in lines[n])
     chosen = () if named else (f"--het-group={workers}",)
-    # Stands for the options, which depend on the step.
-    settings = replace(settings, srun_arg=(*chosen, *settings.srun_arg), ps_options=("",))
-    return settings, (parts[group], group)
+    # With `--num_nodes all`, the workers are not counted yet, but --min_nodes may apply.
+    no_kill = bool(settings.spare_nodes or settings.min_nodes)
+    options = ps_step_options(parts[group], settings.ps_nodes, group, no_kill=no_kill)
+    settings = replace(settings, srun_arg=(*chosen, *settings.srun_arg), ps_options=options)
+    return settings, parts[group]
 
 
 def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:

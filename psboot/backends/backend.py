@@ -72,7 +72,7 @@ class Backend(abc.ABC):
         """Tell whether these stored settings are from this backend's `target`."""
 
     @abc.abstractmethod
-    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
+    def request(self, target: Target, program: Sequence[str]) -> Request:
         """Return what would run `program` once on each node."""
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:

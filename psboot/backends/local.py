@@ -75,7 +75,7 @@ class LocalBackend(Backend):
     def has_run(self, settings: Settings) -> bool:
         return settings.is_local
 
-    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
+    def request(self, target: Target, program: Sequence[str]) -> Request:
         where = f"start {counted(target.settings.all_nodes, 'agent')} on this machine"
         return Request(tuple(program), effect=where)
 

@@ -21,7 +21,7 @@ from psboot.slurm.environment import (
 from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.ps_component import with_ps_component
-from psboot.slurm.request import sbatch_request, srun_request
+from psboot.slurm.request import sbatch_job, sbatch_request, srun_job
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
 from psboot.spec.arguments import Given
@@ -96,10 +96,11 @@ def _with_gpus_left_open(settings: Settings) -> Settings:
 
 def _test(settings: Settings) -> str:
     # sbatch can try both components of a heterogeneous job, which srun gets through salloc.
-    build = sbatch_request if settings.detach or settings.ps_options else srun_request
-    request = build(settings, ["true"])
-    argv = [request.argv[0], "--test-only", *request.argv[1:]]
-    done = run(argv, client_environment(os.environ, new_job=True), request.script)
+    is_batch = settings.detach or settings.ps_options
+    job = sbatch_job(settings) if is_batch else srun_job(settings, ["true"])
+    script = sbatch_request(settings, ["true"]).script if is_batch else ""
+    env = client_environment(os.environ, new_job=True)
+    done = run(job.with_defaults("--test-only").words(), env, script)
     return done.stderr + done.stdout
 
 

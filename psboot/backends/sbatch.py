@@ -12,9 +12,10 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.runs.record import RunRecord
 from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
+from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.request import Request, sbatch_request
-from psboot.slurm.step import StepSpec, in_own_job
+from psboot.slurm.step import StepSpec, fit_to_own_job
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -38,7 +39,7 @@ class SbatchBackend(SlurmBackend):
     def has_run(self, settings: Settings) -> bool:
         return settings.backend == self.name and settings.detach
 
-    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:  # noqa: ARG002
+    def request(self, target: Target, program: Sequence[str]) -> Request:
         return sbatch_request(target.settings, program)
 
     def start(
@@ -46,8 +47,9 @@ class SbatchBackend(SlurmBackend):
     ) -> AgentProcesses:
         """Start the agents from the batch script, which must live on to requeue the job."""
         job = Job(env["SLURM_JOB_ID"])
-        argv, variables = in_own_job(StepSpec.of(settings), argv, job, env)
-        agents = SrunAgents(argv, {**env, **variables}, owns_job=False)
+        srun = JobRequest.parse(argv)
+        srun, variables = fit_to_own_job(StepSpec.of(settings), srun, job, env)
+        agents = SrunAgents(srun.words(), {**env, **variables}, owns_job=False)
         agents.job = job
         return agents
 

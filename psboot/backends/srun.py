@@ -12,7 +12,7 @@ from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import site
 from psboot.slurm.candidates import fitting
 from psboot.slurm.negotiation import Grant, Negotiation
-from psboot.slurm.request import Request, salloc_request, srun_request
+from psboot.slurm.request import Request, salloc_request, srun_job
 from psboot.slurm.user_options import cluster_asked_for, gpus_passed_on, gpus_per_node, grouped
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
@@ -47,11 +47,11 @@ class SrunBackend(SlurmBackend):
     def has_run(self, settings: Settings) -> bool:
         return settings.backend == self.name and not (settings.detach or settings.in_allocation)
 
-    def request(self, target: Target, program: Sequence[str], *, stdin: str = "0") -> Request:
+    def request(self, target: Target, program: Sequence[str]) -> Request:
         if target.facts is None:
-            return salloc_request(target.settings, program, stdin=stdin)
-        request = srun_request(target.settings, program, stdin=stdin)
-        return replace(request, variables=target.facts.variables())
+            return salloc_request(target.settings, program)
+        srun = srun_job(target.settings, program)
+        return Request(srun.words(), variables=target.facts.variables())
 
     def start(
         self, _settings: Settings, argv: Sequence[str], env: Mapping[str, str]

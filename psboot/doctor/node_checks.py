@@ -69,7 +69,7 @@ class _Probes:
         self._ended_nodes: set[str] = set()
         probe = [settings.python, "-m", "psboot.doctor.probe", token, settings.host_suffix]
         probe += map(str, candidate_ports(token, settings.control_ports))
-        request = backend.request(target, probe, stdin="all")
+        request = backend.request(target, probe)
         self._agents = backend.start(
             settings, request.argv, {**backend.environment(os.environ), **request.variables}
         )

@@ -34,10 +34,10 @@ def with_ps_component(
     options = [
         w for name, words in grouped(asked.slurm_arg) if _OF_THE_JOB.fullmatch(name) for w in words
     ]
-    shunned = [text] if (text := passed_on(asked, "--exclude", "-x")) else []
+    excluded = [text] if (text := passed_on(asked, "--exclude", "-x")) else []
     has_cpu_nodes = sum(kind.count for kind in kinds if not kind.gpus) >= granted.ps_nodes
     if has_cpu_nodes:
-        shunned += [kind.nodes for kind in kinds if kind.gpus]
+        excluded += [kind.nodes for kind in kinds if kind.gpus]
     candidate = replace(
         asked,
         num_nodes=granted.ps_nodes,
@@ -51,7 +51,7 @@ def with_ps_component(
         node_order=(),
         # Two components could otherwise share a node.
         exclusive=asked.exclusive or not (has_cpu_nodes and granted.use_gpus),
-        slurm_arg=(*options, *([f"--exclude={','.join(shunned)}"] if shunned else [])),
+        slurm_arg=(*options, *([f"--exclude={','.join(excluded)}"] if excluded else [])),
         srun_arg=(),
     )
     try:

@@ -1,4 +1,4 @@
-"""The srun, sbatch and salloc command lines, as printable values."""
+"""Building the srun, sbatch and salloc calls that start a run's agents."""
 
 import math
 import re
@@ -9,80 +9,69 @@ from msgspec import Struct
 
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
+from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import tag
 from psboot.slurm.step import StepSpec
 from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
-# In the foreground --slurm_arg may hold options that srun has and salloc has not.
+# In the foreground, --slurm_arg may hold these options, which srun has and salloc has not.
 _STEP_ONLY = re.compile(
     r"--(cpu[-_]bind|mpi|export|task-.*|prolog|epilog|propagate|(no-)?container-.*|accel-bind"
     r"|unbuffered|kill-on-bad-exit|resv-ports|bcast.*|msg-timeout|preserve-env|slurmd-debug|whole"
     r"|exact|overlap|compress|disable-status|open-mode|quit-on-interrupt|relative|send-libs"
     r"|threads|wait)|-[EKTWXru]"
 )
+# Every agent gets srun's stdin, since Slurm need not put task 0 on the coordinator's node. One
+# agent's death must leave the others time for an orderly stop.
+STEP_OPTIONS = ("--input=all", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none")
 
 
 class Request(Struct, frozen=True):
-    """What to run. With `script`, `argv` is sbatch and reads it from stdin."""
+    """The command that a backend runs. With a `script`, it is sbatch, and reads that from stdin."""
 
     argv: tuple[str, ...]
     script: str = ""
-    # For the agents, on top of the environment.
+    # What the agents get on top of the environment.
     variables: dict[str, str] = {}
     # What running it does, for `--dry_run`.
     effect: str = "submit"
 
 
 def role_command(settings: Settings, role: str) -> list[str]:
-    place = ["--run_dir", settings.run_dir, "--submission", settings.submission]
-    return [settings.python, "-m", "psboot", "--role", role, *place]
+    """Return the command that runs psboot in one of its internal roles for this submission."""
+    run = ["--run_dir", settings.run_dir, "--submission", settings.submission]
+    return [settings.python, "-m", "psboot", "--role", role, *run]
 
 
-def srun_request(settings: Settings, program: Sequence[str], *, stdin: str = "0") -> Request:
-    """Run `program` once on each node of a new job. The job and its step are one request."""
-    return Request(
-        ("srun", *_step_options(stdin), *job_options(settings), *settings.srun_arg, *program)
-    )
+def srun_job(settings: Settings, program: Sequence[str]) -> JobRequest:
+    """Return the srun that gets a new job and runs `program` once on each of its nodes."""
+    options = (*STEP_OPTIONS, *job_options(settings), *settings.srun_arg)
+    return JobRequest("srun", (options,), tuple(program))
 
 
-def step_command(settings: Settings, stdin: str, more: Sequence[str] = ()) -> list[str]:
-    """Return srun for a step in a job that exists, with all CPUs unless a number was given."""
+def srun_step(settings: Settings, program: Sequence[str], more: Sequence[str] = ()) -> JobRequest:
+    """Return the srun for a step in a job that exists, with all CPUs unless a number was given."""
     cpus = settings.cpus_per_node if settings.in_allocation else None
-    theirs = [*more, *settings.srun_arg]
-    share = [f"--cpus-per-task={cpus}"] if cpus else [] if "--exact" in theirs else ["--whole"]
-    return ["srun", *_step_options(stdin), *_shape(settings), *share, *theirs]
+    given = [*more, *settings.srun_arg]
+    share = [f"--cpus-per-task={cpus}"] if cpus else [] if "--exact" in given else ["--whole"]
+    return JobRequest("srun", ((*STEP_OPTIONS, *_shape(settings), *share, *given),), tuple(program))
 
 
-def salloc_request(settings: Settings, program: Sequence[str], *, stdin: str = "0") -> Request:
-    """Get a job first, and then shape the step to the nodes that came."""
+def salloc_request(settings: Settings, program: Sequence[str]) -> Request:
+    """Return the command that gets a job first, and then fits the step to the nodes that came."""
     groups = grouped(job_options(settings))
-    job = [word for name, words in groups if not _STEP_ONLY.fullmatch(name) for word in words]
-    step = [word for name, words in groups if _STEP_ONLY.fullmatch(name) for word in words]
+    for_job = tuple(w for name, words in groups if not _STEP_ONLY.fullmatch(name) for w in words)
+    for_step = [word for name, words in groups if _STEP_ONLY.fullmatch(name) for word in words]
+    salloc = JobRequest("salloc", (for_job,)).with_component(settings.ps_options)
+    srun = srun_step(settings, program, for_step)
     role = (settings.python, "-m", "psboot", "--role", "allocate")
     spec = codec.encode(StepSpec.of(settings)).decode()
-    return Request(
-        (
-            *role,
-            spec,
-            "salloc",
-            *job,
-            *_ps_component(settings),
-            "--",
-            *step_command(settings, stdin, step),
-            *program,
-        )
-    )
+    return Request((*role, spec, *salloc.words(), "--", *srun.words()))
 
 
-def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
-    script = (
-        "#!/bin/bash\n"
-        "trap '' USR1  # The time-limit signal may come before psboot listens for it.\n"
-        f"exec {shlex.join(role_command(settings, 'batch'))} -- \\\n"
-        f"  {shlex.join([*step_command(settings, '0'), *program])}\n"
-    )
+def sbatch_job(settings: Settings) -> JobRequest:
     limit = parse_duration(settings.time) if settings.time else None
     warning = min(math.ceil(warning_seconds(settings.warn_before, limit)), 65535)
     options = [
@@ -93,33 +82,42 @@ def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
         f"--signal=B:USR1@{warning}",
     ]
     if any(option.startswith("--exclude=") for option in settings.ps_options):
-        options.append("--exclude=")  # sbatch gives a first component without one the last one's.
-    return Request(("sbatch", *options, *job_options(settings), *_ps_component(settings)), script)
+        options.append("--exclude=")  # Or sbatch would give the workers the ps nodes' exclusions.
+    job = JobRequest("sbatch", ((*options, *job_options(settings)),))
+    return job.with_component(settings.ps_options)
+
+
+def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
+    script = (
+        "#!/bin/bash\n"
+        "trap '' USR1  # The time-limit signal may come before psboot listens for it.\n"
+        f"exec {shlex.join(role_command(settings, 'batch'))} -- \\\n"
+        f"  {shlex.join(srun_step(settings, program).words())}\n"
+    )
+    return Request(sbatch_job(settings).words(), script)
 
 
 def job_options(settings: Settings) -> list[str]:
+    """Return the options that describe a new job, for srun, sbatch and salloc alike."""
     options = [*_shape(settings), f"--comment={tag(settings.submission)}"]
     if settings.gres != "none":
-        options += named(settings, "gres")
-    options += named(settings, "partition", "account", "qos", "time", "constraint")
+        options += options_for(settings, "gres")
+    options += options_for(settings, "partition", "account", "qos", "time", "constraint")
     if settings.cpus_per_node:
         options.append(f"--cpus-per-task={settings.cpus_per_node}")
     if settings.exclusive:
         options.append("--exclusive")
     if settings.node_order:
         options.append(f"--nodelist={','.join(settings.node_order)}")
-    options += [*named(settings, "mem"), *settings.slurm_arg]
+    options += [*options_for(settings, "mem"), *settings.slurm_arg]
     others = passed_on(settings, "--gres")
     if others and others != "none" and settings.takes_all_gpus:  # Only the last --gres counts.
         options.append(f"--gres={settings.gres},{others}")
     return options
 
 
-def _ps_component(settings: Settings) -> list[str]:
-    return [":", *settings.ps_options] if settings.ps_options else []
-
-
-def named(settings: Settings, *names: str) -> list[str]:
+def options_for(settings: Settings, *names: str) -> list[str]:
+    """Return Slurm's option of the same name for each of these settings that is set."""
     return [f"--{name}={value}" for name in names if (value := getattr(settings, name))]
 
 
@@ -129,22 +127,14 @@ def _literal_path(path: str) -> str:
 
 
 def _shape(settings: Settings) -> list[str]:
-    # In a job of one component, the ps nodes are simply its last.
+    # In a job of one component, the ps nodes are simply the last nodes of the step.
     is_one_part = settings.in_allocation and not settings.ps_options
     nodes = settings.all_nodes if is_one_part else settings.worker_nodes
-    name = f"--job-name={settings.run_name}"
-    folder = [f"--chdir={settings.linked_folder}"] if settings.linked_folder else []
-    outlives = ["--no-kill"] if settings.survives_node_loss else []
     return [
-        name,
-        *folder,
-        *outlives,
+        f"--job-name={settings.run_name}",
+        *([f"--chdir={settings.linked_folder}"] if settings.linked_folder else []),
+        *(["--no-kill"] if settings.survives_node_loss else []),
         f"--nodes={nodes}",
         f"--ntasks={nodes}",
         "--ntasks-per-node=1",
     ]
-
-
-def _step_options(stdin: str) -> list[str]:
-    # One agent's death must leave the others time for an orderly stop.
-    return [f"--input={stdin}", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none"]

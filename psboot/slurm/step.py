@@ -11,13 +11,11 @@ from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.gres import gpu_count
+from psboot.slurm.job_request import Component, JobRequest
 from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
-
-# python -m psboot --role node --run_dir DIR --submission NAME
-_AGENT_WORDS = 9
 
 
 class StepSpec(Struct, frozen=True, omit_defaults=True):
@@ -74,76 +72,75 @@ def plan_step(
     return Step([*options, *asks], {n: each.get(n, 0) if is_known else None for n in nodes}, facts)
 
 
-def ps_part(
-    step: Step, ps_nodes: int, held: JobResources, group: int, cluster: str = ""
-) -> tuple[list[str], NodeFacts]:
-    """Return the options of a heterogeneous step's ps part, and the facts with its nodes last."""
+def ps_step_options(held: JobResources, ps_nodes: int, group: int, *, no_kill: bool) -> Component:
+    """Return the step's options for the component of the job that holds the ps nodes."""
+    return (
+        f"--het-group={group}",
+        f"--nodelist={','.join(list(held.gpus)[:ps_nodes])}",
+        *(f"--nodes={ps_nodes}", f"--ntasks={ps_nodes}", "--ntasks-per-node=1"),
+        *("--whole", "--gres=none", "--input=none", "--cpu-bind=none"),
+        *(["--no-kill"] if no_kill else []),
+    )
+
+
+def with_ps_nodes(step: Step, held: JobResources, ps_nodes: int, cluster: str = "") -> NodeFacts:
+    """Return the step's facts, with the nodes of the ps component last."""
     nodes = list(held.gpus)[:ps_nodes]
-    shape = (f"--nodes={ps_nodes}", f"--ntasks={ps_nodes}", "--ntasks-per-node=1")
-    place = (f"--het-group={group}", f"--nodelist={','.join(nodes)}")
-    known, theirs = step.facts.addresses, site.addresses_of(nodes, cluster)
-    facts = replace(
+    of_workers, of_ps = step.facts.addresses, site.addresses_of(nodes, cluster)
+    return replace(
         step.facts,
-        addresses=None if known is None or theirs is None else known | theirs,
+        addresses=None if of_workers is None or of_ps is None else of_workers | of_ps,
         order=(*step.gpus, *nodes),
         gpus_held=step.facts.gpus_held | {node: held.gpus[node] for node in nodes},
     )
-    return [*place, *shape, "--whole", "--gres=none", "--input=none", "--cpu-bind=none"], facts
 
 
-def with_ps_part(srun: Sequence[str], options: Sequence[str]) -> list[str]:
-    """Add a second part to srun's command, which ends in the agent's."""
-    outlives = ["--no-kill"] if "--no-kill" in srun else []
-    return [*srun, ":", *options, *outlives, *srun[-_AGENT_WORDS:]]
-
-
-def in_own_job(
-    spec: StepSpec, srun: Sequence[str], job: Job, environ: Mapping[str, str]
-) -> tuple[list[str], dict[str, str]]:
-    """Return srun's command and further variables, for a job that psboot submitted itself."""
+def fit_to_own_job(
+    spec: StepSpec, srun: JobRequest, job: Job, environ: Mapping[str, str]
+) -> tuple[JobRequest, dict[str, str]]:
+    """Return the srun for a job that psboot submitted itself, and the agents' further variables."""
     if spec.ps_nodes:
-        return _in_both_components(spec, srun, job, environ)
-    # Without a plan, the step takes after the job's request.
+        return _fit_to_both_components(spec, srun, job, environ)
+    # Without a plan, the step inherits the job's request.
     try:
         held = parse_job_resources(job.describe("--details") or "")
     except SlurmError:
-        return list(srun), {}
+        return srun, {}
     try:
-        step = plan_step(spec, held, srun, job)
+        step = plan_step(spec, held, srun.options, job)
     except Refused:
-        return list(srun), NodeFacts(gpus_held=_by_count(held.gpus)).variables()
-    return [srun[0], *step.options, *srun[1:]], step.facts.variables()
+        return srun, NodeFacts(gpus_held=_by_count(held.gpus)).variables()
+    return srun.with_defaults(*step.options), step.facts.variables()
 
 
-def _in_both_components(
-    spec: StepSpec, srun: Sequence[str], job: Job, environ: Mapping[str, str]
-) -> tuple[list[str], dict[str, str]]:
-    parts = []
-    for group in (0, 1):
+def _fit_to_both_components(
+    spec: StepSpec, srun: JobRequest, job: Job, environ: Mapping[str, str]
+) -> tuple[JobRequest, dict[str, str]]:
+    def resources_of(group: int) -> JobResources:
         try:
-            own = Job(environ[f"SLURM_JOB_ID_HET_GROUP_{group}"], job.cluster)
-            parts.append(parse_job_resources(own.describe("--details") or ""))
-        except SlurmError:  # The step then takes after the job's request.
+            component = Job(environ[f"SLURM_JOB_ID_HET_GROUP_{group}"], job.cluster)
+            return parse_job_resources(component.describe("--details") or "")
+        except SlurmError:  # The step then inherits the job's request.
             nodes = hostlist.expand(environ[f"SLURM_JOB_NODELIST_HET_GROUP_{group}"])
-            parts.append(JobResources(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False))  # noqa: FBT003
-    step = plan_step(spec, parts[0], srun, job)
-    options, facts = ps_part(step, spec.ps_nodes, parts[1], 1, job.cluster)
-    return with_ps_part(
-        [srun[0], "--het-group=0", *step.options, *srun[1:]], options
-    ), facts.variables()
+            return JobResources(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False)  # noqa: FBT003
+
+    step, ps = plan_step(spec, resources_of(0), srun.options, job), resources_of(1)
+    ps_options = ps_step_options(ps, spec.ps_nodes, 1, no_kill="--no-kill" in srun.options)
+    fitted = srun.with_defaults("--het-group=0", *step.options).with_component(ps_options)
+    return fitted, with_ps_nodes(step, ps, spec.ps_nodes, job.cluster).variables()
 
 
 def _choose_nodes(spec: StepSpec, held: JobResources, srun: Sequence[str]) -> list[str]:
-    named, shunned = (
+    named, excluded = (
         hostlist.expand(text) if (text := value_of(srun, *options)) else []
         for options in (("--nodelist", "-w"), ("--exclude", "-x"))
     )
-    if strangers := [node for node in (*spec.node_order, *named) if node not in held.gpus]:
-        where = "$SLURM_HOSTFILE" if strangers[0] in spec.node_order else "--nodelist"
-        raise Refused(f"{where} names {listed(strangers, 3)}, which the job does not have.")
+    if unknown := [node for node in (*spec.node_order, *named) if node not in held.gpus]:
+        where = "$SLURM_HOSTFILE" if unknown[0] in spec.node_order else "--nodelist"
+        raise Refused(f"{where} names {listed(unknown, 3)}, which the job does not have.")
     with_gpus_first = sorted(held.gpus, key=lambda node: spec.use_gpus and not held.gpus[node])
     offered = spec.node_order or dict.fromkeys([*named, *with_gpus_first])
-    nodes = [node for node in offered if node not in shunned][: spec.num_nodes]
+    nodes = [node for node in offered if node not in excluded][: spec.num_nodes]
     if len(nodes) < spec.num_nodes:
         raise Refused(
             f"the run needs {counted(spec.num_nodes, 'node')} (--num_nodes), but only {listed(nodes) or 'none'} can be used."
