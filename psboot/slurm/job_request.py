@@ -1,5 +1,6 @@
 """A call of srun, sbatch or salloc as a value, which is turned into words only to be run."""
 
+import itertools
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -19,7 +20,7 @@ class JobRequest(Struct, frozen=True):
     @classmethod
     def parse(cls, words: Sequence[str]) -> "JobRequest":
         """Read the srun of a batch script: one component, and then `PYTHON -m psboot...`."""
-        pairs = enumerate(zip(words[1:], words[2:], strict=False))
+        pairs = enumerate(itertools.pairwise(words[1:]))
         start = next(at for at, (flag, name) in pairs if flag == "-m" and name.startswith("psboot"))
         return cls(words[0], (tuple(words[1:start]),), tuple(words[start:]))
 

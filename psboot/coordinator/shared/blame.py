@@ -54,7 +54,10 @@ class Suspect(Struct):
 def root_cause(suspects: Sequence[Suspect]) -> Failure:
     first = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time))
     others = (s for s in suspects if s is not first and s.evidence is not Evidence.DYING)
-    return replace(first.failure, followers=sum(s.failure.kind == "task" for s in others))
+    return replace(
+        first.failure,
+        followers=first.failure.followers + sum(s.failure.kind == "task" for s in others),
+    )
 
 
 def with_early_exits(

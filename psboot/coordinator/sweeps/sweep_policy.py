@@ -124,8 +124,10 @@ class SweepPolicy:
             return False
         del self._running[run.name]
         state, health = self._state, self._pool.health
-        # A trial that has lost a node has not failed. It runs again elsewhere.
-        failure = None if run.gang.lost_node else run.gang.root_cause()
+        failure = run.gang.root_cause()
+        if lost_node := run.gang.lost_node:  # Then the trial has not failed, and may run elsewhere.
+            lost_node.followers = failure.followers if failure else lost_node.followers
+            failure = None
         device, not_before = health.device_of(run.slot), self._not_before.pop(run.name, state.now)
         state.record(run.end_event(failure))
         if run.gang.succeeded:
