@@ -1,4 +1,4 @@
-"""Each page's `sh` blocks, run in order on the Slurm lab. Set-up commands are in `bash` blocks."""
+"""Runs each page's `sh` blocks in order on the Slurm lab. `bash` blocks are not run."""
 
 import re
 
