@@ -23,14 +23,14 @@ def documented(heading):
 def assert_documented(heading, values):
     rows = documented(heading)
     assert sorted(rows) == sorted(values)
-    for name, said in rows.items():
+    for name, default in rows.items():
         option = values[name]
         if option.kind.collect:
-            assert said == "repeatable", name
+            assert default == "repeatable", name
         elif option.is_derived or option.default in (None, ""):
-            assert "`" not in said, name
+            assert "`" not in default, name
         else:
-            assert option.kind.parse(re.fullmatch("`(.*)`", said)[1]) == option.default, name
+            assert option.kind.parse(re.fullmatch("`(.*)`", default)[1]) == option.default, name
 
 
 def test_the_launchers_flags():
@@ -50,6 +50,21 @@ def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
 
     assert sorted(REPOSITORY / page for page in listed) == PAGES[1:]
+
+
+def anchors(page):
+    """Return the anchor that GitHub gives each heading of a page."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", re.sub(r"\]\(.*?\)", "", prose), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_within_the_manual_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(((?:docs/)?[\w-]+\.md)?(?:#(.*?))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target in PAGES
+        assert not anchor or anchor in anchors(target)
 
 
 def test_requirements_are_the_packages_with_tensorflow():
