@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", required=True)
-parser.add_argument("--steps", type=int, default=300)
 args = parser.parse_args()
 
 dist.init_process_group("gloo")  # The model is tiny, so it stays on the CPU.
@@ -26,7 +25,7 @@ if os.path.exists(checkpoint):
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(parallel.parameters(), lr=0.005)
 
-for step in range(done + 1, args.steps + 1):
+for step in range(done + 1, 301):
     time.sleep(0.2)  # This stands in for the work of a real model.
     x = torch.randn(32, 8)
     loss = ((parallel(x) - x.sum(1, keepdim=True)) ** 2).mean()
