@@ -69,7 +69,7 @@ class Connection:
             else wire.candidate_ports(self._config.launch, self._settings.control_ports)
         )
         coordinator, host = await asyncio.wrap_future(self._config.hosts)
-        for work in (self._link.run(coordinator, ports), self._join(host), self._keep_in_touch()):
+        for work in (self._link.run(coordinator, ports), self._join(host), self._send_heartbeats()):
             in_background(work)
         problem = await self._leaving
         if self._tasks:
@@ -90,7 +90,7 @@ class Connection:
         self._signalled = True
         self._link.send(messages.Interrupt("cancel" if number == CANCEL_SIGNAL else "signal"))
         if self._link.last_heard and not self._link.connected:
-            self._leave_unled()
+            self._leave_without_coordinator()
 
     def leave(self, problem: str | None) -> None:
         if not self._leaving.done():
@@ -155,7 +155,7 @@ class Connection:
         marked = {**environment, procfs.MARKER: f"{self._workspace.marker}/setup/"}
         try:
             # A little before the coordinator would give up on us, without knowing why.
-            folder, left = await self._setup.run(
+            folder, final_environment = await self._setup.run(
                 marked,
                 max(settings.ready_timeout / 2, settings.ready_timeout - 5),
                 self._reporter.note,
@@ -167,9 +167,9 @@ class Connection:
             os.chdir(folder)
             self._settings = replace(settings, work_dir=folder)
             self._config = replace(config, settings=self._settings)
-        return left
+        return final_environment
 
-    async def _keep_in_touch(self) -> None:
+    async def _send_heartbeats(self) -> None:
         settings, link = self._settings, self._link
         interval = settings.heartbeat_interval
         patience = max(settings.node_timeout / 4, 1.75 * interval)
@@ -186,12 +186,12 @@ class Connection:
             if clock.has_passed(heard_at + limit):
                 self.leave(f"no word from the coordinator on {self._first_node} for {limit:g} s")
             elif self._signalled and not link.connected:
-                self._leave_unled()
+                self._leave_without_coordinator()
             elif last_heard and clock.has_passed(max(heard_at, dialled_at) + patience):
                 dialled_at = clock.now
                 link.redial()
 
-    def _leave_unled(self) -> None:
+    def _leave_without_coordinator(self) -> None:
         self.leave(f"told to stop while the coordinator on {self._first_node} is away")
 
     @property

@@ -22,23 +22,23 @@ _PROMPT_SECONDS = 2
 
 def visit(question: str, folders_by_node: Sequence[str]) -> int:
     """`folders_by_node` are NODE=FOLDER. Given several, this is the node that Slurm says it is."""
-    folders = dict(door.split("=", 1) for door in folders_by_node)
+    folders = dict(pair.split("=", 1) for pair in folders_by_node)
     node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
     try:
         with _connect(folders[node], CONTROL_SOCKET) as agent, agent.makefile("rb") as replies:
             agent.sendall(question.encode() + b"\n")
-            answer: ControlReply = codec.decode(replies.read(), ControlReply)
+            reply: ControlReply = codec.decode(replies.read(), ControlReply)
     except (OSError, ValueError):
         return _fail(f"the agent on {node} does not answer; the run may have just ended.")
-    if answer.problem:
-        return _fail(answer.problem)
+    if reply.problem:
+        return _fail(reply.problem)
     match codec.decode(question, ControlRequest).purpose:
         case "stacks":
-            _print_stacks(answer)
+            _print_stacks(reply)
         case "exec":
-            return _become(answer)
+            return _exec_command(reply)
         case "attach":
-            return _relay(folders[node], answer.prompt)
+            return _relay_prompt(folders[node], reply.prompt)
     return 0
 
 
@@ -57,26 +57,26 @@ def _connect(folder: str, name: str) -> socket.socket:
     return connection
 
 
-def _print_stacks(answer: ControlReply) -> None:
+def _print_stacks(reply: ControlReply) -> None:
     """Print short lines that each say whose they are: srun mixes those of all nodes."""
-    for task, processes in answer.stacks.items():
+    for task, processes in reply.stacks.items():
         for number, text in enumerate(processes or [""]):
             for line in text.split("\n"):
                 os.write(1, f"{task}\t{number}\t{line[:800]}\n".encode(errors="replace"))
 
 
-def _become(answer: ControlReply) -> int:
+def _exec_command(reply: ControlReply) -> int:
     terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.chdir(answer.folder)
-        os.execvpe(answer.argv[0], answer.argv, answer.env | terminal)  # noqa: S606
+        os.chdir(reply.folder)
+        os.execvpe(reply.argv[0], reply.argv, reply.env | terminal)  # noqa: S606
     except OSError as error:
-        return _fail(f"cannot run {answer.argv[0]}: {error.strerror}.", 127)
+        return _fail(f"cannot run {reply.argv[0]}: {error.strerror}.", 127)
 
 
-def _relay(folder: str, name: str) -> int:
+def _relay_prompt(folder: str, name: str) -> int:
     deadline = time.monotonic() + _PROMPT_SECONDS
     while True:
         try:
@@ -98,8 +98,8 @@ def _relay(folder: str, name: str) -> int:
                     sources.remove(0)
                     prompt.shutdown(socket.SHUT_WR)
             if prompt.fileno() in readable:
-                if not (said := prompt.recv(65536)):
+                if not (received := prompt.recv(65536)):
                     break
-                os.write(1, said)
+                os.write(1, received)
     print()
     return 0

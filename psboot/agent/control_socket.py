@@ -57,9 +57,9 @@ class ControlSocket:
             if not (pids := [pid for run in runs for pid in run.paused]):
                 raise Refused(f"{request.task} no longer waits in breakpoint().")
             return ControlReply(prompt=f"prompt-{min(pids)}")
-        asked = {
+        pending = {
             run.task.name: in_thread(live_stacks, run.processes, run.output, self._scratch)
             for run in runs
             if run.processes
         }
-        return ControlReply(stacks={name: await found for name, found in asked.items()})
+        return ControlReply(stacks={name: await stacks for name, stacks in pending.items()})

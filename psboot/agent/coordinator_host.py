@@ -96,19 +96,19 @@ class CoordinatorHost:
 
     def _watch_folder(self) -> None:
         """Stop the run when its folder is no longer its own, or records a cancel."""
-        settings, before, has_said = self._config.settings, Ownership.OURS, False
+        settings, before, has_warned = self._config.settings, Ownership.OURS, False
         while before is not Ownership.TAKEN:
             time.sleep(_FOLDER_CHECK_SECONDS)
             now = ownership(settings.run_dir, settings.submission)
             # Gone counts at the second look, since an automounter can hide a folder briefly.
             if now is Ownership.TAKEN or now is before is Ownership.GONE:
-                if not has_said:
-                    said = f"stopping: the run folder {settings.run_dir} was removed or moved"
-                    self._loop.call_soon_threadsafe(self._recorder.record, events.Note(said))
+                if not has_warned:
+                    note = f"stopping: the run folder {settings.run_dir} was removed or moved"
+                    self._loop.call_soon_threadsafe(self._recorder.record, events.Note(note))
                 # A save would land in the other run, or bring a removed run back for the next.
                 was_moved = now is Ownership.GONE and self._config.folder.exists()
                 self._instruct(messages.Interrupt("cancel" if was_moved else "kill"))
-                has_said = True
+                has_warned = True
             with contextlib.suppress(OSError):
                 self._past.update(self._log.read(containing=b'"Interrupted"'))
             if self._past.cancel_requested:  # `psboot cancel` may not have reached Slurm.

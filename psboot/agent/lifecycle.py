@@ -24,8 +24,8 @@ def run_and_exit(config: AgentConfig, live: int, errors: int) -> NoReturn:
 
     def crash(error: BaseException) -> NoReturn:
         # The watchdog cleans up, and the launcher shows what we print here.
-        said = f"psboot: {config.identity.name}: {error}\n"
-        lines = [said] if isinstance(error, Refused) else traceback.format_exception(error)
+        summary = f"psboot: {config.identity.name}: {error}\n"
+        lines = [summary] if isinstance(error, Refused) else traceback.format_exception(error)
         text = "".join(lines).encode(errors="replace")
         for descriptor in (errors, 2):
             with contextlib.suppress(OSError):
@@ -41,7 +41,7 @@ def run_and_exit(config: AgentConfig, live: int, errors: int) -> NoReturn:
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(on_loop_error)
     try:
-        problem = loop.run_until_complete(_live(config, live, errors))
+        problem = loop.run_until_complete(_run_agent(config, live, errors))
     except Exception as error:  # noqa: BLE001
         crash(error)
     with contextlib.suppress(OSError):
@@ -52,36 +52,36 @@ def run_and_exit(config: AgentConfig, live: int, errors: int) -> NoReturn:
     os._exit(3 if problem else 0)  # Threads may be stuck on a disk, and gRPC is slow to leave.
 
 
-async def _live(config: AgentConfig, live: int, errors: int) -> str | None:
+async def _run_agent(config: AgentConfig, live: int, errors: int) -> str | None:
     identity, settings = config.identity, config.settings
     workspace = Workspace.choose(
         settings.run_dir, settings.submission, identity.name, settings.stage_dir
     )
     watchdog = Watchdog(workspace, errors)
     children = Children(watchdog)
-    first, port = None, None
+    host, port = None, None
     if identity.rank == 0:
         from psboot.agent.coordinator_host import CoordinatorHost  # The others save this memory.
 
-        first = CoordinatorHost(config, live)
-        port = await first.listen()
-    connection = Connection(config, workspace, children, first.show if first else None)
+        host = CoordinatorHost(config, live)
+        port = await host.listen()
+    connection = Connection(config, workspace, children, host.show if host else None)
     forward_signals(connection, children)
     in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {config.launch}")
 
     problem = await connection.run(port)
     survivors = await children.kill_all(helpers_too=True)
     children.reap()
-    if first:
-        await first.finish(at_once=bool(problem))
+    if host:
+        await host.finish(at_once=bool(problem))
     for note in await in_thread(workspace.remove):
         _log(note)
         with contextlib.suppress(OSError):
             os.write(errors, note_line(note))
     if not survivors:
         watchdog.dismiss()
-    if first:
-        await first.release_nodes_if_unwatched()
+    if host:
+        await host.release_nodes_if_unwatched()
     return problem
 
 

@@ -39,7 +39,7 @@ done
 read -r -u 119
 """
 _DESCRIPTOR = 119
-_BASHS_OWN = ("_", "SHLVL", "OLDPWD", procfs.MARKER)
+_SHELL_VARIABLES = ("_", "SHLVL", "OLDPWD", procfs.MARKER)
 
 
 class SetupError(Exception):
@@ -55,28 +55,28 @@ class Setup:
 
     def __init__(self, lines: Sequence[str], children: Children, log: str, shown: str) -> None:
         self._lines, self._children, self._log, self._shown = lines, children, log, shown
-        self._socket, self._their_end = socket.socketpair()
-        self._said = b""
+        self._socket, self._shell_end = socket.socketpair()
+        self._received = b""
 
     async def run(
         self, environ: Mapping[str, str], seconds: float, note: Callable[[str], object]
     ) -> tuple[str, dict[str, str]]:
         """Return the folder and the environment that the lines leave. Raises SetupError."""
         output = Output(self._log, "\n--- psboot: --setup ---\n", note)
-        descriptors = {1: output.writer, 2: output.writer, _DESCRIPTOR: self._their_end.fileno()}
+        descriptors = {1: output.writer, 2: output.writer, _DESCRIPTOR: self._shell_end.fileno()}
         argv = ["bash", "-c", _SCRIPT, "setup", *self._lines]
-        with self._their_end:
+        with self._shell_end:
             start = in_thread(spawn, argv, environ, descriptors, None, USER_SIGNALS)
             shell = await self._children.adopt(start, is_helper=True)
         reading = in_thread(self._read)
         is_in_time = await first_of(reading, shell.exit_code, timeout=seconds)
-        if self._said.endswith(b"\0\0"):
+        if self._received.endswith(b"\0\0"):
             _take_over_limits(shell.id.pid)
             self._children.keep_descendants()
             self._children.lasting_markers.add(environ[procfs.MARKER])
-            folder, *entries = map(os.fsdecode, self._said[:-2].split(b"\0")[1:])
+            folder, *entries = map(os.fsdecode, self._received[:-2].split(b"\0")[1:])
             pairs = (entry.partition("=") for entry in entries)
-            return folder, {name: value for name, _, value in pairs if name not in _BASHS_OWN}
+            return folder, {name: value for name, _, value in pairs if name not in _SHELL_VARIABLES}
         what = f"did not end within {seconds:g} s (see --ready_timeout)"
         for end in (reading, shell.exit_code) if is_in_time else ():
             await first_of(end, timeout=0.5)
@@ -84,12 +84,12 @@ class Setup:
             code = shell.exit_code.result()
             what = exit_words(code) if code else "ended the shell; leave `exit` and `exec` out"
         await output.close()
-        line = self._lines[max(0, self._said.partition(b"\0")[0].count(b".") - 1)]
+        line = self._lines[max(0, self._received.partition(b"\0")[0].count(b".") - 1)]
         raise SetupError(NodeFailed(f"--setup {line!r} {what}", output.last_lines(), self._shown))
 
     def _read(self) -> None:
-        while not self._said.endswith(b"\0\0") and (more := self._socket.recv(65536)):
-            self._said += more
+        while not self._received.endswith(b"\0\0") and (more := self._socket.recv(65536)):
+            self._received += more
 
 
 def _take_over_limits(shell: int) -> None:

@@ -63,8 +63,8 @@ def stat(pid: int) -> Stat | None:
 
 def find(process: ProcessId) -> Stat | None:
     """Return None if the process is gone, even if another has its pid now."""
-    found = stat(process.pid)
-    return found if found and found.id == process else None
+    current = stat(process.pid)
+    return current if current and current.id == process else None
 
 
 def field(pid: int, file: str, name: str) -> str:
@@ -92,25 +92,27 @@ def is_marked(pid: int, prefix: str) -> bool:
 
 def everyone() -> list[Stat]:
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return sorted(filter(None, map(stat, pids)), key=lambda found: (found.started, found.pid))
+    return sorted(filter(None, map(stat, pids)), key=lambda process: (process.started, process.pid))
 
 
 def descendants() -> list[Stat]:
     """Return this process's descendants, parents first, without looking at all the others."""
-    own = os.getpid()
-    if not os.path.exists(f"/proc/{own}/task/{own}/children"):  # The kernel was built without.
-        return family(lambda found: found.parent == own)
+    own_pid = os.getpid()
+    if not os.path.exists(
+        f"/proc/{own_pid}/task/{own_pid}/children"
+    ):  # The kernel was built without.
+        return family(lambda process: process.parent == own_pid)
     members: list[Stat] = []
     seen: set[int] = set()
     # An orphan may come to us while we look, so go on until we have no new child.
-    while pids := [pid for pid in _children(own) if pid not in seen]:
+    while pids := [pid for pid in _children(own_pid) if pid not in seen]:
         for pid in pids:
-            if pid not in seen and (found := stat(pid)):
-                members.append(found)
+            if pid not in seen and (process := stat(pid)):
+                members.append(process)
                 pids += _children(pid)
             seen.add(pid)
     # The pid of one that has just exited could be a stranger's by now.
-    return family(lambda found: found.parent == own, among=members)
+    return family(lambda process: process.parent == own_pid, among=members)
 
 
 def threads(pid: int) -> list[str]:
@@ -139,9 +141,11 @@ def family(
     """Return the processes that `is_root` picks and all their descendants, parents first."""
     children: dict[int, list[Stat]] = {}
     members: list[Stat] = []
-    for found in everyone() if among is None else among:
-        if found.id not in spare:
-            (members if is_root(found) else children.setdefault(found.parent, [])).append(found)
+    for process in everyone() if among is None else among:
+        if process.id not in spare:
+            (members if is_root(process) else children.setdefault(process.parent, [])).append(
+                process
+            )
     for member in members:
         members.extend(children.pop(member.pid, ()))
     return members

@@ -37,13 +37,13 @@ def evict_unhealthy_nodes(state: SharedState, facts: NodeFacts) -> Failure | Non
         if not state.try_evict(failure):
             return failure
     reports = list(nodes.reports.values())
-    found = sum(len(report.gpus) for report in reports)
+    total = sum(len(report.gpus) for report in reports)
     if (
-        found < facts.gpus_asked_in_all
+        total < facts.gpus_asked_in_all
         and len(nodes.workers + nodes.spares) == state.settings.worker_nodes
     ):
         least = min(reports, key=lambda report: len(report.gpus))
-        had = f"the nodes have {found:,} of the {counted(facts.gpus_asked_in_all, 'GPU')} asked for"
+        had = f"the nodes have {total:,} of the {counted(facts.gpus_asked_in_all, 'GPU')} asked for"
         reason = f"{had}, and {least.name} the fewest: {_likely_cause(least)}"
         return Failure("setup", reason, least.name, hint=_HINT.format(least.name))
     return None

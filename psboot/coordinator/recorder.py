@@ -91,8 +91,8 @@ class Recorder:
             self._log.append(lines)
         except OSError as error:
             if not self._log_has_failed:
-                said = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
-                self._loop.call_soon_threadsafe(self.record, events.Note(said))
+                warning = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
+                self._loop.call_soon_threadsafe(self.record, events.Note(warning))
             self._log_has_failed = True
 
     def _replace_vitals(self, line: bytes) -> None:

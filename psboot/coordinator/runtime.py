@@ -41,7 +41,7 @@ class CoordinatorRuntime:
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
         self._progress_from = ""
-        self._next_sign_of_life = self._next_vitals = 0.0
+        self._next_keepalive = self._next_vitals = 0.0
         self._vitals: dict[str, events.Vitals] = {}
         self._has_new_vitals = False
         self._timer = asyncio.get_running_loop().call_soon(self._tick)
@@ -85,8 +85,8 @@ class CoordinatorRuntime:
         now = time.monotonic()
         self._coordinator.tick(now)
         self._carry_out()
-        if now >= self._next_sign_of_life:
-            self._next_sign_of_life = now + self._settings.heartbeat_interval - TICK_SECONDS
+        if now >= self._next_keepalive:
+            self._next_keepalive = now + self._settings.heartbeat_interval - TICK_SECONDS
             self.recorder.show(events.Output(""))
 
         if self._has_new_vitals and now >= self._next_vitals:

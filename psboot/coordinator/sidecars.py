@@ -26,7 +26,7 @@ class Sidecars:
         state.send(tasks[0].node, messages.Start(attempt, tasks))
         for task, sidecar in zip(tasks, state.settings.sidecar, strict=True):
             if re.search(r"psboot\.port|PSBOOT_PORT", " ".join(sidecar.command)):
-                state.record(events.Note(self._way_to(task, sidecar.name)))
+                state.record(events.Note(self._connection_hint(task, sidecar.name)))
 
     def takes(self, message: messages.Message) -> bool:
         """Deal with a message if it is about a sidecar."""
@@ -42,12 +42,12 @@ class Sidecars:
         state.record(ended := exited.event())
         if ended.state == "failed":
             failure = task_failure(state.settings, task, exited)
-            said = (
+            warning = (
                 f"the sidecar {state.settings.sidecar[task.index].name} failed, and the run goes on"
             )
-            state.record(events.Note(f"{said}: {error_line(failure)}", is_warning=True))
+            state.record(events.Note(f"{warning}: {error_line(failure)}", is_warning=True))
 
-    def _way_to(self, task: Task, name: str) -> str:
+    def _connection_hint(self, task: Task, name: str) -> str:
         settings, port = self._state.settings, task.address.rpartition(":")[2]
         if settings.is_local:
             return f"{name} is at http://localhost:{port}"

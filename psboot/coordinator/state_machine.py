@@ -99,8 +99,8 @@ class Coordinator:
             self.state.is_interrupted, self.state.is_deadline = True, instruction.is_deadline
             self._policy.interrupt(instruction.cause)
             signalled, self._signalled = self._signalled, {}
-            for node, (_, said) in signalled.items():
-                for message in said:
+            for node, (_, held_messages) in signalled.items():
+                for message in held_messages:
                     self.receive(now, node, message)
         else:
             self._finish(events.Outcome("interrupted"))

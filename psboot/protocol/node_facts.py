@@ -10,7 +10,7 @@ from psboot.base import codec
 VARIABLE = "PSBOOT_NODES"
 EVERY_NODE = "*"
 # Linux allows 128 KiB for one variable.
-_MOST_BYTES = 100_000
+_MAX_BYTES = 100_000
 
 
 class NodeFacts(Struct, frozen=True, omit_defaults=True):
@@ -35,7 +35,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
 
     @property
     def fits(self) -> bool:
-        return len(codec.encode(self)) <= _MOST_BYTES
+        return len(codec.encode(self)) <= _MAX_BYTES
 
     def variables(self) -> dict[str, str]:
         facts = self if self.fits else replace(self, addresses=None)

@@ -15,7 +15,7 @@ _LAZY_PARTS = {
 
 def heavy_libraries(imports: ScriptImports) -> list[str]:
     """Return the modules to preload, in the script's order."""
-    found, words = (
+    modules, words = (
         [],
         imports.words | {part for name in imports.modules for part in name.split(".")},
     )
@@ -24,9 +24,11 @@ def heavy_libraries(imports: ScriptImports) -> list[str]:
         if is_untouched and top in _SAFE + _BUILT_ON_TORCH:
             # A part such as torch.utils.tensorboard may bring in anything.
             is_plain = top in ("scipy", "sklearn")
-            found += ["torch"] if top in _BUILT_ON_TORCH else [top]
-            found += [".".join(name.split(".")[:2])] if is_plain else []
+            modules += ["torch"] if top in _BUILT_ON_TORCH else [top]
+            modules += [".".join(name.split(".")[:2])] if is_plain else []
     # When such a part is first used cannot be told, so any change counts as coming before that.
     words = words if imports.is_untouched else set()
-    found += [part for top, (part, uses) in _LAZY_PARTS.items() if top in found and uses & words]
-    return list(dict.fromkeys(found))
+    modules += [
+        part for top, (part, uses) in _LAZY_PARTS.items() if top in modules and uses & words
+    ]
+    return list(dict.fromkeys(modules))

@@ -87,19 +87,19 @@ def _serve(agent: socket.socket) -> tuple[dict[str, Any], int]:
 
 def _fork_orphan() -> int:
     """Fork twice, so that the agent adopts the task and reaps it like any other."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    server_end, task_end = socket.socketpair()
+    with server_end, task_end:
         if middle := os.fork():
-            theirs.close()
-            pid = int(ours.recv(32))
+            task_end.close()
+            pid = int(server_end.recv(32))
             os.waitpid(middle, 0)
             return pid
-        ours.close()
+        server_end.close()
         if os.fork():
             os._exit(0)
         os.setsid()
-        theirs.sendall(str(os.getpid()).encode())
-        theirs.recv(1)  # Ends when the server has reaped the middle process.
+        task_end.sendall(str(os.getpid()).encode())
+        task_end.recv(1)  # Ends when the server has reaped the middle process.
         return 0
 
 

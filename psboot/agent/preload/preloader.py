@@ -30,7 +30,7 @@ class Preloader:
         self._server: Child | None = None
         self._command: PythonCommand | None = None
         self._python_path: str | None = None
-        self._socket, self._their_end = socket.socketpair()
+        self._socket, self._server_end = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._lock = threading.Lock()
 
@@ -51,8 +51,8 @@ class Preloader:
         if python is None or (python.kind == "script" and not python.target.endswith(".py")):
             raise OSError("the command is not `python FILE.py`, `python -m` or `python -c`")
         arguments = [*module_arguments("preload.forkserver"), python.kind, python.target, *modules]
-        descriptors = {1: output.writer, 2: output.writer, 3: self._their_end.fileno()}
-        with self._their_end:
+        descriptors = {1: output.writer, 2: output.writer, 3: self._server_end.fileno()}
+        with self._server_end:
             start = in_thread(spawn, [*python.interpreter, *arguments], env, descriptors)
             self._server = await self._children.adopt(start, is_helper=True)
         replying = in_thread(self._reply)
@@ -107,7 +107,7 @@ class Preloader:
     async def _close_files_at_exit(self, output: Output) -> None:
         def close_sockets() -> None:
             with self._lock:
-                for file in (self._replies, self._socket, self._their_end):
+                for file in (self._replies, self._socket, self._server_end):
                     file.close()
 
         if self._server:

@@ -54,8 +54,8 @@ class Children:
             if not self._starting:
                 self._unclaimed.clear()
         # Until we reap it, the pid is this child's. One that has exited matches no process.
-        found = procfs.stat(pid) if early is None else None
-        child = Child(found.id if found else ProcessId(pid, -1), asyncio.Future(), [])
+        stat = procfs.stat(pid) if early is None else None
+        child = Child(stat.id if stat else ProcessId(pid, -1), asyncio.Future(), [])
         if early is None:
             self._exits[pid] = child
         else:

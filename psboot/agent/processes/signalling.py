@@ -29,11 +29,11 @@ _FLUSH_SECONDS = 1
 def pass_on(task: TaskProcesses, number: int) -> bool:
     """Signal the trainers, or else the shells with a trap. Returns whether there are any. Blocks."""
     members = task.members()
-    found = _topmost(_handlers(members, number), members) or [
+    targets = _topmost(_handlers(members, number), members) or [
         shell for shell in _shells(members) if _handles(shell, number) and not _traps_exit(shell)
     ]
-    _send(found, number)
-    return bool(found)
+    _send(targets, number)
+    return bool(targets)
 
 
 def is_handled(task: TaskProcesses, number: int) -> bool:
@@ -52,22 +52,26 @@ async def ask_to_stop(
     members = await in_thread(task.members)
     handlers = _handlers(members, number)
     trainers = _topmost(handlers, members)
-    shells = _shells(_above(trainers, members))
+    shells = _shells(_ancestors(trainers, members))
     # Such a shell would clean up, or copy the checkpoint, before the trainer has saved it.
     held = list(filter(_traps_exit, shells))
-    told = [each for each in (*trainers, *shells) if each not in held] if trainers else members
+    signalled = (
+        [process for process in (*trainers, *shells) if process not in held]
+        if trainers
+        else members
+    )
     _send(held, signal.SIGSTOP)
-    _send(told, number)
-    _send([each for each in members if each not in held], signal.SIGCONT)
+    _send(signalled, number)
+    _send([process for process in members if process not in held], signal.SIGCONT)
     if not await _within(grace / 2, _gone(trainers, leader_exit)):
         # It may only be waiting for ranks of its own, which it has not told.
-        _send([each for each in handlers if each not in told], number)
-        told = [*told, *handlers]
+        _send([process for process in handlers if process not in signalled], number)
+        signalled = [*signalled, *handlers]
         await _gone(trainers, leader_exit)
     _send(held, number)
     _send(held, signal.SIGCONT)
     if not await _within(_FLUSH_SECONDS, _session_emptied(task, members, leader_exit)):
-        _send([each for each in members if each not in (*told, *held)], number)
+        _send([process for process in members if process not in (*signalled, *held)], number)
         await _session_emptied(task, members, leader_exit)
 
 
@@ -119,17 +123,17 @@ def _handlers(members: Sequence[Stat], number: int) -> list[Stat]:
 
 def _topmost(handlers: Sequence[Stat], members: Sequence[Stat]) -> list[Stat]:
     pids = {handler.pid for handler in handlers}
-    below = procfs.family(lambda found: found.parent in pids, among=members)
+    below = procfs.family(lambda process: process.parent in pids, among=members)
     return [handler for handler in handlers if handler not in below]
 
 
-def _above(trainers: Sequence[Stat], members: Sequence[Stat]) -> list[Stat]:
-    parents, found = {trainer.parent for trainer in trainers}, []
+def _ancestors(trainers: Sequence[Stat], members: Sequence[Stat]) -> list[Stat]:
+    parents, ancestors = {trainer.parent for trainer in trainers}, []
     for member in reversed(members):
         if member.pid in parents:
             parents.add(member.parent)
-            found.append(member)
-    return found
+            ancestors.append(member)
+    return ancestors
 
 
 def _traps_exit(shell: Stat) -> bool:

@@ -23,17 +23,21 @@ class TaskProcesses(Struct, frozen=True):
     def members(self) -> list[Stat]:
         """Return them, parents first. Blocks."""
         agent = os.getpid()
-        ours = procfs.descendants()
+        descendants = procfs.descendants()
         # Once a session is empty, its number can go to another task.
-        is_reused = any(found.pid == self.leader.pid and found.id != self.leader for found in ours)
+        is_reused = any(
+            process.pid == self.leader.pid and process.id != self.leader for process in descendants
+        )
 
-        def belongs(found: Stat) -> bool:
-            if found.session == self.leader.pid and not is_reused:
+        def belongs(process: Stat) -> bool:
+            if process.session == self.leader.pid and not is_reused:
                 return True
-            is_orphan = found.parent == agent
-            return is_orphan and (procfs.is_marked(found.pid, self.marker) or self._prints(found))
+            is_orphan = process.parent == agent
+            return is_orphan and (
+                procfs.is_marked(process.pid, self.marker) or self._writes_to_output(process)
+            )
 
-        return procfs.family(belongs, among=ours)
+        return procfs.family(belongs, among=descendants)
 
     def kill(self) -> list[Stat]:
         """Kill them, and return those that would not die. Blocks."""
@@ -50,12 +54,12 @@ class TaskProcesses(Struct, frozen=True):
         """Return their resident bytes, the peak of the largest, and their CPU seconds. Blocks."""
         members = self.members()
         sizes = [dict(re.findall(_SIZES, procfs.read(member.pid, "status"))) for member in members]
-        resident = sum(int(own.get(b"RSS", 0)) for own in sizes)
-        peak = max((int(own.get(b"HWM", 0)) for own in sizes), default=0)
+        resident = sum(int(size.get(b"RSS", 0)) for size in sizes)
+        peak = max((int(size.get(b"HWM", 0)) for size in sizes), default=0)
         seconds = sum(member.cpu_ticks for member in members) / os.sysconf("SC_CLK_TCK")
         return 1024 * resident, 1024 * peak, seconds
 
-    def _prints(self, process: Stat) -> bool:
+    def _writes_to_output(self, process: Stat) -> bool:
         for stream in (1, 2):
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{process.pid}/fd/{stream}") == f"pipe:[{self.output}]":

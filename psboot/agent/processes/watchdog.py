@@ -58,12 +58,18 @@ def kill_remains(marker: str, leaders: Collection[ProcessId]) -> None:
 
     def members() -> list[Stat]:
         everyone = procfs.everyone()
-        sure = [each for each in everyone if each.id in known or procfs.is_marked(each.pid, marker)]
+        certain = [
+            process
+            for process in everyone
+            if process.id in known or procfs.is_marked(process.pid, marker)
+        ]
         # A session's number alone proves nothing: once it is empty, a stranger may get it.
-        proven = sessions & {each.session for each in sure}
-        found = procfs.family(lambda each: each in sure or each.session in proven, among=everyone)
-        known.update(each.id for each in found)
-        return found
+        proven = sessions & {process.session for process in certain}
+        family = procfs.family(
+            lambda process: process in certain or process.session in proven, among=everyone
+        )
+        known.update(process.id for process in family)
+        return family
 
     procfs.kill_all(members)
 

@@ -7,10 +7,10 @@ import socket
 from typing import Any
 
 
-def _notify(word: str) -> None:
+def _notify(state: str) -> None:
     sender, _, pipe = os.environ["PSBOOT_NOTIFY"].partition(":")
     with contextlib.suppress(OSError), open(pipe, "w", encoding="utf-8") as file:
-        file.write(f"{sender} {word} {os.getpid()}\n")
+        file.write(f"{sender} {state} {os.getpid()}\n")
 
 
 class _Terminal:

@@ -71,14 +71,14 @@ def _breakpoint(*arguments: object, **keywords: object) -> object:
 
 def _run_users_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-    ours = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
     except ImportError as error:
         if error.name != __name__:
             raise
     finally:
-        sys.modules.setdefault(__name__, ours)
+        sys.modules.setdefault(__name__, this_module)
 
 
 _prompts = []  # type: ignore[var-annotated]

@@ -36,10 +36,12 @@ class ClientPipe:
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
             latest: dict[tuple[bytes, bytes, bool], tuple[bytes, list[int]]] = {}
-            said = os.read(self._pipe, 1024 * 1024)
-            for (task, pid), word in {(t, p): w for t, w, p in re.findall(_PAUSE, said)}.items():
-                self._pause(task.decode(errors="replace"), int(pid), word.decode())
-            for task, attempt, step, total in re.findall(_NOTICE, said):
+            received = os.read(self._pipe, 1024 * 1024)
+            for (task, pid), change in {
+                (t, p): w for t, w, p in re.findall(_PAUSE, received)
+            }.items():
+                self._pause(task.decode(errors="replace"), int(pid), change.decode())
+            for task, attempt, step, total in re.findall(_NOTICE, received):
                 steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
                 steps += [int(step)] if step else []
                 latest[key] = total, steps

@@ -91,8 +91,8 @@ class Meter:
     def close(self, usage: resource.struct_rusage) -> None:
         """Take the kernel's last word, which also covers a task that ended between two samples."""
         # A process that we spawned starts with our own peak as its.
-        is_its_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        self._raise_to(usage.ru_maxrss * 1024 * is_its_own, usage.ru_utime + usage.ru_stime)
+        is_task_peak = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        self._raise_to(usage.ru_maxrss * 1024 * is_task_peak, usage.ru_utime + usage.ru_stime)
 
     def vitals(self, *, is_over: bool = False) -> TaskVitals:
         step_rate = self.step_rate

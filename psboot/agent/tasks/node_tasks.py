@@ -45,7 +45,7 @@ class NodeTasks:
         self._inventory = inventory
         self._workspace = workspace
         self._reporter = reporter
-        client_pipe = ClientPipe(workspace.scratch, self._noticed, self._paused)
+        client_pipe = ClientPipe(workspace.scratch, self._take_notice, self._take_pause)
         self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
         samples = config.folder.samples(inventory.report.name)
         self._sampler = GpuSampler(inventory.report.name, inventory.cards, samples, reporter.send)
@@ -118,7 +118,7 @@ class NodeTasks:
         active, self._progressed = self._progressed, set()
         for run in self.runs:
             for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
-                self._paused(run.task.name, pid, "resumed")
+                self._take_pause(run.task.name, pid, "resumed")
             # Counting heartbeats leaves out the time for which the job is suspended.
             is_unattended = bool(run.paused) and not any(run.paused.values())
             waited = run.unattended_seconds + self._settings.heartbeat_interval
@@ -141,8 +141,8 @@ class NodeTasks:
                 shell = (
                     None if self._settings.container else self._inventory.environment.get("SHELL")
                 )
-                found, env = self._factory.command(context, command or [shell or "/bin/sh"])
-                return list(found.argv), env
+                task_command, env = self._factory.command(context, command or [shell or "/bin/sh"])
+                return list(task_command.argv), env
         raise Refused(f"{task} is not on {self._inventory.report.name} now. See `psboot status`.")
 
     async def stop_alone(self) -> None:
@@ -194,7 +194,9 @@ class NodeTasks:
             for gpu in run.task.gpus
         }
         gpus = self._used_gpus.intersection(task.gpus) - shared
-        ready = in_background(self._make_way(earlier, gpus)) if earlier or gpus else None
+        ready = (
+            in_background(self._wait_for_predecessors(earlier, gpus)) if earlier or gpus else None
+        )
         run = TaskRun(self._factory, context, self._reporter, ready)
         self.runs.add(run)
         self._used_gpus.update(task.gpus)
@@ -203,7 +205,9 @@ class NodeTasks:
         if self._signalled:
             run.kill()
 
-    async def _make_way(self, earlier: list["asyncio.Future[None]"], gpus: set[str]) -> None:
+    async def _wait_for_predecessors(
+        self, earlier: list["asyncio.Future[None]"], gpus: set[str]
+    ) -> None:
         """Wait until a task's port and cards are free of those that came before it."""
         if earlier:
             await asyncio.wait(earlier)
@@ -222,15 +226,15 @@ class NodeTasks:
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None
-        found = await in_thread(newest_checkpoint, self._settings, trial)
-        self._reporter.send(messages.Located(order.task.name, order.attempt, found))
+        checkpoint = await in_thread(newest_checkpoint, self._settings, trial)
+        self._reporter.send(messages.Located(order.task.name, order.attempt, checkpoint))
 
     def _forget(self, run: TaskRun) -> None:
         self.runs.discard(run)
         if all(other.task.name != run.task.name for other in self.runs):
             self._sampler.unassign(run.task.name)
 
-    def _noticed(self, notice: events.TaskReady | events.Progress, steps: list[int]) -> None:
+    def _take_notice(self, notice: events.TaskReady | events.Progress, steps: list[int]) -> None:
         if isinstance(notice, events.Progress):
             self._progressed.add(notice.task)
             self._task_sampler.wake()
@@ -241,7 +245,7 @@ class NodeTasks:
         if isinstance(notice, events.Progress) or self._settings.ready == "notify":
             self._reporter.send(notice)
 
-    def _paused(self, task: str, pid: int, change: str) -> None:
+    def _take_pause(self, task: str, pid: int, change: str) -> None:
         """Take the news that a process is "paused", "attached" or "resumed"."""
         for run in self._runs_of(task):
             was_paused = bool(run.paused)

@@ -82,7 +82,7 @@ class ProcessFactory:
             # With room for a forked task to write its own.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
-        env = _hooked(self._inventory.visible.pinned(env))
+        env = _with_hook(self._inventory.visible.pinned(env))
         hang_timeout = max(self.settings.hang_timeout or math.inf, MIN_PATIENCE_SECONDS)
         seconds = min(self.settings.ready_timeout, hang_timeout)
         self._preloader = Preloader(self.children, note, seconds)
@@ -108,8 +108,10 @@ class ProcessFactory:
         """Return a task's command, or `instead` in its place, and its whole environment."""
         inventory, inherited = self._inventory, self._inventory.environment
         binding = inventory.bindings[context.task.slot]
-        cards = "--rocm" if "ROCR_VISIBLE_DEVICES" in inventory.visible.other_variables else "--nv"
-        runtime = (*inventory.runtime, *([cards] if context.task.gpus else []))
+        gpu_option = (
+            "--rocm" if "ROCR_VISIBLE_DEVICES" in inventory.visible.other_variables else "--nv"
+        )
+        runtime = (*inventory.runtime, *([gpu_option] if context.task.gpus else []))
         context = replace(context, cpus=binding.threads, runtime=(*runtime, mount_option(HOOK)))
         command = task_command(self.settings, context, inherited)
         if instead:
@@ -118,7 +120,7 @@ class ProcessFactory:
             )
             command = replace(command, argv=tuple(argv))
         dropped = (*command.dropped, "TF_CONFIG=")
-        own = {
+        task_variables = {
             **thread_variables(binding, inherited),
             **command.variables,
             **self.client_pipe.variable(context.task.name, context.attempt),
@@ -128,10 +130,12 @@ class ProcessFactory:
             name: text for name, text in inherited.items() if not f"{name}=".startswith(dropped)
         }
         if instead:  # It is no part of the task, and speaks for none.
-            del own["PSBOOT_NOTIFY"], own[procfs.MARKER]
-        env = inventory.visible.pinned(kept | own if instead else _hooked(kept | own))
+            del task_variables["PSBOOT_NOTIFY"], task_variables[procfs.MARKER]
+        env = inventory.visible.pinned(
+            kept | task_variables if instead else _with_hook(kept | task_variables)
+        )
         if self.settings.container:
-            env |= forced_in(runtime[0], env, [*own, *inventory.visible.other_variables])
+            env |= forced_in(runtime[0], env, [*task_variables, *inventory.visible.other_variables])
         return command, env
 
     def _start(self, context: Context, role: Role, out: int) -> int:
@@ -151,7 +155,7 @@ class ProcessFactory:
         return spawn(command.argv, env, {1: out, 2: out}, binding, shield)
 
 
-def _hooked(env: dict[str, str]) -> dict[str, str]:
+def _with_hook(env: dict[str, str]) -> dict[str, str]:
     if env.get("PSBOOT_NO_HOOK"):
         return env
     return env | {"PYTHONPATH": ":".join(filter(None, (HOOK, env.get("PYTHONPATH"))))}

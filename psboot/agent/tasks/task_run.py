@@ -142,8 +142,8 @@ class TaskRun:
         try:
             return await self._factory.start(self._context, self.output.writer)
         except (OSError, Refused) as error:
-            said = f"psboot: cannot start {self.task.name}: {error}\n"
-            os.write(self.output.writer, said.encode(errors="replace"))
+            message = f"psboot: cannot start {self.task.name}: {error}\n"
+            os.write(self.output.writer, message.encode(errors="replace"))
             self._exited.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
             return None
 

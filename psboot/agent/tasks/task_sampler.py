@@ -21,20 +21,20 @@ class TaskSampler:
         self, runs: Collection[TaskRun], path: str, send: Callable[[Vitals], object]
     ) -> None:
         self._runs, self._path, self._send = runs, path, send
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
 
     def wake(self) -> None:
         """Say that a task has started, or has reported a step."""
-        self._news.set()
+        self._woken.set()
 
     async def run(self, interval: float) -> None:
         due, sent = 0.0, Vitals(())
         while True:
             if not any(task.steps_per_second for task in sent.tasks):  # Nothing is in motion.
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), max(0, interval - _REPORT_SECONDS))
+                    await asyncio.wait_for(self._woken.wait(), max(0, interval - _REPORT_SECONDS))
             await asyncio.sleep(min(_REPORT_SECONDS, interval))
-            self._news.clear()
+            self._woken.clear()
             now, started = time.monotonic(), [run for run in self._runs if run.processes]
             # A short task gets samples too.
             is_young = any(not run.meter.is_sampled for run in started)

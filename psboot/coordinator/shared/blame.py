@@ -61,14 +61,14 @@ def root_cause(suspects: Sequence[Suspect]) -> Failure:
 
 
 def with_early_exits(
-    settings: Settings, failure: Failure, leavers: Sequence[Task], task_count: int
+    settings: Settings, failure: Failure, finished: Sequence[Task], task_count: int
 ) -> Failure:
     """Bring in the tasks that exited with 0, if the others hung or lost a connection afterwards."""
     is_effect = failure.kind == "task" and lost_a_peer(failure.last_lines, failure.exit_code)
-    if not leavers or not (is_effect or failure.kind == "hang"):
+    if not finished or not (is_effect or failure.kind == "hang"):
         return failure
-    if is_effect and 2 * len(leavers) <= task_count:
-        first = leavers[0]
+    if is_effect and 2 * len(finished) <= task_count:
+        first = finished[0]
         exited = TaskExited(first.name, 0, 0, 0)
         return replace(
             task_failure(settings, first, exited, "left early, with code 0"),
@@ -76,7 +76,7 @@ def with_early_exits(
             "Uneven data or step counts make one task finish first.",
             followers=failure.followers + 1,
         )
-    names = listed((f"{task.name} on {task.node}" for task in leavers), 3)
+    names = listed((f"{task.name} on {task.node}" for task in finished), 3)
     return replace(failure, reason=f"{failure.reason}, after {names} had left with code 0")
 
 
@@ -105,8 +105,8 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
 
 def _was_killed(exited: TaskExited) -> bool:
     """Tell whether SIGKILL ended the task or, by its own account, one of its children."""
-    said = re.search(r"\bKilled\b|SIGKILL", "\n".join(exited.last_lines[-5:]))
-    return exited.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(said)
+    mention = re.search(r"\bKilled\b|SIGKILL", "\n".join(exited.last_lines[-5:]))
+    return exited.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(mention)
 
 
 def _with_memory(exited: TaskExited, what: str, hint: str | None) -> tuple[str, str | None]:
@@ -216,7 +216,7 @@ def straggler(
     """Pick the task that the others were most likely waiting for."""
     alike = Counter(dump.main_frames for dump in dumps)
 
-    def innocence(dump: TaskExited) -> tuple[float, ...]:
+    def culprit_order(dump: TaskExited) -> tuple[float, ...]:
         waits = any(re.search(_WAITS_FOR_OTHERS, frame) for frame in dump.main_frames)
         return (
             not dump.was_frozen,
@@ -227,4 +227,4 @@ def straggler(
             last_active.get(dump.task, 0),
         )
 
-    return min(dumps, key=innocence)
+    return min(dumps, key=culprit_order)

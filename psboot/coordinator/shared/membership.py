@@ -39,7 +39,7 @@ class Membership:
         return self._states[node]
 
     def having(self, state: NodeState) -> list[str]:
-        return [node for node, own in self._states.items() if own is state]
+        return [node for node, current in self._states.items() if current is state]
 
     def is_usable(self, node: str) -> bool:
         return self._states[node] is NodeState.ACTIVE
@@ -79,11 +79,11 @@ class Membership:
     def take_out(self, node: str, why: Failure) -> NodeLeft | None:
         """Give a node's place to a spare, or do without it. Returns None if neither is allowed."""
         left = NodeLeft(why, was_spare=node in self.spares)
-        seats = self.workers if node in self.workers else self.servers
+        group = self.workers if node in self.workers else self.servers
         if left.was_spare:
             self.spares.remove(node)
         elif self.spares:
-            seats[seats.index(node)] = left.spare = self.spares.pop(0)
+            group[group.index(node)] = left.spare = self.spares.pop(0)
         elif node in self.workers and len(self.workers) > self._settings.fewest_nodes:
             self.workers.remove(node)
         else:

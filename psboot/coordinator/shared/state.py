@@ -92,8 +92,8 @@ class SharedState:
         offset = self._clock_offsets.get(node, self.clock.real - time)
         shared = self._clock_offsets.get(self.nodes.names[0], offset)
         is_unproven = self._comparisons[node] < _FIRST_MESSAGES
-        is_in_step = is_unproven and abs(offset - shared) < _FIRST_DELAY_SECONDS
-        return self.clock.from_real(time + (shared if is_in_step else offset))
+        is_synchronized = is_unproven and abs(offset - shared) < _FIRST_DELAY_SECONDS
+        return self.clock.from_real(time + (shared if is_synchronized else offset))
 
     def is_overdue(self, node: str) -> bool:
         """Tell whether a node has missed two heartbeats, and has not been given up yet."""

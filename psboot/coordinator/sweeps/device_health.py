@@ -12,7 +12,7 @@ from msgspec import Struct
 from psboot.coordinator.shared.state import backoff_seconds
 from psboot.plan.trials import TrialSlot
 
-_MOST_WAIT_SECONDS = 10
+_MAX_WAIT_SECONDS = 10
 # Trials can be flaky, so a device that shows no symptom gets another chance after this many
 # successes elsewhere, and after twice as many the next time.
 _PROBATION = 16
@@ -89,7 +89,7 @@ class DeviceHealth:
     def takes_work(self, device: Device, now: float) -> bool:
         if device.is_aside:
             return False
-        wait = backoff_seconds(device.failures_in_a_row + device.has_symptom, _MOST_WAIT_SECONDS)
+        wait = backoff_seconds(device.failures_in_a_row + device.has_symptom, _MAX_WAIT_SECONDS)
         is_resting = device.is_suspect and now < device.failed_at + wait
         return not is_resting or self._all_fail()
 
@@ -142,7 +142,7 @@ class DeviceHealth:
 
     def set_aside(self, device: Device, *, for_good: bool = False) -> bool:
         """Give a device no more work, unless it is the last. Returns whether that is news."""
-        if device.is_aside or sum(not each.is_aside for each in self._devices.values()) == 1:
+        if device.is_aside or sum(not other.is_aside for other in self._devices.values()) == 1:
             return False
         device.is_aside = True
         if not (for_good or device.has_symptom):

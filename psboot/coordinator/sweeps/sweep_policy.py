@@ -68,17 +68,17 @@ class SweepPolicy:
     def tick(self) -> None:
         if self._cleanup and (stuck := self._cleanup.overdue_node()):
             self.fail(stuck)
-        self._tell_all(Gang.tick)
+        self._for_each_gang(Gang.tick)
 
     def interrupt(self, cause: str) -> None:
         self._is_stopping = True
-        self._tell_all(lambda gang: gang.interrupt(cause))
+        self._for_each_gang(lambda gang: gang.interrupt(cause))
 
     def restart(self) -> None:
         if not (self._is_stopping or self._cleanup):
             self._state.record(events.RestartAsked())
             self._is_restart_asked, self._holds_until = True, math.inf
-            self._tell_all(Gang.stop)
+            self._for_each_gang(Gang.stop)
 
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:  # noqa: ARG002
         node = suspect.failure.node or ""
@@ -99,9 +99,9 @@ class SweepPolicy:
             self._fatal.append(suspect)
         self._is_stopping = True
         self._stop_trials_on(suspect)
-        self._tell_all(Gang.stop)
+        self._for_each_gang(Gang.stop)
 
-    def _tell_all(self, act: Callable[[Gang], None]) -> None:
+    def _for_each_gang(self, act: Callable[[Gang], None]) -> None:
         for run in list(self._running.values()):
             act(run.gang)
             self._collect_if_over(run)
@@ -185,11 +185,13 @@ class SweepPolicy:
 
     def _report_set_aside(self, device: Device, why: str) -> None:
         state = self._state
-        node = [each for each in self._pool.health.devices if each.node == device.node]
-        is_whole = len(node) > 1 and all(each.is_aside for each in node)
+        on_node = [other for other in self._pool.health.devices if other.node == device.node]
+        is_whole = len(on_node) > 1 and all(other.is_aside for other in on_node)
         name = f"node {device.node}" if is_whole else device.name
         state.record(events.Note(f"{name} is set aside, and its trials run elsewhere: {why}"))
-        is_for_good = all(each.is_aside and each.returns_at_successes is None for each in node)
+        is_for_good = all(
+            other.is_aside and other.returns_at_successes is None for other in on_node
+        )
         if is_for_good and state.nodes.spares:
             state.try_evict(blame.node_failure(device.node, f"is unhealthy: {why}"))
             self._pool.take_in_new_nodes()
@@ -205,10 +207,18 @@ class SweepPolicy:
             self._restart_sweep()
         if may_start and not (self._is_restart_asked or self._is_holding):
             now, health = state.now, pool.health
-            self._fill(lambda at: self._queue.take(at, now) if health.takes_work(at, now) else None)
+            self._fill(
+                lambda device: (
+                    self._queue.take(device, now) if health.takes_work(device, now) else None
+                )
+            )
             if not (self._running or self._queue.has_work):
                 pool.free = deque(sorted(pool.free, key=lambda s: len(health.device_of(s).strikes)))
-                self._fill(lambda at: None if at.is_aside else self._queue.take_as_last_resort(at))
+                self._fill(
+                    lambda device: (
+                        None if device.is_aside else self._queue.take_as_last_resort(device)
+                    )
+                )
         if not (self._running or self._cleanup) and (self._is_stopping or self._is_finished()):
             self._cleanup = NodeCleanup(state, self._attempt, state.nodes.workers)
         if self._cleanup and self._cleanup.is_complete and not self.outcome:

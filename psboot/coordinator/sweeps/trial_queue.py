@@ -26,8 +26,8 @@ class TrialQueue:
         self._fresh = deque(trials)
         self._restarts: list[tuple[float, Trial]] = []
         self._retries: dict[Device, deque[_Retry]] = {}
-        self._repeated: set[int] = set()
-        self._blind_tries_left = 2 * len(health.devices)
+        self._retried: set[int] = set()
+        self._unproven_retries_left = 2 * len(health.devices)
 
     @property
     def has_work(self) -> bool:
@@ -39,7 +39,7 @@ class TrialQueue:
 
     def cancel_retry(self, trial: Trial) -> None:
         for device, retries in list(self._retries.items()):
-            self._retries[device] = deque(each for each in retries if each.trial is not trial)
+            self._retries[device] = deque(retry for retry in retries if retry.trial is not trial)
             if not self._retries[device]:
                 del self._retries[device]
 
@@ -47,7 +47,7 @@ class TrialQueue:
         self, trial: Trial, device: Device, *, was_quick: bool, has_symptom: bool
     ) -> None:
         """Keep a failed trial for one more run elsewhere, should its device come under suspicion."""
-        if trial.number not in self._repeated and trial.number in device.strikes:
+        if trial.number not in self._retried and trial.number in device.strikes:
             self._retries.setdefault(device, deque()).append(
                 _Retry(trial, device.failed_at, was_quick, has_symptom)
             )
@@ -63,23 +63,27 @@ class TrialQueue:
             if when <= now:
                 del self._restarts[position]
                 return trial
-        if device.has_succeeded and not device.is_suspect and (repeat := self._repeat_at(device)):
-            return repeat
+        if (
+            device.has_succeeded
+            and not device.is_suspect
+            and (retry := self._take_retry_for(device))
+        ):
+            return retry
         return self._fresh.popleft() if self._fresh else None
 
     def take_as_last_resort(self, device: Device) -> Trial | None:
         """Return a trial in retry for a device that is unproven, when nothing else is left to do."""
         # Without this bound, a sweep in which every trial fails would run twice.
-        if device.has_symptom or not (self._health.successes or self._blind_tries_left):
+        if device.has_symptom or not (self._health.successes or self._unproven_retries_left):
             return None
-        repeat = self._repeat_at(device, is_last_resort=True)
-        self._blind_tries_left -= bool(repeat and self._blind_tries_left)
-        return repeat
+        trial = self._take_retry_for(device, is_last_resort=True)
+        self._unproven_retries_left -= bool(trial and self._unproven_retries_left)
+        return trial
 
-    def _repeat_at(self, device: Device, *, is_last_resort: bool = False) -> Trial | None:
+    def _take_retry_for(self, device: Device, *, is_last_resort: bool = False) -> Trial | None:
         for origin in sorted(self._retries, key=lambda origin: origin.node == device.node):
             retries = self._retries[origin]
-            if origin is device or not self._is_worth_a_repeat(origin, retries[0]):
+            if origin is device or not self._is_worth_retrying(origin, retries[0]):
                 continue
             # A full disk fails all slots of its node, unless one has succeeded since.
             may_share_fault = origin.node == device.node and (
@@ -90,11 +94,11 @@ class TrialQueue:
             trial = retries.popleft().trial
             if not retries:
                 del self._retries[origin]
-            self._repeated.add(trial.number)
+            self._retried.add(trial.number)
             return trial
         return None
 
-    def _is_worth_a_repeat(self, origin: Device, retry: _Retry) -> bool:
+    def _is_worth_retrying(self, origin: Device, retry: _Retry) -> bool:
         # At the end of the grid, no further trial will show whether an unproven device works.
         is_untested = not self._fresh and retry.was_quick and not origin.has_succeeded
         has_chance = is_untested and self._health.successes > 0
@@ -102,5 +106,5 @@ class TrialQueue:
 
     def _has_other_node(self, device: Device) -> bool:
         return any(
-            each.node != device.node and not each.is_suspect for each in self._health.devices
+            other.node != device.node and not other.is_suspect for other in self._health.devices
         )

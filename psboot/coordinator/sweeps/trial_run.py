@@ -42,9 +42,9 @@ class TrialRun:
         chief = next((exited for exited in self.exits if exited.task == self.name), None)
         code, vitals = (chief.exit_code, chief.vitals) if chief else (None, None)
         if vitals and len(self.exits) > 1:
-            of_all = [exited.vitals for exited in self.exits if exited.vitals]
-            memory = sum(each.peak_memory or 0 for each in of_all)
-            seconds = sum(each.cpu_seconds or 0 for each in of_all)
+            all_vitals = [exited.vitals for exited in self.exits if exited.vitals]
+            memory = sum(task_vitals.peak_memory or 0 for task_vitals in all_vitals)
+            seconds = sum(task_vitals.cpu_seconds or 0 for task_vitals in all_vitals)
             vitals = replace(vitals, peak_memory=memory or None, cpu_seconds=round(seconds, 2))
         if failure:
             return events.TaskEnded(self.name, "failed", failure.exit_code or code, failure, vitals)
