@@ -5,7 +5,7 @@ import sys
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file to be opened would take a stream's number, and get its output."""
+    """Open /dev/null on closed standard streams, so that no later file takes their numbers."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)  # noqa: FBT003
         name, mode = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))[descriptor]

@@ -1,4 +1,4 @@
-"""An agent's dealings with the coordinator: it joins, keeps in touch, and leaves when it should."""
+"""An agent's connection to the coordinator: joining, heartbeats, signals and leaving."""
 
 import asyncio
 import os
@@ -30,9 +30,9 @@ from psboot.transport.client import Client
 
 
 class Connection:
-    """Passes orders to the node's tasks, and their news back.
+    """Passes the coordinator's orders to the node's tasks, and sends their messages back.
 
-    `show` takes the chief's output on the first node; other nodes send it to the coordinator.
+    `show` takes the chief's output on the first node. Other nodes send it to the coordinator.
     """
 
     def __init__(
@@ -56,13 +56,13 @@ class Connection:
             is_step_stopping=self._is_step_stopping,
         )
         self._tasks: NodeTasks | None = None
-        # None if the coordinator dismissed us, else why we leave by ourselves.
+        # Its result is None after the order Finish, or else the reason why the agent gives up.
         self._leaving: asyncio.Future[str | None] = loop.create_future()
         self._signalled = False
         self._signal_probe = SignalProbe(children)
 
     async def run(self, coordinator_port: int | None) -> str | None:
-        """Serve until the run ends. Returns the problem if it did not end by order."""
+        """Serve until the run ends. Returns None after the order Finish, or else the problem."""
         ports = (
             [coordinator_port]
             if coordinator_port
@@ -154,7 +154,7 @@ class Connection:
         self._setup = Setup(settings.setup, self._children, config.folder.setup_log(name), shown)
         marked = {**environment, procfs.MARKER: f"{self._workspace.marker}/setup/"}
         try:
-            # A little before the coordinator would give up on us, without knowing why.
+            # Time out just before the coordinator does, which could not name the cause.
             folder, final_environment = await self._setup.run(
                 marked,
                 max(settings.ready_timeout / 2, settings.ready_timeout - 5),

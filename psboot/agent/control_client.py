@@ -1,4 +1,4 @@
-"""`--role visit`: what a verb runs on a node, to do its business with the agent there."""
+"""`--role visit`: runs on a node for a verb, and sends one request to the agent there."""
 
 import contextlib
 import os
@@ -21,7 +21,10 @@ _PROMPT_SECONDS = 2
 
 
 def visit(question: str, folders_by_node: Sequence[str]) -> int:
-    """`folders_by_node` are NODE=FOLDER. Given several, this is the node that Slurm says it is."""
+    """Send a request to the agent, and act on its reply. Returns the exit code.
+
+    `folders_by_node` are NODE=FOLDER pairs. If there are several, $SLURMD_NODENAME picks one.
+    """
     folders = dict(pair.split("=", 1) for pair in folders_by_node)
     node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
     try:
@@ -58,7 +61,7 @@ def _connect(folder: str, name: str) -> socket.socket:
 
 
 def _print_stacks(reply: ControlReply) -> None:
-    """Print short lines that each say whose they are: srun mixes those of all nodes."""
+    """Print short lines that each name their task, because srun mixes the lines of all nodes."""
     for task, processes in reply.stacks.items():
         for number, text in enumerate(processes or [""]):
             for line in text.split("\n"):

@@ -1,4 +1,4 @@
-"""Where the verbs that steer a run reach its agent: a socket in the agent's private folder."""
+"""The agent's Unix socket, through which the verbs control a running job."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from psboot.protocol.control_requests import (
 
 
 class ControlSocket:
-    """Only the run's owner can open the folder, and so only the owner can knock."""
+    """Serves restart, stacks, exec and attach. The socket's 0700 folder is the access check."""
 
     def __init__(self, scratch: str, tasks: NodeTasks, restart: Callable[[], object]) -> None:
         self._scratch, self._tasks, self._restart = scratch, tasks, restart

@@ -1,4 +1,4 @@
-"""What only the first node does: host the coordinator, and take its instructions from outside."""
+"""Hosting the coordinator, which only the first node's agent does."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _LAUNCHER_SECONDS = 3
 
 
 class CoordinatorHost:
-    """The running coordinator, with an ear on the launcher and an eye on the run folder."""
+    """Runs the coordinator, reads instructions from stdin, and polls for a cancel."""
 
     def __init__(self, config: AgentConfig, live: int) -> None:
         identity = config.identity
@@ -95,17 +95,18 @@ class CoordinatorHost:
         self._instruct(messages.Interrupt("cancel"))
 
     def _watch_folder(self) -> None:
-        """Stop the run when its folder is no longer its own, or records a cancel."""
+        """Stop the run if its folder is removed or taken by another run, or records a cancel."""
         settings, before, has_warned = self._config.settings, Ownership.OURS, False
         while before is not Ownership.TAKEN:
             time.sleep(_FOLDER_CHECK_SECONDS)
             now = ownership(settings.run_dir, settings.submission)
-            # Gone counts at the second look, since an automounter can hide a folder briefly.
+            # The folder must be missing twice in a row, since an automounter can hide it briefly.
             if now is Ownership.TAKEN or now is before is Ownership.GONE:
                 if not has_warned:
                     note = f"stopping: the run folder {settings.run_dir} was removed or moved"
                     self._loop.call_soon_threadsafe(self._recorder.record, events.Note(note))
-                # A save would land in the other run, or bring a removed run back for the next.
+                # Unless the folder was only moved, kill the tasks: a checkpoint would land in the
+                # other run's folder, or recreate the removed one.
                 was_moved = now is Ownership.GONE and self._config.folder.exists()
                 self._instruct(messages.Interrupt("cancel" if was_moved else "kill"))
                 has_warned = True

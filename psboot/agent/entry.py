@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from psboot.agent.agent_config import AgentConfig
 
 _M_ARENA_MAX = -8
-# Modules that the standard library does without, and that would cost every node time and memory.
+# The standard library works without these modules, which would cost every node time and memory.
 # asyncio would load OpenSSL, although gRPC brings its own TLS.
 _UNNEEDED = ("ssl", "bz2", "lzma", "_uuid")
 
 
 def run_node(run_dir: str, submission: str) -> NoReturn:
-    # Blocked before any thread exists, these are taken by one thread that waits for them.
-    # Some are ignored as well, only for shielded tasks to inherit; a blocked signal is still kept.
-    # Slurm sends TSTP two seconds before it suspends a job, and those would count as silence.
+    # Block these signals before any thread exists, so that one thread can wait for them. Some are
+    # also ignored, for shielded tasks to inherit; a blocked signal still arrives. Slurm sends TSTP
+    # two seconds before it suspends a job, and stopping that early would look like silence.
     blocked = {*STOP_SIGNALS, *USER_SIGNALS, signal.SIGCHLD, signal.SIGTSTP}
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     for number in (signal.SIGTERM, *USER_SIGNALS):
@@ -32,7 +32,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     gc.disable()  # Until the imports are done.
     for name in _UNNEEDED:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    # Our threads seldom work at once, and glibc would give each a heap.
+    # The agent's threads seldom run at once, so glibc need not give each its own heap.
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
     from psboot.agent.agent_config import read_agent_config
     from psboot.agent.identity import identify
@@ -43,7 +43,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
         print(f"psboot: {error}", file=sys.stderr)
         sys.exit(2)
     os.write(2, identity.line("hello"))
-    environ = dict(os.environ)  # For the tasks.
+    environ = dict(os.environ)  # The tasks get this copy, without the gRPC variables.
     # gRPC reads these at import. Set them before any thread exists: setenv can crash its getenv.
     os.environ.update(
         GRPC_ENABLE_FORK_SUPPORT="0", GRPC_VERBOSITY="NONE", GRPC_DNS_RESOLVER="native"
@@ -68,12 +68,12 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
 
 
 def _call_glibc(function: str, *arguments: int) -> None:
-    with contextlib.suppress(AttributeError):  # Another C library.
+    with contextlib.suppress(AttributeError):  # The C library is not glibc.
         getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def _take_over_streams(config: "AgentConfig") -> tuple[int, int]:
-    """Send our own output to the node's logs, and return the streams that lead to the launcher."""
+    """Redirect the agent's output to the node's logs. Returns the original stdout and stderr."""
     live, errors = os.dup(1), os.dup(2)
     if config.identity.rank:  # Instructions that nobody reads would in the end block srun.
         nothing = os.open(os.devnull, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""An agent's life: its event loop, its parts, its clean-up, and its crash if it comes to that."""
+"""Running an agent: its event loop, its parts, its clean-up, and the report of a crash."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ def run_and_exit(config: AgentConfig, live: int, errors: int) -> NoReturn:
     """Run the agent. `live` and `errors` lead to the launcher's ends of stdout and stderr."""
 
     def crash(error: BaseException) -> NoReturn:
-        # The watchdog cleans up, and the launcher shows what we print here.
+        # The watchdog cleans up, and the launcher shows this text.
         summary = f"psboot: {config.identity.name}: {error}\n"
         lines = [summary] if isinstance(error, Refused) else traceback.format_exception(error)
         text = "".join(lines).encode(errors="replace")

@@ -15,8 +15,8 @@ from psboot.base.text import exit_words
 from psboot.base.threads import first_of, in_thread
 from psboot.protocol.messages import NodeFailed
 
-# It writes a dot for each line that it begins, and then its folder and its variables. It stays
-# until the agent ends, and with it what the lines have left running.
+# The script writes a dot for each line that it begins, and then its folder and its variables. It
+# stays until the agent ends, and so do the processes that the lines have left running.
 _SCRIPT = r"""
 psboot_lines=("$@"); set --
 # These two are functions of an interactive shell, which a job does not always inherit.
@@ -43,7 +43,7 @@ _SHELL_VARIABLES = ("_", "SHLVL", "OLDPWD", procfs.MARKER)
 
 
 class SetupError(Exception):
-    """A line failed."""
+    """A `--setup` line has failed."""
 
     def __init__(self, failed: NodeFailed) -> None:
         super().__init__(failed.reason)
@@ -51,7 +51,7 @@ class SetupError(Exception):
 
 
 class Setup:
-    """Runs the lines on this node. `log` takes their output, and is known to the user as `shown`."""
+    """Runs the lines on this node. Their output goes to `log`, which messages call `shown`."""
 
     def __init__(self, lines: Sequence[str], children: Children, log: str, shown: str) -> None:
         self._lines, self._children, self._log, self._shown = lines, children, log, shown
@@ -93,7 +93,7 @@ class Setup:
 
 
 def _take_over_limits(shell: int) -> None:
-    """Make the shell's umask and limits ours, and so the tasks', but for those that could end us."""
+    """Copy the shell's umask and limits for tasks to inherit, except those that could kill us."""
     with contextlib.suppress(OSError, ValueError):
         if (umask := procfs.field(shell, "status", "Umask")) != "0":  # "0" is a missing field.
             os.umask(int(umask, 8))

@@ -1,6 +1,6 @@
 """Finding and signalling processes through /proc.
 
-psutil would cost each agent 4 MB and the watchdog its independence from site-packages.
+psutil is not used: it would cost each agent 4 MB, and the watchdog runs without site-packages.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _PIDFD_SEND_SIGNAL = 424  # The same on every architecture.
 
 
 class ProcessId(NamedTuple):
-    """Names one process for good: a later one may get its pid, but not its start time too."""
+    """Identifies one process: a later one may reuse its pid, but not its start time too."""
 
     pid: int
     started: int
@@ -83,7 +83,7 @@ def arguments(pid: int) -> list[str]:
 
 
 def is_marked(pid: int, prefix: str) -> bool:
-    """Tell whether a process has our marker. A job that a task submitted only inherited it."""
+    """Tell whether a process has a marker. One in a job that a task submitted does not count."""
     environ, job = b"\0" + read(pid, "environ"), os.environ.get("SLURM_JOB_ID", NO_JOB)
     if b"\0SLURM_JOB_ID=" in environ and f"\0SLURM_JOB_ID={job}\0".encode() not in environ:
         return False
@@ -100,18 +100,18 @@ def descendants() -> list[Stat]:
     own_pid = os.getpid()
     if not os.path.exists(
         f"/proc/{own_pid}/task/{own_pid}/children"
-    ):  # The kernel was built without.
+    ):  # Some kernels lack this file.
         return family(lambda process: process.parent == own_pid)
     members: list[Stat] = []
     seen: set[int] = set()
-    # An orphan may come to us while we look, so go on until we have no new child.
+    # This process may adopt an orphan meanwhile, so repeat until no new child appears.
     while pids := [pid for pid in _children(own_pid) if pid not in seen]:
         for pid in pids:
             if pid not in seen and (process := stat(pid)):
                 members.append(process)
                 pids += _children(pid)
             seen.add(pid)
-    # The pid of one that has just exited could be a stranger's by now.
+    # Check the ancestry again, since an unrelated process may have reused a pid meanwhile.
     return family(lambda process: process.parent == own_pid, among=members)
 
 
@@ -158,7 +158,7 @@ def send(process: ProcessId, number: int) -> None:
         handle = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
         try:
             if find(process) and not _send_through(handle, number):
-                os.kill(process.pid, number)  # Linux before 5.1: the check above must do.
+                os.kill(process.pid, number)  # Before Linux 5.1, rely on the check above.
         finally:
             os.close(handle)
 

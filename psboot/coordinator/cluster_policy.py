@@ -26,7 +26,7 @@ class _Pause(Struct):
 
 
 class ClusterPolicy:
-    """Decides what follows each attempt. `past` is the run so far."""
+    """Decides what follows each attempt. `past` is the run's event log so far."""
 
     def __init__(self, state: SharedState, past: RunView) -> None:
         self.outcome: events.Outcome | None = None
@@ -106,6 +106,7 @@ class ClusterPolicy:
         return Gang(state, attempt, tasks, chief, state.record, lone_restarts=lone)
 
     def _take_gpu_faults(self, node: str, exited: messages.TaskExited) -> None:
+        """Evict the node on which a task's exit showed faulty GPUs, or else mark it unhealthy."""
         state, gang = self._state, self._gang
         if exited.attempt != gang.attempt or exited.task not in gang.alive or gang.is_trained:
             return
@@ -127,6 +128,7 @@ class ClusterPolicy:
             self._advance_pause(self._pause)
 
     def _conclude_attempt(self) -> None:
+        """Decide whether the run ends, restarts or holds, once the nodes are clean."""
         gang, state = self._gang, self._state
         failure = gang.root_cause()
         if failure and failure.kind == "task" and failure.node in self._unhealthy:
@@ -173,6 +175,7 @@ class ClusterPolicy:
             )
 
     def _advance_pause(self, pause: _Pause) -> None:
+        """Wait out the pause, have the nodes checked, and then start the next attempt."""
         state, nodes = self._state, self._state.nodes
         if pause.failure and (state.is_interrupted or state.now >= pause.until):
             self.outcome = events.Outcome("failed", pause.failure)
@@ -190,7 +193,8 @@ class ClusterPolicy:
                 failure = blame.node_failure(late, what)
                 if not state.try_evict_stuck(failure):
                     self.fail(Suspect(state.now, failure))
-        elif self._is_restart_asked:  # It came during the check, and needs a check of its own.
+        # A restart that was asked for during the check needs a new check.
+        elif self._is_restart_asked:
             self._pause = _Pause(state.now)
         else:
             self._pause = self._cleanup = None

@@ -1,4 +1,4 @@
-"""The GPUs that came, against those that were asked for and those that the job holds."""
+"""Checking the GPUs that the agents found against those that were requested and allocated."""
 
 from msgspec.structs import replace
 
@@ -15,10 +15,10 @@ _HINT = "Run `psboot doctor --num_nodes N`. To keep off the node, add --slurm_ar
 
 
 def evict_unhealthy_nodes(state: SharedState, facts: NodeFacts) -> Failure | None:
-    """Go without each node that is short of GPUs or has a sick one. Returns what cannot be borne."""
+    """Evict each node with missing or faulty GPUs. Returns a failure if the run cannot go on."""
     nodes = state.nodes
     asked = per_node(facts.gpus_asked, nodes.names)
-    # Spares first, or a sick one would step in.
+    # Check the spares first, so that a faulty spare never replaces a worker node.
     for node in (*nodes.spares, *nodes.workers):
         report = nodes.reports[node]
         wanted = max(asked[node], len(report.gpus) + report.missing_gpus)
@@ -26,12 +26,13 @@ def evict_unhealthy_nodes(state: SharedState, facts: NodeFacts) -> Failure | Non
             had = f"has {len(report.gpus)} of the {counted(wanted, 'GPU')} asked for"
             reason = f"node {node} {had}: {_likely_cause(report)}"
             failure = Failure("setup", reason, node, hint=_HINT.format(node))
-            nodes.reports[node] = replace(report, gpus=())  # Its agent has kept no ports for them.
+            # The agent has reserved no ports for these GPUs.
+            nodes.reports[node] = replace(report, gpus=())
         elif report.gpu_faults:
             failure = gpu_fault_failure(node, report.gpu_faults)
             is_sweep = framework_of(state.settings).driver.is_queued
             if is_sweep and not nodes.spares and len(report.gpu_faults) < len(report.gpus):
-                continue  # Its other cards can take trials.
+                continue  # The node's other GPUs can still run trials.
         else:
             continue
         if not state.try_evict(failure):

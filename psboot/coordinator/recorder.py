@@ -1,4 +1,4 @@
-"""Writes the coordinator's events to the log and to srun's output, without ever waiting."""
+"""Writes the coordinator's events to the event log and to srun's output, without blocking."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,10 @@ _SLOW_LAUNCHER_SECONDS = 5
 
 
 class Recorder:
-    """Sends every event live, and keeps the lasting ones in the log.
+    """Sends every event to the launcher, and writes the permanent ones to the event log.
 
-    `live` writes some bytes and returns their number. It is given no more than the launcher has
-    room for: srun would block on a launcher that is stopped, and so keep the nodes.
+    `live` writes bytes to the launcher and returns their number. It never gets more than the
+    launcher has room for, because srun would block on a stopped launcher and keep the nodes.
     """
 
     def __init__(self, launch: str, log: EventLog, live: Callable[[bytes], int]) -> None:
@@ -67,7 +67,7 @@ class Recorder:
             self.record(event)
 
     def keep_vitals(self, vitals: events.Vitals) -> None:
-        """Put the latest of all tasks where `status` finds them. A log of them would grow large."""
+        """Overwrite the file of task vitals that `status` reads. They would bloat the log."""
         if not self._to_vitals.backlog:
             self._to_vitals.put(events.Record.now(vitals, self.launch).line())
 

@@ -1,4 +1,4 @@
-"""Connects the coordinator to its streams, its clock and its recorder."""
+"""The I/O around the coordinator's state machine: the gRPC server, a timer and the recorder."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from psboot.transport.server import Server
 
 
 class CoordinatorRuntime:
-    """The running coordinator, in the first node's agent. `past` is the run's log so far."""
+    """Runs the coordinator in the first node's agent. `past` is the run's event log so far."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class CoordinatorRuntime:
         self._carry_out()
 
     async def finished(self) -> None:
-        """Wait for the outcome, and for the agents and the log to have it."""
+        """Wait until the run has an outcome, and the agents and the log have received it."""
         await self._concluded.wait()
         self._timer.cancel()
         state = self._coordinator.state
@@ -95,6 +95,7 @@ class CoordinatorRuntime:
             self.recorder.keep_vitals(events.Vitals(tasks))
 
     def _carry_out(self) -> None:
+        """Send the orders and record the events that the state machine has produced."""
         state = self._coordinator.state
         for nodes, order in state.orders:
             self.server.send(nodes, order)

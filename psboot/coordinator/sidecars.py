@@ -1,4 +1,4 @@
-"""The tasks that run beside all attempts. Whatever they do ends nothing."""
+"""Sidecars: tasks that run beside all attempts, and whose exit never ends the run."""
 
 import re
 
@@ -10,7 +10,7 @@ from psboot.runs.hints import error_line
 
 
 class Sidecars:
-    """Starts them once, and reports on them."""
+    """Starts the sidecars once, and records their starts and exits."""
 
     def __init__(self, state: SharedState) -> None:
         self._state = state
@@ -29,7 +29,7 @@ class Sidecars:
                 state.record(events.Note(self._connection_hint(task, sidecar.name)))
 
     def takes(self, message: messages.Message) -> bool:
-        """Deal with a message if it is about a sidecar."""
+        """Handle a message if it is about a sidecar, and tell whether it was."""
         task = self._tasks.get(getattr(message, "task", ""))
         if task and isinstance(message, events.TaskStarted):
             self._state.record(message)

@@ -1,4 +1,4 @@
-"""The coordinator: messages and time in, orders and events out. It does no I/O."""
+"""The coordinator's state machine: messages and time in, orders and events out, with no I/O."""
 
 from collections.abc import Callable, Sequence
 
@@ -30,7 +30,7 @@ POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
 
 
 class Coordinator:
-    """Keeps track of the nodes, and leaves the tasks to a policy. `past` is the run so far."""
+    """Tracks the nodes, and leaves the tasks to a policy. `past` is the run's event log so far."""
 
     def __init__(
         self, settings: Settings, names: Sequence[str], now: float, past: RunView, facts: NodeFacts
@@ -42,7 +42,7 @@ class Coordinator:
         self._sidecars = Sidecars(self.state)
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
-        # Nodes that alone have been told to stop: since when, and what they have said meanwhile.
+        # The nodes that got a stop signal before the job did: when, and their messages since.
         self._signalled: dict[str, tuple[float, list[messages.Message]]] = {}
         self._notes: set[str] = set()
         self._gpus: dict[str, events.GpuReport] = {}
@@ -139,7 +139,7 @@ class Coordinator:
         self._check_policy()
 
     def _holds_back(self, node: str, message: messages.Message) -> bool:
-        """Keep a signalled node's messages until it shows whether the whole job is being stopped."""
+        """Hold back a signalled node's messages until it is clear if the whole job is stopping."""
         state = self.state
         may_go_alone = state.settings.survives_node_loss and node != state.nodes.names[0]
         is_signal = isinstance(message, messages.Interrupt) and message.cause == "signal"
@@ -150,7 +150,7 @@ class Coordinator:
         return node in self._signalled
 
     def _blame_self_if_alone(self) -> None:
-        """Blame this node if all others fall silent together, unless the run can do without them."""
+        """Blame the first node if all others fall silent at once and the run needs them."""
         state = self.state
         first = state.nodes.names[0]
         others = [node for node in state.nodes.heard if node != first]
@@ -175,6 +175,7 @@ class Coordinator:
             self._prepared(node)
 
     def _prepared(self, node: str) -> None:
+        """Stop waiting for a node. After the last one, check the GPUs and start the policy."""
         self._unprepared.discard(node)
         if self._unprepared or self._policy or self.outcome:
             return

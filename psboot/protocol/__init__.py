@@ -1,1 +1,1 @@
-"""What the parts say to each other, and what the event log stores."""
+"""The messages between psboot's processes, and the events that the event log stores."""

@@ -1,4 +1,4 @@
-"""The lines that an agent prints on stderr, for whoever started it."""
+"""The lines that an agent prints on stderr for the supervisor."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,7 @@ NOTE_PREFIX = "psboot-agent note "
 
 
 class AgentLine(NamedTuple):
-    """An agent has begun, or has ended its tasks and is about to exit."""
+    """An agent's "hello" at its start, or its "bye" once it has ended its tasks."""
 
     word: str
     rank: int

@@ -11,7 +11,7 @@ CONTROL_SOCKET = "door"
 
 
 class ControlRequest(Struct, frozen=True):
-    """A question about one task, or about all on the node."""
+    """A request about one task or, if `task` is empty, about all tasks on the node."""
 
     purpose: Literal["restart", "stacks", "exec", "attach"]
     task: str = ""
@@ -19,20 +19,21 @@ class ControlRequest(Struct, frozen=True):
 
 
 class ControlReply(Struct, frozen=True):
-    """Each purpose fills in its own part."""
+    """The agent's reply. Only the fields for the request's purpose are filled in."""
 
     problem: str = ""
-    # For each task, the text of each of its Python processes.
+    # For each task, the stacks of each of its Python processes.
     stacks: dict[str, list[str]] = {}
     argv: list[str] = []
     env: dict[str, str] = {}
     folder: str = ""
-    # A socket beside the door.
+    # The name of the debugger's socket, in the same folder as the control socket.
     prompt: str = ""
 
 
 @contextlib.contextmanager
 def short_path(folder: str, name: str) -> Iterator[str]:
+    """Yield a path to a file in `folder` that fits the length limit of a Unix socket address."""
     handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{handle}/{name}"

@@ -1,4 +1,4 @@
-"""What agents, the coordinator and the launcher say to each other, beside plain events."""
+"""The messages from agents, the orders to agents, and the supervisor's instructions."""
 
 import zlib
 from typing import Literal
@@ -28,7 +28,10 @@ _Columns = dict[str, tuple[tuple[str, ...], tuple[str, ...]]]
 
 
 class PackedCluster(codec.Tagged):
-    """Sent plainly, the spec of 4,096 nodes would come to 3 GB. Apart, its ports pack to nothing."""
+    """The cluster spec, zlib-compressed. Uncompressed, sending it to 4,096 nodes would take 3 GB.
+
+    Hosts and ports are separate columns because they compress better that way.
+    """
 
     packed: bytes
 
@@ -52,14 +55,14 @@ class PackedCluster(codec.Tagged):
 
 
 class Hello(Tagged):
-    """Opens every stream."""
+    """The first message on every stream from an agent."""
 
     launch: str
     node: str
 
 
 class Heartbeat(Tagged):
-    """A sign of life. It names the tasks that had output or progress since the last one."""
+    """An agent's heartbeat. `active` names the tasks with output or progress since the last one."""
 
     time: float
     active: tuple[str, ...] = ()
@@ -70,7 +73,7 @@ class Heartbeat(Tagged):
 
 
 class Joined(Tagged):
-    """An agent's first message."""
+    """An agent has set up its node, and reports the node's GPUs and ports."""
 
     report: NodeReport
     time: float
@@ -80,7 +83,7 @@ class Joined(Tagged):
 
 
 class TaskExited(Tagged):
-    """A task is gone. `asked` means that it had been told to stop by then."""
+    """A task has exited. `asked` means that it had been asked to stop by then."""
 
     task: str
     attempt: int
@@ -91,14 +94,14 @@ class TaskExited(Tagged):
     # After a Dump: where its main threads stood, and whether it was stopped by a signal.
     main_frames: tuple[str, ...] = ()
     was_frozen: bool = False
-    # When it last began a traceback; if it was asked, before that.
+    # When the task last began a traceback. If it was asked to stop, only earlier ones count.
     raised_at: float | None = None
     # Some of a trial's processes outlast SIGKILL.
     left_processes: bool = False
-    # What is wrong with each of its cards that must not be used again.
+    # The fault of each of the task's GPUs that must not be used again.
     gpu_faults: dict[str, str] = field(default_factory=dict)
     vitals: TaskVitals | None = None
-    # The job's memory on the node, and how many processes the kernel has killed for it meanwhile.
+    # The job's memory limit on the node, and the out-of-memory kills while the task ran.
     memory_limit: int | None = None
     memory_kills: int = 0
 
@@ -115,7 +118,7 @@ class TaskExited(Tagged):
 
 
 class NodeFailed(Tagged):
-    """The agent cannot do its part."""
+    """The agent could not set up its node or stage the data."""
 
     reason: str
     last_lines: tuple[str, ...] = ()
@@ -123,12 +126,12 @@ class NodeFailed(Tagged):
 
 
 class Interrupt(Tagged):
-    """Stop the run: in good order, or for "kill" at once."""
+    """Stop the run: at once if the cause is "kill", and otherwise with the grace."""
 
     cause: Literal["cancel", "signal", "kill"]
     # In place of --grace.
     grace: float | None = None
-    # The job's time is up, and it may come back.
+    # The job has reached its time limit, and may be requeued.
     is_deadline: bool = False
 
 
@@ -145,7 +148,7 @@ class Checked(Tagged):
 
 
 class Located(Tagged):
-    """The newest checkpoint, if there is one."""
+    """The answer to Locate: the newest checkpoint, or "" if there is none."""
 
     task: str
     attempt: int
@@ -175,7 +178,7 @@ class Check(Tagged):
 
 
 class Locate(Tagged):
-    """Look for the checkpoint of a trial or of a worker that restarts alone, and answer with Located."""
+    """Find the checkpoint for a trial or a lone restart, and answer with Located."""
 
     task: Task
     attempt: int
@@ -188,7 +191,7 @@ class Start(Tagged):
     tasks: tuple[Task, ...]
     held: str = ""
     checkpoint: str = ""
-    # A trial's own, in place of the run's.
+    # A trial's cluster spec, which replaces that of the run.
     cluster: Cluster | None = None
 
 
@@ -211,7 +214,7 @@ class PassOn(Tagged):
 
 
 class WatchWorkload(Tagged):
-    """From now on, say in each heartbeat which tasks compute."""
+    """Start reporting in each heartbeat which tasks compute."""
 
 
 class Freeze(Tagged):
@@ -244,7 +247,7 @@ class Finish(Tagged):
 
 
 class AgentGone(Tagged):
-    """From the launcher: an agent's process has ended, or Slurm has taken its node away."""
+    """From the supervisor: an agent's process has ended, or Slurm has taken its node away."""
 
     node: str
     fate: str
@@ -252,7 +255,7 @@ class AgentGone(Tagged):
 
 
 class Credit(Tagged):
-    """From the launcher: it has room for the live stream up to this byte."""
+    """From the supervisor: it has room for the live stream up to this byte."""
 
     limit: int
 

@@ -1,4 +1,4 @@
-"""What Slurm says of a step's nodes. It is asked once, and all agents get the answer."""
+"""Slurm's facts about a step's nodes, which are queried once and passed to all agents."""
 
 from collections.abc import Iterable, Mapping
 
@@ -14,7 +14,7 @@ _MAX_BYTES = 100_000
 
 
 class NodeFacts(Struct, frozen=True, omit_defaults=True):
-    """The nodes, in a variable. Counts go by names joined with commas, or by EVERY_NODE."""
+    """The value of $PSBOOT_NODES. A count's key is comma-joined node names, or EVERY_NODE."""
 
     # Address and host name, where either is not the node's name. None if that is not known.
     addresses: dict[str, tuple[str, str]] | None = None
@@ -25,7 +25,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     gpus_held: dict[str, int] = {}
     gpus_asked: dict[str, int] = {}
     gpus_asked_in_all: int = 0
-    # Slurm knows nothing of the cards, and they come with the whole node.
+    # Slurm does not manage the GPUs, so the job gets them with the whole node.
     owns_unlisted_gpus: bool = False
 
     @classmethod
@@ -43,6 +43,6 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
 
 
 def per_node(counts: Mapping[str, int], nodes: Iterable[str]) -> dict[str, int]:
-    """Spell out counts of `NodeFacts`."""
+    """Expand one of the count mappings of `NodeFacts` to a count for each node."""
     named = {node: count for names, count in counts.items() for node in names.split(",")}
     return {node: named.get(node, named.get(EVERY_NODE, 0)) for node in nodes}

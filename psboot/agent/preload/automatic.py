@@ -6,7 +6,7 @@ AUTO = "auto"
 _SAFE = ("numpy", "scipy", "sklearn", "torch", "torchvision", "tensorflow", "keras", "jax")
 # These read a task's rank at import, so only the library under them is preloaded.
 _BUILT_ON_TORCH = ("lightning", "pytorch_lightning", "accelerate", "deepspeed", "timm")
-# What a library imports only when it is used: the part, and the words that show such a use.
+# For each library, a module that it imports lazily, and the words in a script that imply its use.
 _LAZY_PARTS = {
     "torch": ("torch._dynamo", {"optim", "compile", "DistributedDataParallel", *_BUILT_ON_TORCH}),
     "tensorflow": ("keras", {"keras"}),
@@ -26,7 +26,8 @@ def heavy_libraries(imports: ScriptImports) -> list[str]:
             is_plain = top in ("scipy", "sklearn")
             modules += ["torch"] if top in _BUILT_ON_TORCH else [top]
             modules += [".".join(name.split(".")[:2])] if is_plain else []
-    # When such a part is first used cannot be told, so any change counts as coming before that.
+    # There is no telling when a lazy part is first used, so skip them all if the script changes its
+    # environment anywhere.
     words = words if imports.is_untouched else set()
     modules += [
         part for top, (part, uses) in _LAZY_PARTS.items() if top in modules and uses & words

@@ -26,7 +26,7 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     os.dup2(out, 2)
     os.close(out)
     _rewrite_marker(request["env"][MARKER])
-    # Only the difference, so that what the imports put in the environment stays.
+    # Apply only the differences, so that the variables that the imports have set are kept.
     os.environ.update({k: v for k, v in request["env"].items() if first_env.get(k) != v})
     for name in first_env.keys() - request["env"].keys():
         os.environ.pop(name, None)
@@ -49,7 +49,7 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
 
 
 def _rewrite_marker(marker: str) -> None:
-    """Put the task's marker over the preloader's, in the first environment, which /proc shows."""
+    """Overwrite the preloader's marker in the initial environment, which is what /proc shows."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
     if (place := getenv(MARKER.encode())) and len(ctypes.string_at(place)) >= len(marker):

@@ -25,9 +25,9 @@ _AGENT_DESCRIPTOR = 3
 
 
 def main() -> None:
-    del sys.path[0]  # Where psboot was found.
+    del sys.path[0]  # This entry was only needed to import psboot.
     kind, target, *modules = sys.argv[1:]
-    # Slurm may signal every process; this one lasts as long as its agent.
+    # Slurm may signal every process, but the fork server must last as long as its agent.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, *USER_SIGNALS})
     agent = socket.socket(fileno=_AGENT_DESCRIPTOR)
     agent.set_inheritable(False)

@@ -1,4 +1,4 @@
-"""The agent's end of `--preload`."""
+"""Starting the fork server of `--preload`, and asking it to fork tasks."""
 
 import contextlib
 import json
@@ -20,9 +20,9 @@ from psboot.plan.python_command import PythonCommand, parse_python
 
 
 class Preloader:
-    """Owns the process that imports once and forks tasks. It never fails a run.
+    """Manages the process that imports once and forks tasks. A problem here never fails a run.
 
-    The imports may take `seconds`. After that, tasks start the plain way.
+    If the imports take longer than `seconds`, tasks start as new processes instead.
     """
 
     def __init__(self, children: Children, note: Callable[[str], object], seconds: float) -> None:
@@ -74,7 +74,7 @@ class Preloader:
         binding: Binding,
         shield: Collection[int],
     ) -> int | None:
-        """Return the id of a forked task, or None if it must start the plain way. Blocks."""
+        """Return the pid of a forked task, or None if it must start as a new process. Blocks."""
         python = parse_python(argv)
         if not (python and self._command and python.interpreter == self._command.interpreter):
             return None

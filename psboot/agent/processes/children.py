@@ -20,7 +20,7 @@ class Child(NamedTuple):
 
     id: ProcessId
     exit_code: "asyncio.Future[int]"
-    # What the kernel has counted, once it has exited.
+    # The kernel's resource usage figures, once the process has exited.
     usage: list[resource.struct_rusage]
 
     def ended(self, code: int, usage: resource.struct_rusage) -> None:
@@ -29,7 +29,7 @@ class Child(NamedTuple):
 
 
 class Children:
-    """The agent's process tree. It adopts the orphans of tasks, so that nothing slips out."""
+    """The agent's process tree. The agent adopts its tasks' orphans, so that it can kill them."""
 
     def __init__(self, watchdog: Watchdog) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -39,7 +39,7 @@ class Children:
         self._unclaimed: dict[int, tuple[int, resource.struct_rusage]] = {}
         self._starting = 0
         self._leaders: set[ProcessId] = set()
-        # What outlasts the attempts: single processes, and those with one of these markers.
+        # The processes that outlast the attempts: these, and any with one of the lasting markers.
         self._helpers: set[ProcessId] = set()
         self.lasting_markers: set[str] = set()
 
@@ -53,7 +53,8 @@ class Children:
             self._starting -= 1
             if not self._starting:
                 self._unclaimed.clear()
-        # Until we reap it, the pid is this child's. One that has exited matches no process.
+        # The pid cannot be reused until the child is reaped. An exited child gets an id that
+        # matches no process.
         stat = procfs.stat(pid) if early is None else None
         child = Child(stat.id if stat else ProcessId(pid, -1), asyncio.Future(), [])
         if early is None:
@@ -68,7 +69,7 @@ class Children:
         return child
 
     def keep_descendants(self) -> None:
-        """Let all present descendants outlast the attempts. A daemon may hide its marker."""
+        """Let all current descendants outlast the attempts, since a daemon may hide its marker."""
         self._helpers.update(process.id for process in procfs.descendants())
 
     def forget(self, leader: ProcessId) -> None:

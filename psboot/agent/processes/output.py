@@ -1,4 +1,4 @@
-"""Carries one process's output to its log."""
+"""Copies a process's output to its log, keeps the last lines, and passes it to listeners."""
 
 import asyncio
 import codecs
@@ -43,7 +43,7 @@ class Output:
         self._copying = in_background(in_thread(self._copy))
 
     async def close(self) -> None:
-        """Take what is in the pipe now; a stray child may hold it open for ever."""
+        """Copy what is in the pipe and stop, since a stray child may hold it open for ever."""
         self._is_closed = True
         os.close(self._wake)
         await asyncio.wait([self._copying], timeout=_SLOW_DISK_SECONDS)
@@ -124,7 +124,7 @@ def match_once(pattern: str, on_match: Callable[[], object]) -> Listener:
     def listen(chunk: bytes) -> None:
         nonlocal unfinished, found
         if not found:
-            text = unfinished + chunk.replace(b"\r", b"\n")  # As a progress bar ends a line.
+            text = unfinished + chunk.replace(b"\r", b"\n")  # A progress bar ends lines with \r.
             unfinished = text.rpartition(b"\n")[2][-_CHUNK:]
             if found := bool(regex.search(text.decode(errors="replace"))):
                 on_match()

@@ -40,7 +40,7 @@ class SignalProbe:
         os.close(reader)
 
     async def also_got(self, number: int) -> bool:
-        """Tell whether the tasks got a signal too. A second USR1 could make a trainer save twice."""
+        """Tell whether the tasks got a signal too. A second USR1 could cause a second save."""
         await asyncio.sleep(_SPREAD_SECONDS)
         if not self._is_pending(number):
             return False

@@ -1,4 +1,4 @@
-"""Getting a signal to the trainer: past its wrappers, and while its children live."""
+"""Sending a signal to the trainer itself, rather than to its wrappers or its children."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from psboot.base.procfs import Stat
 from psboot.base.threads import first_of, in_background, in_thread
 
 _SHELLS = frozenset({"sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"})
-# These catch signals only to pass them on badly, or hold the trainer's output and must outlive it.
+# These programs pass signals on badly, or carry the trainer's output and must outlive it.
 _WRAPPERS = frozenset(
     {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "pipenv", "hatch"}
     | {"time", "timeout", "flock", "xargs", "make"}
@@ -22,12 +22,12 @@ _WRAPPERS = frozenset(
 )
 # PyTorch's loaders catch TERM only to die of it.
 _LOADER = b"pt_data_worker\n"
-# What the rest, such as a `tee`, get to end by themselves after the trainers.
+# How long the other processes, such as a `tee`, get to exit by themselves after the trainers.
 _FLUSH_SECONDS = 1
 
 
 def pass_on(task: TaskProcesses, number: int) -> bool:
-    """Signal the trainers, or else the shells with a trap. Returns whether there are any. Blocks."""
+    """Signal the trainers, or else the shells with a trap. Tell whether there were any. Blocks."""
     members = task.members()
     targets = _topmost(_handlers(members, number), members) or [
         shell for shell in _shells(members) if _handles(shell, number) and not _traps_exit(shell)
@@ -44,16 +44,17 @@ def is_handled(task: TaskProcesses, number: int) -> bool:
 async def ask_to_stop(
     task: TaskProcesses, number: int, grace: float, leader_exit: "asyncio.Future[int]"
 ) -> None:
-    """Signal the trainers, and the rest once those are gone. Returns when the session is empty.
+    """Signal the trainers, and the other processes after them. Returns when the session is empty.
 
-    The shells above a trainer are told at once, so that they run their traps and start no further
-    command. Where no process has a handler, nobody can be saving, and all are told at once.
+    The shells above a trainer are signalled at once, so that they run their traps and start no
+    further command. If no process has a handler, none can be saving, and all are signalled at once.
     """
     members = await in_thread(task.members)
     handlers = _handlers(members, number)
     trainers = _topmost(handlers, members)
     shells = _shells(_ancestors(trainers, members))
-    # Such a shell would clean up, or copy the checkpoint, before the trainer has saved it.
+    # Pause the shells with an EXIT trap, which would clean up, or copy the checkpoint, before the
+    # trainer has saved it.
     held = list(filter(_traps_exit, shells))
     signalled = (
         [process for process in (*trainers, *shells) if process not in held]
@@ -64,7 +65,7 @@ async def ask_to_stop(
     _send(signalled, number)
     _send([process for process in members if process not in held], signal.SIGCONT)
     if not await _within(grace / 2, _gone(trainers, leader_exit)):
-        # It may only be waiting for ranks of its own, which it has not told.
+        # A trainer may be waiting for child ranks to which it has not passed the signal on.
         _send([process for process in handlers if process not in signalled], number)
         signalled = [*signalled, *handlers]
         await _gone(trainers, leader_exit)
@@ -99,7 +100,7 @@ async def _session_emptied(
 
 
 async def _gone(processes: Sequence[Stat], leader_exit: "asyncio.Future[int]") -> None:
-    """Only the leader is our child and announces its exit, so the others are polled."""
+    """Wait for processes to exit. Only the leader is the agent's child, so the rest are polled."""
     pause = 0.002
     for process in processes:
         while procfs.find(process.id):

@@ -22,10 +22,11 @@ def spawn(
     binding: Binding | None = None,
     shield: Collection[int] = (),
 ) -> int:
-    """Start a process in a session of its own. Call it in a thread that may stay bound.
+    """Start a process in a new session. The calling thread stays bound to the CPUs of `binding`.
 
-    It lives on when Slurm sends every process a signal in `shield`, which the agent ignores too.
-    TERM is blocked as well: a handler would undo the one, and a shell the other.
+    The process inherits the agent's ignoring of the signals in `shield`, so it survives when Slurm
+    sends one to every process. A shielded TERM is also blocked, because installing a handler undoes
+    the ignoring, and a shell undoes the blocking.
     """
     if binding:
         bind_this_thread(binding.cpus, binding.memory_node)

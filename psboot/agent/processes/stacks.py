@@ -72,7 +72,7 @@ def save(path: str, stacks: list[str]) -> None:
 
 
 def _has_hook(pid: int) -> bool:
-    # A container's runtime catches every signal too, and would pass ours on to kill a shell.
+    # A container's runtime also catches every signal, and would forward this one and kill a shell.
     with contextlib.suppress(OSError):
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
             return procfs.has_signal(pid, "SigCgt", _TO_FAULT_HANDLER) or bool(_hook_thread(pid))

@@ -1,4 +1,4 @@
-"""The processes of one task, wherever in the agent's tree they have got to."""
+"""Finding, measuring and killing the processes of one task, including its orphans."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _SIZES = rb"Vm(RSS|HWM):\s*([0-9]+)"
 
 
 class TaskProcesses(Struct, frozen=True):
-    """Finds a task's processes among the agent's descendants, and so never a stranger's."""
+    """Finds a task's processes. It looks only among the agent's descendants."""
 
     leader: ProcessId
     marker: str
@@ -21,7 +21,7 @@ class TaskProcesses(Struct, frozen=True):
     output: int
 
     def members(self) -> list[Stat]:
-        """Return them, parents first. Blocks."""
+        """Return the task's processes, parents first. Blocks."""
         agent = os.getpid()
         descendants = procfs.descendants()
         # Once a session is empty, its number can go to another task.
@@ -40,7 +40,7 @@ class TaskProcesses(Struct, frozen=True):
         return procfs.family(belongs, among=descendants)
 
     def kill(self) -> list[Stat]:
-        """Kill them, and return those that would not die. Blocks."""
+        """Kill the task's processes, and return those that survive. Blocks."""
         return procfs.kill_all(self.members)
 
     def work_done(self) -> tuple[float, int]:
@@ -51,7 +51,7 @@ class TaskProcesses(Struct, frozen=True):
         return seconds, sum(map(int, counts))
 
     def usage(self) -> tuple[int, int, float]:
-        """Return their resident bytes, the peak of the largest, and their CPU seconds. Blocks."""
+        """Return the resident bytes, the peak of the largest process, and CPU seconds. Blocks."""
         members = self.members()
         sizes = [dict(re.findall(_SIZES, procfs.read(member.pid, "status"))) for member in members]
         resident = sum(int(size.get(b"RSS", 0)) for size in sizes)

@@ -1,7 +1,7 @@
 """Cleans up after an agent that was killed.
 
 A shell waits on a pipe from the agent, which costs 1 MB where Python would cost 9. If the pipe
-closes without a goodbye, the shell becomes `main` below.
+closes without the line "done", the shell executes `main` below.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.procfs import ProcessId, Stat
 
-# It leaves the agent's process tree, which Slurm may kill as a whole.
+# The waiting shell leaves the agent's process tree, which Slurm may kill as a whole.
 _SCRIPT = (
     "exec 3<&0; (trap '' HUP INT TERM USR1 USR2; last=; while read -r line; do last=$line; done; "
     '[ "$last" = done ] || exec "$@" "$last") <&3 &'
@@ -23,7 +23,10 @@ _SCRIPT = (
 
 
 class Watchdog:
-    """The agent's end of the pipe. Start it before the agent adopts orphans, or it is one."""
+    """The agent's end of the pipe to the watchdog.
+
+    Create it before PR_SET_CHILD_SUBREAPER, or the agent adopts the watchdog and kills it.
+    """
 
     def __init__(self, workspace: Workspace, stderr: int) -> None:
         reader, self._pipe = os.pipe()
@@ -53,7 +56,7 @@ class Watchdog:
 
 
 def kill_remains(marker: str, leaders: Collection[ProcessId]) -> None:
-    """Kill what bears the marker, and the sessions of `leaders` that are provably still theirs."""
+    """Kill the processes with the marker, and the sessions of `leaders` unless they were reused."""
     sessions, known = {leader.pid for leader in leaders}, set(leaders)
 
     def members() -> list[Stat]:
@@ -63,7 +66,7 @@ def kill_remains(marker: str, leaders: Collection[ProcessId]) -> None:
             for process in everyone
             if process.id in known or procfs.is_marked(process.pid, marker)
         ]
-        # A session's number alone proves nothing: once it is empty, a stranger may get it.
+        # A session id alone proves nothing: once the session is empty, the id can be reused.
         proven = sessions & {process.session for process in certain}
         family = procfs.family(
             lambda process: process in certain or process.session in proven, among=everyone

@@ -1,4 +1,4 @@
-"""The debugger behind `breakpoint()`. It waits for `psboot attach` on a socket of the agent's."""
+"""The debugger behind `breakpoint()`. It waits on a Unix socket for `psboot attach`."""
 
 import contextlib
 import os
@@ -72,7 +72,7 @@ class _Terminal:
 
 
 class RemotePrompt(pdb.Pdb):
-    """Tells the agent whenever it waits, so that status shows that and no hang is declared."""
+    """A pdb that tells the agent when it waits, so that status shows it and no hang is declared."""
 
     def __init__(self) -> None:
         self._terminal = _Terminal()

@@ -1,7 +1,7 @@
 """Runs at the start of each Python process of a task, for `psboot stacks` and `psboot attach`.
 
-It is found through PYTHONPATH, takes itself off the import path, and then runs the sitecustomize
-that it stood in front of. It must work in any Python 3, with the standard library alone.
+It is found through PYTHONPATH, takes itself off the import path, and then runs any sitecustomize
+that it has shadowed. It must work in any Python 3, with the standard library alone.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import much more.

@@ -15,7 +15,7 @@ _BATCH_SECONDS = 0.1
 
 
 class ClientPipe:
-    """Reads what tasks send. It passes on the latest of each kind, with all steps since the last."""
+    """Reads the tasks' notices. It delivers the latest of each kind, with all the new steps."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What one task has done and used: its step_rate, its peak memory and its CPU time."""
+"""Measuring one task: its step rate, its peak memory and its CPU time."""
 
 import math
 import resource
@@ -15,8 +15,9 @@ _WINDOW_SECONDS = 10
 class StepRate:
     """Counts the steps of one task.
 
-    Asynchronous workers report a global step, which a slow one sees rise as fast as the others do.
-    So where `may_share_steps`, each report counts as the stride that all its reports have in common.
+    Asynchronous workers report a global step, which rises as fast for a slow worker as for the
+    others. So with `may_share_steps`, each report counts as the greatest common divisor of all the
+    increases that the task has reported.
     """
 
     def __init__(self, *, may_share_steps: bool) -> None:
@@ -24,7 +25,7 @@ class StepRate:
         self._may_share_steps = may_share_steps
         self._stride = self._reports = self._risen = 0
         self._first = (0.0, 0, 0)
-        # The time, and the two counts then.
+        # Recent times, each with the values of `_reports` and `_risen` at that time.
         self._marks: deque[tuple[float, int, int]] = deque()
 
     @property
@@ -89,8 +90,8 @@ class Meter:
         return memory, self._cpu_seconds or 0
 
     def close(self, usage: resource.struct_rusage) -> None:
-        """Take the kernel's last word, which also covers a task that ended between two samples."""
-        # A process that we spawned starts with our own peak as its.
+        """Take the kernel's final figures, which also cover a task that ended between samples."""
+        # ru_maxrss is inherited across exec, so ignore it unless it exceeds the agent's.
         is_task_peak = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         self._raise_to(usage.ru_maxrss * 1024 * is_task_peak, usage.ru_utime + usage.ru_stime)
 

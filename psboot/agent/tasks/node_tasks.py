@@ -26,7 +26,7 @@ from psboot.plan.tasks import Cluster, Context
 from psboot.protocol import events, messages
 from psboot.protocol.messages import PackedCluster
 
-# What a sidecar gets to flush, while the GPUs wait.
+# How long a sidecar gets to flush. It is short, because the job's GPUs are idle meanwhile.
 _SIDECAR_SECONDS = 3
 
 
@@ -103,7 +103,7 @@ class NodeTasks:
                 in_background(self._clear(order.attempt))
 
     def expect_exits(self) -> None:
-        """Take no more exits at face value: the signal that we got may have reached the tasks."""
+        """Count all further exits as requested: the agent's signal may have reached the tasks."""
         self._signalled = True
         for run in self.runs:
             run.expect_exit()
@@ -114,7 +114,7 @@ class NodeTasks:
             self._reporter.note(f"{signal_name(number)} was not passed on: no trainer handles it")
 
     def heartbeat(self) -> messages.Heartbeat:
-        """Name the tasks that showed life, and those that worked, since the last call."""
+        """Return a heartbeat with the tasks that were active or busy since the last call."""
         active, self._progressed = self._progressed, set()
         for run in self.runs:
             for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
@@ -135,7 +135,7 @@ class NodeTasks:
         return messages.Heartbeat(time.time(), tuple(active), busy, paused)
 
     def exec_command(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """Return how to run a command, or else a shell, as that task would be. Raises Refused."""
+        """Return the argv and environment to run a command or a shell as a task. Raises Refused."""
         for context in reversed(self._contexts.values()):
             if context.task.name == task:
                 shell = (
@@ -146,7 +146,7 @@ class NodeTasks:
         raise Refused(f"{task} is not on {self._inventory.report.name} now. See `psboot status`.")
 
     async def stop_alone(self) -> None:
-        """Stop the drivers in good order, with no coordinator to say so."""
+        """Stop the drivers with the grace, when the coordinator cannot be reached."""
         if drivers := self._drivers():
             for run in drivers:
                 run.stop()
@@ -186,7 +186,7 @@ class NodeTasks:
     def _run(self, context: Context) -> None:
         task = context.task
         earlier = [run.done for run in self.runs if run.task.name == task.name]
-        # Where another task of ours is on the card, memory in use proves nothing.
+        # If another task uses the same GPU, its memory cannot be expected to become free.
         shared = {
             gpu
             for run in self.runs
@@ -208,7 +208,7 @@ class NodeTasks:
     async def _wait_for_predecessors(
         self, earlier: list["asyncio.Future[None]"], gpus: set[str]
     ) -> None:
-        """Wait until a task's port and cards are free of those that came before it."""
+        """Wait until earlier tasks have released a task's port and GPU memory."""
         if earlier:
             await asyncio.wait(earlier)
         if gpus:
@@ -246,7 +246,7 @@ class NodeTasks:
             self._reporter.send(notice)
 
     def _take_pause(self, task: str, pid: int, change: str) -> None:
-        """Take the news that a process is "paused", "attached" or "resumed"."""
+        """Note that a process is "paused" in `breakpoint()`, "attached" or "resumed"."""
         for run in self._runs_of(task):
             was_paused = bool(run.paused)
             run.paused[pid] = change == "attached"
@@ -263,7 +263,7 @@ class NodeTasks:
         self._held = None
         await _kill([run for run in self.runs if not run.role.lasts], timeout=None)
         if await self._factory.children.kill_all(helpers_too=False):
-            return  # The coordinator will name this node.
+            return  # Without Cleared, the coordinator reports this node as stuck.
         if framework_of(self._settings).fresh_ports_on_restart:
             self._inventory.ports.renew_first()
         if self._sampler.has_started:  # An idle spare has nothing to report.

@@ -1,4 +1,4 @@
-"""Turns a task into a process: forked where preloading allows, else the plain way."""
+"""Starting a task's process: forked by the preloader where possible, and otherwise spawned."""
 
 import asyncio
 import math
@@ -79,7 +79,7 @@ class ProcessFactory:
             **default_variables(self.settings, inherited),
             **thread_variables(share, inherited),
             "CUDA_VISIBLE_DEVICES": ",".join(self._inventory.report.gpus),
-            # With room for a forked task to write its own.
+            # The padding leaves room for a forked task to overwrite this with its marker.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
         env = _with_hook(self._inventory.visible.pinned(env))
@@ -95,7 +95,7 @@ class ProcessFactory:
         return f"{self._workspace.marker}/{context.task.name}/{context.attempt}/"
 
     async def start(self, context: Context, out: int) -> Child:
-        """Raises OSError or Refused."""
+        """Start a task's process, with its output going to `out`. Raises OSError or Refused."""
         role = framework_of(self.settings).role_of(context.task)
         if role.lasts:
             self.children.lasting_markers.add(self.marker(context))
@@ -129,7 +129,7 @@ class ProcessFactory:
         kept = {
             name: text for name, text in inherited.items() if not f"{name}=".startswith(dropped)
         }
-        if instead:  # It is no part of the task, and speaks for none.
+        if instead:  # The command is not part of the task, and must not report as the task.
             del task_variables["PSBOOT_NOTIFY"], task_variables[procfs.MARKER]
         env = inventory.visible.pinned(
             kept | task_variables if instead else _with_hook(kept | task_variables)
@@ -162,7 +162,7 @@ def _with_hook(env: dict[str, str]) -> dict[str, str]:
 
 
 def _shield(role: Role) -> set[int]:
-    """Return the signals that a task must outlive: a server must, so that the chief can save."""
+    """Return the signals that a task must survive. A server stays up so that the chief can save."""
     if role.drives:
         return set()
     return {*USER_SIGNALS} if role.is_observer else {signal.SIGTERM, *USER_SIGNALS}

@@ -1,4 +1,4 @@
-"""Asking a TensorFlow server who it is, with grpcio alone."""
+"""Checking that a task's TensorFlow server is up, with grpcio and without TensorFlow."""
 
 import asyncio
 import contextlib

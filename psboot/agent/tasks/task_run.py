@@ -1,4 +1,4 @@
-"""One task on its node, from start to exit."""
+"""Running one task on its node: starting it, stopping it, and reporting its exit."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ class TaskReporter(Struct, frozen=True):
 
 
 class TaskRun:
-    """One start of one task. It begins once `ready`; `done` completes when nothing is left."""
+    """One start of one task. It waits for `ready`, and `done` completes when no process is left."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class TaskRun:
         ready: "asyncio.Future[None] | None" = None,
     ) -> None:
         self.task, self.attempt = context.task, context.attempt
-        # Set as soon as the task has reason to exit, so that its exit is not held against it.
+        # Set as soon as the task is expected to exit, so that its exit is not a failure.
         self.asked = False
         self.role = framework_of(factory.settings).role_of(context.task)
         self.processes: TaskProcesses | None = None
@@ -74,7 +74,7 @@ class TaskRun:
         self.done = in_background(self._run())
 
     def expect_exit(self) -> None:
-        """Note that the task has reason to exit, and whether it had raised an error before."""
+        """Note that the task is expected to exit, and whether it had raised an error before."""
         if not self.asked and not self._exited.time:
             self.asked, self._exited.raised_at = True, self.output.raised_at
             self._exited.last_lines = self.output.last_lines() if self.output.raised_at else ()
@@ -202,6 +202,7 @@ class TaskRun:
         self._reporter.send(events.TaskReady(self.task.name, self.attempt))
 
     async def _probe(self) -> None:
+        """Report the task as ready, under those --ready modes that the agent checks itself."""
         settings = self._settings
         if self.role.is_observer:
             return

@@ -24,13 +24,13 @@ class TaskSampler:
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
-        """Say that a task has started, or has reported a step."""
+        """Wake the sampler, because a task has started or has reported a step."""
         self._woken.set()
 
     async def run(self, interval: float) -> None:
         due, sent = 0.0, Vitals(())
         while True:
-            if not any(task.steps_per_second for task in sent.tasks):  # Nothing is in motion.
+            if not any(task.steps_per_second for task in sent.tasks):  # No task is making steps.
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), max(0, interval - _REPORT_SECONDS))
             await asyncio.sleep(min(_REPORT_SECONDS, interval))

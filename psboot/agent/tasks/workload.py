@@ -20,9 +20,9 @@ class Workload:
         self._windows: deque[list[float]] = deque(maxlen=_WINDOWS_IN_A_MINUTE)
 
     def is_busy(self, totals: tuple[float, int]) -> bool:
-        """Take one window's closing totals. A burst, such as one poll, is not yet work."""
+        """Take the totals at the end of a window. A short burst, such as one poll, is not work."""
         before, self._totals = self._totals or totals, totals
-        # A total that fell lost a process, which is activity too.
+        # A total falls when a process exits, which counts as activity too.
         self._windows.append([abs(now - then) for now, then in zip(totals, before, strict=True)])
         return any(
             amounts[-1] > rate * _WINDOW_SECONDS

@@ -265,7 +265,7 @@ class Gang:
             return
         if exited.asked:
             self._failures.add_stopped(exited)
-            if name not in self._evaluators:  # Slurm has signalled it, unless we asked.
+            if name not in self._evaluators:  # Either the gang is stopping, or Slurm signalled it.
                 self._stop()
         elif code:
             suspect = self._failures.suspect_for(exited)
@@ -312,7 +312,7 @@ class Gang:
         if self._idle:
             self._idle.saw_work([task.name])
         self._record(events.RestartingAlone(task, failure))
-        if needs_checkpoint(self._settings):  # The attempt's own may be hours old by now.
+        if needs_checkpoint(self._settings):  # The attempt's checkpoint may be hours old.
             self._locating_alone.add(task.name)
             self._locate(task)
         else:

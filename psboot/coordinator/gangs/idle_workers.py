@@ -13,7 +13,7 @@ _IDLE_SECONDS = 60
 
 
 class IdleWorkers:
-    """Watches the workers that outlast their chief. One that is idle for a minute waits in vain."""
+    """Finds the workers that have done no work for a minute since their chief succeeded."""
 
     def __init__(self, state: SharedState, workers: Collection[Task]) -> None:
         self._state, self._since = state, state.now

@@ -1,4 +1,4 @@
-"""Workers that restart alone, while the rest train on."""
+"""Restarting a failed worker or evaluator alone, while the other tasks keep training."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class LoneRestarts:
         self._restarted_at: dict[str, float] = {}
 
     def plan(self, task: Task, suspect: Suspect) -> bool:
-        """Take a failed task, if it may restart alone."""
+        """Schedule the restart of a failed task. Returns False if it may not restart alone."""
         settings, now, name = self._state.settings, self._state.now, task.name
         has_one_left = self.counts[name] < settings.max_worker_restarts
         if not has_one_left or not could_restart_alone(settings, task):
@@ -45,8 +45,9 @@ class LoneRestarts:
         return True
 
     def due(self) -> Iterator[tuple[Task, Suspect]]:
+        """Yield and count each restart whose wait is over."""
         for name, (when, task, suspect) in list(self.waiting.items()):
-            # What it lost its connection to may be a node that has yet to be given up.
+            # The task may have lost its connection to a node that will soon count as lost.
             is_unclear = suspect.evidence is Evidence.FOLLOWER and any(
                 map(self._state.is_overdue, self._state.nodes.heard)
             )
@@ -57,7 +58,7 @@ class LoneRestarts:
                 yield replace(task, restarts=self.counts[name]), suspect
 
     def call_off(self) -> list[Suspect]:
-        """Give up those that wait, and return their failures."""
+        """Cancel the restarts that are still waiting, and return the failures behind them."""
         suspects = [suspect for _, _, suspect in self.waiting.values()]
         self.waiting.clear()
         return suspects

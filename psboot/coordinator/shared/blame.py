@@ -25,9 +25,9 @@ _WAITS_FOR_OTHERS = (
 )
 
 
-# A traceback that is older than this, or further from the end, was most likely survived.
+# A task most likely survived a traceback that is older than this, or further from the end.
 _TRACEBACK_SECONDS, _TRACEBACK_LINES = 300, 60
-# How long a failure that looks like an effect waits for its cause to show.
+# How long to wait for the root cause after a task has died of a lost connection.
 SETTLE_SECONDS = 2
 SET_DOWN = "was lost: Slurm set it DOWN"
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -37,14 +37,14 @@ class Evidence(enum.IntEnum):
     """How much a failure looks like a cause, best first."""
 
     CAUSE = enum.auto()
-    # It was in trouble before it was told to stop, though it had not exited.
+    # The task was already failing when it was asked to stop, but had not exited yet.
     DYING = enum.auto()
-    # It died of a lost connection.
+    # The task died of a lost connection.
     FOLLOWER = enum.auto()
 
 
 class Suspect(Struct):
-    """Something that went wrong at `time`."""
+    """A failure that may be the root cause, and the time at which it happened."""
 
     time: float
     failure: Failure
@@ -52,6 +52,7 @@ class Suspect(Struct):
 
 
 def root_cause(suspects: Sequence[Suspect]) -> Failure:
+    """Pick the earliest suspect with the best evidence, and count the tasks that followed it."""
     first = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time))
     others = (s for s in suspects if s is not first and s.evidence is not Evidence.DYING)
     return replace(
@@ -63,7 +64,7 @@ def root_cause(suspects: Sequence[Suspect]) -> Failure:
 def with_early_exits(
     settings: Settings, failure: Failure, finished: Sequence[Task], task_count: int
 ) -> Failure:
-    """Bring in the tasks that exited with 0, if the others hung or lost a connection afterwards."""
+    """Blame or mention tasks that exited with 0 before the others hung or lost a connection."""
     is_effect = failure.kind == "task" and lost_a_peer(failure.last_lines, failure.exit_code)
     if not finished or not (is_effect or failure.kind == "hang"):
         return failure
@@ -104,7 +105,7 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
 
 
 def _was_killed(exited: TaskExited) -> bool:
-    """Tell whether SIGKILL ended the task or, by its own account, one of its children."""
+    """Tell whether SIGKILL ended the task or, judging by its output, one of its children."""
     mention = re.search(r"\bKilled\b|SIGKILL", "\n".join(exited.last_lines[-5:]))
     return exited.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) or bool(mention)
 
@@ -122,7 +123,7 @@ def _with_memory(exited: TaskExited, what: str, hint: str | None) -> tuple[str, 
 
 
 def task_suspect(settings: Settings, task: Task, exited: TaskExited, time: float) -> Suspect:
-    """Judge a task that failed by itself, and exited at `time`."""
+    """Return the suspect for a task that failed by itself and exited at `time`."""
     if exited.exit_code == 1:  # Python may take long from an uncaught error to its exit.
         time -= _seconds_since_error(exited) or 0
     is_follower = lost_a_peer(exited.last_lines, exited.exit_code) and not exited.gpu_faults
@@ -133,7 +134,7 @@ def task_suspect(settings: Settings, task: Task, exited: TaskExited, time: float
 def dying_suspect(
     settings: Settings, task: Task, exited: TaskExited, time: float
 ) -> Suspect | None:
-    """Judge a task that was told to stop: it may have been the first to fail, and slow to exit."""
+    """Return a suspect for a stopped task, if it seems to have been failing before the stop."""
     code, since = exited.exit_code or 0, _seconds_since_error(exited)
     if not code or lost_a_peer(exited.last_lines, 1):
         return None
@@ -220,7 +221,7 @@ def straggler(
         waits = any(re.search(_WAITS_FOR_OTHERS, frame) for frame in dump.main_frames)
         return (
             not dump.was_frozen,
-            dump.task not in last_active,  # A ps stands alone and silent by nature.
+            dump.task not in last_active,  # A ps is always silent, with a stack unlike others.
             waits,
             steps.get(dump.task, -1),
             alike[dump.main_frames],

@@ -1,4 +1,4 @@
-"""Which nodes are in the run now."""
+"""The nodes of a run: which hold workers or servers, and which are spare, set aside or lost."""
 
 import enum
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class NodeState(enum.Enum):
 
     EXPECTED = enum.auto()
     ACTIVE = enum.auto()
-    # In touch, but given no more work.
+    # Still connected, but given no more work.
     SET_ASIDE = enum.auto()
     LOST = enum.auto()
 
@@ -26,9 +26,9 @@ class Membership:
     def __init__(self, settings: Settings, names: Sequence[str]) -> None:
         self.names = names
         self.reports: dict[str, NodeReport] = {}
-        # When each node that is in touch was last heard.
+        # The time of the last message from each connected node.
         self.heard: dict[str, float] = {}
-        # A spare takes the very place of the node that it replaces.
+        # A spare takes the list position of the node that it replaces.
         self.workers = list(names[: settings.num_nodes])
         self.spares = list(names[settings.num_nodes : settings.worker_nodes])
         self.servers = list(names[settings.worker_nodes :])
@@ -55,7 +55,7 @@ class Membership:
         return [self.reports[node] for node in (*self.workers, *self.servers)]
 
     def tasks(self, *, lasting: bool = False) -> list[Task]:
-        """Place an attempt's tasks, or those that last over attempts, on the nodes as they are."""
+        """Place an attempt's tasks on the current nodes, or with `lasting` the sidecars."""
         ranks = {node: rank for rank, node in enumerate(self.names)}
         assignment = NodeAssignment(
             [ranks[n] for n in self.workers], [ranks[n] for n in self.servers]
@@ -77,7 +77,7 @@ class Membership:
             self._states[node] = NodeState.SET_ASIDE
 
     def take_out(self, node: str, why: Failure) -> NodeLeft | None:
-        """Give a node's place to a spare, or do without it. Returns None if neither is allowed."""
+        """Replace a node with a spare, or drop it. Returns None if neither is allowed."""
         left = NodeLeft(why, was_spare=node in self.spares)
         group = self.workers if node in self.workers else self.servers
         if left.was_spare:
@@ -93,6 +93,6 @@ class Membership:
         return left
 
     def lose(self, node: str) -> float | None:
-        """Give a node up, and return when it was last heard."""
+        """Mark a node as lost, and return the time of its last message."""
         self._states[node] = NodeState.LOST
         return self.heard.pop(node, None)

@@ -1,4 +1,4 @@
-"""What the coordinator shares with its policy, and what it asks of one."""
+"""The state that the coordinator shares with its policy, and the interface of a policy."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
 
 TICK_SECONDS = 0.5
-# A failure after this long is no part of a crash loop.
+# A failure after this many seconds does not count as part of a crash loop.
 QUICK_SECONDS = 60
 
 
@@ -25,12 +25,12 @@ def backoff_seconds(failures_in_a_row: int, most: float = 30) -> float:
 KILL_SECONDS = 30
 # How long Slurm's signal to a whole job may take to reach every process.
 SIGNAL_SPREAD_SECONDS = 2
-# A node's first messages wait behind its start-up, which looks like a clock that is behind.
+# A node's start-up delays its first messages, which makes its clock seem to be behind.
 _FIRST_MESSAGES, _FIRST_DELAY_SECONDS = 5, 0.25
 
 
 class SharedState:
-    """The clock, the nodes, and the orders and events that pile up until they are taken."""
+    """The clock, the nodes, and the orders and events that the runtime has yet to collect."""
 
     def __init__(self, settings: Settings, names: Sequence[str], now: float) -> None:
         self.settings = settings
@@ -70,7 +70,7 @@ class SharedState:
             if left is None:
                 return False
             self.record(left)
-        if is_lost:  # Should it come back, its tasks must not work on beside their successors.
+        if is_lost:  # If the node comes back, its tasks must not run beside their replacements.
             self.send(node, Finish())
         return True
 
@@ -83,12 +83,13 @@ class SharedState:
         return True
 
     def compare_clocks(self, node: str, sent: float) -> None:
-        """Learn a node's clock: the quickest message so far had the least delay."""
+        """Estimate the offset of a node's clock from its least delayed message so far."""
         offset = self.clock.real - sent
         self._comparisons[node] += 1
         self._clock_offsets[node] = min(offset, self._clock_offsets.get(node, offset))
 
     def coordinator_time(self, node: str, time: float) -> float:
+        """Convert a time on a node's clock to the coordinator's clock."""
         offset = self._clock_offsets.get(node, self.clock.real - time)
         shared = self._clock_offsets.get(self.nodes.names[0], offset)
         is_unproven = self._comparisons[node] < _FIRST_MESSAGES
@@ -96,7 +97,7 @@ class SharedState:
         return self.clock.from_real(time + (shared if is_synchronized else offset))
 
     def is_overdue(self, node: str) -> bool:
-        """Tell whether a node has missed two heartbeats, and has not been given up yet."""
+        """Tell whether a node has missed two heartbeats, but does not count as lost yet."""
         return (
             self.now - self.nodes.heard.get(node, self.now) > 2 * self.settings.heartbeat_interval
         )
@@ -112,10 +113,10 @@ class Policy(Protocol):
     def tick(self) -> None: ...
     def interrupt(self, cause: str) -> None: ...
     def restart(self) -> None:
-        """Start the tasks again at the user's wish."""
+        """Start the tasks again, for `psboot restart`."""
 
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
         """Go on without a node that the membership has taken out."""
 
     def fail(self, suspect: Suspect) -> None:
-        """End for a reason that no restart can mend."""
+        """End the run for a failure that no restart can fix."""

@@ -1,8 +1,8 @@
 """Telling a bad GPU or node from bad trials, by where trials fail and where they succeed.
 
-A failure alone proves nothing about its device. Failures in a row make the device suspect: it gets
-work more slowly, and its failed trials run once more elsewhere. If they succeed there, the device
-is set aside. If they fail there too, the fault was theirs.
+One failure proves nothing about a device. Several in a row make it suspect: it waits longer between
+trials, and its failed trials are retried on another device. If they succeed there, the device is
+set aside. If they fail there too, the trials themselves are at fault.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,16 @@ _PROBATION = 16
 
 
 class Device(Struct, eq=False):
-    """A GPU, a group of GPUs, or a node without any. Slots that share it share its fate."""
+    """A GPU, a group of GPUs, or a node without GPUs. Several slots may share one device."""
 
     node: str
     gpus: tuple[str, ...]
     # The trials that failed here since the last success here, unless they failed elsewhere too.
     strikes: set[int] = set()
-    # How many of those have succeeded elsewhere.
+    # How many of the `strikes` have succeeded on another device.
     proofs: int = 0
     succeeded_at: float | None = None
-    # A failure here read like one of a GPU or a disk.
+    # The output of a failure here pointed to a GPU or a disk.
     has_symptom: bool = False
     last_error: str = ""
     failures_in_a_row: int = 0
@@ -51,7 +51,7 @@ class Device(Struct, eq=False):
 
 
 class DeviceHealth:
-    """The record of every device of a sweep."""
+    """The failures and successes of every device of a sweep."""
 
     def __init__(self, slots: Sequence[TrialSlot]) -> None:
         self.successes = 0
@@ -68,7 +68,7 @@ class DeviceHealth:
             self._devices.setdefault((slot.node, slot.gpus), Device(slot.node, slot.gpus))
 
     def keep_only(self, slots: Sequence[TrialSlot]) -> None:
-        """Forget the devices that are gone. If all that remain are set aside, they get work again."""
+        """Forget the devices that are gone. If all others are set aside, use them again."""
         kept = {(slot.node, slot.gpus) for slot in slots}
         self._devices = {key: device for key, device in self._devices.items() if key in kept}
         self._slot_count = len(slots)
@@ -96,7 +96,7 @@ class DeviceHealth:
     def _all_fail(self) -> bool:
         """Tell whether trials fail everywhere, so that waiting would only cost time."""
         oldest = next(iter(self._running.values()), self._starts)
-        # A trial that has outlasted several rounds of others is doing better than they did.
+        # A trial that has outlasted several rounds of other trials is probably not failing.
         is_one_lasting = self._starts - oldest > 2 * self._slot_count
         return not is_one_lasting and all(device.is_suspect for device in self._devices.values())
 
@@ -107,7 +107,8 @@ class DeviceHealth:
     def failed(self, device: Device, trial: int, now: float, error: str, *, symptom: bool) -> None:
         self._running.pop(trial, None)
         earlier = self._failed_at.setdefault(trial, set())
-        # Only a device that works can clear another, and a disk is the same for a whole node.
+        # A trial that also fails on a working device clears the devices where it failed before.
+        # With a symptom, only another node counts, since the devices of a node share its disks.
         works = device.has_succeeded and not device.is_suspect
         cleared = [
             other
@@ -141,7 +142,7 @@ class DeviceHealth:
         return [other for other in blamed if self._is_proven(other) and self.set_aside(other)]
 
     def set_aside(self, device: Device, *, for_good: bool = False) -> bool:
-        """Give a device no more work, unless it is the last. Returns whether that is news."""
+        """Give a device no more work, unless it is the last. Tell whether anything changed."""
         if device.is_aside or sum(not other.is_aside for other in self._devices.values()) == 1:
             return False
         device.is_aside = True

@@ -1,4 +1,4 @@
-"""The slots of a sweep, as nodes come and go and GPUs fall sick."""
+"""The slots in which a sweep's trials run, kept up to date as nodes and GPUs fail or join."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -33,6 +33,7 @@ class SlotPool:
             state.record(Note(f"{text}; see --workers_per_trial", is_warning=True))
 
     def take_in_new_nodes(self) -> list[WorkerSlot]:
+        """Add the worker slots of nodes that are new to the pool, and return those slots."""
         state = self._state
         new = [node for node in state.nodes.workers if node not in self._nodes]
         self._nodes.update(new)
@@ -74,7 +75,7 @@ class SlotPool:
         return not is_faulty and self._state.nodes.is_usable(node)
 
     def _regroup(self) -> None:
-        """Take apart the free slots that have lost a seat, and make new ones of what is left."""
+        """Split up the free slots with an unhealthy worker slot, and regroup the healthy ones."""
         for slot in [slot for slot in self.free if not all(map(self._is_healthy, slot.seats))]:
             self.free.remove(slot)
             self.slots.remove(slot)

@@ -18,7 +18,7 @@ from psboot.protocol import events, messages
 from psboot.runs.hints import blames_the_node, error_line
 from psboot.runs.view import RunView
 
-# A trial that failed this shortly before its node was last heard of died with the node.
+# A trial that failed this shortly before its node's last message is taken to have died with it.
 _DYING_NODE_SECONDS = 2
 
 
@@ -109,7 +109,7 @@ class SweepPolicy:
 
     def _stop_trials_on(self, lost: Suspect) -> None:
         state = self._state
-        # A node that is only cut off gives its trials their grace, to save into their folders.
+        # A silent node may only be cut off, and then its trials get the grace to save their work.
         was_silent = lost.time < state.now - self._settings.node_timeout
         for run in [run for run in self._running.values() if lost.failure.node in run.gang.nodes]:
             run.gang.node_left(lost, is_replaced=True)
@@ -170,7 +170,7 @@ class SweepPolicy:
         was_quick = now - run.gang.began < QUICK_SECONDS
         symptom = bool(run.gpu_faults()) or blames_the_node(failure.last_lines)
         self._pool.health.failed(device, trial.number, now, error_line(failure), symptom=symptom)
-        if run.gpu_faults():  # The card is used no more, so this cannot repeat.
+        if run.gpu_faults():  # The GPU gets no more work, so this cannot repeat.
             self._queue.restart(trial, now)
         elif self._restarts[trial.number] < self._settings.max_restarts:
             self._restarts[trial.number] += 1
@@ -229,6 +229,7 @@ class SweepPolicy:
         return self._holds_until < math.inf
 
     def _is_finished(self) -> bool:
+        """Tell whether an idle sweep is over. This may begin the hold, or add a fatal failure."""
         state = self._state
         if self._queue.has_work and not self._is_holding:
             if self._pool.slots:
@@ -246,7 +247,7 @@ class SweepPolicy:
         return not self._is_holding or state.now >= self._holds_until
 
     def _restart_sweep(self) -> None:
-        """Run all that has not succeeded, with the code as it is now and a clean record."""
+        """Queue all trials that have not succeeded, reload the code, and reset device health."""
         self._is_restart_asked = False
         self._unfinished |= self._failures.keys()
         self._failures.clear()
@@ -259,6 +260,7 @@ class SweepPolicy:
         self._state.record(events.AttemptStarted(self._attempt, (), skipped_trials=skipped))
 
     def _fill(self, choose: Callable[[Device], Trial | None]) -> None:
+        """Offer each free slot to `choose`, and start the trial that it returns."""
         free = self._pool.free
         for _ in range(len(free)):
             slot = free.popleft()

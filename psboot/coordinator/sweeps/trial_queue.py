@@ -1,4 +1,4 @@
-"""Which trial a free slot takes: a restart, a second opinion, or the next of the grid."""
+"""Choosing the trial for a free slot: a restart, a retry from another device, or a new trial."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class TrialQueue:
 
     @property
     def has_work(self) -> bool:
-        """Tell whether a trial must still run. One in retry need not."""
+        """Tell whether a trial must still run. Retries on another device are optional."""
         return bool(self._fresh or self._restarts)
 
     def restart(self, trial: Trial, when: float) -> None:
@@ -46,14 +46,14 @@ class TrialQueue:
     def retry_elsewhere(
         self, trial: Trial, device: Device, *, was_quick: bool, has_symptom: bool
     ) -> None:
-        """Keep a failed trial for one more run elsewhere, should its device come under suspicion."""
+        """Keep a failed trial for a retry on another device, in case this one becomes suspect."""
         if trial.number not in self._retried and trial.number in device.strikes:
             self._retries.setdefault(device, deque()).append(
                 _Retry(trial, device.failed_at, was_quick, has_symptom)
             )
 
     def drop_retries(self, device: Device) -> None:
-        """Let the failures stand at a device that works, unless it was at fault for a while."""
+        """Drop the retries from a device that works, unless it may have caused those failures."""
         retries = self._retries.pop(device, ())
         if kept := deque(retry for retry in retries if retry.has_symptom or device.is_aside):
             self._retries[device] = kept
@@ -72,7 +72,7 @@ class TrialQueue:
         return self._fresh.popleft() if self._fresh else None
 
     def take_as_last_resort(self, device: Device) -> Trial | None:
-        """Return a trial in retry for a device that is unproven, when nothing else is left to do."""
+        """Return a retry for a device that has not proved to work, when no other work is left."""
         # Without this bound, a sweep in which every trial fails would run twice.
         if device.has_symptom or not (self._health.successes or self._unproven_retries_left):
             return None
