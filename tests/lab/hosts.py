@@ -225,7 +225,8 @@ class Host:
         return self.run("squeue", "--noheader", "--format=%T").text.split()
 
     def set_link(self, node: str, state: str) -> None:
-        self.run("ip", "-n", node, "link", "set", "eth0", state)
+        if (result := self.run("ip", "-n", node, "link", "set", "eth0", state)).code:
+            raise RuntimeError(f"cannot set the link of {node} {state}: {result.text}")
 
     def set_down(self, node: str) -> None:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")

@@ -154,10 +154,14 @@ def test_with_detach_stdout_is_the_job_id_alone(slurm):
     assert "submitted job" in (slurm.folder / "said").read_text()
 
 
-@pytest.mark.parametrize(("command", "code"), [("true", 0), ("false", 1), ("psboot cancel x", 130)])
-def test_wait_exits_as_the_launcher_would(slurm, command, code):
+@pytest.mark.parametrize(
+    ("command", "code", "words"),
+    [("true", 0, "succeeded"), ("false", 1, "root cause"), ("psboot cancel x", 130, "cancelled")],
+)
+def test_wait_exits_as_the_launcher_would(slurm, command, code, words):
     slurm.launch(*DETACHED, "--", *command.split()).wait()
-    assert slurm.psboot("wait", "x").code == code
+    result = slurm.psboot("wait", "x")
+    assert (result.code, words in result.text) == (code, True), result.text
 
 
 def test_after_lasts_over_a_requeue(slurm):

@@ -297,3 +297,4 @@ def test_of_two_launchers_at_once_one_is_refused(local):
     (local.folder / "go").touch()
 
     assert sorted(run.wait().code for run in runs) == [0, 2]
+    assert sum("is still live" in run.text for run in runs) == 1

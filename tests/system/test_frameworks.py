@@ -44,7 +44,7 @@ def test_each_row_of_the_manuals_table(slurm, lean, command):
     assert result.code == 0, result.text
     trained = slurm.result()
     assert trained["workers"] == (2 * each if "-N 2" in command else 1)
-    assert trained.get("loss", 0) < 0.01
+    assert "torch_spawn.py" in command or trained["loss"] < 0.01  # That example trains nothing.
     assert slurm.leftovers(2) == []
 
 
@@ -68,6 +68,7 @@ def test_tensorflow_takes_a_worker_back(slurm, lean, framework, script, sign):
     if framework == "tf_ps":
         wait_for(lambda: "loss" in log.read_text().partition("--- psboot")[2])
         steps = list(map(int, re.findall(r"^step (\d+)", log.read_text(), re.MULTILINE)))
+        assert len(steps) >= 2
         assert steps == sorted(steps)
     else:
         assert_trained(slurm, run.wait(), workers=2)

@@ -13,7 +13,8 @@ def test_dashes_short_forms_and_the_latest_run(slurm):
 
     assert result.code == 0, result.text
     assert "taking whole nodes (2;" in result.text.splitlines()[0]
-    assert slurm.psboot("logs", "-fn", "1").code == 2
+    joined = slurm.psboot("logs", "-fn", "1")
+    assert (joined.code, "unknown flag --fn" in joined.text) == (2, True), joined.text
     assert slurm.psboot("logs", "-f", "-n1").text == "psboot: the latest run is x\ntwo\n"
     lines = slurm.psboot("logs", "x", "--all").text.splitlines()
     assert lines == [f"[worker-{n}] {line}" for n in (0, 1) for line in ("one", "100%", "two")]

@@ -48,6 +48,7 @@ def test_a_stopped_launcher_keeps_no_nodes_when_one_is_cut_off(own_slurm):
 def test_cancel_with_a_stopped_launcher(host):
     run = host.launch(PLAIN, "--", "sleep", "300")
     host.wait_for_state("running")
+    assert len(host.agents()) == 1
     run.process.suspend()
     assert host.psboot("cancel", "x") == (0, "psboot: x is cancelled\n")
     wait_for(lambda: not host.agents())
@@ -77,6 +78,7 @@ def test_cancel_whatever_the_record_is_like(own_slurm, how, damage):
     slurm = own_slurm("0")
     slurm.launch(PLAIN, how, "--", "sleep", "300")
     slurm.wait_for_state("running")
+    assert len(slurm.agents()) == 1
     assert slurm.run("sh", "-c", f"cd runs/x/meta; {damage}").code == 0
     result = slurm.psboot("cancel", "x")
     assert (result.code, result.text.count("\n")) == (0, 1), result.text

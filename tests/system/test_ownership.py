@@ -50,7 +50,8 @@ def test_a_run_of_another_cluster_is_neither_ended_nor_cancelled(slurm):
     log.write_text(log.read_text().replace('"site":"lab"', '"site":"east"'))
     status = slurm.status()
     assert (status["state"], "on the cluster east" in status["doubt"]) == ("pending", True)
-    assert slurm.psboot("cancel", "x").code == 1
+    result = slurm.psboot("cancel", "x")
+    assert (result.code, "on the cluster east" in result.text) == (1, True), result.text
     assert slurm.queue() == ["PENDING"]
 
 
@@ -123,11 +124,12 @@ def test_a_queued_job_whose_folder_was_taken_leaves_at_once(slurm):
     slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", "--", "touch", "old").wait()
     job = slurm.view().job.job_id
     shutil.rmtree(slurm.path())
-    assert slurm.launch(PLAIN, "--", "false").wait().code == 1
+    result = slurm.launch(PLAIN, "--", "false").wait()
+    assert (result.code, "root cause: worker-" in result.text) == (1, True), result.text
     slurm.run("scontrol", "release", job)
     wait_for(lambda: not slurm.queue(), 30)
     assert (slurm.status()["state"], (slurm.folder / "old").exists()) == ("failed", False)
-    assert [log for log in slurm.path("logs").glob("batch*") if log.read_text()] == []
+    assert {log.read_text() for log in slurm.path("logs").glob("batch*")} == {""}
 
 
 def test_the_watchdog_takes_no_orders_from_the_environment(local):
@@ -161,6 +163,7 @@ def test_a_process_that_got_a_tasks_pid_is_left_alone(local):
 def test_the_lab_never_runs_outside_its_namespaces(own_slurm):
     slurm = own_slurm("0")  # It sets CLUSTER_DIR, and keeps a lab that goes wrong from the host.
     before = slurm.run("cat", "/proc/self/mountinfo").text
+    assert " /proc " in before
     inner = slurm.run(
         HERE / "slurm-cluster", "--gpus", "0", "--prefix", "in", "--", "sinfo", "-ho%N"
     )

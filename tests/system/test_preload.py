@@ -58,7 +58,8 @@ def test_exit_codes_and_tracebacks_are_a_fresh_tasks(local):
          lambda: sys.exit("words"), lambda: os.kill(os.getpid(), 2) or forever()][TASK]()
     """)
     for name, modules in (("fresh", ""), ("forked", "json")):
-        local.launch("--sweep=a=0,1,2,3,4", f"--preload={modules}", *probe, name=name).wait()
+        run = local.launch("--sweep=a=0,1,2,3,4", f"--preload={modules}", *probe, name=name)
+        assert "--preload is off" not in run.wait().text
         codes = [task["exit_code"] for task in local.status(name)["tasks"]]
         assert codes == [7, 1, -signal.SIGTERM, 1, -signal.SIGINT]
 

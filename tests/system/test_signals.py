@@ -166,10 +166,10 @@ def test_a_user_signal_reaches_each_trainer_once_by_any_way(slurm, number):
     for agent in slurm.agents().values():  # As a site that tracks processes by cgroup does.
         agent.send_signal(number)
     slurm.wait_for_marks("got2", 2)
-    witnesses = pids_named(slurm.agents()["gpu02"].children(), "cat")
+    (signal_probe,) = pids_named(slurm.agents()["gpu02"].children(), "cat")
     slurm.run("scancel", f"--signal={number:d}", job)  # Here it reaches every process.
     slurm.wait_for_marks("got3", 2)
-    wait_for(lambda: witnesses.isdisjoint(p.pid for p in slurm.agents()["gpu02"].children()))
+    wait_for(lambda: signal_probe not in [p.pid for p in slurm.agents()["gpu02"].children()])
     (slurm.folder / "go").touch()
 
     assert run.wait().code == 0, run.text
@@ -183,6 +183,7 @@ def test_a_suspended_job_is_neither_lost_nor_hung(own_slurm, how):
     run = slurm.launch(PLAIN, "--num_nodes=2", "--node_timeout=3", "--hang_timeout=3", *how, *probe)
     job = slurm.wait_for_state("running").job.job_id
     slurm.run("scontrol", "suspend", job)
+    wait_for(lambda: slurm.queue() == ["SUSPENDED"], 30, every=0.2)
     slurm.run("sleep", 10)  # The fault itself is the time that passes.
     slurm.run("scontrol", "resume", job)
     log = slurm.path("logs", "worker-1.log")

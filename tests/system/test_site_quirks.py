@@ -243,7 +243,8 @@ def test_a_job_from_salloc_ends_like_any_other(own_slurm, ending, moment):
     wait_for(lambda: not {"RUNNING", "PENDING"} & set(slurm.queue()), 30, every=0.2)
     status = slurm.status()
     assert status["state"] == ("failed" if ending.startswith("node") else "cancelled"), run.text
-    assert not status["failure"] or status["failure"]["node"] == "gpu02"
+    blamed = status["failure"] and status["failure"]["node"]
+    assert blamed == ("gpu02" if ending.startswith("node") else None)
     assert moment == "pending" or "worker-0" in slurm.marks("saved")
     assert slurm.leftovers(30) == []
 

@@ -119,11 +119,9 @@ def test_a_run_whose_batch_host_is_lost_does_not_vanish(own_slurm):
     slurm.set_down("gpu01")
     result = slurm.psboot("wait", "x")
 
-    assert result.code == 1
-    assert (slurm.status()["failure"]["kind"], slurm.status()["failure"]["node"]) == (
-        "node",
-        "gpu01",
-    )
+    assert (result.code, "root cause: node gpu01" in result.text) == (1, True), result.text
+    failure = slurm.status()["failure"]
+    assert (failure["kind"], failure["node"]) == ("node", "gpu01")
 
 
 def test_a_sweep_runs_a_lost_nodes_trials_elsewhere(own_slurm):

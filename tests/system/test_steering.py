@@ -3,14 +3,30 @@
 import os
 import pty
 import select
+import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.lab.hosts import wait_for
 
 PLAIN = "--framework=plain"
+NOBODY = 65534
+# The path is relative, since pytest's own folders above it are closed to other users anyway.
+CONNECT = """
+import os, socket, sys
+uid, folder, path = sys.argv[1:]
+os.chdir(folder)
+os.setuid(int(uid))
+os.stat(os.path.dirname(path))
+try:
+    socket.socket(socket.AF_UNIX).connect(path)
+    print("connected")
+except PermissionError:
+    print("PermissionError")
+"""
 
 
 class Terminal:
@@ -82,6 +98,8 @@ def test_a_hold_that_runs_out_ends_with_the_failure(local):
     result = local.launch(PLAIN, "--hold=0.5", "--", "sh", "-c", "exit 3").wait()
 
     assert (result.code, local.status()["failure"]["exit_code"]) == (1, 3)
+    assert "keeping the nodes" in result.text
+    assert "root cause: worker-0 on local0 exited with code 3" in result.text
 
 
 def test_a_restart_runs_a_sweeps_failed_trials_again(local):
@@ -188,7 +206,7 @@ def test_exec_and_attach_in_a_terminal(host):
     assert host.marks("answer") == {"worker-1": 43}
 
 
-def test_steering_needs_none_of_the_nodes_own_ports_and_is_for_the_owner_alone(own_slurm):
+def test_steering_needs_none_of_the_nodes_own_ports(own_slurm):
     slurm = own_slurm("1,1")
     # From the login host, only slurmd's port leads anywhere.
     for rule in ("ipproto tcp dport 2000-6800", "ipproto tcp dport 6900-32000"):
@@ -202,10 +220,22 @@ def test_steering_needs_none_of_the_nodes_own_ports_and_is_for_the_owner_alone(o
     assert slurm.psboot("restart", "x").code == 0
     wait_for(lambda: "in forever" in slurm.psboot("stacks", "x").text)
     wait_for(lambda: "up 1" in watch.text)
-    door = f"{slurm.view().launch.nodes['gpu01'].scratch}/door"
-    knock = "import os, socket, sys; os.setuid(65534); socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
-    assert slurm.run(sys.executable, "-c", knock, door).code == 1
-    other = "import os, sys; from psboot.cli import main; os.geteuid = lambda: 65534; sys.exit(main.run(sys.argv[1:]))"
-    assert (
-        "another user's run" in slurm.run(sys.executable, "-c", other, "exec", "x", "--", "id").text
-    )
+
+
+def test_only_the_owner_can_read_the_key_or_use_the_control_socket(slurm):
+    # With umask 0, the socket itself is open to all, so only psboot's own modes protect it.
+    launch = ("psboot", "--run_name=x", PLAIN, "--detach", "--", "sleep", "300")
+    assert slurm.run("sh", "-c", 'umask 0; exec "$@"', "-", *launch).code == 0
+    scratch = Path(slurm.wait_for_state("running").launch.nodes["gpu01"].scratch)
+    scratch.parent.chmod(0o755)
+
+    def connect_as(uid):
+        return slurm.run(sys.executable, "-c", CONNECT, uid, scratch.parent, f"{scratch.name}/door")
+
+    assert stat.S_IMODE(slurm.path("meta", "credentials.pem").stat().st_mode) == 0o600
+    assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
+    assert connect_as(os.geteuid()) == (0, "connected\n")
+    assert connect_as(NOBODY) == (0, "PermissionError\n")
+    as_nobody = f"import os, sys; from psboot.cli import main; os.geteuid = lambda: {NOBODY}; sys.exit(main.run(sys.argv[1:]))"
+    refused = slurm.run(sys.executable, "-c", as_nobody, "exec", "x", "--", "id")
+    assert (refused.code, "another user's run" in refused.text) == (2, True), refused.text

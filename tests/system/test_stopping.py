@@ -162,7 +162,11 @@ def test_a_second_ctrl_c_kills_at_once(host):
 
 @pytest.mark.parametrize(("body", "saves"), [(STUBBORN, 0), (SAVES, 4)], ids=["stubborn", "saves"])
 def test_a_killed_launcher_leaves_nothing(host, body, saves):
-    start(host, body, *TWO_BY_TWO, "--grace=3").process.kill()
+    run = start(host, body, *TWO_BY_TWO, "--grace=3")
+    running = host.leftovers()
+    assert sum(name.startswith("psboot-") for name in running) == 2  # The scratch folders.
+    assert any("task.py" in command for command in running)
+    run.process.kill()
 
     assert host.leftovers(30) == []
     assert len(host.marks("saved")) == saves
@@ -207,7 +211,8 @@ def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
         mark("leaving")
     """
     run = start(slurm, body, "--framework=plain", "--num_nodes=2", "--node_timeout=10", tasks=2)
-    for agent in slurm.agents().values():
+    for node in ("gpu01", "gpu02"):
+        agent = slurm.agents()[node]
         agent.suspend()
         with contextlib.suppress(TimeoutError):
             run.wait(3)

@@ -119,7 +119,7 @@ def test_hydra_gets_each_jobs_value_or_error(host):
     assert done == ["COMPLETED", "{'inverse': 0.25, 'role': 'trial'}", 4]
     assert raised == ["FAILED", "ZeroDivisionError('division by zero')", 0]
     assert (killed[0], "killed by SIGKILL" in killed[1]) == ("FAILED", True)
-    assert result.code == 1
+    assert (result.code, "ZeroDivisionError: division by zero" in result.text) == (1, True)
     assert len(list(host.folder.glob("multirun/*/*/[012]/.hydra/config.yaml"))) == 3
 
 

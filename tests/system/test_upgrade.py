@@ -65,4 +65,6 @@ def test_a_snapshot_of_the_first_release_keeps_its_checkpoints(local, installed)
     for version, env in (("old", {"PYTHONPATH": str(installed)}), ("new", {})):
         (local.folder / "train.sh").write_text(f"echo {version} >> ckpt")
         assert local.launch(*words, **env).wait().code == 0
+        # Only the new code stores this setting.
+        assert ("partition" in local.path("meta", "settings.json").read_text()) == (not env)
     assert local.path("code", "ckpt").read_text() == "old\nnew\n"

@@ -68,3 +68,5 @@ def test_an_earlier_submission_cannot_end_a_later_one(folder):
         EventLog(folder, name).add(Submitted(name, Process("host", 1, 1)))
     EventLog(folder, "old").add(Ended("succeeded"))
     assert RunView(EventLog(folder).read()).state == "pending"
+    EventLog(folder, "new").add(Ended("succeeded"))
+    assert RunView(EventLog(folder).read()).state == "succeeded"
