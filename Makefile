@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+QUICK_VENV ?= .venv/quick-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
   lmod zsh
 
-.PHONY: demo test lint bench bench-faults bench-scale bench-sites lab
+.PHONY: demo test test-quick lint bench bench-faults bench-scale bench-sites lab
 
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
@@ -13,6 +14,13 @@ demo: .venv/runtime
 test: .venv/development lab
 	"$(BIN)/python" -m compileall -q psboot train flags
 	"$(BIN)/python" -m pytest -n 4 --dist worksteal -rs $(ARGS)
+
+# The unit tests and a few runs on the local backend, in a small venv for each $(PYTHON).
+# Only files with a quick test are named, since other files import what that venv lacks.
+test-quick: $(QUICK_VENV)/installed
+	"$(QUICK_VENV)/bin/python" -m compileall -q psboot
+	"$(QUICK_VENV)/bin/python" -m pytest -q -n 2 --dist worksteal -m 'quick and not slurm' \
+	  $$(grep -l pytest.mark.quick tests/system/*.py) tests/unit $(ARGS)
 
 lint: .venv/development
 	"$(BIN)/ruff" check .
@@ -51,6 +59,11 @@ lab:
 	"$(BIN)/python" -m pip install --quiet -r requirements.txt --editable .
 	@touch $@
 
-.venv/development: requirements-dev.txt .venv/runtime
+.venv/development: requirements-dev.txt requirements-quick.txt .venv/runtime
 	"$(BIN)/python" -m pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+$(QUICK_VENV)/installed: requirements-quick.txt pyproject.toml
+	$(PYTHON) -m venv "$(QUICK_VENV)"
+	"$(QUICK_VENV)/bin/python" -m pip install --quiet -r requirements-quick.txt --editable .
 	@touch $@

@@ -7,6 +7,11 @@ import pytest
 from tests.lab import hosts
 
 
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(hosts.HERE.parent / "unit"):
+        item.add_marker(pytest.mark.quick)
+
+
 def _require_cluster():
     if reason := hosts.why_no_cluster():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -42,7 +47,7 @@ def own_slurm(tmp_path):
         yield lambda *options: hosts.Host(tmp_path, stack.enter_context(hosts.cluster(*options)))
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])
 def host(request):
     return request.getfixturevalue(request.param)
 

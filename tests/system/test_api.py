@@ -24,6 +24,7 @@ def run_program(host, body):
     return result.text
 
 
+@pytest.mark.quick
 def test_submit_wait_and_read(host):
     said = run_program(
         host,

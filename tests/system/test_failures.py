@@ -9,6 +9,7 @@ from tests.lab.hosts import wait_for
 TWO_BY_TWO = ("--num_nodes=2", "--workers_per_node=2")
 
 
+@pytest.mark.quick
 def test_a_failure_is_named_last_and_stops_everything(host):
     probe = host.probe("""
         mark("up")
@@ -66,6 +67,7 @@ def test_an_agent_that_cannot_start_is_explained_from_slurms_output(slurm):
     assert "same interpreter" in slurm.status()["failure"]["hint"]
 
 
+@pytest.mark.quick
 def test_restarts_go_through_the_gate_until_none_is_left(host):
     probe = host.probe("""
         print("attempt", ATTEMPT)
@@ -109,6 +111,7 @@ def test_a_restart_begins_only_when_the_last_attempts_children_are_gone(local):
     assert local.status()["attempt"] == 1
 
 
+@pytest.mark.quick
 def test_a_hang_saves_stacks_and_points_at_the_straggler(host):
     probe = host.probe("""
         def stuck_on_data():

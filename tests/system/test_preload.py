@@ -52,6 +52,7 @@ def test_a_forked_task_is_like_a_fresh_one(local, driver, form, port):
     assert len({x for pair in local.marks("random", "forked").values() for x in pair}) == 4
 
 
+@pytest.mark.quick
 def test_exit_codes_and_tracebacks_are_a_fresh_tasks(local):
     probe = local.probe("""
         [lambda: sys.exit(7), lambda: 1 / 0, lambda: os.kill(os.getpid(), 15),

@@ -113,6 +113,7 @@ def test_a_restart_runs_a_sweeps_failed_trials_again(local):
     assert list(local.marks("ran1")) == ["trial-1"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("preload", ["", "json"])
 def test_stacks_take_no_signal_of_the_trainers_and_put_the_odd_one_first(host, preload):
     probe = host.probe("""
@@ -157,6 +158,7 @@ def test_stacks_take_no_signal_of_the_trainers_and_put_the_odd_one_first(host, p
     assert host.marks("signalled") == {}
 
 
+@pytest.mark.quick
 def test_the_users_own_sitecustomize_still_runs(local):
     (local.folder / "own").mkdir()
     (local.folder / "own" / "sitecustomize.py").write_text("MINE = 1")
@@ -168,6 +170,7 @@ def test_the_users_own_sitecustomize_still_runs(local):
     assert local.marks("seen") == {"worker-0": [1, False]}
 
 
+@pytest.mark.quick
 def test_exec_and_attach_in_a_terminal(host):
     probe = host.probe("""
         answer = 41

@@ -57,6 +57,7 @@ def assert_ended(host, state):
         wait_for(lambda: not host.queue(), 30)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
 def test_a_signal_to_the_launcher_cancels_in_good_order(host, number):
     run = start(host, SAVES, *TWO_BY_TWO)

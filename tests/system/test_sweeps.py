@@ -4,6 +4,8 @@ import json
 import re
 import textwrap
 
+import pytest
+
 from tests.lab.hosts import REPOSITORY
 
 
@@ -33,6 +35,7 @@ def test_trials_fill_every_slot_and_never_wait_for_a_batch(slurm):
     assert re.search(r"\n10 +succeeded +6 +64,64 +2.5\n", result.text)
 
 
+@pytest.mark.quick
 def test_a_failed_trial_stops_nothing_and_is_all_that_runs_again(local):
     probe = local.probe("""
         mark(f"ran{ATTEMPT}")
