@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.lab.hosts import CPU_PARTITION, wait_for
-from tests.system.test_staying_up import MODES, STEADY, finish, launch_in
+from tests.system.test_partial_recovery import MODES, STEADY, finish, launch_in
 
 
 @pytest.mark.parametrize(
