@@ -1,4 +1,4 @@
-"""An agent's CPU time to its first task and its memory, on 32 nodes, beside `import grpc` alone."""
+"""Measures an agent's start-up CPU time and memory on 32 nodes, against `import grpc` alone."""
 
 import argparse
 import statistics
@@ -9,9 +9,9 @@ from benchmarks.common import cpu_seconds, fresh_host, lab, ratio, show, spread,
 from tests.lab.hosts import Host, wait_for
 
 _NODES = 32
-_FLOOR = "import grpc, os, time; open(f'{os.getpid()}.up', 'w'); time.sleep(600)"
+_BASELINE = "import grpc, os, time; open(f'{os.getpid()}.up', 'w'); time.sleep(600)"
 COMMANDS = {
-    "import grpc": ("srun", f"--nodes={_NODES}", "python", "-c", _FLOOR),
+    "import grpc": ("srun", f"--nodes={_NODES}", "python", "-c", _BASELINE),
     "agent": (
         *("psboot", "--run_name=x", f"--num_nodes={_NODES}", "--framework=plain"),
         *("--", "sh", "-c", ": > $PPID.up; exec sleep 600"),
@@ -22,14 +22,14 @@ COMMANDS = {
 def _one_round(host: Host, tool: str) -> tuple[float, float]:
     host.start(*COMMANDS[tool])
     wait_for(lambda: len(list(host.folder.glob("*.up"))) == _NODES, every=0.05)
-    found: list[psutil.Process] = [
+    pythons: list[psutil.Process] = [
         process
         for process in host.processes()
         if process.name().startswith("python") and "SLURM_STEP_ID" in process.environ()
     ]
     return (
-        statistics.median(1000 * cpu_seconds(process) for process in found),
-        statistics.median(process.memory_info().rss / 1e6 for process in found),
+        statistics.median(1000 * cpu_seconds(process) for process in pythons),
+        statistics.median(process.memory_info().rss / 1e6 for process in pythons),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a lab to run in, and a way to print figures."""
+"""Helpers for all benchmarks: starting a lab, and printing figures."""
 
 import compileall
 import contextlib
@@ -19,7 +19,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 @functools.cache
 def _compile() -> None:
-    for package in ("psboot", "train", "flags"):  # As pip has done for the peers.
+    for package in ("psboot", "train", "flags"):  # pip has compiled the other launchers.
         compileall.compile_dir(hosts.REPOSITORY / package, quiet=1)
 
 
@@ -44,7 +44,7 @@ def fresh_host(cluster: hosts.Cluster) -> Iterator[hosts.Host]:
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    """Return the time of its living threads, to the nanosecond."""
+    """Return the CPU time of the process's live threads, to the nanosecond."""
     threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
@@ -55,8 +55,8 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return statistics.median(ours) / statistics.median(theirs)
+def ratio(measured: Sequence[float], baseline: Sequence[float]) -> float:
+    return statistics.median(measured) / statistics.median(baseline)
 
 
 def target(name: str, value: float, limit: float, *, at_least: bool = False) -> list[str]:

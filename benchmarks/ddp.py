@@ -1,4 +1,4 @@
-"""An unchanged DDP trainer on 2 nodes of 2: psboot beside torchrun and NVIDIA's ft_launcher."""
+"""Times a DDP trainer's start and recovery under psboot, torchrun and NVIDIA's ft_launcher."""
 
 import argparse
 import importlib.util
@@ -27,14 +27,14 @@ COMMANDS = {
 
 
 def _first_steps(host: Host, run: Background, count: int) -> list[list[str]]:
-    """Return the time, rank and process id of each, oldest first."""
+    """Wait for `count` first steps, and return the time, rank and pid of each, oldest first."""
 
-    def have_come() -> bool:
+    def have_stepped() -> bool:
         if run.popen.poll() is not None:
             raise TimeoutError
         return len(list(host.folder.glob("*.step"))) >= count
 
-    wait_for(have_come, 120, every=0.05)
+    wait_for(have_stepped, 120, every=0.05)
     return sorted(path.stem.split("-") for path in host.folder.glob("*.step"))
 
 
@@ -55,7 +55,7 @@ def _one_round(host: Host, tool: str) -> tuple[float, float]:
 
 def main(rounds: int) -> None:
     first: dict[str, list[float]] = defaultdict(list)
-    again: dict[str, list[float]] = defaultdict(list)
+    recovery: dict[str, list[float]] = defaultdict(list)
     tools = list(COMMANDS)
     if not importlib.util.find_spec("nvidia_resiliency_ext"):
         print("ft_launcher is left out: it comes with `pip install nvidia-resiliency-ext`.")
@@ -65,16 +65,20 @@ def main(rounds: int) -> None:
             host.run("python", "-c", "import torch._dynamo")  # Warms the file cache.
         for tool in tools * rounds:
             with fresh_host(cluster) as host:
-                for figures, seconds in zip((first, again), _one_round(host, tool), strict=True):
+                for figures, seconds in zip((first, recovery), _one_round(host, tool), strict=True):
                     figures[tool].append(seconds)
     show(
         [f"median of {rounds}", "first step (s)", "kill to next step (s)"],
-        *([tool, spread(first[tool]), spread(again[tool])] for tool in tools),
+        *([tool, spread(first[tool]), spread(recovery[tool])] for tool in tools),
     )
-    ours = "psboot --preload auto"
+    preloaded = "psboot --preload auto"
     show(
-        target("kill to next step, to torchrun's", ratio(again[ours], again["torchrun"]), 0.05),
-        target("first step, to torchrun's", ratio(first[ours], first["torchrun"]), 0.35),
+        target(
+            "kill to next step, to torchrun's",
+            ratio(recovery[preloaded], recovery["torchrun"]),
+            0.05,
+        ),
+        target("first step, to torchrun's", ratio(first[preloaded], first["torchrun"]), 0.35),
     )
 
 

@@ -1,4 +1,4 @@
-"""The faults that benchmarks.faults injects, and the ending that each calls for."""
+"""The faults that benchmarks.faults injects, and how the run must end after each."""
 
 import os
 import random
@@ -22,15 +22,15 @@ RAISE, HANG, RAISE_SLOWLY, LEAVE = (signal.SIGRTMIN + offset for offset in range
 
 
 class Expected(NamedTuple):
-    """`culprit` is a task's or a node's name: the root cause, or what was recovered from."""
+    """How a run must end. `culprit` is the task or node to be blamed, even after a recovery."""
 
     state: str
     culprit: str | None = None
 
 
 @dataclass
-class Scene:
-    """A run that is under way."""
+class LiveRun:
+    """A live run, with helpers that pick a random victim in it."""
 
     host: Host
     launcher: Background
@@ -57,157 +57,157 @@ class Scene:
         return wait_for(lambda: self.host.view().job).job_id
 
 
-def _signal_task(number: int, state: str, name: str = "") -> Callable[[Scene], Expected]:
-    def inject(scene: Scene) -> Expected:
-        victim = name or scene.worker()
-        scene.task(victim).send_signal(number)
+def _signal_task(number: int, state: str, name: str = "") -> Callable[[LiveRun], Expected]:
+    def inject(run: LiveRun) -> Expected:
+        victim = name or run.worker()
+        run.task(victim).send_signal(number)
         return Expected(state, victim)
 
     return inject
 
 
-def _kill_agent(state: str) -> Callable[[Scene], Expected]:
-    def inject(scene: Scene) -> Expected:
-        node, agent = scene.agent()
+def _kill_agent(state: str) -> Callable[[LiveRun], Expected]:
+    def inject(run: LiveRun) -> Expected:
+        node, agent = run.agent()
         agent.kill()
         return Expected(state, node)
 
     return inject
 
 
-def _cut_node(scene: Scene) -> Expected:
-    node, _ = scene.agent()
-    scene.host.set_link(node, "down")
+def _cut_node(run: LiveRun) -> Expected:
+    node, _ = run.agent()
+    run.host.set_link(node, "down")
     return Expected("failed", node)
 
 
-def _short_outage(scene: Scene) -> Expected:
-    node, _ = scene.agent()
-    scene.host.set_link(node, "down")
-    time.sleep(scene.random.uniform(0.2, NODE_TIMEOUT / 3))
-    scene.host.set_link(node, "up")
+def _short_outage(run: LiveRun) -> Expected:
+    node, _ = run.agent()
+    run.host.set_link(node, "down")
+    time.sleep(run.random.uniform(0.2, NODE_TIMEOUT / 3))
+    run.host.set_link(node, "up")
     return Expected("succeeded")
 
 
-def _short_pause(scene: Scene) -> Expected:
-    _, agent = scene.agent()
+def _short_pause(run: LiveRun) -> Expected:
+    _, agent = run.agent()
     agent.suspend()
-    time.sleep(scene.random.uniform(0.2, NODE_TIMEOUT / 2))
+    time.sleep(run.random.uniform(0.2, NODE_TIMEOUT / 2))
     agent.resume()
     return Expected("succeeded")
 
 
-def _signal_launcher(*numbers: int) -> Callable[[Scene], Expected]:
-    def inject(scene: Scene) -> Expected:
-        scene.launcher.process.send_signal(scene.random.choice(numbers))
+def _signal_launcher(*numbers: int) -> Callable[[LiveRun], Expected]:
+    def inject(run: LiveRun) -> Expected:
+        run.launcher.process.send_signal(run.random.choice(numbers))
         return Expected("cancelled")
 
     return inject
 
 
-def _cancel(scene: Scene) -> Expected:
-    scene.host.psboot("cancel", "x")
+def _cancel(run: LiveRun) -> Expected:
+    run.host.psboot("cancel", "x")
     return Expected("cancelled")
 
 
-def _scancel(scene: Scene) -> Expected:
-    scene.host.run("scancel", scene.job())
+def _scancel(run: LiveRun) -> Expected:
+    run.host.run("scancel", run.job())
     return Expected("cancelled")
 
 
-def _preempt(state: str) -> Callable[[Scene], Expected]:
-    def inject(scene: Scene) -> Expected:
-        scene.agent()
-        scene.host.add_priority_partition()
-        scene.host.run("srun", "--partition=hi", "--nodelist=gpu0[1-4]", "--exclusive", "true")
+def _preempt(state: str) -> Callable[[LiveRun], Expected]:
+    def inject(run: LiveRun) -> Expected:
+        run.agent()
+        run.host.add_priority_partition()
+        run.host.run("srun", "--partition=hi", "--nodelist=gpu0[1-4]", "--exclusive", "true")
         return Expected(state)
 
     return inject
 
 
-def _garbage(scene: Scene) -> Expected:
-    launch = wait_for(lambda: scene.host.view().launch).name
+def _garbage(run: LiveRun) -> Expected:
+    launch = wait_for(lambda: run.host.view().launch).name
     target = f"/dev/tcp/{NODES[0]}/{candidate_ports(launch)[0]}"
-    scene.host.run("bash", "-c", f"head -c 3000000 /dev/urandom > {target}")
+    run.host.run("bash", "-c", f"head -c 3000000 /dev/urandom > {target}")
     return Expected("succeeded")
 
 
-def _suspend_job(scene: Scene) -> Expected:
-    scene.agent()
-    scene.host.run("scontrol", "suspend", scene.job())
-    time.sleep(2 + scene.random.uniform(1, 2) * NODE_TIMEOUT)  # Slurm takes 2 s to stop it.
-    scene.host.run("scontrol", "resume", scene.job())
+def _suspend_job(run: LiveRun) -> Expected:
+    run.agent()
+    run.host.run("scontrol", "suspend", run.job())
+    time.sleep(2 + run.random.uniform(1, 2) * NODE_TIMEOUT)  # Slurm takes 2 s to stop it.
+    run.host.run("scontrol", "resume", run.job())
     time.sleep(1)
     return Expected("succeeded")
 
 
-def _stop_launcher(scene: Scene) -> Expected:
-    scene.agent()
-    scene.launcher.process.suspend()
-    scene.finish()
-    wait_for(scene.has_left_the_queue, 60, every=0.2)
-    scene.launcher.resume()
+def _stop_launcher(run: LiveRun) -> Expected:
+    run.agent()
+    run.launcher.process.suspend()
+    run.finish()
+    wait_for(run.has_left_the_queue, 60, every=0.2)
+    run.launcher.resume()
     return Expected("succeeded")
 
 
-def _cancel_with_stopped_launcher(scene: Scene) -> Expected:
-    scene.launcher.process.suspend()
-    scene.host.psboot("cancel", "x")
-    scene.launcher.popen.send_signal(signal.SIGCONT)
+def _cancel_with_stopped_launcher(run: LiveRun) -> Expected:
+    run.launcher.process.suspend()
+    run.host.psboot("cancel", "x")
+    run.launcher.popen.send_signal(signal.SIGCONT)
     return Expected("cancelled")
 
 
-def _warn(scene: Scene) -> Expected:
+def _send_user_signal(run: LiveRun) -> Expected:
     # Here Slurm signals every process itself, which ends a trainer that has no handler yet.
-    scene.host.wait_for_marks("up", WORKERS + 1)
-    scene.host.run("scancel", f"--signal={scene.random.choice(['USR1', 'USR2'])}", scene.job())
-    wait_for(lambda: len(scene.host.marks("warned")) >= WORKERS, 20)
+    run.host.wait_for_marks("up", WORKERS + 1)
+    run.host.run("scancel", f"--signal={run.random.choice(['USR1', 'USR2'])}", run.job())
+    wait_for(lambda: len(run.host.marks("warned")) >= WORKERS, 20)
     return Expected("succeeded")
 
 
-def _set_down(scene: Scene) -> Expected:
-    node, _ = scene.agent()
-    scene.host.set_down(node)
+def _set_down(run: LiveRun) -> Expected:
+    node, _ = run.agent()
+    run.host.set_down(node)
     return Expected("failed", node)
 
 
-def _block_event_log(scene: Scene) -> Expected:
-    log = scene.host.path("meta", "events.jsonl")
-    scene.host.run_on(NODES[0], "mount", "--bind", "-o", "ro", log, log)
-    return _signal_task(RAISE, "failed")(scene)
+def _block_event_log(run: LiveRun) -> Expected:
+    log = run.host.path("meta", "events.jsonl")
+    run.host.run_on(NODES[0], "mount", "--bind", "-o", "ro", log, log)
+    return _signal_task(RAISE, "failed")(run)
 
 
-def _cancel_with_damaged_log(scene: Scene) -> Expected:
-    with scene.host.path("meta", "events.jsonl").open("ab") as log:
-        log.write(scene.random.randbytes(500))
-    return _cancel(scene)
+def _cancel_with_damaged_log(run: LiveRun) -> Expected:
+    with run.host.path("meta", "events.jsonl").open("ab") as log:
+        log.write(run.random.randbytes(500))
+    return _cancel(run)
 
 
-def _replace_folder(scene: Scene) -> Expected:
-    """The run that is judged is the new one, which the old one's success must not reach."""
-    host, old = scene.host, scene.job()
+def _replace_folder(run: LiveRun) -> Expected:
+    """Replace the run with a new one, which must not inherit the old run's success."""
+    host, old = run.host, run.job()
     wait_for(lambda: host.run("rm", "-r", host.path()).code == 0)
     host.launch("--detach", "--slurm_arg=--hold", "--framework=plain", "--", "false").wait()
-    scene.finish()
-    wait_for(scene.has_left_the_queue, 60, every=0.2)
-    if scene.job() == old or host.status()["state"] != "pending":
+    run.finish()
+    wait_for(run.has_left_the_queue, 60, every=0.2)
+    if run.job() == old or host.status()["state"] != "pending":
         return Expected("pending")
-    host.run("scontrol", "release", scene.job())
+    host.run("scontrol", "release", run.job())
     return Expected("failed", "worker-0")
 
 
-def _kill_agent_in_an_outage(scene: Scene) -> Expected:
-    controller = scene.host.controller()
+def _kill_agent_in_an_outage(run: LiveRun) -> Expected:
+    controller = run.host.controller()
     controller.suspend()
-    expected = _kill_agent("succeeded")(scene)
-    time.sleep(scene.random.uniform(5, 10))
+    expected = _kill_agent("succeeded")(run)
+    time.sleep(run.random.uniform(5, 10))
     controller.resume()
     return expected
 
 
-def _break_a_slot(scene: Scene) -> Expected:
-    node, _ = scene.agent()
-    (scene.host.folder / f"broken-{node}").touch()
+def _break_a_slot(run: LiveRun) -> Expected:
+    node, _ = run.agent()
+    (run.host.folder / f"broken-{node}").touch()
     return Expected("succeeded")
 
 
@@ -219,9 +219,9 @@ def fill_disk(host: Host) -> None:
 
 
 class Kind(NamedTuple):
-    """One way to go wrong. `flags` are the run's own; `prepare` acts before it starts."""
+    """A kind of fault. The run gets `flags`, and `prepare` is called before it starts."""
 
-    inject: Callable[[Scene], Expected]
+    inject: Callable[[LiveRun], Expected]
     flags: tuple[str, ...] = ()
     moments: tuple[str, ...] = MOMENTS
     prepare: Callable[[Host], None] = lambda _: None
@@ -262,7 +262,7 @@ KINDS = {
     "job suspended, detached": Kind(_suspend_job, ("--detach",)),
     "launcher stopped": Kind(_stop_launcher),
     "launcher stopped, cancel": Kind(_cancel_with_stopped_launcher),
-    "USR1 or USR2 to the job": Kind(_warn, moments=_RUNNING),
+    "USR1 or USR2 to the job": Kind(_send_user_signal, moments=_RUNNING),
     "node set DOWN": Kind(_set_down),
     "worker raises, event log read-only": Kind(_block_event_log, moments=_RUNNING),
     "cancel, event log damaged": Kind(_cancel_with_damaged_log, ("--detach",)),

@@ -1,4 +1,4 @@
-"""Injects seeded faults into real runs, each on a lab of its own, and judges how they end."""
+"""Injects seeded faults into real runs, each in a fresh lab, and checks how the runs end."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from msgspec.structs import asdict
 
 from benchmarks.common import fresh_host, lab, show
 from benchmarks.fault_kinds import KINDS as FAILURE_KINDS
-from benchmarks.fault_kinds import MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Kind, Scene
+from benchmarks.fault_kinds import MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Kind, LiveRun
 from benchmarks.recovery_faults import RECOVERY_KINDS
 from psboot.runs.view import LIVE_STATES
 from tests.lab.hosts import PREEMPTION, Cluster, Host, wait_for
@@ -91,7 +91,7 @@ class Verdict(NamedTuple):
 
     kind: str
     moment: str
-    word: str
+    outcome: str
 
 
 def _arguments(kind: Kind, host: Host) -> list[str]:
@@ -102,23 +102,23 @@ def _arguments(kind: Kind, host: Host) -> list[str]:
     return [*_FLAGS, "--synchronous", *kind.flags, *host.probe(_BEGINNING + _LOCKSTEP + _ENDING)]
 
 
-def _await_moment(scene: Scene, moment: str) -> None:
-    host = scene.host
+def _await_moment(run: LiveRun, moment: str) -> None:
+    host = run.host
     if moment == "start-up":
         wait_for(lambda: host.view().submitted, every=0.005)
     else:
         host.wait_for_state("running")
     if moment == "shutdown":
-        scene.finish()
+        run.finish()
         host.wait_for_marks("finishing", 1)
-    time.sleep(scene.random.uniform(0, 0.8) * scene.random.random())
+    time.sleep(run.random.uniform(0, 0.8) * run.random.random())
 
 
-def _final_status(scene: Scene) -> Any:
-    scene.launcher.wait(_HANG_SECONDS)
+def _final_status(run: LiveRun) -> Any:
+    run.launcher.wait(_HANG_SECONDS)
 
     def ended() -> Any:
-        status = scene.host.status()
+        status = run.host.status()
         return status["state"] not in LIVE_STATES and status
 
     return wait_for(ended, _HANG_SECONDS, every=0.5)
@@ -137,18 +137,18 @@ def _judge(host: Host, expected: Expected | None, status: Any) -> str:
 
 @contextlib.contextmanager
 def _bystanders(cluster: Cluster) -> Iterator[Callable[[], bool]]:
-    """Start another job, and processes in and out of a session of their own. Yields their check."""
+    """Start an unrelated job and two processes, and yield a check that all three still run."""
     with fresh_host(cluster) as others:
         others.run("sbatch", "-Jother", "--nodelist=gpu05", "--exclusive", "--wrap=exec sleep 999")
         others.start("sleep", 999)
         others.run("setsid", "--fork", "sleep", 999)
 
         def sleepers() -> list[psutil.Process]:
-            found = []
+            sleeping = []
             for process in others.processes():
                 with contextlib.suppress(psutil.Error):
-                    found += [process] if process.cmdline() == ["sleep", "999"] else []
-            return [process for process in found if process.status() != psutil.STATUS_STOPPED]
+                    sleeping += [process] if process.cmdline() == ["sleep", "999"] else []
+            return [process for process in sleeping if process.status() != psutil.STATUS_STOPPED]
 
         wait_for(lambda: len(sleepers()) == 3, every=0.1)
         yield lambda: len(sleepers()) == 3
@@ -159,49 +159,52 @@ def _kind_of(seed: int) -> str:
 
 
 def run_one(seed: int) -> Verdict:
-    chance, name = random.Random(seed), _kind_of(seed)
+    rng, name = random.Random(seed), _kind_of(seed)
     kind = KINDS[name]
-    moment = chance.choice(kind.moments)
+    moment = rng.choice(kind.moments)
     with (
         lab("1,1,1,1,1", *PREEMPTION, *kind.site) as cluster,
         fresh_host(cluster) as host,
         _bystanders(cluster) as are_unharmed,
     ):
         kind.prepare(host)
-        scene = Scene(host, host.launch(*_arguments(kind, host), last="0"), chance)
+        run = LiveRun(host, host.launch(*_arguments(kind, host), last="0"), rng)
         expected = status = None
         try:
-            _await_moment(scene, moment)
+            _await_moment(run, moment)
             try:
-                expected = kind.inject(scene)
+                expected = kind.inject(run)
             except (psutil.NoSuchProcess, TimeoutError):
                 if moment != "shutdown":  # Only then may the victim be gone already.
                     raise
             if expected and expected.state == "succeeded":
-                scene.finish()
-            status = _final_status(scene)
-            word = "orphans" if host.leftovers(30) else _judge(host, expected, status)
-            wait_for(scene.has_left_the_queue, 30, every=0.2)
+                run.finish()
+            status = _final_status(run)
+            outcome = "orphans" if host.leftovers(30) else _judge(host, expected, status)
+            wait_for(run.has_left_the_queue, 30, every=0.2)
         except TimeoutError:
-            word = "hang"
-        if word == "too late" and moment != "shutdown":
-            word = "wrong"
+            outcome = "hang"
+        if outcome == "too late" and moment != "shutdown":
+            outcome = "wrong"
         if not are_unharmed():
-            word = "harmed bystander"
-        if word not in VERDICTS[:2]:
-            print(f"seed {seed}: {word}: {name} at {moment}, expected {expected}\n{status}")
-            print(host.leftovers(), scene.launcher.text[-2000:], sep="\n", flush=True)
-    return Verdict(name, moment, word)
+            outcome = "harmed bystander"
+        if outcome not in VERDICTS[:2]:
+            print(f"seed {seed}: {outcome}: {name} at {moment}, expected {expected}\n{status}")
+            print(host.leftovers(), run.launcher.text[-2000:], sep="\n", flush=True)
+    return Verdict(name, moment, outcome)
 
 
 def main(first: int, count: int, at_once: int, kinds: str) -> int:
     seeds = [seed for seed in range(first, first + count) if re.search(kinds, _kind_of(seed))]
     with ThreadPoolExecutor(at_once) as pool:
         verdicts = list(pool.map(run_one, seeds))
-    tally = Counter((key, v.word) for v in verdicts for key in (v.kind, v.moment, "all"))
+    tally = Counter((key, v.outcome) for v in verdicts for key in (v.kind, v.moment, "all"))
     rows = [*KINDS, *MOMENTS, "all"]
-    show(["fault", *VERDICTS], *([row, *(tally[row, word] for word in VERDICTS)] for row in rows))
-    return any(tally["all", word] for word in VERDICTS[2:])
+    show(
+        ["fault", *VERDICTS],
+        *([row, *(tally[row, outcome] for outcome in VERDICTS)] for row in rows),
+    )
+    return any(tally["all", outcome] for outcome in VERDICTS[2:])
 
 
 if __name__ == "__main__":

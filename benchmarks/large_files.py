@@ -1,4 +1,4 @@
-"""`psboot report` on a week of samples from 64 GPUs, and `psboot logs` on a 1 GB log."""
+"""Times `psboot report` on a week of samples from 64 GPUs, and `psboot logs` on a 1 GB log."""
 
 import json
 import os
@@ -20,16 +20,16 @@ _GPUS = tuple("01234567")
 
 
 def _write_events(folder: RunFolder) -> None:
-    gone = events.Process("login", 1, 0)
+    launcher = events.Process("login", 1, 0)
     tasks = tuple(Task("worker", n, _NODES[n // 8], n // 8, n % 8) for n in range(64))
     start: list[events.Event] = [
-        events.Launched(_NODES, "", "", 0, gone),
+        events.Launched(_NODES, "", "", 0, launcher),
         *(events.NodeJoined(node, len(_GPUS)) for node in _NODES),
         events.AttemptStarted(0, tasks),
         *(events.TaskStarted(task.name, 0, 1) for task in tasks),
     ]
     records = [
-        events.Record(1, "", events.Submitted("s", gone)),
+        events.Record(1, "", events.Submitted("s", launcher)),
         *(events.Record(1, "s.0", event) for event in start),
         events.Record(_WEEK, "", events.Ended("succeeded")),
     ]
@@ -38,12 +38,12 @@ def _write_events(folder: RunFolder) -> None:
 
 
 def _write_samples(folder: RunFolder) -> None:
-    chance = random.Random(0)  # Noise, which a picture compresses worst.
+    rng = random.Random(0)  # Noise is the worst case for the size of the plots.
     for node in _NODES:
         with open(folder.samples(node), "w", encoding="ascii") as file:
             for second in range(1, _WEEK, 10):
                 for gpu in _GPUS:
-                    use, memory = chance.randrange(101), chance.randrange(2**36)
+                    use, memory = rng.randrange(101), rng.randrange(2**36)
                     place = {"time": second, "uuid": f"GPU-{node}-{gpu}", "gpu": gpu, "task": "w"}
                     rest = {"memory_total": 2**36, "power": 300.5, "temperature": 60}
                     sample = {**place, "utilization": use, "memory_used": memory, **rest}

@@ -1,4 +1,4 @@
-"""psboot beside srun, submitit and torchrun: 8 trivial processes on 4 nodes."""
+"""Compares psboot with srun, submitit and torchrun, on 8 trivial processes over 4 nodes."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ _SRUN = ("srun", "--nodes=4", "--gres=gpu:2", "--kill-on-bad-exit")
 _TORCHRUN = "torchrun --nnodes=4 --nproc_per_node=2 --node_rank=$SLURM_NODEID --master_addr=gpu01"
 _PSBOOT = ("python", "-m", "psboot", "--run_name=x", "--num_nodes=4", "--framework=plain")
 # The least that any agent in Python with gRPC could do.
-_FLOOR = """
+_BASELINE = """
 import grpc, os, sys
 tasks = {os.spawnvp(os.P_NOWAIT, "python", sys.argv[1:]) for _ in range(2)}
 for survivor in tasks - {os.wait()[0]}:
@@ -25,7 +25,7 @@ os._exit(1)
 """
 COMMANDS = {
     "srun": (*_SRUN, "--ntasks-per-node=2", "python", _TRIVIAL),
-    "import grpc": (*_SRUN, "--ntasks-per-node=1", "python", "-c", _FLOOR, "python", _TRIVIAL),
+    "import grpc": (*_SRUN, "--ntasks-per-node=1", "python", "-c", _BASELINE, "python", _TRIVIAL),
     "submitit": ("python", str(PROGRAMS / "with_submitit.py"), "python", _TRIVIAL),
     "torchrun": (*_SRUN, "--ntasks-per-node=1", "sh", "-c", f'exec {_TORCHRUN} "$0"', _TRIVIAL),
     "psboot": (*_PSBOOT, "--", "python", _TRIVIAL),
@@ -34,7 +34,7 @@ _IDLE_SECONDS = 30
 
 
 def _running(host: Host) -> list[list[str]]:
-    """Wait for all 8, and return the node, process id and start time of each."""
+    """Wait for all 8 tasks, and return the node, process id and start time of each."""
     wait_for(lambda: len(list(host.folder.glob("*.up"))) == 8)
     return sorted(path.stem.split("-") for path in host.folder.glob("*.up"))
 
@@ -84,17 +84,20 @@ def main(rounds: int) -> None:
         with fresh_host(cluster) as host:
             idle = _idle_percent(host)
     start, end = figures["start"], figures["exit"]
-    floor = statistics.median(figures["memory"]["srun"])
-    own = {tool: [total - floor for total in figures["memory"][tool]] for tool in COMMANDS}
+    baseline = statistics.median(figures["memory"]["srun"])
+    overhead = {tool: [total - baseline for total in figures["memory"][tool]] for tool in COMMANDS}
     show(
         [f"median of {rounds}", "all running (s)", "kill to exit (s)", "own memory per node (MB)"],
-        *([tool, spread(start[tool]), spread(end[tool]), spread(own[tool], 1)] for tool in own),
+        *(
+            [tool, spread(start[tool]), spread(end[tool]), spread(overhead[tool], 1)]
+            for tool in overhead
+        ),
     )
     show(
         target("start, to submitit's", ratio(start["psboot"], start["submitit"]), 0.35),
         target("start, to torchrun's", ratio(start["psboot"], start["torchrun"]), 0.2),
         target("kill to exit, to submitit's", ratio(end["psboot"], end["submitit"]), 1),
-        target("own memory on the fullest node, MB", statistics.median(own["psboot"]), 50),
+        target("own memory on the fullest node, MB", statistics.median(overhead["psboot"]), 50),
         target("idle agent, % of a core", max(idle[1:]), 0.5),
         target("idle agent with the coordinator, %", idle[0], 0.5),
     )

@@ -1,4 +1,4 @@
-"""128 real Slurm nodes, and the coordinator against 4,096 simulated ones."""
+"""Measures psboot on 128 lab nodes, and the coordinator against 4,096 simulated agents."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from tests.lab.hosts import Host, wait_for
 
 _TRIVIAL = ("sh", "-c", ": > $$.up; exec sleep 600")
 # The least that any agent in Python with gRPC could do.
-_FLOOR = "import grpc, os, sys; os.execvp('sh', sys.argv[1:])"
+_BASELINE = "import grpc, os, sys; os.execvp('sh', sys.argv[1:])"
 _SIMULATED = (102, 4096)
 
 
@@ -31,8 +31,12 @@ def real_nodes() -> None:
     rows = [["nodes", "launcher", "all running (s)", "kill to exit (s)", "left behind"]]
     for nodes in (13, 128):
         srun = ("srun", f"--nodes={nodes}", "--gres=gpu:1", "--kill-on-bad-exit")
-        ours = ("psboot", "--run_name=x", f"--num_nodes={nodes}", "--framework=plain", "--")
-        launchers = {"srun": srun, "import grpc": (*srun, "python", "-c", _FLOOR), "psboot": ours}
+        psboot = ("psboot", "--run_name=x", f"--num_nodes={nodes}", "--framework=plain", "--")
+        launchers = {
+            "srun": srun,
+            "import grpc": (*srun, "python", "-c", _BASELINE),
+            "psboot": psboot,
+        }
         with lab(",".join("1" * nodes)) as cluster:
             for tool, words in launchers.items():
                 with fresh_host(cluster) as host:

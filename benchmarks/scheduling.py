@@ -1,4 +1,4 @@
-"""How long the chief waits at the gate, and how busy a sweep keeps its slots."""
+"""Measures how long the chief waits at the gate, and how busy a sweep keeps its slots."""
 
 import itertools
 import random
@@ -71,7 +71,10 @@ def main() -> None:
                 shares[workers].append(100 * _busy_share(host, seed, workers))
     show(
         *([f"gate, --ready={mode} (s)", spread(seconds, 3)] for mode, seconds in gates.items()),
-        *([f"slots busy, trials of {n} (%)", spread(own, 1)] for n, own in shares.items()),
+        *(
+            [f"slots busy, trials of {n} (%)", spread(percents, 1)]
+            for n, percents in shares.items()
+        ),
     )
     show(
         target("slowest gate, s", max(map(max, gates.values())), 0.5),

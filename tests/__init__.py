@@ -1,0 +1,1 @@
+"""psboot's tests, and the lab that they and the benchmarks run in."""

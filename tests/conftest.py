@@ -1,3 +1,5 @@
+"""Fixtures: hosts to run psboot on (local or in a Slurm lab), and a stand-in GPU driver."""
+
 import contextlib
 import os
 import subprocess
@@ -26,6 +28,7 @@ def shared_cluster():
 
 @pytest.fixture
 def local(tmp_path):
+    """This machine with the local backend, in a PID namespace when run as root."""
     with (
         hosts.pid_namespace() as namespace,
         contextlib.closing(hosts.Host(tmp_path, namespace=namespace)) as host,
@@ -35,13 +38,14 @@ def local(tmp_path):
 
 @pytest.fixture
 def slurm(tmp_path, shared_cluster):
-    """Four nodes of two GPUs. A test that changes the cluster takes `own_slurm`."""
+    """A shared lab of four nodes with two GPUs each. A test that changes it takes `own_slurm`."""
     with contextlib.closing(hosts.Host(tmp_path, shared_cluster)) as host:
         yield host
 
 
 @pytest.fixture
 def own_slurm(tmp_path):
+    """A function that starts a lab for this test alone. It takes `hosts.cluster`'s arguments."""
     _require_cluster()
     with contextlib.ExitStack() as stack:
         yield lambda *options: hosts.Host(tmp_path, stack.enter_context(hosts.cluster(*options)))
@@ -49,6 +53,7 @@ def own_slurm(tmp_path):
 
 @pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])
 def host(request):
+    """Runs a test twice: on `local` and on `slurm`."""
     return request.getfixturevalue(request.param)
 
 
@@ -65,7 +70,7 @@ def driver(tmp_path_factory):
 def lean(tmp_path_factory):
     """The variables under which TensorFlow starts as if installed alone, in far less time.
 
-    It imports these packages if it finds them. The README's commands run with them in sight.
+    TensorFlow imports these packages if it finds them. The README's test does not hide them.
     """
     folder = tmp_path_factory.mktemp("lean")
     for name in ("jax", "matplotlib", "scipy"):

@@ -1,4 +1,4 @@
-"""The reference trainer, noting the time and the global step of each of a worker's steps."""
+"""Runs the reference trainer, and records the time and global step of each worker step."""
 
 import os
 import runpy

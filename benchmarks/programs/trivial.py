@@ -1,4 +1,4 @@
-"""Leaves a file with the time at which it was running, and waits to be ended."""
+"""Creates a file whose name holds its start time, and sleeps until it is killed."""
 
 import os
 import time

@@ -30,7 +30,7 @@ CPU_PARTITION = (
     *("--conf", "PartitionName=cpu Nodes=gpu04"),
     *("--conf", "SchedulerParameters=bf_interval=1,batch_sched_delay=0"),
 )
-_OWNER = "LAB_OWNER"
+_OWNER_VARIABLE = "LAB_OWNER"
 _NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
 _TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep")
 
@@ -45,13 +45,13 @@ def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: flo
 
 
 def pids_named(processes: list[psutil.Process], name: str) -> set[int]:
-    """Any of the processes may end while we look."""
-    found = set()
+    """Return the pids of the processes called `name`, skipping any that exit meanwhile."""
+    matches = set()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.name() == name:
-                found.add(process.pid)
-    return found
+                matches.add(process.pid)
+    return matches
 
 
 class Result(NamedTuple):
@@ -97,7 +97,7 @@ class Background:
 
 
 class Host:
-    """Runs commands in one folder, and knows every process that stems from them."""
+    """Runs commands in one folder, and finds their descendants by an environment variable."""
 
     def __init__(
         self, folder: Path, cluster: "Cluster | None" = None, namespace: int | None = None
@@ -105,7 +105,7 @@ class Host:
         self.folder, self.cluster = folder, cluster
         init = cluster.pid if cluster else namespace
         self.is_isolated = init is not None
-        # The words that run a command in this host's namespaces.
+        # The prefix that runs a command in this host's namespaces.
         self.enter = [_NSENTER, f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
         # Signals that nohup or a background shell ignores must not stay ignored.
         self.enter += ["/usr/bin/env", "--default-signal", "-C", str(folder)]
@@ -118,7 +118,7 @@ class Host:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(folder / "config"),
             "TMPDIR": str(folder / "tmp"),
-            _OWNER: self._owner,
+            _OWNER_VARIABLE: self._owner,
         }
 
     def start(self, *argv: object, **env: str) -> Background:
@@ -128,7 +128,7 @@ class Host:
         return self.start(*argv, **env).wait()
 
     def run_on(self, node: str, *argv: object) -> Result:
-        """Run a command among a node's own mounts."""
+        """Run a command in a node's mount namespace."""
         slurmd = Path(self.env["CLUSTER_DIR"], f"{node}.pid").read_text().strip()
         return self.run("nsenter", "-m", f"--target={slurmd}", *argv)
 
@@ -137,8 +137,8 @@ class Host:
 
     def launch(self, *arguments: object, name: str = "x", **env: str) -> Background:
         backend = () if self.cluster else ("--backend=local",)
-        own = (*backend, f"--run_name={name}")
-        return self.start(sys.executable, "-m", "psboot", *own, *arguments, **env)
+        flags = (*backend, f"--run_name={name}")
+        return self.start(sys.executable, "-m", "psboot", *flags, *arguments, **env)
 
     def probe(self, body: str, file: str = "task.py") -> list[str]:
         """Write a tiny trainer, with the helpers of prelude.py, and return `-- python FILE`."""
@@ -178,15 +178,15 @@ class Host:
         return json.loads(self.psboot("status", name, "--json").text)
 
     def processes(self) -> list[psutil.Process]:
-        found, mark = [], f"{_OWNER}={self._owner}".encode()
+        matches, mark = [], f"{_OWNER_VARIABLE}={self._owner}".encode()
         for pid in psutil.pids():
             with (
                 contextlib.suppress(psutil.Error, OSError),
                 open(f"/proc/{pid}/environ", "rb", 0) as file,
             ):
                 if mark in file.read():
-                    found.append(psutil.Process(pid))
-        return found
+                    matches.append(psutil.Process(pid))
+        return matches
 
     def process(self, pid: int | None) -> psutil.Process:
         """Find a process by the id that it has on this host."""
@@ -198,24 +198,24 @@ class Host:
         raise psutil.NoSuchProcess(pid or 0)
 
     def agents(self) -> dict[str, psutil.Process]:
-        found = {}
+        matches = {}
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 if process.cmdline()[1:5] == ["-m", "psboot", "--role", "node"]:
                     env = process.environ()
                     rank = env.get("PSBOOT_LOCAL_NODE", "").partition("/")[0]
-                    found.setdefault(f"local{rank}" if rank else env["SLURMD_NODENAME"], process)
-        return found
+                    matches.setdefault(f"local{rank}" if rank else env["SLURMD_NODENAME"], process)
+        return matches
 
     def leftovers(self, seconds: float = 0) -> list[str]:
         """Return the processes and temporary files that are still there after `seconds`."""
 
         def remains() -> list[str]:
-            found = [path.name for path in (self.folder / "tmp").glob("psboot-*")]
+            matches = [path.name for path in (self.folder / "tmp").glob("psboot-*")]
             for process in self.processes():
                 with contextlib.suppress(psutil.Error):
-                    found.append(" ".join(process.cmdline()))
-            return found
+                    matches.append(" ".join(process.cmdline()))
+            return matches
 
         with contextlib.suppress(TimeoutError):
             wait_for(lambda: not remains(), seconds)
@@ -232,7 +232,7 @@ class Host:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
 
     def set_card(self, node: str, state: str, *, is_on: bool = True) -> None:
-        """Give a card a state of fake_nvml.c's, such as `sick_1`."""
+        """Set or clear a GPU state that fake_nvml.c defines, such as `sick_1`."""
         self.run_on(node, "touch" if is_on else "rm", f"{self.env['FAKE_NVML_COUNT_FILE']}.{state}")
 
     def add_priority_partition(self) -> None:
@@ -268,7 +268,7 @@ class Cluster(NamedTuple):
 
 @contextlib.contextmanager
 def pid_namespace() -> Iterator[int | None]:
-    """Yield the first process of a namespace that no stray signal can leave. It needs root."""
+    """Yield the init pid of a new PID namespace, which confines signals, or None without root."""
     if os.geteuid() != 0:
         yield None
         return
@@ -299,6 +299,7 @@ def why_no_cluster() -> str | None:
 
 @contextlib.contextmanager
 def cluster(gpus: str, *options: str) -> Iterator[Cluster]:
+    """Start a Slurm lab. `gpus` lists each node's GPUs, and `options` go to slurm-cluster."""
     names = ("SLURM_CONF", "LD_LIBRARY_PATH", "CLUSTER_DIR", "FAKE_NVML_COUNT_FILE")
     hold = f"printenv {' '.join(names)}; read -r _"
     argv = ["bash", str(HERE / "slurm-cluster"), "--gpus", gpus, *options, "--", "sh", "-c", hold]

@@ -1,4 +1,7 @@
-"""Put in front of every probe: who the task is, and ways to leave and await marks."""
+"""The start of every probe (a tiny test trainer): its identity, and helpers for marks.
+
+A mark is a JSON file in the run folder, which tests and other tasks can wait for and read.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Gives a dead task's pid to bystanders, and lets psboot loose. Run it in a PID namespace."""
+"""Checks that psboot's cleanup spares processes that reuse a dead task's pid.
+
+It prints which processes survived. Run it only in a PID namespace.
+"""
 
 import json
 import os
@@ -21,11 +24,11 @@ def in_session(script, pid=None, **env):
 
 def ended_task():
     task = in_session("exec sleep 300")
-    known_as = procfs.stat(task.pid).id
+    process_id = procfs.stat(task.pid).id
     task.kill()
     task.wait()
-    time.sleep(2 / os.sysconf("SC_CLK_TCK"))  # Pids never come round within one clock tick.
-    return known_as
+    time.sleep(2 / os.sysconf("SC_CLK_TCK"))  # Pids are never reused within one clock tick.
+    return process_id
 
 
 first, second = ended_task(), ended_task()
@@ -34,10 +37,10 @@ leader = in_session("exec sleep 300", first.pid)
 parent = in_session("sleep 300 >/dev/null 2>&1 & echo $!", second.pid)
 daemon = int(parent.communicate()[0])
 task = in_session("env -i sleep 300 & echo $!; sleep 300", PSBOOT_OWNER="ours/worker-0/0/")
-ours = int(task.stdout.readline())
+task_child = int(task.stdout.readline())
 
 procfs.send(first, signal.SIGKILL)
 kill_remains("ours", [first, second, procfs.stat(task.pid).id])
-fates = {"leader": leader.pid, "daemon": daemon, "ours": ours}
-fates = {name: "alive" if procfs.stat(pid) else "gone" for name, pid in fates.items()}
-print(json.dumps({"same pid": (leader.pid, parent.pid) == (first.pid, second.pid), **fates}))
+states = {"leader": leader.pid, "daemon": daemon, "task child": task_child}
+states = {name: "alive" if procfs.stat(pid) else "gone" for name, pid in states.items()}
+print(json.dumps({"same pid": (leader.pid, parent.pid) == (first.pid, second.pid), **states}))

@@ -1,4 +1,4 @@
-"""Kinds of site, and what `--num_nodes 4` must get on each. docs/sites.md has a row for each."""
+"""Kinds of Slurm site, and what `--num_nodes 4` must get on each. docs/sites.md lists them."""
 
 import shutil
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from tests.lab.hosts import Host
 
 NODES = 4
 _MEMORY = ("--conf", "SelectTypeParameters=CR_Core_Memory")
-# Root sees everything, so the questions are asked as another user.
+# Root sees everything, so these queries run as another user.
 _AS_NOBODY = 'case "$*" in *job*) ;; *) set -- setpriv --reuid=nobody --clear-groups REAL "$@"; exec "$@";; esac; exec REAL "$@"'
 _SHOWN_TO_NOBODY = {"sinfo": _AS_NOBODY, "scontrol": _AS_NOBODY}
 
@@ -22,16 +22,16 @@ def _routing(partition: str) -> tuple[str, str]:
 
 
 class Site(NamedTuple):
-    """A lab, and what each of the job's nodes gives there."""
+    """A lab's configuration, and the resources that each of the job's nodes must get there."""
 
     options: tuple[str, ...] = ()
     gpus: str = "2,2,2,2"
     cpus: tuple[int, ...] = (8, 8, 8, 8)
-    # Where Slurm counts memory.
+    # The memory for each node, if the site's Slurm accounts for memory.
     megabytes: int | None = None
     # The variable that pins a worker.
     pin: str = "CUDA_VISIBLE_DEVICES"
-    # How a user of the site asks for the same in a job of their own.
+    # The sbatch options with which a user would ask for the same resources.
     header: str = "--exclusive --gres=gpu:2"
     env: tuple[tuple[str, str], ...] = ()
     # Shell code that takes the place of Slurm's commands. REAL is the command itself.
@@ -119,7 +119,7 @@ SITES = {
         wrappers=(
             (
                 "sbatch",
-                'echo 120; said=$(REAL "$@") || exit; [ -z "$said" ] || echo "Submitted batch job $said"; echo 7',
+                'echo 120; job=$(REAL "$@") || exit; [ -z "$job" ] || echo "Submitted batch job $job"; echo 7',
             ),
         )
     ),

@@ -1,0 +1,1 @@
+"""Tests that run the real psboot command, locally or in the Slurm lab."""

@@ -1,4 +1,4 @@
-"""Inside the user's own job, psboot uses what that holds."""
+"""Inside a job that the user started, psboot uses the nodes and GPUs that the job holds."""
 
 import contextlib
 import shlex
@@ -29,7 +29,7 @@ def uneven(tmp_path, uneven_cluster):
 
 
 def in_job(host, header, *flags, before=""):
-    """Return what psboot said, and the number of GPU workers on each node."""
+    """Run psboot in a batch job. Return its output, and the GPU workers on each node."""
     words = ["psboot", "--framework=plain", *flags, *host.probe("describe()")]
     line = (
         f"{before} {shlex.join(words[:1])} --run_name=x$SLURM_ARRAY_TASK_ID {shlex.join(words[1:])}"
@@ -59,42 +59,42 @@ def workers(host, name="x"):
         ("-N2 --exclusive", (4, 2)),
     ],
 )
-def test_any_header(uneven, header, counts):
-    said, found = in_job(uneven, f"{header} --nodelist=gpu0[1-2]", "--num_nodes=all")
-    assert found == dict(zip(("gpu01", "gpu02"), counts, strict=True)), said
-    assert ("succeeded" in said, "warning" in said, "unused" in said) == (True, False, False)
+def test_all_gpus_are_used_under_any_sbatch_header(uneven, header, counts):
+    output, per_node = in_job(uneven, f"{header} --nodelist=gpu0[1-2]", "--num_nodes=all")
+    assert per_node == dict(zip(("gpu01", "gpu02"), counts, strict=True)), output
+    assert ("succeeded" in output, "warning" in output, "unused" in output) == (True, False, False)
     env = uneven.marks("seen")["worker-0"]["env"]
     assert ("SLURM_GPUS_PER_TASK" in env) == ("--gpus-per-task" in header)
 
 
 @pytest.mark.parametrize("header", ["-N3 --gpus=10", "-N4 --exclusive"])
 @pytest.mark.parametrize(("nodes", "counts"), [(1, {"gpu01": 4}), (2, {"gpu01": 4, "gpu02": 2})])
-def test_some_nodes_of_a_job(uneven, header, nodes, counts):
-    said, found = in_job(uneven, header, f"--num_nodes={nodes}")
-    assert found == counts, said
-    assert "nodes unused; --num_nodes all takes them too" in said
+def test_using_only_some_nodes_of_a_job_gets_a_note(uneven, header, nodes, counts):
+    output, per_node = in_job(uneven, header, f"--num_nodes={nodes}")
+    assert per_node == counts, output
+    assert "nodes unused; --num_nodes all takes them too" in output
 
 
 def test_gpus_that_are_held_and_not_asked_for_get_a_warning_twice(uneven):
-    said, found = in_job(uneven, "-N1 --exclusive --gres=gpu:1 --nodelist=gpu01")
-    assert found == {"gpu01": 1}
-    assert said.count("warning: the job holds 3 GPUs that no task uses (3 on gpu01)") == 2
+    output, per_node = in_job(uneven, "-N1 --exclusive --gres=gpu:1 --nodelist=gpu01")
+    assert per_node == {"gpu01": 1}
+    assert output.count("warning: the job holds 3 GPUs that no task uses (3 on gpu01)") == 2
 
 
 def test_a_node_without_gpus_among_the_others_is_refused(uneven):
-    said, found = in_job(uneven, "-N4 --exclusive", "--num_nodes=all")
-    assert ("gpu04 in this job has no GPU" in said, found) == (True, {})
+    output, per_node = in_job(uneven, "-N4 --exclusive", "--num_nodes=all")
+    assert ("gpu04 in this job has no GPU" in output, per_node) == (True, {})
 
 
-def test_from_inside_a_step(uneven):
+def test_a_launch_from_inside_a_step_uses_the_whole_job(uneven):
     header = "-N2 --ntasks-per-node=2 --gpus-per-task=1 --nodelist=gpu0[1-2]"
-    said, found = in_job(uneven, header, "--num_nodes=all", before="srun -N1 -n1")
-    assert found == {"gpu01": 2, "gpu02": 2}, said
+    output, per_node = in_job(uneven, header, "--num_nodes=all", before="srun -N1 -n1")
+    assert per_node == {"gpu01": 2, "gpu02": 2}, output
 
 
-def test_each_element_of_an_array(uneven):
-    said, _ = in_job(uneven, "--array=0-1 --gpus-per-task=2 -n1")
-    assert [sum(workers(uneven, name).values()) for name in ("x0", "x1")] == [2, 2], said
+def test_each_element_of_an_array_uses_its_gpus(uneven):
+    output, _ = in_job(uneven, "--array=0-1 --gpus-per-task=2 -n1")
+    assert [sum(workers(uneven, name).values()) for name in ("x0", "x1")] == [2, 2], output
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,16 @@ def test_each_element_of_an_array(uneven):
 )
 def test_a_component_of_a_heterogeneous_job(uneven, flags, before, counts):
     header = "-wgpu02 --gres=gpu:1 : -wgpu03 -n3 --gpus-per-task=1"
-    said, found = in_job(uneven, header, *flags, before=before)
-    assert found == counts, said
-    assert "only this component of the job is used" in said
+    output, per_node = in_job(uneven, header, *flags, before=before)
+    assert per_node == counts, output
+    assert "only this component of the job is used" in output
 
 
 def test_a_host_file_sets_the_order(uneven):
     (uneven.folder / "hosts").write_bytes(b"# ranks\r\ngpu03*2\r\ngpu01\r\ngpu03\r\n")
     before = "SLURM_HOSTFILE=hosts"
-    said, found = in_job(uneven, "-N3 --gres=gpu:2", "--num_nodes=all", before=before)
-    assert found == {"gpu03": 2, "gpu01": 2}, said
+    output, per_node = in_job(uneven, "-N3 --gres=gpu:2", "--num_nodes=all", before=before)
+    assert per_node == {"gpu03": 2, "gpu01": 2}, output
     assert [task["node"] for task in uneven.status()["tasks"]] == ["gpu03"] * 2 + ["gpu01"] * 2
 
 

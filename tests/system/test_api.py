@@ -1,4 +1,4 @@
-"""The Python API, `psboot wait` and `--after`."""
+"""The Python API, and chaining runs with `psboot wait` and `--after`."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def run_program(host, body):
 
 @pytest.mark.quick
 def test_submit_wait_and_read(host):
-    said = run_program(
+    output = run_program(
         host,
         """
         import json
@@ -43,10 +43,10 @@ def test_submit_wait_and_read(host):
         print(json.dumps(psboot.open_run("r3", base_folder="runs").status().as_dict()))
         """,
     )
-    assert json.loads(said) == host.status("r3")
+    assert json.loads(output) == host.status("r3")
 
 
-def test_it_leaves_the_callers_flags_signals_and_path_alone_and_works_in_a_thread(local):
+def test_submit_works_in_a_thread_and_leaves_the_callers_flags_signals_and_path_alone(local):
     run_program(
         local,
         """
@@ -99,7 +99,7 @@ def test_cancel_and_a_timeout_leave_the_caller_alive(host):
 
 def test_keywords_get_the_flags_checks_and_site_defaults(slurm):
     (slurm.folder / "psboot.flags").write_text("--time=20\n--base_folder=site\n")
-    said = run_program(
+    output = run_program(
         slurm,
         """
         import pathlib, signal
@@ -126,7 +126,7 @@ def test_keywords_get_the_flags_checks_and_site_defaults(slurm):
         "a list",
         "not grant",
     ]
-    assert all(words in line for words, line in zip(expected, said.splitlines(), strict=True))
+    assert all(words in line for words, line in zip(expected, output.splitlines(), strict=True))
 
 
 def test_the_client_needs_only_the_standard_library(local):
@@ -143,16 +143,16 @@ def test_the_manuals_example(slurm):
         """,
         "my_train.py",
     )
-    said = run_program(slurm, re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    assert said == "lr-0.01 is the best\n"
+    output = run_program(slurm, re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert output == "lr-0.01 is the best\n"
 
 
 def test_with_detach_stdout_is_the_job_id_alone(slurm):
     (slurm.folder / "noisy.py").write_text("print('imported')")
-    script = 'psboot --run_name=x --flag_modules=noisy "$@" 2>said'
+    script = 'psboot --run_name=x --flag_modules=noisy "$@" 2>stderr'
     result = slurm.run("sh", "-c", script, "-", *DETACHED, "--", "true")
     assert result == (0, f"{slurm.status()['job_id']}\n")
-    assert "submitted job" in (slurm.folder / "said").read_text()
+    assert "submitted job" in (slurm.folder / "stderr").read_text()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_wait_exits_as_the_launcher_would(slurm, command, code, words):
     assert (result.code, words in result.text) == (code, True), result.text
 
 
-def test_after_lasts_over_a_requeue(slurm):
+def test_after_keeps_waiting_through_a_requeue(slurm):
     first = slurm.probe("mark('up'); ATTEMPT or forever(); open('done', 'w')")
     slurm.launch(*DETACHED, *first).wait()
     slurm.launch(*DETACHED, "--after=x", "--", "test", "-e", "done", name="next").wait()

@@ -1,4 +1,4 @@
-"""Starting a cluster: the spec, GPUs, ports, arguments and the end of a good run."""
+"""Starting a cluster: each task's cluster spec, GPUs, ports and arguments, and a clean end."""
 
 import json
 import shlex
@@ -63,7 +63,7 @@ def test_every_task_gets_the_same_spec_and_its_own_gpu(slurm):
 
 
 @pytest.mark.parametrize("how", [(), ("--detach",)])
-def test_uneven_nodes(own_slurm, how):
+def test_uneven_nodes_get_one_worker_for_each_gpu(own_slurm, how):
     slurm = own_slurm("2,2,1")
     slurm.launch("--num_nodes=3", "--slurm_arg=--gpus=5", *how, *slurm.probe(DESCRIBE)).wait()
 
@@ -123,7 +123,7 @@ def test_detach_from_an_allocation_is_a_new_job_and_odd_names_stay_text(slurm):
     assert not list(slurm.folder.rglob("gotcha"))
 
 
-def test_gpus_that_slurm_did_not_grant_are_not_ours(slurm):
+def test_gpus_that_slurm_did_not_grant_are_not_used(slurm):
     result = slurm.launch("--gres=none", *slurm.probe(DESCRIBE), CUDA_VISIBLE_DEVICES="0,1").wait()
 
     assert result.code == 0, result.text
@@ -214,8 +214,8 @@ def test_exact_ports(local):
 
     ports = ("--num_nodes=2", "--ps_port=18100", "--worker_port_min=18200")
     assert local.launch(*ports, *local.probe(DESCRIBE)).wait().code == 0
-    found = [address.split(":")[1] for address in variable(local, "PSBOOT_ADDRESS").values()]
-    assert found == ["18100", "18200", "18201"]
+    used_ports = [address.split(":")[1] for address in variable(local, "PSBOOT_ADDRESS").values()]
+    assert used_ports == ["18100", "18200", "18201"]
 
 
 def test_trainer_flags_and_the_command_arrive_exactly(host):
@@ -250,7 +250,7 @@ def test_trainer_flags_and_the_command_arrive_exactly(host):
     }
 
 
-def test_a_flood_of_output_blocks_nothing_even_if_nobody_reads_ours(local):
+def test_a_flood_of_output_blocks_nothing_even_if_the_launchers_stdout_is_unread(local):
     probe = local.probe("for _ in range(1600): os.write(1, b'\\xff' + b'x' * 65534 + b'\\n')")
     launch = [
         "python",

@@ -1,4 +1,4 @@
-"""Spellings, the latest run and completion."""
+"""Command-line conveniences: flag spellings, the latest run as default, and shell completion."""
 
 import pytest
 

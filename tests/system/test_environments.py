@@ -1,4 +1,4 @@
-"""`--setup`, `--env`, `--container`, and the words that resume a trainer."""
+"""A task's environment: `--setup`, `--env`, `--container` and `--resume_arg`."""
 
 import os
 import resource
@@ -32,8 +32,8 @@ def test_setup_lines_make_the_environment_once_on_each_node(slurm):
     ]
     flags = ["--num_nodes=2", PLAIN, "--max_restarts=1", *(f"--setup={line}" for line in lines)]
     flags += ["--env=NOTE=a b;$c", "--env=ME={psboot.rank}", "--env=OMP_NUM_THREADS=7"]
-    low = ("sh", "-c", 'ulimit -Sn 1024; exec "$@"', "-", "psboot", "--run_name=x")
-    result = slurm.run(*low, *flags, "--", "trainer", "task.py", GONE="1")
+    low_file_limit = ("sh", "-c", 'ulimit -Sn 1024; exec "$@"', "-", "psboot", "--run_name=x")
+    result = slurm.run(*low_file_limit, *flags, "--", "trainer", "task.py", GONE="1")
 
     assert result.code == 0, result.text
     assert sorted((slurm.folder / "ran").read_text().split()) == ["gpu01", "gpu02"]
@@ -102,7 +102,7 @@ def in_container(slurm):
     for name in ("passwd", "group", "hosts", "resolv.conf", "in-image"):
         (image / "etc" / name).touch()
     assert slurm.run("apptainer", "build", "--sandbox", "an image", "bare").code == 0
-    # As an image from Docker has its own variables.
+    # An image converted from Docker sets default variables like this.
     (slurm.folder / "an image/.singularity.d/env/10-docker2singularity.sh").write_text(
         'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-7}"'
     )
@@ -126,7 +126,7 @@ def test_tasks_run_in_a_container(slurm, in_container):
     wait_for(lambda: len(slurm.marks("inside")) == 4 or run.popen.poll() is not None)
     assert list(slurm.marks("inside").values()) == [[True, "rows"]] * 4, run.text
     stacks = slurm.psboot("stacks", "x").text
-    beside = slurm.psboot("exec", "x", "--", "ls", "/etc/in-image")
+    exec_result = slurm.psboot("exec", "x", "--", "ls", "/etc/in-image")
     (slurm.folder / "fail").touch()
     result = run.wait()
 
@@ -134,7 +134,7 @@ def test_tasks_run_in_a_container(slurm, in_container):
     assert (seen["env"]["CUDA_VISIBLE_DEVICES"], seen["env"]["NOTE"]) == ("1", "a,b $HOME `id`")
     assert seen["argv"][0].startswith(seen["env"]["PSBOOT_STAGE_DIR"])
     assert "in await_file" in stacks
-    assert beside.code == 0, beside.text
+    assert exec_result.code == 0, exec_result.text
     assert slurm.marks("saved") == {f"worker-{n}": True for n in range(3)}
     assert "root cause: worker-3 on gpu02 exited with code 1" in result.text
     assert "ValueError: bad batch" in result.text
@@ -142,7 +142,7 @@ def test_tasks_run_in_a_container(slurm, in_container):
     assert slurm.leftovers(5) == []
 
 
-def test_resume_words_come_only_with_a_checkpoint_and_alike_for_all(slurm):
+def test_resume_args_are_added_only_with_a_checkpoint_and_are_the_same_for_all_tasks(slurm):
     probe = slurm.probe("""
         mark(f"argv{ATTEMPT}", sys.argv[1:])
         if TASK == 0 and ATTEMPT:
@@ -155,7 +155,7 @@ def test_resume_words_come_only_with_a_checkpoint_and_alike_for_all(slurm):
 
     newest = [[], [], *(["--from", f"{slurm.folder}/step[{n}].pt"] for n in (1, 2))]
     assert [list(slurm.marks(f"argv{n}").values()) for n in range(4)] == [
-        [each] * 4 for each in newest
+        [arguments] * 4 for arguments in newest
     ]
 
 
@@ -184,11 +184,11 @@ def test_the_slurm_framework_gives_what_srun_would(slurm):
     slurm.run("srun", "-N2", "--ntasks-per-node=2", "--gres=gpu:2", *command, "srun")
     slurm.launch("--num_nodes=2", "--framework=slurm", "--", *command, "ours").wait()
 
-    ours, theirs = (
+    from_psboot, from_srun = (
         sorted((slurm.folder / name).read_text().splitlines()) for name in ("ours", "srun")
     )
-    assert ours == theirs
-    assert len(ours) == 4
+    assert from_psboot == from_srun
+    assert len(from_psboot) == 4
 
 
 def test_under_snapshot_the_glob_follows_the_trainers_folder(local):

@@ -1,4 +1,4 @@
-"""Root causes, restarts, hangs and full disks."""
+"""When a task fails or hangs, or the disk fills, psboot names the cause and restarts or stops."""
 
 import sys
 
@@ -10,7 +10,7 @@ TWO_BY_TWO = ("--num_nodes=2", "--workers_per_node=2")
 
 
 @pytest.mark.quick
-def test_a_failure_is_named_last_and_stops_everything(host):
+def test_a_failure_stops_all_tasks_and_is_printed_last(host):
     probe = host.probe("""
         mark("up")
         await_marks("up", 5)
@@ -68,7 +68,7 @@ def test_an_agent_that_cannot_start_is_explained_from_slurms_output(slurm):
 
 
 @pytest.mark.quick
-def test_restarts_go_through_the_gate_until_none_is_left(host):
+def test_each_restart_holds_the_chief_until_the_restarts_are_used_up(host):
     probe = host.probe("""
         print("attempt", ATTEMPT)
         mark(f"up{ATTEMPT}")
@@ -172,7 +172,7 @@ def test_progress_from_one_worker_is_no_hang(local):
 
 @pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (1, "failed")])
 def test_a_full_disk_neither_hangs_the_run_nor_hides_its_end(own_slurm, code, state):
-    slurm = own_slurm("0")  # For its private mounts.
+    slurm = own_slurm("0")  # The lab has a private mount namespace.
     (slurm.folder / "runs").mkdir()
     command = "import sys\nfor _ in range(10000): print('x' * 999)\nprint('last words')\n"
     mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", slurm.folder / "runs"]

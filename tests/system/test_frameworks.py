@@ -1,4 +1,4 @@
-"""Other people's trainers, and the examples, across nodes."""
+"""Unchanged TensorFlow, PyTorch, Lightning and JAX trainers run across nodes."""
 
 import re
 import shlex
@@ -36,31 +36,31 @@ def table_rows():
 @pytest.mark.parametrize("command", table_rows(), ids=lambda command: command.split()[2])
 def test_each_row_of_the_manuals_table(slurm, lean, command):
     (slurm.folder / "examples").symlink_to(EXAMPLES)
-    each = 2 if "--gpus_per_worker all" in command else 1
-    (slurm.folder / "psboot.flags").write_text(f"--gres=gpu:{each}\n")
+    gpus_per_node = 2 if "--gpus_per_worker all" in command else 1
+    (slurm.folder / "psboot.flags").write_text(f"--gres=gpu:{gpus_per_node}\n")
     words = shlex.split(command)
     result = slurm.run(*words[:2], "x", *words[3:], **(lean if "examples/tf_" in command else {}))
 
     assert result.code == 0, result.text
     trained = slurm.result()
-    assert trained["workers"] == (2 * each if "-N 2" in command else 1)
+    assert trained["workers"] == (2 * gpus_per_node if "-N 2" in command else 1)
     assert "torch_spawn.py" in command or trained["loss"] < 0.01  # That example trains nothing.
     assert slurm.leftovers(2) == []
 
 
 @pytest.mark.parametrize(
-    ("framework", "script", "sign"),
+    ("framework", "script", "log_line"),
     [
         ("tf_ps", ("tf_between_graph.py", "--steps=1000000"), ("worker-1", "loss")),
         ("tf_coordinator", ("tf_coordinator.py", "1000"), ("chief-0", "first loss")),
     ],
 )
-def test_tensorflow_takes_a_worker_back(slurm, lean, framework, script, sign):
+def test_a_restarted_worker_rejoins_a_tensorflow_cluster(slurm, lean, framework, script, log_line):
     flags = (f"--framework={framework}", "--preload=auto", "--max_worker_restarts=1")
     command = ("--", "python", EXAMPLES / script[0], script[1])
     run = slurm.launch(*TWO_WORKERS, *flags, *command, **lean)
-    log = slurm.path("logs", f"{sign[0]}.log")
-    wait_for(lambda: log.exists() and sign[1] in log.read_text())
+    log = slurm.path("logs", f"{log_line[0]}.log")
+    wait_for(lambda: log.exists() and log_line[1] in log.read_text())
     before = slurm.view().tasks
 
     slurm.process(before["worker-1"].pid).kill()
@@ -94,7 +94,7 @@ def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     wait_for(first_steps)
     wait_for(lambda: "between steps" in log.read_text())
     job_id = job.text.split()[-1]
-    # As Slurm would warn, once the limit is near.
+    # Send the warning that Slurm would send near the time limit.
     slurm.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=2")
     slurm.run("scancel", "--batch", "--signal=USR1", job_id)
     wait_for(lambda: slurm.view().requeues)
@@ -109,7 +109,7 @@ def test_lightning_saves_at_the_time_limit_and_requeues_itself(own_slurm):
     wait_for(lambda: not slurm.queue(), 30)
 
 
-def test_the_command_that_a_refusal_shows_makes_one_world(slurm):
+def test_the_command_that_a_refusal_suggests_forms_one_process_group(slurm):
     script = ("--no-python", "sh", "-c", "echo $RANK/$WORLD_SIZE >>world")
     refusal = slurm.launch(
         "-N2", "--framework=torch", "--", "torchrun", "--standalone", *script
@@ -122,7 +122,7 @@ def test_the_command_that_a_refusal_shows_makes_one_world(slurm):
     assert sorted((slurm.folder / "world").read_text().split()) == ["0/4", "1/4", "2/4", "3/4"]
 
 
-def test_a_trainer_that_dies_of_the_cluster_flags_is_told_its_framework(local):
+def test_a_trainer_that_rejects_the_cluster_flags_gets_a_framework_hint(local):
     (local.folder / "model.py").write_text("def build():\n    import jax")
     (local.folder / "t.py").write_text(
         "import argparse, model\nargparse.ArgumentParser().parse_args()"

@@ -1,4 +1,4 @@
-"""The chief gate, with each meaning of ready."""
+"""The chief starts only when all other tasks are ready, under each `--ready` mode."""
 
 import pytest
 

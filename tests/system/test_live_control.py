@@ -1,4 +1,4 @@
-"""`restart`, `--hold`, `stacks`, `exec` and `attach`."""
+"""Controlling a live run with `restart`, `--hold`, `stacks`, `exec` and `attach`."""
 
 import os
 import pty
@@ -33,30 +33,30 @@ class Terminal:
     """A command in a real terminal."""
 
     def __init__(self, host, *argv):
-        self.text, (self._ours, theirs) = "", pty.openpty()
+        self.text, (self._master, slave) = "", pty.openpty()
         words, streams = (
             [*host.enter, "setsid", "--ctty", "--wait", *argv],
-            dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+            dict.fromkeys(("stdin", "stdout", "stderr"), slave),
         )
         self.process = subprocess.Popen(words, env={**host.env, "TERM": "xterm"}, **streams)
 
     def expect(self, words):
-        def has_come():
-            if select.select([self._ours], [], [], 0.05)[0]:
-                self.text += os.read(self._ours, 65536).decode(errors="replace")
+        def has_appeared():
+            if select.select([self._master], [], [], 0.05)[0]:
+                self.text += os.read(self._master, 65536).decode(errors="replace")
             return words in self.text
 
         try:
-            wait_for(has_come, 60)
+            wait_for(has_appeared, 60)
         except TimeoutError:
             pytest.fail(f"no {words!r} in {self.text!r}")
         self.text = self.text.partition(words)[2]
 
     def type(self, text):
-        os.write(self._ours, text.encode())
+        os.write(self._master, text.encode())
 
 
-def test_the_code_is_mended_in_the_same_job_under_snapshot_and_preload(host):
+def test_restart_picks_up_edited_code_in_the_same_job_under_snapshot_and_preload(host):
     (host.folder / ".gitignore").write_text("tmp\n")
     (host.folder / "model.py").write_text("def step(): raise ValueError('typo')")
     probe = host.probe("""
@@ -115,7 +115,7 @@ def test_a_restart_runs_a_sweeps_failed_trials_again(local):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("preload", ["", "json"])
-def test_stacks_take_no_signal_of_the_trainers_and_put_the_odd_one_first(host, preload):
+def test_stacks_triggers_no_signal_handler_and_lists_the_rarest_stack_first(host, preload):
     probe = host.probe("""
         import ctypes
         def slow_loader():
@@ -123,7 +123,7 @@ def test_stacks_take_no_signal_of_the_trainers_and_put_the_odd_one_first(host, p
         def all_reduce():
             mark("up")
             os.read(os.open("pipe", os.O_RDWR), 1)
-        if TASK == 1:  # It never lets go of the interpreter's lock.
+        if TASK == 1:  # This task never releases the GIL.
             mark("up")
             ctypes.PyDLL(None).read(os.open("pipe", os.O_RDWR), ctypes.create_string_buffer(1), 1)
             sys.exit()
@@ -196,7 +196,7 @@ def test_exec_and_attach_in_a_terminal(host):
     shell.expect("n1-gpu02" if host.cluster else "n1-local1")
     assert shell.process.wait(60) == 0
 
-    for keys in ("\x04", "c\n"):  # The first visitor leaves the task waiting.
+    for keys in ("\x04", "c\n"):  # Ctrl-D detaches and leaves the task paused.
         prompt = Terminal(host, "psboot", "attach", "x")
         prompt.expect("(Pdb) ")
         prompt.type("answer += 1; print('now', answer)\n")
@@ -209,9 +209,9 @@ def test_exec_and_attach_in_a_terminal(host):
     assert host.marks("answer") == {"worker-1": 43}
 
 
-def test_steering_needs_none_of_the_nodes_own_ports(own_slurm):
+def test_live_control_works_when_the_login_host_reaches_only_slurmd(own_slurm):
     slurm = own_slurm("1,1")
-    # From the login host, only slurmd's port leads anywhere.
+    # From the login host, only Slurm's ports can be reached.
     for rule in ("ipproto tcp dport 2000-6800", "ipproto tcp dport 6900-32000"):
         assert slurm.run("ip", "rule", "add", "iif", "lo", *rule.split(), "prohibit").code == 0
     slurm.launch(

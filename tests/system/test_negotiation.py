@@ -1,4 +1,4 @@
-"""Requests that take more than one look: drained nodes, caps, and options of the user's own."""
+"""psboot adapts its Slurm request to drained nodes, memory limits and the user's options."""
 
 import re
 
@@ -9,8 +9,8 @@ from tests.lab.sites import SITES, Site
 
 PLAIN = "--framework=plain"
 MEMORY = ("--conf", "SelectTypeParameters=CR_Core_Memory")
-KEPT_BACK = (*MEMORY, "--node", "MemSpecLimit=3000", "--partition")
-SEE = """
+RESERVED_MEMORY = (*MEMORY, "--node", "MemSpecLimit=3000", "--partition")
+RECORD_JOB = """
 import subprocess
 job = subprocess.getoutput("/usr/bin/scontrol -d show job $SLURM_JOB_ID")
 mark("seen", [os.environ["PSBOOT_GPU"], os.environ["SLURM_CPUS_ON_NODE"], job])
@@ -21,9 +21,9 @@ def drain(slurm, node):
     slurm.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=repair")
 
 
-def seen(slurm, *flags):
+def run_and_inspect(slurm, *flags):
     """Return each worker's GPU and its node's CPUs, and the job's record."""
-    result = slurm.launch(PLAIN, *flags, *slurm.probe(SEE)).wait()
+    result = slurm.launch(PLAIN, *flags, *slurm.probe(RECORD_JOB)).wait()
     assert (result.code, slurm.wait_for_end().state) == (0, "succeeded"), result.text
     marks = list(slurm.marks("seen").values())
     return sorted((gpu, int(cpus)) for gpu, cpus, _ in marks), marks[0][2]
@@ -34,14 +34,14 @@ def seen(slurm, *flags):
     [
         SITES["`PrivateData=nodes,partitions`"]._replace(gpus="2,2,2,2,0"),
         SITES["A filter that picks the partition"],
-        Site((*KEPT_BACK, "DefMemPerCPU=500 MaxMemPerCPU=4000")),
+        Site((*RESERVED_MEMORY, "DefMemPerCPU=500 MaxMemPerCPU=4000")),
     ],
     ids=["private", "routed", "memory kept back"],
 )
 def test_a_drained_gpu_node_is_waited_for(own_slurm, site):
     slurm = own_slurm(site.gpus, *site.options)
     drain(slurm, "gpu02")
-    flags = (PLAIN, "--num_nodes=4", "--detach", *slurm.probe(SEE))
+    flags = (PLAIN, "--num_nodes=4", "--detach", *slurm.probe(RECORD_JOB))
     result = slurm.launch(*flags, **site.shell_of(slurm)).wait()
     assert (result.code, slurm.queue()) == (0, ["PENDING"]), result.text
     slurm.run("scontrol", "update", "NodeName=gpu02", "State=RESUME")
@@ -49,7 +49,7 @@ def test_a_drained_gpu_node_is_waited_for(own_slurm, site):
     assert sorted(gpu for gpu, *_ in slurm.marks("seen").values()) == [*"00001111"]
 
 
-def test_a_refusal_that_only_the_submission_shows_is_no_cancel(own_slurm):
+def test_a_request_that_slurm_rejects_on_submission_is_not_reported_as_cancelled(own_slurm):
     slurm = own_slurm("2,2", *MEMORY, "--partition", "MaxTime=60")
     result = slurm.launch(PLAIN, "--slurm_arg=--time=120", "--", "true").wait(60)
     assert (result.code, "allows a job 1 h" in result.text) == (2, True), result.text
@@ -64,9 +64,9 @@ def test_a_refusal_that_only_the_submission_shows_is_no_cancel(own_slurm):
     [("--gres=nvme:10",), ("--gres=nvme:10", "--detach"), ("--slurm_arg=--gres=nvme:10",)],
     ids=" ".join,
 )
-def test_another_gres_leaves_the_gpus_on(own_slurm, flags):
+def test_asking_for_another_gres_keeps_the_gpus(own_slurm, flags):
     slurm = own_slurm("2", "--disk", "100")
-    workers, job = seen(slurm, *flags)
+    workers, job = run_and_inspect(slurm, *flags)
     assert (workers, "nvme:10" in job) == ([("0", 8), ("1", 8)], True)
 
 
@@ -82,19 +82,21 @@ def test_another_gres_leaves_the_gpus_on(own_slurm, flags):
             ),
             16000,
         ),
-        ((*KEPT_BACK[2:], "DefMemPerCPU=500 MaxMemPerCPU=4000"), 12800),
+        ((*RESERVED_MEMORY[2:], "DefMemPerCPU=500 MaxMemPerCPU=4000"), 12800),
     ],
     ids=["uneven nodes", "two caps", "no --mem=0", "kept back"],
 )
 def test_memory_is_no_less_than_the_default(own_slurm, options, megabytes):
-    _, job = seen(own_slurm("1,1", *MEMORY, *options))
+    _, job = run_and_inspect(own_slurm("1,1", *MEMORY, *options))
     assert re.findall(r" Mem=(\d+)", job) == [str(megabytes)]
 
 
 def test_a_shared_node_that_is_named_gives_all_that_it_has(own_slurm):
     options = SITES["A filter that forbids `--exclusive`"].options
     slurm = own_slurm("1,4", "--cpus", "4,16", *options)
-    assert seen(slurm, "--slurm_arg=--nodelist=gpu02")[0] == [(gpu, 16) for gpu in "0123"]
+    assert run_and_inspect(slurm, "--slurm_arg=--nodelist=gpu02")[0] == [
+        (gpu, 16) for gpu in "0123"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +104,11 @@ def test_a_shared_node_that_is_named_gives_all_that_it_has(own_slurm):
     [(("--job-submit", "job.shared = 65534"), ()), ((), ("--slurm_arg=--exclusive=user",))],
     ids=["by a filter", "by the user"],
 )
-def test_exclusive_that_is_undone_still_gives_all_cpus(own_slurm, options, flags):
-    assert seen(own_slurm("2", *options), *flags)[0] == [("0", 8), ("1", 8)]
+def test_all_cpus_are_granted_when_exclusive_is_overridden(own_slurm, options, flags):
+    assert run_and_inspect(own_slurm("2", *options), *flags)[0] == [("0", 8), ("1", 8)]
 
 
 @pytest.mark.parametrize("option", ["--cpu_bind=none", "--exact"])
 def test_an_option_of_srun_alone_on_uneven_nodes(own_slurm, option):
-    workers, _ = seen(own_slurm("1,2"), "--num_nodes=2", f"--slurm_arg={option}")
+    workers, _ = run_and_inspect(own_slurm("1,2"), "--num_nodes=2", f"--slurm_arg={option}")
     assert [gpu for gpu, _ in workers] == [*"001"]

@@ -1,4 +1,4 @@
-"""Moved, damaged and forbidden folders, and closed streams, as a user who is not root meets them."""
+"""A user without root gets clear messages for moved, damaged and forbidden run folders."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import pytest
 
 VERBS = ("status", "logs", "report", "cancel")
 RUN = ("--run_name=x", "--backend=local", "--framework=plain", "--", "sh", "-c")
-# Root without its overrides meets the permissions that anybody does, and can still read its Python.
+# Without its capabilities, root obeys file permissions, but can still read its Python.
 UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all") if os.geteuid() == 0 else ()
 
 
@@ -15,7 +15,7 @@ def psboot(host, *arguments):
     return host.run(*UNPRIVILEGED, "psboot", *arguments)
 
 
-def assert_plain(result, words):
+def assert_one_line_refusal(result, words):
     assert (result.code, result.text.count("\n")) == (2, 1), result.text
     assert words in result.text
 
@@ -23,7 +23,7 @@ def assert_plain(result, words):
 def test_a_moved_run_points_at_its_own_logs_and_goes_on(local):
     command = (
         *RUN,
-        "echo $PSBOOT_ATTEMPT >> $PSBOOT_TRAIN_DIR/f; echo said; exit $((1 - PSBOOT_ATTEMPT))",
+        "echo $PSBOOT_ATTEMPT >> $PSBOOT_TRAIN_DIR/f; echo hello; exit $((1 - PSBOOT_ATTEMPT))",
     )
     psboot(local, *command)
     (local.folder / "runs").rename(local.folder / "moved")
@@ -45,12 +45,12 @@ def test_a_moved_run_points_at_its_own_logs_and_goes_on(local):
         "head -c 3000 /dev/urandom > events.jsonl",
     ],
 )
-def test_a_damaged_record_is_said_to_be_and_can_be_continued(local, damage):
+def test_a_damaged_meta_folder_is_reported_and_the_run_can_be_resumed(local, damage):
     command = (*RUN, "echo step >> $PSBOOT_TRAIN_DIR/f")
     psboot(local, *command)
     local.run("sh", "-c", f"cd runs/x/meta; {damage}")
     for words in (("status", "x"), ("report", "x"), command):
-        assert_plain(psboot(local, *words), "meta is damaged")
+        assert_one_line_refusal(psboot(local, *words), "meta is damaged")
     assert "unreadable" in psboot(local, "list").text
     assert psboot(local, "--resume", *command).code == 0
     assert (local.status()["state"], local.path("train", "f").read_text()) == (
@@ -62,18 +62,18 @@ def test_a_damaged_record_is_said_to_be_and_can_be_continued(local, damage):
 @pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
 def test_closed_streams(local, closed):
     script = f'psboot "$@" {closed} && psboot status x {closed} && psboot logs x {closed}'
-    assert local.run(*UNPRIVILEGED, "sh", "-c", script, "-", *RUN, "echo said").code == 0
+    assert local.run(*UNPRIVILEGED, "sh", "-c", script, "-", *RUN, "echo hello").code == 0
     assert local.status()["state"] == "succeeded"
-    assert local.path("logs", "worker-0.log").read_text() == "said\n"
+    assert local.path("logs", "worker-0.log").read_text() == "hello\n"
     assert local.path("meta", "lock").read_text() == ""
 
 
 def test_a_folder_that_cannot_be_written(local):
-    psboot(local, *RUN, "echo said")
+    psboot(local, *RUN, "echo hello")
     local.run("chmod", "-R", "a-w", "runs")
     assert [psboot(local, verb, "x").code for verb in ("status", "logs", "cancel")] == [0, 0, 0]
-    assert_plain(psboot(local, "report", "x"), "Permission denied")
-    assert_plain(psboot(local, *RUN, "true"), "is not writable")
+    assert_one_line_refusal(psboot(local, "report", "x"), "Permission denied")
+    assert_one_line_refusal(psboot(local, *RUN, "true"), "is not writable")
 
 
 @pytest.mark.parametrize("closed", ["runs", "runs/x", "runs/x/meta", "runs/x/meta/events.jsonl"])
@@ -81,5 +81,5 @@ def test_a_folder_that_cannot_be_read(local, closed):
     psboot(local, *RUN, "true")
     (local.folder / closed).chmod(0)
     for verb in VERBS:
-        assert_plain(psboot(local, verb, "x"), "Permission denied")
+        assert_one_line_refusal(psboot(local, verb, "x"), "Permission denied")
     (local.folder / closed).chmod(0o700)

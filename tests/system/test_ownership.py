@@ -1,4 +1,4 @@
-"""psboot touches and believes only its own jobs, folders and processes."""
+"""psboot acts only on the jobs, folders and processes that belong to the run."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ def wrap_sbatch(slurm, body):
 
 
 @pytest.mark.parametrize("flags", [("--detach",), ("--detach", "--slurm_arg=--comment=mine"), ()])
-def test_another_job_with_the_same_id_and_name(own_slurm, flags):
+def test_another_job_with_the_same_id_and_name_is_not_cancelled(own_slurm, flags):
     slurm = own_slurm("0")
     run = slurm.launch(PLAIN, LATER, *flags, "--", "true")
     job = wait_for(lambda: slurm.view().job).job_id
@@ -108,7 +108,7 @@ def test_a_run_whose_folder_is_gone_stops(host, fate):
     assert fate == "removed" or host.status("y")["state"] == "cancelled"
 
 
-def test_a_removed_run_does_not_save_itself_back(local):
+def test_a_removed_runs_folder_is_not_recreated_by_a_last_save(local):
     probe = local.probe("""
         signal.signal(15, lambda *_: os.makedirs(os.environ["PSBOOT_TRAIN_DIR"]) or sys.exit())
         mark("up")
@@ -132,7 +132,7 @@ def test_a_queued_job_whose_folder_was_taken_leaves_at_once(slurm):
     assert {log.read_text() for log in slurm.path("logs").glob("batch*")} == {""}
 
 
-def test_the_watchdog_takes_no_orders_from_the_environment(local):
+def test_the_watchdog_ignores_a_pid_in_its_environment(local):
     if not local.is_isolated:
         pytest.skip("a watchdog that goes wrong must be kept in a PID namespace, which needs root")
     bystander = local.start("sleep", "300")
@@ -156,12 +156,12 @@ def test_a_process_that_got_a_tasks_pid_is_left_alone(local):
         "same pid": True,
         "leader": "alive",
         "daemon": "alive",
-        "ours": "gone",
+        "task child": "gone",
     }
 
 
 def test_the_lab_never_runs_outside_its_namespaces(own_slurm):
-    slurm = own_slurm("0")  # It sets CLUSTER_DIR, and keeps a lab that goes wrong from the host.
+    slurm = own_slurm("0")  # The outer lab sets CLUSTER_DIR, and protects the machine.
     before = slurm.run("cat", "/proc/self/mountinfo").text
     assert " /proc " in before
     inner = slurm.run(

@@ -1,4 +1,4 @@
-"""Workers that restart alone, spares, shrinking and sick GPUs, with tiny probes."""
+"""A run outlives a lost worker, node or GPU: lone restarts, spares and shrinking."""
 
 import json
 
@@ -73,7 +73,7 @@ def test_a_spare_takes_over_and_then_the_cluster_shrinks(own_slurm, mode):
     wait_for(lambda: not slurm.queue(), 30)
 
 
-def test_a_spare_takes_over_from_a_node_that_goes_down_before_any_agent_has_spoken(own_slurm):
+def test_a_spare_takes_over_from_a_node_that_goes_down_before_any_agent_has_started(own_slurm):
     slurm = own_slurm("1,1,1")
     prolog = slurm.folder / "prolog"
     prolog.write_text(
@@ -111,7 +111,7 @@ def test_an_asynchronous_cluster_carries_on_without_a_node_that_is_cut_off(own_s
     assert slurm.leftovers(20) == []
 
 
-def test_a_run_whose_batch_host_is_lost_does_not_vanish(own_slurm):
+def test_a_run_whose_batch_host_is_lost_fails_and_names_that_node(own_slurm):
     slurm = own_slurm("1,1,1")
     slurm.launch("--num_nodes=2", "--spare_nodes=1", "--detach", *slurm.probe(STEADY)).wait()
     slurm.wait_for_marks("up0.0", 3)
@@ -140,7 +140,7 @@ def test_a_sweep_runs_a_lost_nodes_trials_elsewhere(own_slurm):
     assert [trial["state"] for trial in slurm.status()["trials"]] == ["succeeded"] * 6
 
 
-def test_a_sick_gpu(own_slurm):
+def test_an_unhealthy_gpu_fails_a_run_unless_a_spare_or_a_sweep_can_avoid_it(own_slurm):
     slurm = own_slurm("2,2,2")
     slurm.set_card("gpu01", "sick_1")
     slurm.set_card("gpu02", "ecc_0")
@@ -164,7 +164,9 @@ def test_a_sick_gpu(own_slurm):
     assert {task["gpu"] for task in slurm.status("swept")["tasks"]} == {"0"}
 
 
-def test_a_gpu_that_falls_sick_is_found_before_the_restart_and_avoided_by_the_requeue(own_slurm):
+def test_a_gpu_that_turns_unhealthy_is_found_before_the_restart_and_avoided_by_the_requeue(
+    own_slurm,
+):
     slurm = own_slurm("1,1,1")
     flags = ("--num_nodes=2", "--framework=plain", "--max_restarts=1", "--max_requeues=1")
     slurm.launch(*flags, "--detach", *slurm.probe(STEADY)).wait()

@@ -1,4 +1,4 @@
-"""A forked task must look like a fresh one."""
+"""A task forked by `--preload` must behave like one that was started fresh."""
 
 import signal
 import subprocess
@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 PLAIN = ("--framework=plain", "--workers_per_node=2")
-SELF_PORTRAIT = """
+RECORD_STATE = """
 import atexit, random, threading, __main__
 import numpy.random
 import heavy
 mark("random", [random.random(), numpy.random.random()])
 varying = ("PSBOOT_NOTIFY", "PSBOOT_OWNER", "PSBOOT_ADDRESS", "PSBOOT_RUN_DIR", "PSBOOT_TRAIN_DIR", "LAB_")
-mark("portrait", {
+mark("state", {
     "argv": sys.argv,
     "main": [__name__, globals().get("__file__"), __package__, __main__.NAME, sorted(vars(__main__))],
     "path": sys.path,
@@ -32,11 +32,11 @@ print("to stderr", file=sys.stderr)
 """
 
 
-# Each has ports of its own: which ones are free depends on the tests that run beside it.
+# Each case has fixed ports, since automatic ones would depend on the tests running in parallel.
 @pytest.mark.parametrize(("form", "port"), [("script", 18300), ("module", 18310), ("code", 18320)])
 def test_a_forked_task_is_like_a_fresh_one(local, driver, form, port):
     (local.folder / "heavy.py").write_text("import os\nPID = os.getpid()\nos.environ['SET'] = '1'")
-    local.probe(SELF_PORTRAIT)
+    local.probe(RECORD_STATE)
     code = (local.folder / "task.py").read_text()
     target = {"script": ["task.py"], "module": ["-m", "task"], "code": ["-c", code]}[form]
     for name, modules in (("fresh", ""), ("forked", "heavy,numpy.random")):
@@ -47,13 +47,13 @@ def test_a_forked_task_is_like_a_fresh_one(local, driver, form, port):
         log = local.path("logs", "worker-1.log", name=name).read_text()
         assert log == "to stderr\nlast thread\nexit handler\n"
 
-    assert local.marks("portrait", "forked") == local.marks("portrait", "fresh")
+    assert local.marks("state", "forked") == local.marks("state", "fresh")
     assert len(set(local.marks("imported by", "forked").values())) == 1
     assert len({x for pair in local.marks("random", "forked").values() for x in pair}) == 4
 
 
 @pytest.mark.quick
-def test_exit_codes_and_tracebacks_are_a_fresh_tasks(local):
+def test_exit_codes_and_tracebacks_match_those_of_a_fresh_task(local):
     probe = local.probe("""
         [lambda: sys.exit(7), lambda: 1 / 0, lambda: os.kill(os.getpid(), 15),
          lambda: sys.exit("words"), lambda: os.kill(os.getpid(), 2) or forever()][TASK]()
@@ -69,7 +69,7 @@ def test_exit_codes_and_tracebacks_are_a_fresh_tasks(local):
         assert fresh == forked != ""
 
 
-def test_restarts_start_warm(local):
+def test_restarts_reuse_the_preloaded_modules(local):
     (local.folder / "heavy.py").write_text("open('imports', 'a').write('x')")
     probe = local.probe("import heavy; sys.exit(ATTEMPT < 2)")
 

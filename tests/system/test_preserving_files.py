@@ -1,4 +1,4 @@
-"""What a trainer wrote stays, and what psboot leaves out is said."""
+"""psboot never loses a trainer's files or the run's events, and reports what it leaves out."""
 
 import json
 import os
@@ -103,13 +103,13 @@ def test_a_trials_own_params_and_a_trainers_own_report_are_left_alone(local):
 
 
 def test_the_reference_trainer_removes_only_its_own_checkpoints(local):
-    theirs = ["model.ckpt-7.index", "model.ckpt-best.index", "model.ckpt-1.index.bak"]
+    users_files = ["model.ckpt-7.index", "model.ckpt-best.index", "model.ckpt-1.index.bak"]
     local.path("train").mkdir(parents=True)
-    for name in theirs:
+    for name in users_files:
         local.path("train", name).touch()
     assert local.launch("--synchronous", "--max_steps=50", "--save_steps=10").wait().code == 0
     left = {path.name for path in local.path("train").glob("model.*index*")}
-    assert left == {*theirs, *(f"model.ckpt-{step}.index" for step in (30, 40, 50))}
+    assert left == {*users_files, *(f"model.ckpt-{step}.index" for step in (30, 40, 50))}
 
 
 def test_a_result_that_cannot_be_read_is_named(local):
@@ -117,10 +117,10 @@ def test_a_result_that_cannot_be_read_is_named(local):
     for number, text in enumerate(results):
         (local.folder / str(number)).write_text(text)
     copy = ("sh", "-c", "cp $PSBOOT_TASK $PSBOOT_TRAIN_DIR/result.json")
-    said = local.launch("--sweep=n=0,1,2,3,4", "--", *copy).wait().text
+    output = local.launch("--sweep=n=0,1,2,3,4", "--", *copy).wait().text
 
     assert local.psboot("report", "x").code == 0
-    for text in (said, local.psboot("status", "x").text, local.path("report.html").read_text()):
+    for text in (output, local.psboot("status", "x").text, local.path("report.html").read_text()):
         assert "0.25" in text
         assert "trials/1/result.json is not valid JSON" in text
         assert "trials/2/result.json is nested too deeply" in text
@@ -147,7 +147,7 @@ def test_events_wait_for_a_log_that_cannot_be_written(local):
     assert kinds.count("TaskStarted") == kinds.count("TaskEnded") == 3
 
 
-def test_the_launcher_logs_what_the_first_node_cannot(own_slurm):
+def test_the_launcher_writes_the_events_that_the_first_node_cannot(own_slurm):
     slurm = own_slurm("0")
     run = slurm.launch(PLAIN, *slurm.probe("mark('up'); await_file('go')"))
     slurm.wait_for_state("running")
@@ -160,7 +160,7 @@ def test_the_launcher_logs_what_the_first_node_cannot(own_slurm):
     assert [task["state"] for task in slurm.status()["tasks"]] == ["succeeded"]
 
 
-def test_a_copy_in_the_working_tree_does_not_make_a_checkpoint_ours(local):
+def test_a_snapshot_keeps_a_checkpoint_that_was_also_copied_to_the_working_tree(local):
     script = "[ -e ../once ] || echo weights > best.ckpt; touch ../once"
     snapshot(local, script)
     (local.folder / "best.ckpt").write_text("weights\n")

@@ -1,4 +1,4 @@
-"""The reference trainer, with real TensorFlow."""
+"""The bundled reference trainer learns and recovers, with real TensorFlow."""
 
 import json
 import shutil
@@ -11,7 +11,8 @@ from tests.lab.hosts import CPU_PARTITION, wait_for
 from tests.system.test_manual import README, commands
 
 
-def main_jobs_gradients(slurm, result, name):
+def check_main_job(slurm, result, name):
+    """Assert that the job trained well, and return each worker's number of gradients."""
     assert result.code == 0, result.text
     trained = slurm.result(name=name)
     assert trained["global_step"] == 300
@@ -25,13 +26,13 @@ def main_jobs_gradients(slurm, result, name):
 def test_the_main_job_as_the_readme_types_it(slurm):
     result = slurm.run("bash", "-exc", commands(README))
 
-    assert main_jobs_gradients(slurm, result, "first") == [300] * 8
+    assert check_main_job(slurm, result, "first") == [300] * 8
 
 
 def test_the_main_job_asynchronously(slurm, lean):
     result = slurm.psboot("--run_name", "x", "--num_nodes", "4", "--nosynchronous", **lean)
 
-    gradients = main_jobs_gradients(slurm, result, "x")
+    gradients = check_main_job(slurm, result, "x")
     assert (len(gradients), sum(gradients)) == (8, 300)
     assert min(gradients) > 0
 
@@ -152,7 +153,7 @@ def test_one_job_outlives_two_workers_and_a_node(own_slurm, lean):
     stepping(2)
     slurm.set_down("gpu02")
     chief = slurm.process(slurm.wait_for_state("running", attempt=1).tasks["worker-0"].pid)
-    chief.suspend()  # Or the run could end before TensorBoard is up.
+    chief.suspend()  # Otherwise the run could end before TensorBoard is up.
     served = wait_for(scalars, 120, every=0.5)
     chief.resume()
 

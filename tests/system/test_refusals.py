@@ -1,4 +1,4 @@
-"""Bad input: exit 2, one clear message, and no job or folder."""
+"""Bad input exits with 2 and one clear message, and creates no job or folder."""
 
 import shlex
 import sys
@@ -98,7 +98,7 @@ def test_bad_input(local, line):
         ("--framework=torch --workers_per_node=3", "needs a GPU for each worker"),
     ],
 )
-def test_what_slurm_can_never_grant(slurm, line, words):
+def test_a_request_that_slurm_can_never_grant_is_refused(slurm, line, words):
     assert_refused(slurm, slurm.launch(*line.split(), "--", "true").wait(), words)
     assert "PENDING" not in slurm.queue()
 
@@ -110,7 +110,7 @@ def test_more_nodes_than_the_allocation_has(slurm):
     assert_refused(slurm, result, "has 1 node")
 
 
-def test_a_login_node_never_falls_back(local):
+def test_a_login_node_never_falls_back_to_the_local_backend(local):
     (local.folder / "slurm.conf").touch()
     env = {"SLURM_CONF": "slurm.conf", "PATH": "/nowhere"}
     assert_refused(local, local.psboot("--run_name=x", **env), "srun is not on PATH")
@@ -122,7 +122,7 @@ def test_a_cluster_that_does_not_answer_is_no_reason_to_fall_back(own_slurm):
     assert_refused(slurm, slurm.psboot("--run_name=x"), "Slurm does not answer")
 
 
-def test_a_name_that_both_define_is_ambiguous(local):
+def test_a_flag_that_psboot_and_the_trainer_both_define_is_ambiguous(local):
     (local.folder / "mine.py").write_text(
         "from absl import flags\nflags.DEFINE_string('time', '', '')"
     )

@@ -1,4 +1,4 @@
-"""Nodes are given back whatever state the launcher, the disk, Slurm or psboot itself is in."""
+"""A run releases its nodes, whatever state the launcher, the disk, Slurm or psboot is in."""
 
 import shlex
 import signal
@@ -8,7 +8,7 @@ import pytest
 from tests.lab.hosts import pids_named, wait_for
 
 PLAIN = "--framework=plain"
-QUICK_TO_GIVE_UP = ("--conf", "MessageTimeout=2")
+SHORT_RPC_TIMEOUT = ("--conf", "MessageTimeout=2")
 FLOOD = """
 mark("up")
 await_file("go")
@@ -74,7 +74,7 @@ def test_cancel_with_a_launcher_that_nobody_reads(slurm):
     ],
 )
 @pytest.mark.parametrize("how", ["--detach", "--backend=local"])
-def test_cancel_whatever_the_record_is_like(own_slurm, how, damage):
+def test_cancel_works_with_a_damaged_meta_folder(own_slurm, how, damage):
     slurm = own_slurm("0")
     slurm.launch(PLAIN, how, "--", "sleep", "300")
     slurm.wait_for_state("running")
@@ -85,8 +85,8 @@ def test_cancel_whatever_the_record_is_like(own_slurm, how, damage):
     wait_for(lambda: not slurm.agents() and not slurm.queue(), 30)
 
 
-def test_cancel_says_that_slurm_is_away_and_the_run_stops_all_the_same(own_slurm):
-    slurm = own_slurm("0", *QUICK_TO_GIVE_UP)
+def test_cancel_reports_an_unreachable_slurm_and_the_run_still_stops(own_slurm):
+    slurm = own_slurm("0", *SHORT_RPC_TIMEOUT)
     slurm.launch(PLAIN, "--detach", "--", "sleep", "300").wait()
     slurm.wait_for_state("running")
     slurm.stop_controller()
@@ -96,19 +96,19 @@ def test_cancel_says_that_slurm_is_away_and_the_run_stops_all_the_same(own_slurm
 
 
 def test_a_requeue_waits_for_the_controller(own_slurm):
-    slurm = own_slurm("0,0,0", *QUICK_TO_GIVE_UP)
+    slurm = own_slurm("0,0,0", *SHORT_RPC_TIMEOUT)
     flags = (PLAIN, "--detach", "--num_nodes=2", "--max_requeues=1")
     slurm.launch(*flags, *slurm.probe("ATTEMPT or forever()")).wait()
     slurm.wait_for_state("running")
     slurm.stop_controller()
     slurm.agents()["gpu02"].kill()
-    asked = set()
+    scontrol_pids = set()
 
-    def has_asked_thrice():
-        asked.update(pids_named(slurm.processes(), "scontrol"))
-        return len(asked) >= 3
+    def has_tried_three_times():
+        scontrol_pids.update(pids_named(slurm.processes(), "scontrol"))
+        return len(scontrol_pids) >= 3
 
-    wait_for(has_asked_thrice, every=0.2)
+    wait_for(has_tried_three_times, every=0.2)
     slurm.start_controller()
     assert (slurm.wait_for_end().state, slurm.view().attempt) == ("succeeded", 1)
 

@@ -1,4 +1,4 @@
-"""Detached runs that go back to the queue, and those that must not."""
+"""Which detached runs are requeued, and which must not be."""
 
 import pytest
 
@@ -19,7 +19,7 @@ print("finished in", ATTEMPT)
 """
 
 
-def said(slurm):
+def chief_lines(slurm):
     lines = slurm.path("logs", "worker-0.log").read_text().splitlines()
     return [line for line in lines if " in " in line]
 
@@ -30,7 +30,7 @@ def test_the_time_limit_requeues_until_no_requeue_is_left(slurm):
     slurm.launch(*DETACHED, *flags, *slurm.probe(RESUMES)).wait()
 
     assert slurm.wait_for_state("timed_out", "failed", "succeeded").state == "timed_out"
-    assert said(slurm) == ["saved in 0", "saved in 1"]
+    assert chief_lines(slurm) == ["saved in 0", "saved in 1"]
     assert "No requeue is left (--max_requeues=1). To go on" in slurm.psboot("status", "x").text
 
 
@@ -69,7 +69,7 @@ def test_preemption_is_always_requeued(own_slurm, grace_time):
     assert slurm.status()["state"] == "pending"
     (slurm.folder / "go").touch()
     assert slurm.wait_for_state("succeeded", "failed", "preempted").state == "succeeded"
-    assert said(slurm) == ["saved in 0", "finished in 1"]
+    assert chief_lines(slurm) == ["saved in 0", "finished in 1"]
 
 
 @pytest.mark.parametrize("node", ["gpu01", "gpu02"])
@@ -91,7 +91,7 @@ def test_the_users_own_bug_is_not_requeued(slurm):
     assert (slurm.status()["state"], slurm.status()["attempt"]) == ("failed", 0)
 
 
-def test_a_run_cancelled_between_requeues_stays_away(slurm):
+def test_a_run_cancelled_between_requeues_does_not_start_again(slurm):
     slurm.launch(*DETACHED, *slurm.probe(RESUMES)).wait()
     slurm.wait_for_marks("up0", 2)
     slurm.run("scontrol", "requeuehold", slurm.view().job.job_id)
@@ -102,7 +102,7 @@ def test_a_run_cancelled_between_requeues_stays_away(slurm):
     assert (slurm.status()["state"], slurm.status()["attempt"]) == ("cancelled", 0)
 
 
-def test_status_of_a_job_that_vanished(slurm):
+def test_a_job_killed_without_a_last_event_shows_as_failed(slurm):
     slurm.launch(*DETACHED, *slurm.probe(RESUMES)).wait()
     slurm.wait_for_marks("up0", 2)
     doomed = slurm.processes()

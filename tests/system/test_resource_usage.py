@@ -1,4 +1,4 @@
-"""What a run has used, and what it is told about that."""
+"""psboot reports a run's memory and CPU use, and explains a kill for memory."""
 
 from tests.lab.hosts import wait_for
 

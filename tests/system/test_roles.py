@@ -34,7 +34,7 @@ def test_the_ps_has_a_node_without_gpus(own_slurm, mode, header):
     wait_for(lambda: not slurm.queue(), 30)
 
 
-def test_ps_nodes_in_a_plain_allocation_and_ones_that_cannot_be_had(slurm):
+def test_ps_nodes_work_in_a_plain_allocation_and_impossible_ones_are_refused(slurm):
     flags = ("--num_nodes=all", "--ps_nodes=1", "--ps_command=sh -c 'touch ps; sleep 99'")
     run = launch_in(
         slurm, "allocation", "-N3 --gres=gpu:1", *flags, *slurm.probe("await_file('ps')")
@@ -56,7 +56,7 @@ def test_ps_nodes_in_a_plain_allocation_and_ones_that_cannot_be_had(slurm):
         ("1 / 0", 1, "root cause: evaluator-0 on local0"),
     ],
 )
-def test_the_evaluator_has_the_grace_after_the_workers(local, ending, code, words):
+def test_the_evaluator_gets_the_grace_period_after_the_workers_finish(local, ending, code, words):
     probe = local.probe(f"""
         describe()
         if ROLE == "worker":
@@ -80,7 +80,7 @@ def test_the_evaluator_has_the_grace_after_the_workers(local, ending, code, word
     assert {tuple(config["cluster"]) for config in configs.values()} == {("ps", "worker")}
 
 
-def test_sidecars_last_over_restarts_and_end_nothing(slurm):
+def test_sidecars_survive_restarts_and_their_failure_does_not_end_the_run(slurm):
     lasting = (
         "sync=sh -c \"trap 'echo flushed; exit' TERM; echo $$ {psboot.port}; sleep 99 & wait\""
     )

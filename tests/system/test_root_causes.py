@@ -1,4 +1,4 @@
-"""The cause that is named is the true one."""
+"""psboot names the true root cause when the order of exits would point to another."""
 
 import json
 
@@ -13,7 +13,7 @@ PLAIN = "--framework=plain"
     "victims_error",
     ["ConnectionResetError('Connection reset by peer')", "ValueError('short read')"],
 )
-def test_a_culprit_that_is_slow_to_exit(local, victims_error):
+def test_the_first_task_to_raise_is_blamed_even_if_it_exits_last(local, victims_error):
     probe = local.probe(f"""
         import atexit
         if TASK == 1:
@@ -21,7 +21,7 @@ def test_a_culprit_that_is_slow_to_exit(local, victims_error):
             atexit.register(lambda: mark("closed") or forever())
             raise KeyError("the true cause")
         await_marks("closed")
-        time.sleep(0.1)  # Errors are timed as agents read them, which on a busy host takes a moment.
+        time.sleep(0.1)  # An error is timed when its agent reads it, which may lag.
         raise {victims_error}
     """)
     result = local.launch(PLAIN, "--num_nodes=2", *probe).wait()
@@ -50,18 +50,18 @@ def test_an_error_that_a_task_survived_takes_no_blame(local):
 
 
 @pytest.mark.parametrize(
-    ("effect", "said"),
+    ("effect", "message"),
     [
         ("raise ConnectionResetError", "root cause: worker-1 on local1 left early, with code 0"),
         ("forever()", "after worker-1 on local1 had left with code 0"),
     ],
 )
-def test_a_worker_that_left_early_is_named(local, effect, said):
+def test_a_worker_that_left_early_is_named(local, effect, message):
     probe = local.probe(f"if TASK == 0:\n    await_file('go')\n    {effect}")
     run = local.launch(PLAIN, "--num_nodes=2", "--hang_timeout=6", *probe)
     wait_for(lambda: "only worker-0 is still running" in run.text)
     (local.folder / "go").touch()
-    assert (run.wait().code, said in run.text) == (1, True), run.text
+    assert (run.wait().code, message in run.text) == (1, True), run.text
 
 
 def test_a_ps_that_ends_early_is_mentioned_at_once(local):
@@ -81,7 +81,7 @@ def test_a_node_that_is_set_down_is_named(own_slurm, node):
     assert slurm.status()["failure"]["node"] == node
 
 
-def test_a_lost_gpu_is_called_lost(local, driver):
+def test_a_gpu_that_falls_off_the_bus_is_named(local, driver):
     env = {**driver, "CUDA_VISIBLE_DEVICES": "0,1", "FAKE_NVML_LOST": str(local.folder / "lost")}
     probe = local.probe("await_file('go'); sys.exit(1) if TASK else forever()")
     run = local.launch(PLAIN, "--gpu_log_interval=0.05", *probe, **env)

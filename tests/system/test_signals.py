@@ -1,4 +1,4 @@
-"""Signals reach the trainer, once, while its children live."""
+"""A signal reaches each trainer exactly once, while its child processes are still alive."""
 
 import os
 import shutil
@@ -72,7 +72,7 @@ def test_the_ranks_of_a_parent_without_a_handler_save(local):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_ranks_whose_parent_keeps_the_signal_to_itself_save(local, name):
+def test_ranks_save_when_their_parent_does_not_forward_the_signal(local, name):
     probe = local.probe(f"""
         import multiprocessing
         def rank():
@@ -96,7 +96,7 @@ def test_ranks_whose_parent_keeps_the_signal_to_itself_save(local, name):
     ],
     ids=["an EXIT trap", "a reader"],
 )
-def test_a_shells_work_comes_after_the_save(local, script):
+def test_a_wrapping_shell_cleans_up_after_the_trainer_has_saved(local, script):
     local.probe("""
         def save(*_):
             time.sleep(0.5)
@@ -122,14 +122,14 @@ def test_a_shells_work_comes_after_the_save(local, script):
     ],
     ids=["an EXIT trap", "a trap that forwards"],
 )
-def test_a_user_signal_passes_a_shell_by(local, script):
+def test_a_user_signal_reaches_a_trainer_under_a_shell_once(local, script):
     local.probe("""
         got = []
         signal.signal(signal.SIGUSR1, lambda *_: got.append(1))
         mark("up")
         while not got:
             time.sleep(0.01)
-        time.sleep(0.5)  # For a second one to come.
+        time.sleep(0.5)  # Leaves time for a duplicate signal to arrive.
         mark("total", len(got))
     """)
     run = local.launch(PLAIN, "--", "bash", "-c", script)
@@ -147,7 +147,7 @@ def test_what_a_shells_trap_starts_is_left_to_finish(local):
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2])
-def test_a_user_signal_reaches_each_trainer_once_by_any_way(slurm, number):
+def test_a_user_signal_reaches_each_trainer_once_however_it_is_sent(slurm, number):
     probe = slurm.probe(f"""
         got = []
         if ROLE == "worker":
@@ -167,7 +167,7 @@ def test_a_user_signal_reaches_each_trainer_once_by_any_way(slurm, number):
         agent.send_signal(number)
     slurm.wait_for_marks("got2", 2)
     (signal_probe,) = pids_named(slurm.agents()["gpu02"].children(), "cat")
-    slurm.run("scancel", f"--signal={number:d}", job)  # Here it reaches every process.
+    slurm.run("scancel", f"--signal={number:d}", job)  # In the lab, this reaches every process.
     slurm.wait_for_marks("got3", 2)
     wait_for(lambda: signal_probe not in [p.pid for p in slurm.agents()["gpu02"].children()])
     (slurm.folder / "go").touch()
@@ -184,7 +184,7 @@ def test_a_suspended_job_is_neither_lost_nor_hung(own_slurm, how):
     job = slurm.wait_for_state("running").job.job_id
     slurm.run("scontrol", "suspend", job)
     wait_for(lambda: slurm.queue() == ["SUSPENDED"], 30, every=0.2)
-    slurm.run("sleep", 10)  # The fault itself is the time that passes.
+    slurm.run("sleep", 10)  # The suspension must outlast both timeouts.
     slurm.run("scontrol", "resume", job)
     log = slurm.path("logs", "worker-1.log")
     resumed_at = log.stat().st_size

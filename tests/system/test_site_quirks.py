@@ -1,4 +1,4 @@
-"""Waiting, checking what came, and shells and folders that would bend a run."""
+"""Runs work despite a site's quirks: Slurm variables, drained nodes, missing GPUs, firewalls."""
 
 import json
 import signal
@@ -12,7 +12,7 @@ from tests.lab.sites import Site
 PLAIN = "--framework=plain"
 MODES = pytest.mark.parametrize("how", [(), ("--detach",)], ids=["foreground", "detached"])
 STOPS = ("Ctrl-C", "launcher killed", "scancel")
-BENT_SHELL = {
+DISRUPTIVE_VARIABLES = {
     "SBATCH_EXPORT": "NONE",
     "SRUN_EXPORT_ENV": "NONE",
     "SLURM_EXPORT_ENV": "NONE",
@@ -44,9 +44,9 @@ BENT_SHELL = {
 
 
 @MODES
-def test_the_users_shell_bends_no_call(slurm, how):
+def test_slurm_variables_in_the_users_shell_do_not_affect_psboots_calls(slurm, how):
     probe = slurm.probe("describe(); forever()")
-    run = slurm.launch(PLAIN, "--num_nodes=2", *how, *probe, MINE="here", **BENT_SHELL)
+    run = slurm.launch(PLAIN, "--num_nodes=2", *how, *probe, MINE="here", **DISRUPTIVE_VARIABLES)
     wait_for(lambda: len(slurm.marks("seen")) == 4 or run.popen.poll() or not slurm.view().live)
     envs = [task["env"] for task in slurm.marks("seen").values()]
     assert [(env["MINE"], env["SLURM_CPUS_ON_NODE"]) for env in envs] == [("here", "8")] * 4, (
@@ -54,9 +54,10 @@ def test_the_users_shell_bends_no_call(slurm, how):
     )
     assert (envs[0]["SBATCH_WAIT"], slurm.queue()) == ("1", ["RUNNING"])
     assert (
-        json.loads(slurm.psboot("status", "x", "--json", **BENT_SHELL).text)["state"] == "running"
+        json.loads(slurm.psboot("status", "x", "--json", **DISRUPTIVE_VARIABLES).text)["state"]
+        == "running"
     )
-    assert slurm.psboot("cancel", "x", **BENT_SHELL) == (0, "psboot: x is cancelled\n")
+    assert slurm.psboot("cancel", "x", **DISRUPTIVE_VARIABLES) == (0, "psboot: x is cancelled\n")
 
 
 @MODES

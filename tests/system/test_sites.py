@@ -1,4 +1,4 @@
-"""The same command on each kind of site, in each of the three modes."""
+"""The same command works on each kind of site: in the foreground, detached and inside a job."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ import pytest
 from tests.lab.hosts import REPOSITORY, wait_for
 from tests.lab.sites import NODES, SITES
 
-SEE = """
+RECORD_JOB = """
 import subprocess
 job = subprocess.getoutput("/usr/bin/scontrol -d show job $SLURM_JOB_ID") if TASK == 0 else ""
 mark("seen", {"env": dict(os.environ), "job": job})
@@ -20,7 +20,7 @@ mark("seen", {"env": dict(os.environ), "job": job})
 def test_every_mode_gets_all_gpus_cpus_and_memory(own_slurm, kind):
     site = SITES[kind]
     slurm = own_slurm(site.gpus, *site.options)
-    shell, probe = site.shell_of(slurm), slurm.probe(SEE)
+    shell, probe = site.shell_of(slurm), slurm.probe(RECORD_JOB)
     words = (f"--num_nodes={NODES}", "--framework=plain", *probe)
     inner = shlex.join(["psboot", "--run_name=inside", *words])
     for name, command in {
@@ -31,10 +31,10 @@ def test_every_mode_gets_all_gpus_cpus_and_memory(own_slurm, kind):
         result = slurm.run(*command, **shell)
         assert result.code == 0, result.text
         wait_for(lambda: not slurm.queue(), 40, every=0.2)
-        said = slurm.psboot("status", name).text
-        assert (f"{name}: succeeded" in said, "warning" in said) == (True, False), (
+        status = slurm.psboot("status", name).text
+        assert (f"{name}: succeeded" in status, "warning" in status) == (True, False), (
             result.text,
-            said,
+            status,
         )
 
         seen = slurm.marks("seen", name)
@@ -46,8 +46,8 @@ def test_every_mode_gets_all_gpus_cpus_and_memory(own_slurm, kind):
         cpus = {env["PSBOOT_NODE"]: int(env["SLURM_CPUS_ON_NODE"]) for env in envs}
         assert tuple(cpus.values()) == site.cpus, name
         if site.pin != "CUDA_VISIBLE_DEVICES":  # ROCm counts these from 0 again.
-            on_top = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-            assert {env.get(other, "0") for env in envs for other in on_top} == {"0"}, name
+            other_pins = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+            assert {env.get(other, "0") for env in envs for other in other_pins} == {"0"}, name
         if site.megabytes and (name != "inside" or "--mem" in site.header):
             assert set(re.findall(r" Mem=(\d+)", seen["worker-0"]["job"])) == {str(site.megabytes)}
 

@@ -1,4 +1,4 @@
-"""Orderly stops, lost nodes and orphans."""
+"""Cancels, kills, preemptions and lost nodes stop a run in order, and leave no process behind."""
 
 import contextlib
 import shutil
@@ -33,7 +33,7 @@ signal.signal(signal.SIGUSR1, save)
 mark("up")
 forever()
 """
-STUBBORN = """
+IGNORES_TERM = """
 import subprocess
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.run("setsid sleep 300 & sleep 300 &", shell=True)
@@ -59,7 +59,7 @@ def assert_ended(host, state):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGTERM])
-def test_a_signal_to_the_launcher_cancels_in_good_order(host, number):
+def test_a_signal_to_the_launcher_cancels_the_run_and_lets_the_workers_save(host, number):
     run = start(host, SAVES, *TWO_BY_TWO)
     run.process.send_signal(number)
 
@@ -89,7 +89,7 @@ def test_the_ps_outlives_the_workers_when_slurm_signals_every_process(slurm, how
     assert len(slurm.marks("saved")) == 4
 
 
-def test_a_trainer_under_a_shell_gets_its_grace(local):
+def test_a_trainer_under_a_shell_gets_time_to_save(local):
     local.probe(SAVES)
     run = local.launch("--", "sh", "-c", "python task.py; true")
     local.wait_for_marks("up", 2)
@@ -143,7 +143,7 @@ def test_a_pending_run_leaves_the_queue(slurm, how):
 
 
 def test_what_ignores_term_is_killed_after_the_grace(host):
-    run = start(host, STUBBORN, *TWO_BY_TWO, "--grace=1")
+    run = start(host, IGNORES_TERM, *TWO_BY_TWO, "--grace=1")
     run.process.send_signal(signal.SIGINT)
 
     assert run.wait().code == 130
@@ -152,7 +152,7 @@ def test_what_ignores_term_is_killed_after_the_grace(host):
 
 
 def test_a_second_ctrl_c_kills_at_once(host):
-    run = start(host, STUBBORN, *TWO_BY_TWO, "--grace=1000")
+    run = start(host, IGNORES_TERM, *TWO_BY_TWO, "--grace=1000")
     run.process.send_signal(signal.SIGINT)
     wait_for(lambda: "Ctrl-C again" in run.text)
     run.process.send_signal(signal.SIGINT)
@@ -161,7 +161,9 @@ def test_a_second_ctrl_c_kills_at_once(host):
     assert_ended(host, "cancelled")
 
 
-@pytest.mark.parametrize(("body", "saves"), [(STUBBORN, 0), (SAVES, 4)], ids=["stubborn", "saves"])
+@pytest.mark.parametrize(
+    ("body", "saves"), [(IGNORES_TERM, 0), (SAVES, 4)], ids=["ignores TERM", "saves"]
+)
 def test_a_killed_launcher_leaves_nothing(host, body, saves):
     run = start(host, body, *TWO_BY_TWO, "--grace=3")
     running = host.leftovers()
@@ -177,7 +179,9 @@ def test_a_killed_launcher_leaves_nothing(host, body, saves):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_agent_is_named_and_leaves_no_orphans(host, rank):
-    run = start(host, STUBBORN, *TWO_BY_TWO, "--grace=1", "--max_restarts=1", "--node_timeout=60")
+    run = start(
+        host, IGNORES_TERM, *TWO_BY_TWO, "--grace=1", "--max_restarts=1", "--node_timeout=60"
+    )
     node, agent = sorted(host.agents().items())[rank]
     agent.kill()
 
@@ -190,7 +194,7 @@ def test_a_killed_agent_is_named_and_leaves_no_orphans(host, rank):
 @pytest.mark.parametrize("node", ["gpu01", "gpu03"])
 def test_a_node_that_is_cut_off_is_named_and_stops_its_own_tasks(own_slurm, node):
     slurm = own_slurm("1,1,1")
-    run = start(slurm, STUBBORN, "--num_nodes=3", "--node_timeout=4", "--grace=1", tasks=4)
+    run = start(slurm, IGNORES_TERM, "--num_nodes=3", "--node_timeout=4", "--grace=1", tasks=4)
     slurm.set_link(node, "down")
 
     assert run.wait(60).code == 1
@@ -224,7 +228,7 @@ def test_a_pause_or_an_outage_shorter_than_the_timeout_loses_nothing(own_slurm):
     slurm.set_link("gpu02", "down")
     worker = slurm.process(slurm.view().tasks["worker-1"].pid)
     (slurm.folder / "go").touch()
-    # Its exit is reported into the void, and the agent gives up on that connection.
+    # The agent reports the exit over the dead link, and then gives up on that connection.
     wait_for(lambda: not psutil.pid_exists(worker.pid))
     with contextlib.suppress(TimeoutError):
         run.wait(4)

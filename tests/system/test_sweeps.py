@@ -1,4 +1,4 @@
-"""Sweeps, and Hydra's jobs as sweeps."""
+"""Sweeps place, retry and report their trials, also when Hydra launches them."""
 
 import json
 import re
@@ -36,7 +36,7 @@ def test_trials_fill_every_slot_and_never_wait_for_a_batch(slurm):
 
 
 @pytest.mark.quick
-def test_a_failed_trial_stops_nothing_and_is_all_that_runs_again(local):
+def test_a_failed_trial_stops_no_other_and_only_it_runs_again(local):
     probe = local.probe("""
         mark(f"ran{ATTEMPT}")
         if sys.argv[1] == "--kind=flaky" and ATTEMPT == 0:
@@ -86,7 +86,7 @@ HYDRA_APP = """
     import json, os, hydra
     from hydra.core.config_store import ConfigStore
     from hydra.core.plugins import Plugins
-    Plugins.instance()  # It loads the plugins anew, so that must come before we listen in.
+    Plugins.instance()  # This reloads the plugins, so it must precede the patch below.
     from hydra_plugins.psboot_launcher.launcher import PsbootLauncher
 
     def launch(*arguments, launch=PsbootLauncher.launch, **named):

@@ -1,4 +1,4 @@
-"""Sweeps from files, trials of several workers, and each trial's own world."""
+"""Sweeps read from files, and trials that are small clusters of several workers."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from tests.lab.hosts import REPOSITORY
 NAMED = 'NAME = os.path.basename(os.environ["PSBOOT_TRAIN_DIR"]) + "-" + NAME\n'
 
 
-def test_a_trial_of_one_process_is_a_world_of_its_own(slurm):
+def test_a_trial_of_one_process_sees_a_single_task_slurm_environment(slurm):
     probe = slurm.probe("describe(); await_marks('seen', 4)")
     assert slurm.launch("--num_nodes=2", "--sweep=n=0,1,2,3", *probe, PMI_RANK="1").wait().code == 0
 

@@ -1,4 +1,4 @@
-"""Binding, jemalloc, staging and snapshots, as real processes see them."""
+"""CPU binding, jemalloc, staging and snapshots, checked from inside real tasks."""
 
 import os
 
@@ -11,7 +11,7 @@ PLAIN = "--framework=plain"
 
 @pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
 @pytest.mark.parametrize("how", ["--bind", "--preload=json", "--nobind"])
-def test_workers_run_beside_their_gpus(slurm, how):
+def test_workers_are_bound_to_the_cpus_nearest_their_gpus(slurm, how):
     probe = slurm.probe("""
         describe()
         await_marks("seen", 3)

@@ -1,4 +1,4 @@
-"""Runs that the first release began, and this one must carry on."""
+"""Runs that the first release started must go on after an upgrade to this code."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ FIRST_RELEASE = "5cad4d1"
 
 @pytest.fixture
 def installed(tmp_path_factory):
-    """A link to the first release's code, which `upgrade` points at ours."""
+    """A link to the first release's code, which `upgrade` points at this repository."""
     place = tmp_path_factory.mktemp("installed")
     archive = subprocess.run(
         ["git", "-C", REPOSITORY, "archive", "--prefix=old/", FIRST_RELEASE, "psboot"],

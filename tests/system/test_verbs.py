@@ -1,4 +1,4 @@
-"""list, logs, status --watch, report and doctor."""
+"""The verbs `list`, `logs`, `status --watch`, `report` and `doctor`."""
 
 import html
 import json
@@ -31,8 +31,8 @@ def test_list(local):
 def test_logs(local):
     probe = local.probe(r"""
         os.write(1, b"one\ntwo \xff\nlast of %d" % TASK)
-        mark("said")
-        await_marks("said", 2)
+        mark("printed")
+        await_marks("printed", 2)
         sys.exit(TASK)
     """)
     local.launch(*PLAIN, *probe).wait()
@@ -90,14 +90,14 @@ def test_a_terminal_gets_the_live_view(local, driver, no_color):
 
 
 def test_report(local, driver):
-    name, said = "<b>&$x$", "</pre><script>alert(1)</script>"
-    probe = local.probe(f"TASK or sys.exit({said!r}); forever()")
+    name, message = "<b>&$x$", "</pre><script>alert(1)</script>"
+    probe = local.probe(f"TASK or sys.exit({message!r}); forever()")
     gpus = {**driver, "CUDA_VISIBLE_DEVICES": "0,1"}
     local.launch(*PLAIN, "--max_restarts=1", *probe, name=name, **gpus).wait()
 
     assert local.psboot("report", name) == (0, f"{local.path('report.html', name=name)}\n")
     page = local.path("report.html", name=name).read_text()
-    assert all(text not in page and html.escape(text) in page for text in (name, said))
+    assert all(text not in page and html.escape(text) in page for text in (name, message))
     assert page.count('src="data:image/png') == page.count("src=") == 3
     for words in ("Root cause", "Recovered from", "GPU-hours held", "--max_restarts=1"):
         assert words in page

@@ -1,4 +1,4 @@
-"""A stock between-graph trainer that knows nothing of psboot: no filters, a ps that never ends."""
+"""A stock between-graph TensorFlow trainer, with no device filters and a ps that never exits."""
 
 import numpy as np
 import tensorflow.compat.v1 as tf

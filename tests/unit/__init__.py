@@ -1,0 +1,1 @@
+"""Tests that need no Slurm, in folders named after psboot's packages."""

@@ -1,4 +1,4 @@
-"""What `--preload auto` takes from a script."""
+"""Which libraries `--preload auto` picks from a script's imports."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The job's memory, on folders laid out as the kernel's, and what a kill for it is told as."""
+"""Reading a job's memory limit and OOM kills from mock cgroup folders, and reporting them."""
 
 import pytest
 
@@ -24,7 +24,7 @@ V1 = {
 
 
 @pytest.mark.parametrize(("files", "limit", "kills"), [(V2, 4, 2), (V1, 4, 2), ({}, 8, 0)])
-def test_the_limit_and_the_kills(tmp_path, files, limit, kills):
+def test_the_limit_and_the_oom_kills_are_read_from_the_cgroup(tmp_path, files, limit, kills):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

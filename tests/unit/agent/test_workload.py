@@ -1,4 +1,4 @@
-"""Which tasks count as working, once their chief has succeeded."""
+"""Telling a busy task from an idle one by its CPU time, after the chief has succeeded."""
 
 import itertools
 

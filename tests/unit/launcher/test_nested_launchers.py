@@ -1,4 +1,4 @@
-"""Commands that are launchers themselves."""
+"""A command such as torchrun is refused if its copies would each train alone."""
 
 import shlex
 
@@ -30,7 +30,7 @@ def check(command, workers):
         ("bash -c 'cd a && torchrun --standalone t.py'", "t.py'"),
     ],
 )
-def test_the_command_that_is_shown_passes(command, ending, workers):
+def test_the_command_that_the_refusal_suggests_is_accepted(command, ending, workers):
     with pytest.raises(Refused, match="would each train alone") as refusal:
         check(command, workers)
     flags, _, mended = str(refusal.value).splitlines()[-1].partition(" -- ")
@@ -52,11 +52,11 @@ def test_the_command_that_is_shown_passes(command, ending, workers):
         ("torchrun --nnodes {psboot.num_workers} --node_rank {psboot.rank} t.py", [2, 2]),
     ],
 )
-def test_what_makes_one_world_passes(command, workers):
+def test_a_command_that_forms_one_process_group_is_accepted(command, workers):
     assert check(command, workers) == []
 
 
-def test_a_script_that_calls_one_gets_a_warning(tmp_path):
+def test_a_script_that_calls_a_launcher_gets_a_warning(tmp_path):
     (tmp_path / "run.sh").write_text("# As under torchrun\nset -e\ntorchrun --standalone t.py\n")
 
     assert "one torchrun on each GPU" in check(f"bash {tmp_path}/run.sh", [2])[0]

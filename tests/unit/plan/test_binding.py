@@ -1,4 +1,4 @@
-"""Binding plans for described machines with 2 sockets, 64 threads and 8 GPUs."""
+"""CPU and memory binding, planned for a mock machine of 2 sockets, 64 threads and 8 GPUs."""
 
 from psboot.plan.binding import Binding, Topology, plan_bindings, thread_variables
 from psboot.plan.layout import Slot

@@ -1,4 +1,4 @@
-"""Which tasks run where, and what each is told."""
+"""Which tasks run where, and the command and variables that each task gets."""
 
 import json
 
@@ -20,8 +20,8 @@ def planned(gpus, name, inherited=None, **flags):
     settings = Settings("x", "/runs/x", backend="slurm", num_nodes=len(gpus), **flags)
     tasks = place_tasks(settings, expected_reports(settings, gpus))
     task = next(task for task in tasks if task.name == name)
-    beside = tuple(t.gpus for t in tasks if t.node == task.node and t.role == "worker")
-    context = Context(task, cluster_of(tasks), 2, beside, "/local", "/scratch")
+    node_gpus = tuple(t.gpus for t in tasks if t.node == task.node and t.role == "worker")
+    context = Context(task, cluster_of(tasks), 2, node_gpus, "/local", "/scratch")
     return task_command(settings, context, inherited or {})
 
 
@@ -52,16 +52,19 @@ def test_visible_gpus_are_opaque_text(visible, entries):
 )
 def test_gpu_pins(flags, pins):
     for rank, pin in enumerate(pins):
-        told = planned(["4567"], f"worker-{rank}", **flags).variables
-        assert (told["CUDA_VISIBLE_DEVICES"], told["PSBOOT_NUM_WORKERS"]) == (pin, str(len(pins)))
+        variables = planned(["4567"], f"worker-{rank}", **flags).variables
+        assert (variables["CUDA_VISIBLE_DEVICES"], variables["PSBOOT_NUM_WORKERS"]) == (
+            pin,
+            str(len(pins)),
+        )
 
 
 def test_torch_ranks_on_uneven_nodes():
-    told = planned(["0", "456", "01"], "worker-2", framework="torch").variables
+    variables = planned(["0", "456", "01"], "worker-2", framework="torch").variables
 
     names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE", "MASTER_ADDR")
-    assert [told[name] for name in names] == ["2", "1", "3", "1", "6", "node0"]
-    assert told["CUDA_VISIBLE_DEVICES"].split(",")[1] == told["PSBOOT_GPU"] == "5"
+    assert [variables[name] for name in names] == ["2", "1", "3", "1", "6", "node0"]
+    assert variables["CUDA_VISIBLE_DEVICES"].split(",")[1] == variables["PSBOOT_GPU"] == "5"
 
 
 def test_torch_workers_may_not_share_a_gpu():
@@ -70,10 +73,10 @@ def test_torch_workers_may_not_share_a_gpu():
 
 
 def test_a_cpu_chief_has_no_gpu_and_no_rank():
-    told = planned(["01", "01"], "chief-0", framework="tf_coordinator").variables
+    variables = planned(["01", "01"], "chief-0", framework="tf_coordinator").variables
 
-    assert (told["CUDA_VISIBLE_DEVICES"], told["PSBOOT_RANK"]) == ("", "-1")
-    cluster = json.loads(told["TF_CONFIG"])["cluster"]
+    assert (variables["CUDA_VISIBLE_DEVICES"], variables["PSBOOT_RANK"]) == ("", "-1")
+    cluster = json.loads(variables["TF_CONFIG"])["cluster"]
     assert {role: len(hosts) for role, hosts in cluster.items()} == {
         "chief": 1,
         "ps": 1,
@@ -108,11 +111,11 @@ def test_only_whole_staged_paths_are_rewritten():
 
 def test_the_users_environment_wins_and_keeps_its_proxy():
     inherited = {"NCCL_SOCKET_IFNAME": "eth9", "https_proxy": "http://p", "no_proxy": ".lab"}
-    told = planned(["0", "0"], "worker-0", inherited, network_interface="ib0").variables
+    variables = planned(["0", "0"], "worker-0", inherited, network_interface="ib0").variables
 
-    assert told["GLOO_SOCKET_IFNAME"] == "ib0"
-    assert not told.keys() & inherited.keys()
-    assert {".lab", "node0", "node1"} <= set(told["no_grpc_proxy"].split(","))
+    assert variables["GLOO_SOCKET_IFNAME"] == "ib0"
+    assert not variables.keys() & inherited.keys()
+    assert {".lab", "node0", "node1"} <= set(variables["no_grpc_proxy"].split(","))
 
 
 def test_a_host_list_too_long_for_linux():

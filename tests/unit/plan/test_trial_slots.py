@@ -1,4 +1,4 @@
-"""Where trials of several workers go."""
+"""Placing trials of several workers on nodes and GPUs."""
 
 import pytest
 

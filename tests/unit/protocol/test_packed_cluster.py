@@ -1,3 +1,5 @@
+"""The compressed cluster spec survives encoding, and stays small for a large cluster."""
+
 import pytest
 
 from psboot.base import codec

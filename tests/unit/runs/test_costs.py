@@ -1,4 +1,4 @@
-"""Where the time went, and the suggestions."""
+"""A run's time by phase, and the flags that psboot suggests from its resource use."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def view_of(*, cpu=10, use=90, quiet=0.1):
         return events.TaskEnded("worker-0", state, 0, vitals=vitals)
 
     process = events.Process("login", 1, 1)
-    story = [
+    history = [
         (10, events.Launched(("n1",), "7", "0", 0, process)),
         (11, events.NodeJoined("n1", 1, "", 2, 64 << 30)),
         (11, events.AttemptStarted(0, (TASK,))),
@@ -40,7 +40,7 @@ def view_of(*, cpu=10, use=90, quiet=0.1):
         events.Record(0, "", events.Submitted("s", process)),
         events.Record(118, "", events.Ended("succeeded")),
     )
-    return RunView([first, *(events.Record(time, "s.0", event) for time, event in story), last])
+    return RunView([first, *(events.Record(time, "s.0", event) for time, event in history), last])
 
 
 def test_the_time_from_a_failure_to_the_next_start_is_recovering():
@@ -63,7 +63,7 @@ def test_the_time_from_a_failure_to_the_next_start_is_recovering():
         ),
     ],
 )
-def test_a_suggestion_needs_its_numbers(flags, figures, expected):
+def test_a_flag_is_suggested_only_when_the_measurements_support_it(flags, figures, expected):
     lines = suggestions(Settings("x", "/x", **flags), view_of(**figures))
 
     assert [line.split()[0] for line in lines] == expected

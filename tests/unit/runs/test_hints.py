@@ -1,4 +1,4 @@
-"""Telling causes from effects, and what to do about them."""
+"""Hints for common errors, and telling a root cause from the errors that follow from it."""
 
 import pytest
 
@@ -43,7 +43,7 @@ def test_an_unknown_cause_gets_no_guess():
     assert hint_for(["ZeroDivisionError: division by zero"], 1) is None
 
 
-def test_only_the_final_exception_makes_a_follower():
+def test_only_the_final_exception_shows_that_a_task_lost_a_peer():
     lost = "tensorflow.python.framework.errors_impl.UnavailableError: Socket closed"
 
     assert lost_a_peer([lost], 1)
@@ -52,7 +52,7 @@ def test_only_the_final_exception_makes_a_follower():
 
 
 @pytest.mark.parametrize(("code", "line"), [(1, "it ended: last words"), (-9, "it ended")])
-def test_last_words_are_not_offered_as_the_cause_of_a_sigkill(code, line):
+def test_the_last_output_line_is_not_offered_as_the_cause_of_a_sigkill(code, line):
     failure = Failure("task", "it ended", exit_code=code, last_lines=("last words",))
 
     assert error_line(failure) == line

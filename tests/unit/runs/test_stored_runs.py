@@ -1,6 +1,6 @@
 """Run folders of each released format must open, whole, in every later release.
 
-../format1/ holds real runs from the Slurm lab, and what `status --json` said of them. Never edit it.
+../format1/ holds real runs from the Slurm lab, and their `status --json`. Never edit it.
 """
 
 import json
@@ -28,27 +28,27 @@ def psboot(tmp_path, monkeypatch, capfd):
     return run
 
 
-def holds_all_of(new, old):
-    """Later releases may add keys."""
+def is_superset(new, old):
+    """Tell whether `new` has all of `old`'s keys and values. Later releases may add keys."""
     if isinstance(old, dict):
-        return all(key in new and holds_all_of(new[key], old[key]) for key in old)
+        return all(key in new and is_superset(new[key], old[key]) for key in old)
     if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds_all_of, new, old))
+        return len(new) == len(old) and all(map(is_superset, new, old))
     return new == old
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_no_event_or_field_is_lost(name):
     for line in (STORED / name / "meta" / "events.jsonl").read_bytes().splitlines():
-        assert holds_all_of(json.loads(Record.parse(line).line()), json.loads(line))
+        assert is_superset(json.loads(Record.parse(line).line()), json.loads(line))
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_status_says_what_it_said(psboot, name):
-    then = json.loads((STORED / f"{name}.status.json").read_text())
-    del then["run_dir"]  # The folder has moved.
+def test_status_json_keeps_every_stored_key_and_value(psboot, name):
+    stored = json.loads((STORED / f"{name}.status.json").read_text())
+    del stored["run_dir"]  # The folder has moved.
 
-    assert holds_all_of(json.loads(psboot("status", name, "--json")[1]), then)
+    assert is_superset(json.loads(psboot("status", name, "--json")[1]), stored)
 
 
 def test_the_other_verbs(psboot):

@@ -1,4 +1,4 @@
-"""Flag files, as editors save them."""
+"""Flag files parse alike in any encoding or layout, and a bad line is named."""
 
 import pytest
 

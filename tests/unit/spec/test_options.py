@@ -1,4 +1,4 @@
-"""Options read their text as absl would, and new ones give way to a trainer's."""
+"""Options parse as in absl, and a newer flag yields to a trainer's flag of the same name."""
 
 import pytest
 from absl import flags
@@ -39,12 +39,14 @@ def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
 
-    def read(theirs, *words):
-        class Flags(NoFlags):
-            by_name = {name: TrainerFlag(name, False, False, False, False, "") for name in theirs}  # noqa: RUF012
+    def read(trainer_names, *words):
+        defined = {n: TrainerFlag(n, False, False, False, False, "") for n in trainer_names}
 
-        found = read_invocation([*words, "--flag_modules=m", "--", "true"], lambda *_: Flags())
-        return found.own["after"], [assignment.argument for assignment in found.trainer]
+        class Flags(NoFlags):
+            by_name = defined
+
+        invocation = read_invocation([*words, "--flag_modules=m", "--", "true"], lambda *_: Flags())
+        return invocation.own["after"], [assignment.argument for assignment in invocation.trainer]
 
     return read
 
@@ -55,6 +57,6 @@ def test_a_new_flag_yields_to_the_trainers(read):
     assert read(["after"], "--after=a", "--psboot_after=b") == ("b", ["--after=a"])
 
 
-def test_a_flag_of_the_first_release_does_not(read):
+def test_a_flag_of_the_first_release_is_ambiguous_instead(read):
     with pytest.raises(Refused, match="--grace is ambiguous"):
         read(["grace"], "--grace=1")

@@ -1,4 +1,4 @@
-"""Trial files as spreadsheets and people save them."""
+"""Reading `--sweep_file` CSV and JSON Lines files, however they were saved."""
 
 import pytest
 
@@ -60,7 +60,7 @@ def test_json_lines(tmp_path):
         ("", "t.xlsx", ".csv or a .jsonl"),
     ],
 )
-def test_what_is_unclear_is_named(tmp_path, content, name, words):
+def test_a_bad_file_is_refused_with_the_reason(tmp_path, content, name, words):
     with pytest.raises(ValueError, match=words):
         read(tmp_path, content, name)
 
