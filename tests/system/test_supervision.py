@@ -21,7 +21,9 @@ def test_a_trial_that_exits_0_on_slurms_term_is_not_finished(own_slurm):
     slurm.run("scancel", slurm.status()["job_id"])
 
     assert slurm.wait_for_end().state == "cancelled"
-    assert [trial["state"] for trial in slurm.status()["trials"]] == ["succeeded"] + ["stopped"] * 16
+    assert [trial["state"] for trial in slurm.status()["trials"]] == ["succeeded"] + [
+        "stopped"
+    ] * 16
 
 
 def test_a_breakpoint_and_a_preload_hold_no_node_without_a_bound(slurm):

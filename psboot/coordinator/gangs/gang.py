@@ -75,8 +75,9 @@ class Gang:
         # The tasks that start once the node of the first has found its checkpoint.
         self._locating: Sequence[Task] = ()
         self._locating_alone: set[str] = set()
-        # The tasks that were stopped while the others go on. Their exit codes do not count.
-        self._dismissed: set[str] = set()
+        # The tasks that were stopped while the others go on, and until when each is waited for.
+        # Their exit codes do not count.
+        self._dismissed: dict[str, float] = {}
         self._idle: IdleWorkers | None = None
         self._trained_at: float | None = None
         self._chief_alone_at = math.inf
@@ -220,9 +221,14 @@ class Gang:
 
     def _watch_training(self) -> None:
         state, idle = self._state, self._idle
+        self._drivers -= {
+            n for n, until in self._dismissed.items() if state.clock.has_passed(until)
+        }
+        if self._locating and state.now < self.began + self._settings.ready_timeout:
+            self._failures.saw_activity([self._chief])  # No task has had a chance to print.
         # For the first minute after the chief has succeeded, silence is not a hang.
         may_hang = not self._lone.waiting and not (
-            idle and (idle.is_new or self._drivers <= self._dismissed)
+            idle and (idle.is_new or self._drivers <= self._dismissed.keys())
         )
         if may_hang and self._failures.detect_hang(self.nodes):
             self._cancel_starts()
@@ -230,7 +236,7 @@ class Gang:
             self._enter(Phase.FREEZING, FREEZE_SECONDS, self.alive)
             self._order(self.alive, lambda names: messages.Freeze(names, self.attempt))
         elif idle:
-            self._dismiss(idle.find_idle(self._drivers & self.alive - self._dismissed))
+            self._dismiss(idle.find_idle((self._drivers & self.alive).difference(self._dismissed)))
         elif state.now > self._chief_alone_at:
             self._chief_alone_at = math.inf
             note = f"only {self._chief} is still running: the other workers have finished"
@@ -357,7 +363,7 @@ class Gang:
 
     def _dismiss(self, names: Sequence[str]) -> None:
         """Stop some tasks, and let the others go on."""
-        self._dismissed.update(names)
+        self._dismissed |= dict.fromkeys(names, self._state.now + self._state.grace + KILL_SECONDS)
         for name in names:
             if self._lone.waiting.pop(name, None) or name in self._locating_alone:
                 self._forget(name)

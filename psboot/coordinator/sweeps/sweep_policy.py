@@ -126,7 +126,8 @@ class SweepPolicy:
         state, health = self._state, self._pool.health
         failure = run.gang.root_cause()
         if lost_node := run.gang.lost_node:  # Then the trial has not failed, and may run elsewhere.
-            lost_node.followers = failure.followers if failure else lost_node.followers
+            if failure and failure.kind == "node":
+                lost_node.followers = failure.followers
             failure = None
         device, not_before = health.device_of(run.slot), self._not_before.pop(run.name, state.now)
         state.record(run.end_event(failure))

@@ -356,3 +356,25 @@ def test_the_end_of_the_job_during_the_evaluator_leaves_the_training_finished(in
     world.wind_down()
 
     assert world.coordinator.outcome.state == state
+
+
+def test_a_dismissed_worker_that_never_exits_does_not_hold_up_the_end():
+    world = world_of(gpus="0", num_nodes=2)
+    world.deliver()
+    world.node_of("worker-0").exit("worker-0", 0)
+    stuck = world.node_of("worker-1")
+    for _ in range(200):
+        world.tick(1)
+        world.deliver()
+        if world.coordinator.outcome:
+            break
+    assert not stuck.running
+    assert world.coordinator.outcome.state == "succeeded"
+
+
+def test_a_slow_search_for_a_trials_checkpoint_is_no_hang():
+    world = world_of(gpus="0", sweep=GRID, num_ps=0, resume_arg=("-r",), hang_timeout=2)
+    (node,) = world.nodes.values()
+    world.coordinator.receive(0, node.report.name, node.up.popleft())
+    world.tick(10)
+    assert [type(order) for order in node.down] == [messages.Locate]
