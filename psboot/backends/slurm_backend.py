@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,11 +26,10 @@ _PR_SET_PDEATHSIG = 1
 
 def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobFingerprint:
     """Return what the run's job must match."""
-    uid = view.submitted.uid if view.submitted else None
     return JobFingerprint(
         settings.submission,
         settings.run_name,
-        os.stat(folder.meta).st_uid if uid is None else uid,
+        folder.owner,
         not_before=0 if settings.in_allocation else view.submitted_at,
         not_after=view.queued_at if view.job else time.time(),
         is_enclosing=settings.in_allocation,

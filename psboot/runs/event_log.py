@@ -8,12 +8,16 @@ from collections.abc import Iterator
 
 from psboot.base import locks
 from psboot.protocol.events import Event, Record
-from psboot.runs.folder import RunFolder
+from psboot.runs.folder import META_MODE, RunFolder
 
 _RESERVED_BYTES = 512 * 1024
 _FALLOC_FL_KEEP_SIZE = 1
 # The longest wait for the lock, so that a suspended writer cannot block the others forever.
 _LOCK_SECONDS = 5
+
+
+def _open_in_meta(path: str, flags: int) -> int:
+    return os.open(path, flags, META_MODE)
 
 
 class EventLog:
@@ -42,7 +46,7 @@ class EventLog:
         if not self.unwritten:
             return
         batch = self.unwritten
-        with open(self.folder.events, "ab+", buffering=0) as file:
+        with open(self.folder.events, "ab+", buffering=0, opener=_open_in_meta) as file:
             deadline = time.monotonic() + _LOCK_SECONDS
             # NFS appends atomically only under a lock.
             while not locks.try_lock(file.fileno()) and time.monotonic() < deadline:

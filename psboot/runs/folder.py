@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pwd
 import weakref
 
 from msgspec import to_builtins
@@ -13,6 +14,9 @@ from psboot.plan.frameworks import FRAMEWORKS
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import FORMAT, Settings
 from psboot.spec.submission import made_at, owner_of
+
+# The mode of the files in `meta`, before the umask.
+META_MODE = 0o644
 
 
 class RunFolder(RunPaths):
@@ -28,9 +32,38 @@ class RunFolder(RunPaths):
     def exists(self) -> bool:
         return any(map(os.path.lexists, (self.settings, self.events, self.credentials)))
 
+    @property
+    def owner(self) -> int:
+        """Return the owner's uid, as the file system has it. What a file says could be forged.
+
+        If someone else has replaced one of the files that psboot trusts, the run counts as theirs.
+        """
+        for path in (self.meta, self.settings, self.events):
+            with contextlib.suppress(FileNotFoundError):
+                if (uid := os.stat(path).st_uid) != os.geteuid():
+                    return uid
+        return os.geteuid()
+
+    @property
+    def is_mine(self) -> bool:
+        return self.owner == os.geteuid()
+
+    def require_mine(self, action: str, advice: str = "") -> None:
+        """Raise Refused unless the run is this user's. `action` is a verb, such as "cancel"."""
+        if not self.is_mine:
+            raise Refused(
+                f"{self.name} is another user's run, and only its owner, {user_name(self.owner)}, "
+                f"can {action} it. {advice}".strip()
+            )
+
     def create(self) -> None:
-        for path in (self.train, self.logs, self.gpu, self.meta):
+        """Make the folders. Whatever the umask, only the owner may change `meta`."""
+        for path in (self.train, self.logs, self.gpu):
             os.makedirs(path, exist_ok=True)
+        os.makedirs(self.meta, 0o755, exist_ok=True)
+        for path in (self.meta, self.events):  # An earlier release left these to the umask.
+            with contextlib.suppress(OSError):
+                os.chmod(path, os.stat(path).st_mode & ~0o022)
 
     def write_if_missing(self, path: str, content: bytes) -> None:
         if path.startswith(f"{self.path}/"):
@@ -62,7 +95,9 @@ class RunFolder(RunPaths):
         return settings
 
     def write_settings(self, settings: Settings) -> None:
-        write_atomically(self.settings, json.dumps(to_builtins(settings), indent=1).encode())
+        write_atomically(
+            self.settings, json.dumps(to_builtins(settings), indent=1).encode(), META_MODE
+        )
 
     def write_key(self, submission: str, pem: bytes) -> None:
         write_atomically(self.credentials, submission.encode() + b"\n" + pem, mode=0o600)
@@ -82,6 +117,13 @@ class DamagedRunError(Refused):
             "trainer's files are not affected: `psboot cancel` still stops the run, and its "
             "command with --resume continues it."
         )
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:

@@ -1,9 +1,13 @@
-"""`psboot report`: writes the run's HTML report to report.html in the run folder."""
+"""`psboot report`: writes the run's HTML report to report.html in the run folder.
+
+The report of another user's run goes to the current folder, since their folder is not ours to change.
+"""
 
 import os
 import sys
 
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.html_report import NO_PLOTS, TITLE_END, report_page
 from psboot.launcher.checking.checks import has_module
@@ -16,13 +20,14 @@ def _report(given: Given) -> int:
     if not can_plot:
         print(f"psboot: {NO_PLOTS}", file=sys.stderr)
     page = report_page(run, can_plot=can_plot)
-    if os.path.lexists(run.folder.report) and not _is_psboot_report(run.folder.report):
-        raise Refused(f"psboot did not write {run.folder.report}. Move it, and try again.")
+    path = run.folder.report if run.folder.is_mine else absolute(f"{run.folder.name}.report.html")
+    if os.path.lexists(path) and not _is_psboot_report(path):
+        raise Refused(f"psboot did not write {path}. Move it, and try again.")
     try:
-        write_atomically(run.folder.report, page.encode(errors="replace"))
+        write_atomically(path, page.encode(errors="replace"))
     except OSError as error:
-        raise Refused(f"cannot write {run.folder.report}: {error.strerror}.") from None
-    print(run.folder.report)
+        raise Refused(f"cannot write {path}: {error.strerror}.") from None
+    print(path)
     return 0
 
 

@@ -22,6 +22,7 @@ _POLL_SECONDS = 2
 
 def cancel(folder: RunFolder) -> str:
     """Stop a run gracefully, wait, and return a line on its state. Raises Refused, Unreachable."""
+    folder.require_mine("cancel")
     try:
         try:
             return _cancel(TrackedRun(folder))

@@ -19,8 +19,7 @@ _ANSWER_SECONDS = 60
 def live_launch(run: TrackedRun) -> Launch:
     """Return the current launch. Raises Refused unless the run is this user's and has tasks."""
     view, name = run.view, run.folder.name
-    if view.submitted and view.submitted.uid not in (None, os.geteuid()):
-        raise Refused(f"{name} is another user's run, and only its owner can do this.")
+    run.folder.require_mine("restart or enter")
     if run.no_answer:
         raise Unreachable(f"{run.no_answer}. Try again later.")
     if not view.live:

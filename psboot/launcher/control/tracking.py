@@ -150,6 +150,6 @@ def find_running(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]
     submission = owner_of(folder.path)
     if submission is None:
         return [], None
-    fingerprint = JobFingerprint(submission, folder.name, os.stat(folder.meta).st_uid)
+    fingerprint = JobFingerprint(submission, folder.name, folder.owner)
     has_slurm = shutil.which("squeue") and site.configuration(os.environ)
     return local_agents(submission), Job.find(fingerprint) if has_slurm else None

@@ -14,6 +14,7 @@ from psboot.spec.settings import Settings
 def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> TrackedRun | None:
     """Return the folder's earlier run, if any. Refuse one that is live or had another command."""
     folder = RunFolder(settings.run_dir)
+    folder.require_mine("continue", "Choose another --run_name or --base_folder.")
     if not folder.exists():
         return None
     try:
