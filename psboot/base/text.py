@@ -1,5 +1,6 @@
 """Formats counts, lists, durations, sizes and exit codes for messages."""
 
+import pwd
 import re
 import signal
 from collections.abc import Iterable
@@ -39,6 +40,13 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def exit_words(code: int) -> str:

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import pwd
 import weakref
 
 from msgspec import to_builtins
 
 from psboot.base import codec
 from psboot.base.errors import Refused, suggestion
+from psboot.base.text import user_name
 from psboot.plan.frameworks import FRAMEWORKS
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import FORMAT, Settings
@@ -117,13 +117,6 @@ class DamagedRunError(Refused):
             "trainer's files are not affected: `psboot cancel` still stops the run, and its "
             "command with --resume continues it."
         )
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:

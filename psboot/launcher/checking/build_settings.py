@@ -15,8 +15,8 @@ from psboot.launcher.checking.invocation import SHARED, Invocation
 from psboot.plan.checkpoints import checkpoint_pattern
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
 from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
+from psboot.runs.folder import RunFolder
 from psboot.spec.arguments import Given
-from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
 from psboot.spec.trainer_flags import Usage, own_names
@@ -40,9 +40,11 @@ def settings_from(invocation: Invocation) -> Settings:
     check_choices(given)
     if given["role"] == "node":
         raise Refused("--role node is what the launcher starts inside a job. Leave --role out.")
-    paths = RunPaths(
+    paths = RunFolder(
         os.path.join(absolute(given["base_folder"]), checks.run_name(given["run_name"]))
     )
+    if paths.exists():
+        paths.require_mine("continue", "Choose another --run_name or --base_folder.")
     for path in (paths.path, paths.meta, paths.logs):
         checks.writable_folder(path)
     python, work_dir = through_user_links(sys.executable), current_folder()
