@@ -10,6 +10,7 @@ from psboot.backends.agent_processes import AgentProcesses
 from psboot.base import procfs
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.record import RunRecord
+from psboot.slurm.accounting import Accounting
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.request import Request
 from psboot.slurm.site import Site
@@ -31,6 +32,7 @@ class Target(Struct, frozen=True):
     # What is known of the nodes before they are asked for, and the step's options for them.
     facts: NodeFacts | None = None
     step_options: Sequence[str] = ()
+    accounting: Accounting = Accounting()
 
 
 class Liveness(Struct, frozen=True):

@@ -1,15 +1,18 @@
 """Settling what a new job asks for, in the foreground and detached alike."""
 
 import os
+import time
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from psboot.backends.backend import Target
 from psboot.base.errors import Refused
-from psboot.base.text import counted
+from psboot.base.text import counted, duration
 from psboot.plan.layout import expected_gpus, node_slots
 from psboot.slurm import site as slurm_site
-from psboot.slurm.candidates import fitting
+from psboot.slurm.accounting import read_accounting
+from psboot.slurm.candidates import binding_caps, fitting
 from psboot.slurm.commands import SlurmError, run
 from psboot.slurm.environment import (
     client_environment,
@@ -19,6 +22,7 @@ from psboot.slurm.environment import (
     without_job,
 )
 from psboot.slurm.gres import speaks_of_gpus
+from psboot.slurm.limits import CPU, GPU, MEMORY, Cap, amount_words, parse_megabytes
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.ps_component import with_ps_component
 from psboot.slurm.request import sbatch_job, sbatch_request, srun_job
@@ -35,12 +39,28 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     if (site := _read_site(settings)) is None:
         return None
     settings = _with_gpus_left_open(_with_nodes(settings))
-    negotiation = Negotiation(site, _test, must_be_whole="exclusive" in own.assignments)
-    grant = _with_cpu_for_each_task(negotiation, negotiation.settle(settings), site)
+    accounting = read_accounting(site, cluster_asked_for(settings))
+    negotiation = Negotiation(site, _test, accounting, must_be_whole="exclusive" in own.assignments)
+    grant = negotiation.settle(settings)
+    caps = negotiation.caps(settings, grant.partitions)
+    grant = _with_cpu_for_each_task(negotiation, grant, site, caps.get(CPU))
+    if site.enforces_limits:
+        has_added = grant.settings.exclusive or grant.settings != settings
+        known = negotiation.limits(settings, grant.partitions).qos_flags is not None
+        grant = replace(
+            grant,
+            settings=replace(
+                grant.settings,
+                may_shrink=has_added and settings.limiting_qos is None,
+                knows_limits=known and not site.has_submit_filter,
+            ),
+        )
     granted = grant.settings
     if granted.ps_nodes:
-        granted = with_ps_component(granted, settings, grant.partitions, site, _test)
-    notes = ["; ".join([f"using Slurm, and {_taking(granted)}", *_remarks(settings, grant, site)])]
+        granted = with_ps_component(grant, settings, site, accounting, _test)
+    remarks = _remarks(settings, grant, site, caps)
+    notes = ["; ".join([f"using Slurm, and {_taking(granted)}", *remarks])]
+    notes += _maintenance_notes(granted, grant)
     if variables:
         notes.append(f"following {', '.join(f'${name}' for name in variables)}")
     if (job := job_in(os.environ)) and not settings.detach:
@@ -49,7 +69,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
         )
     count = None if granted.has_unlisted_gpus else gpus_per_node(granted)
     target = Target(granted, expected_gpus(granted, count), notes, site, grant.partitions)
-    return negotiation, grant, target
+    return negotiation, grant, replace(target, accounting=accounting)
 
 
 def _read_site(settings: Settings) -> Site | None:
@@ -99,12 +119,14 @@ def _test(settings: Settings) -> str:
     is_batch = settings.detach or settings.ps_options
     job = sbatch_job(settings) if is_batch else srun_job(settings, ["true"])
     script = sbatch_request(settings, ["true"]).script if is_batch else ""
-    env = client_environment(os.environ, new_job=True)
+    env = client_environment(os.environ, new_job=True) | {"SLURM_TIME_FORMAT": "%s"}
     done = run(job.with_defaults("--test-only").words(), env, script)
     return done.stderr + done.stdout
 
 
-def _with_cpu_for_each_task(negotiation: Negotiation, grant: Grant, site: Site) -> Grant:
+def _with_cpu_for_each_task(
+    negotiation: Negotiation, grant: Grant, site: Site, cap: Cap | None
+) -> Grant:
     """On shared nodes, ask for CPUs only where the site's default is less than one for each task."""
     settings = grant.settings
     if (
@@ -116,6 +138,7 @@ def _with_cpu_for_each_task(negotiation: Negotiation, grant: Grant, site: Site) 
     most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
     count = gpus_per_node(settings)
     tasks = len(node_slots(settings, 0, ["?"] * (most if count is None else count)))
+    tasks = min(tasks, max(1, cap.amount)) if cap and cap.limit else tasks
     defaults = [site.config, *(site.partitions.get(name, {}) for name in grant.partitions)]
     has_default = count != 0 and any(
         "DefCpuPerGPU" in own.get("JobDefaults", "") for own in defaults
@@ -135,8 +158,10 @@ def _taking(settings: Settings) -> str:
     return f"taking whole nodes ({settings.all_nodes:,}; --noexclusive shares them)"
 
 
-def _remarks(asked: Settings, grant: Grant, site: Site) -> list[str]:
+def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap]) -> list[str]:
     granted, remarks = grant.settings, []
+    kinds = fitting(granted, site.kinds_in(grant.partitions))
+    binding = binding_caps(caps, kinds) if asked.exclusive else {}
     if granted.partition != asked.partition:
         remarks.append(f"the default partition has no GPUs; using partition {granted.partition}")
     if granted.has_unlisted_gpus:
@@ -144,15 +169,38 @@ def _remarks(asked: Settings, grant: Grant, site: Site) -> list[str]:
         remarks.append(f"Slurm lists no GPUs here, so {whose}")
     elif granted.takes_all_gpus:
         count = gpus_per_node(granted) or 0
-        most = max(
-            (kind.gpus for kind in fitting(granted, site.kinds_in(grant.partitions))), default=0
-        )
+        most = max((kind.gpus for kind in kinds), default=0)
         more = ", and using all that the nodes have" if most != count and granted.exclusive else ""
         remarks.append(f"asking for {counted(count, 'GPU')} per node{more}")
     elif granted.gres != asked.gres:
-        remarks.append("asking for no GPUs, since none were found there")
-    if asked.exclusive and not granted.exclusive:
+        why = "none are allowed" if GPU in binding else "none were found there"
+        remarks.append(f"asking for no GPUs, since {why}")
+    if asked.mem:
+        binding.pop(MEMORY, None)
+    if binding:
+        remarks.append(_within_limits(granted, binding))
+    elif asked.exclusive and not granted.exclusive:
         remarks.append("the site does not give whole nodes, so these are shared")
     if grant.cpus is None:
         remarks.append("Slurm cannot say when it will start")
     return remarks
+
+
+def _within_limits(granted: Settings, binding: Mapping[str, Cap]) -> str:
+    amounts = {CPU: granted.cpus_per_node, MEMORY: parse_megabytes(granted.mem or "")}
+    taken = " and ".join(amount_words(name, amount) for name, amount in amounts.items() if amount)
+    why = ", and ".join(dict.fromkeys(map(str, binding.values())))
+    return f"taking {f'{taken} per node' if taken else 'no more'}, since {why}"
+
+
+def _maintenance_notes(granted: Settings, grant: Grant) -> list[str]:
+    """Say so if the job would wait until after a maintenance that a shorter one could precede."""
+    if not grant.start or grant.start < time.time() + 60:
+        return []
+    begins = slurm_site.next_maintenance(grant.start, cluster_asked_for(granted))
+    if begins is None:
+        return []
+    return [
+        f"a maintenance begins in {duration(begins - time.time())}, and Slurm expects this job to "
+        "start only after it; a --time that ends before then may let it start sooner"
+    ]

@@ -22,6 +22,7 @@ def check_site(target: Target) -> Iterator[Finding]:
     yield Finding("ok", "site", "; ".join([f"{site.name}, Slurm {version}", *_traits(site)]))
     for name in target.partitions:
         yield Finding("ok", f"partition {name}", "; ".join(_partition(site, name)))
+    yield from _accounting(target)
     if settings.in_allocation:
         options = [f"--nodes={settings.num_nodes}", *target.step_options]
         yield Finding("ok", "request", f"a step with {shlex.join(options)}")
@@ -50,7 +51,7 @@ def _traits(site: Site) -> Iterator[str]:
         yield "no GPU GRES, so whole nodes come with their cards"
     elif not site.kinds:
         yield "nodes are hidden, so Slurm's answers decide"
-    if site.config.get("JobSubmitPlugins", "(null)") != "(null)":
+    if site.has_submit_filter:
         yield "a submit filter may change or refuse requests"
     if "send_user_signal" in "".join(
         site.config.get(k, "") for k in ("PreemptParameters", "SlurmctldParameters")
@@ -77,3 +78,29 @@ def _partition(site: Site, name: str) -> Iterator[str]:
         yield f"at most {duration(seconds)}"
     if (defaults := site.partitions.get(name, {}).get("JobDefaults", "(null)")) != "(null)":
         yield defaults
+
+
+def _accounting(target: Target) -> Iterator[Finding]:
+    """Show the user's accounts, and the limits of each QOS that they may use."""
+    accounting, site = target.accounting, target.site
+    if site.enforces_limits and not accounting.associations and not target.settings.in_allocation:
+        yield Finding("ok", "limits", "they cannot be read here, so Slurm's answers decide")
+    for association in accounting.associations:
+        names = (
+            f"{name} (default)" if name == association.default_qos else name
+            for name in association.allowed_qos
+        )
+        traits = [
+            *(["your default"] if association.is_default else []),
+            *([f"in partition {association.partition}"] if association.partition else []),
+            f"QOS: {', '.join(names) or 'unknown, as sacctmgr does not answer'}",
+            *map(str, association.limits),
+        ]
+        yield Finding("ok", f"account {association.account}", "; ".join(traits))
+    allowed = [name for association in accounting.associations for name in association.allowed_qos]
+    of_partitions = [site.partitions.get(name, {}).get("QoS", "") for name in target.partitions]
+    for name in dict.fromkeys([*(allowed or accounting.qos), *of_partitions]):
+        if qos := accounting.qos.get(name):
+            limits = [*qos.limits, *qos.limits_by_account[""]]
+            words = (str(limit).removeprefix(f"{limit.holder} allows ") for limit in limits)
+            yield Finding("ok", f"QOS {name}", "; ".join(words) or "no limit on size or time")

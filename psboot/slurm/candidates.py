@@ -4,13 +4,14 @@ A candidate is the user's request plus the GPUs, CPUs and memory that the user l
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from psboot.plan.frameworks import framework_of
 from psboot.slurm import hostlist
 from psboot.slurm.gres import gpu_types
+from psboot.slurm.limits import CPU, GPU, MEMORY, Cap
 from psboot.slurm.site import NodeKind, Site
 from psboot.slurm.user_options import (
     CPU_OPTIONS,
@@ -34,27 +35,71 @@ def fitting(settings: Settings, kinds: Sequence[NodeKind]) -> list[NodeKind]:
     return [kind for kind in kinds if kind.gpus >= needed and types <= gpu_types(kind.gres)]
 
 
+def gpus_needed(settings: Settings) -> int:
+    """Return the fewest GPUs with which a node can run its workers."""
+    per_worker = settings.gpus_per_worker or 1
+    can_share = framework_of(settings).can_share_gpus
+    return per_worker if can_share else per_worker * (settings.workers_per_node or 1)
+
+
+def binding_caps(caps: Mapping[str, Cap], nodes: Sequence[NodeKind]) -> dict[str, Cap]:
+    """Return the caps that a whole node would be over."""
+    sizes = [{CPU: kind.cpus, GPU: kind.gpus, MEMORY: kind.megabytes} for kind in nodes]
+    return {
+        resource: cap
+        for resource, cap in caps.items()
+        if cap.limit is None or any(size[resource] > cap.amount for size in sizes)
+    }
+
+
 def candidates(
-    asked: Settings, site: Site, partitions: Sequence[str], *, must_be_whole: bool
+    asked: Settings,
+    site: Site,
+    partitions: Sequence[str],
+    caps: Mapping[str, Cap],
+    *,
+    must_be_whole: bool,
 ) -> Iterator[Settings]:
     """Yield the requests to try for a job that is expected to land in `partitions`."""
     kinds = _allowed_kinds(asked, site.kinds_in(partitions))
-    with_gpus = list(_with_gpus(asked, site, kinds))
+    with_gpus = list(_with_gpus(asked, site, kinds, caps.get(GPU)))
     cpu_cap = site.tightest(partitions, "MaxCPUsPerNode")
     if not asked.exclusive:
         yield from with_gpus
         return
     for candidate in with_gpus:
         nodes = [kind for kind in fitting(candidate, kinds) if kind.cpus <= (cpu_cap or kind.cpus)]
-        if nodes or must_be_whole or not cpu_cap:
-            yield from _with_memory(candidate, site, partitions, nodes)
-    # Some sites refuse whole nodes. Then ask for all GPUs, and for as many CPUs as allowed.
+        binding = binding_caps(caps, nodes)
+        if must_be_whole or ((nodes or not cpu_cap) and not binding.keys() & {CPU, GPU}):
+            most = binding[MEMORY].amount if MEMORY in binding else None
+            yield from _with_memory(candidate, site, partitions, nodes, most)
+    # Whole nodes are refused, or over a limit. Then ask for as much of them as is allowed.
     for candidate in () if must_be_whole else with_gpus:
         shared, nodes = replace(candidate, exclusive=False), fitting(candidate, kinds)
-        cpus = min(filter(None, [cpu_cap, *(kind.cpus for kind in nodes)]), default=None)
+        cpus, megabytes = _part_of_a_node(shared, nodes, caps)
+        cpus = min(cpus, cpu_cap or cpus) if nodes or CPU in caps else cpu_cap or 0
         if cpus and not has_cpus(shared):
-            yield from _with_memory(replace(shared, cpus_per_node=cpus), site, partitions, nodes)
+            with_cpus = replace(shared, cpus_per_node=cpus)
+            yield from _with_memory(with_cpus, site, partitions, nodes, megabytes)
+        elif megabytes:
+            yield from _with_memory(shared, site, partitions, nodes, megabytes)
         yield shared
+
+
+def _part_of_a_node(
+    shared: Settings, nodes: Sequence[NodeKind], caps: Mapping[str, Cap]
+) -> tuple[int, int | None]:
+    """Return the CPUs to ask for, and under limits the megabytes too.
+
+    A job that may have only some of a node's GPUs leaves the others their part of the node.
+    """
+    is_limited, gpus = bool(binding_caps(caps, nodes)), gpus_per_node(shared)
+    parts = [gpus / kind.gpus if is_limited and gpus else 1 for kind in nodes]
+    cpus = [math.ceil(part * kind.cpus) for part, kind in zip(parts, nodes, strict=True)]
+    megabytes = [int(part * kind.megabytes) for part, kind in zip(parts, nodes, strict=True)]
+    cpus += [caps[CPU].amount] if CPU in caps else []
+    megabytes += [caps[MEMORY].amount] if MEMORY in caps else []
+    return min(cpus, default=0), min(megabytes, default=None) if is_limited else None
 
 
 def _allowed_kinds(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
@@ -77,7 +122,9 @@ def has_cpus(settings: Settings) -> bool:
     return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
 
 
-def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterator[Settings]:
+def _with_gpus(
+    asked: Settings, site: Site, kinds: Sequence[NodeKind], cap: Cap | None
+) -> Iterator[Settings]:
     """Yield GPU requests, the smallest that selects large enough nodes first.
 
     A whole node comes with all of its GPUs, however few were requested.
@@ -88,14 +135,13 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
     if site.lists_no_gpus:
         yield replace(asked, has_unlisted_gpus=True)
         return
-    per_worker = asked.gpus_per_worker or 1
-    needed = (
-        per_worker
-        if framework_of(asked).can_share_gpus
-        else per_worker * (asked.workers_per_node or 1)
-    )
+    if cap and cap.limit and not cap.limit.value:
+        yield replace(asked, gres="none", use_gpus=False)
+        return
     counts = sorted({kind.gpus for kind in kinds} - {0})
-    count = next((count for count in counts if count >= needed), max(counts, default=1))
+    count = next((n for n in counts if n >= gpus_needed(asked)), max(counts, default=1))
+    if cap and cap.amount < max(counts, default=math.inf):  # Shared nodes give only what is asked.
+        count = max(1, min(count if counts else cap.amount, cap.amount))
     types = set().union(*(gpu_types(kind.gres) for kind in kinds))
     # A submit filter may require the GPU type, or send the job to smaller nodes than we see.
     spellings = [
@@ -108,12 +154,20 @@ def _with_gpus(asked: Settings, site: Site, kinds: Sequence[NodeKind]) -> Iterat
 
 
 def _with_memory(
-    candidate: Settings, site: Site, partitions: Sequence[str], nodes: Sequence[NodeKind]
+    candidate: Settings,
+    site: Site,
+    partitions: Sequence[str],
+    nodes: Sequence[NodeKind],
+    most: int | None,
 ) -> Iterator[Settings]:
-    """Yield requests for the most memory allowed, and last one that takes the site's default."""
+    """Yield requests for the most memory allowed, and last one that takes the site's default.
+
+    `most` is the number of megabytes that the user's limits allow on each node.
+    """
     if candidate.mem is None and passed_on(candidate, *MEMORY_OPTIONS) is None:
         # Under these caps, --mem=0 passes --test-only, but the job never starts.
         per_cpu, per_node = site.memory(partitions, "Max")
+        per_node = min(filter(None, [per_node, most]), default=None)
         default_per_cpu, default = site.memory(partitions, "Def")
         cpus = [candidate.cpus_per_node or kind.cpus for kind in nodes] or [1]
         if candidate.exclusive and not (per_cpu or per_node):
@@ -125,7 +179,10 @@ def _with_memory(
                 megabytes = min(
                     [per_cpu, *(size // k.cpus for size, k in zip(sizes, nodes, strict=True))]
                 )
-                if megabytes >= (default_per_cpu or 0) and megabytes * min(cpus) >= (default or 0):
+                is_more = megabytes >= max(default_per_cpu or 0, (default or 0) / min(cpus))
+                if most and megabytes * max(cpus) > most:
+                    megabytes, is_more = most // max(cpus), True
+                if is_more:
                     yield replace(
                         candidate, slurm_arg=(f"--mem-per-cpu={megabytes}M", *candidate.slurm_arg)
                     )

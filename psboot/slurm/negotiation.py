@@ -3,25 +3,34 @@
 The resources that psboot adds to the user's request are dropped if Slurm refuses them.
 """
 
-import contextlib
 import re
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.base.errors import Refused, suggestion
-from psboot.base.text import counted, duration, listed
-from psboot.slurm.candidates import candidates, fitting, has_cpus, leaves_gpus_open
+from psboot.base.errors import Refused
+from psboot.base.text import counted, duration
+from psboot.slurm.accounting import Accounting
+from psboot.slurm.candidates import (
+    binding_caps,
+    candidates,
+    fitting,
+    gpus_needed,
+    has_cpus,
+    leaves_gpus_open,
+)
 from psboot.slurm.commands import SlurmError
-from psboot.slurm.durations import parse_duration
+from psboot.slurm.demand import caps_for, least_seconds, why_over_limit
+from psboot.slurm.limits import CPU, GPU, MEMORY, Cap, Limits
+from psboot.slurm.refusals import FlagNames, refusal
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import passed_on
 from psboot.spec.settings import Settings
 
 # Returns the output of `--test-only` for a request, or raises SlurmError.
 Test = Callable[[Settings], str]
-_START = re.compile(r"using ([0-9]+) processors on nodes .*? in partition (\S+)")
+_START = re.compile(r"(?:at ([0-9]+) )?using ([0-9]+) processors on nodes .*? in partition (\S+)")
 # Slurm also gives this error when the nodes are only drained for a while.
 _NO_NODES = "node configuration is not available"
 _TEMPORARILY_UNAVAILABLE = re.compile(
@@ -36,14 +45,43 @@ class Grant(Struct, frozen=True):
     partitions: Sequence[str]
     # The total CPUs that Slurm would allocate, if it reported them.
     cpus: int | None = None
+    # When Slurm expects it to start, as a Unix time.
+    start: int | None = None
 
 
 class Negotiation:
-    """Tests requests on one site. `must_be_whole` means that the user asked for whole nodes."""
+    """Tests requests on one site. `must_be_whole` means that the user asked for whole nodes.
 
-    def __init__(self, site: Site, test: Test, *, must_be_whole: bool = False) -> None:
+    For the ps component of a job, `whole_job` is the request that it is a part of.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        test: Test,
+        accounting: Accounting,
+        *,
+        must_be_whole: bool = False,
+        whole_job: Settings | None = None,
+    ) -> None:
         self._site, self._test, self._must_be_whole = site, test, must_be_whole
+        self._accounting, self._whole_job = accounting, whole_job
+        self._flags = FlagNames("--ps_nodes", "--ps_partition") if whole_job else FlagNames()
         self._answers: dict[Settings, Grant | str] = {}
+
+    def limits(self, asked: Settings, partitions: Sequence[str]) -> Limits:
+        account = passed_on(asked, "--account", "-A") or asked.account
+        qos = asked.limiting_qos or passed_on(asked, "--qos", "-q") or asked.qos
+        return self._accounting.limits(self._site, account, qos, partitions)
+
+    def caps(self, asked: Settings, partitions: Sequence[str]) -> dict[str, Cap]:
+        """Return the most that psboot may ask for on each node, where the user has left it open."""
+        kinds, nodes = self._site.kinds_in(partitions), (self._whole_job or asked).all_nodes
+        caps = caps_for(asked, kinds, self.limits(asked, partitions), nodes)
+        if asked.limiting_qos == "" or (asked.limiting_qos and not binding_caps(caps, kinds)):
+            # A limit that we cannot see has stopped a larger request, so add nothing to this one.
+            return {CPU: Cap(0), MEMORY: Cap(0), GPU: Cap(gpus_needed(asked))}
+        return caps
 
     def settle(self, asked: Settings) -> Grant:
         """Return the best request that Slurm accepts. Raises Refused if none could ever run."""
@@ -67,6 +105,7 @@ class Negotiation:
             # No GPU nodes are visible, so try without GPUs.
             without_gpus = self._best(replace(asked, gres="none"), partitions)
             result = result if isinstance(without_gpus, str) else without_gpus
+        self._check_limits(asked, partitions if isinstance(result, str) else result.partitions)
         if isinstance(result, str):
             raise self._refusal(asked, partitions, result)
         return result
@@ -81,25 +120,24 @@ class Negotiation:
                     raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
                 self._answers[candidate] = str(error)
             else:
-                chosen = [start[2]] if start and start[2] not in partitions else partitions
-                self._answers[candidate] = Grant(
-                    candidate, chosen, int(start[1]) if start else None
-                )
+                chosen = [start[3]] if start and start[3] not in partitions else partitions
+                cpus, when = (int(start[n]) if start and start[n] else None for n in (2, 1))
+                self._answers[candidate] = Grant(candidate, chosen, cpus, when)
         return self._answers[candidate]
 
     def _best(
         self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
         """Return the grant for the best candidate that Slurm accepts, or the reason for refusal."""
-        refusal, fallback = "", None
+        reason, fallback, caps = "", None, self.caps(asked, partitions)
         for candidate in candidates(
-            asked, self._site, partitions, must_be_whole=self._must_be_whole
+            asked, self._site, partitions, caps, must_be_whole=self._must_be_whole
         ):
             answer = self.tried(candidate, partitions)
             if isinstance(answer, str):
                 answer = self._grant_for_later(candidate, partitions, answer) or answer
             if isinstance(answer, str):
-                refusal = answer  # Keep the last: psboot added the least to that candidate.
+                reason = answer  # Keep the last: psboot added the least to that candidate.
             elif answer.partitions != partitions and may_move:
                 # A submit filter chose another partition, which has other nodes and limits.
                 redirected = self._best(asked, answer.partitions, may_move=False)
@@ -110,15 +148,23 @@ class Negotiation:
                 fallback = fallback or answer
             elif not (fallback and fallback.cpus) or (answer.cpus or 0) > fallback.cpus:
                 return answer
-        return fallback or refusal
+        return fallback or reason
+
+    def _check_limits(self, asked: Settings, partitions: Sequence[str]) -> None:
+        """Refuse what the user's limits never allow, since `--test-only` does not look at them."""
+        if self._site.has_submit_filter:  # It may give the job another account or QOS.
+            return
+        kinds, limits = self._site.kinds_in(partitions), self.limits(asked, partitions)
+        if why := why_over_limit(asked, kinds, limits, must_be_whole=self._must_be_whole):
+            raise Refused(why)
 
     def _grant_for_later(
-        self, candidate: Settings, partitions: Sequence[str], refusal: str
+        self, candidate: Settings, partitions: Sequence[str], reason: str
     ) -> Grant | None:
         """Return a grant if the request may run once drained or reserved nodes are back."""
-        if _TEMPORARILY_UNAVAILABLE.search(refusal):
+        if _TEMPORARILY_UNAVAILABLE.search(reason):
             return Grant(candidate, partitions)
-        if _NO_NODES not in refusal:
+        if _NO_NODES not in reason:
             return None
         on_one = self._on_one_node(candidate, partitions)
         partitions = on_one.partitions if isinstance(on_one, Grant) else partitions
@@ -161,24 +207,22 @@ class Negotiation:
     def _exceeded_limit(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
         """Return the partition limit that the request exceeds, as Slurm would queue it forever.
 
-        A QOS can lift the node and time limits, so those are not checked where QOS is enforced.
+        The flags of a QOS can lift the node and time limits.
         """
         site, name = self._site, ",".join(partitions)
         totals = site.limits(partitions, "TotalNodes")
         if all(total and total < candidate.worker_nodes for total in totals) and len(totals) == 1:
             return f"partition {name} has {counted(totals[0] or 0, 'node')}"
-        if "qos" in site.config.get("AccountingStorageEnforce", ""):
+        flags = self.limits(candidate, partitions).qos_flags
+        has_qos = "qos" in site.config.get("AccountingStorageEnforce", "")
+        if has_qos and (flags is None or site.has_submit_filter):
             return None
         max_nodes, max_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
-        if all(limit and limit < candidate.worker_nodes for limit in max_nodes):
+        nodes = 0 if "PartitionMaxNodes" in (flags or ()) else candidate.worker_nodes
+        seconds = 0 if "PartitionTimeLimit" in (flags or ()) else least_seconds(candidate)
+        if all(limit and limit < nodes for limit in max_nodes):
             return f"partition {name} allows a job {counted(max_nodes[0] or 0, 'node')}"
-        seconds = 0
-        with contextlib.suppress(ValueError):
-            seconds = (
-                parse_duration(passed_on(candidate, "--time", "-t") or candidate.time or "0") or 0
-            )
-        has_minimum = passed_on(candidate, "--time-min") is not None
-        if not has_minimum and all(limit and limit < seconds for limit in max_time):
+        if all(limit and limit < seconds for limit in max_time):
             return f"partition {name} allows a job {duration(max_time[0] or 0)} (--time)"
         return None
 
@@ -197,35 +241,16 @@ class Negotiation:
                 "Choose one with --partition, or run on CPUs with --gres=none."
             )
         if not grants and len(tries) == 1:
-            ((name, refusal),) = tries.items()
-            raise self._refusal(asked, [name], str(refusal))
+            ((name, reason),) = tries.items()
+            raise self._refusal(asked, [name], str(reason))
         return next(iter(grants.values()), None)
 
     def _refusal(self, asked: Settings, partitions: Sequence[str], reason: str) -> Refused:
-        """Return the error for a request that Slurm refused, with advice on what to change."""
-        site = self._site
-        known = sorted({*site.partitions, *(kind.partition for kind in site.kinds)})
-        unknown = [name for name in partitions if name not in known]
-        if unknown and known and "partition" in reason.lower():
-            return Refused(
-                f"there is no partition {unknown[0]!r}.{suggestion(unknown[0], known)} "
-                f"--partition can be: {listed(known, 20)}."
-            )
-        gres = f" with {asked.gres} each" if asked.gres not in (None, "none") else ""
-        spares = " (with --spare_nodes)" if asked.spare_nodes else ""
-        advice = (
-            "Compare --num_nodes, --gres, --partition and the other Slurm options with `sinfo -Nl`."
-        )
-        kinds = site.kinds_in(partitions)
-        with_gpus = sum(kind.count for kind in kinds if kind.gpus)
-        if gres and site.lists_no_gpus:
-            advice = "Slurm knows of no GPUs here, and a whole node comes with its own: leave --gres out."
-        elif leaves_gpus_open(asked) and 0 < with_gpus < asked.worker_nodes <= sum(
-            k.count for k in kinds
-        ):
-            advice = (
-                f"Only {with_gpus:,} have GPUs: lower --num_nodes, or run on CPUs with --gres=none."
-            )
-        return Refused(
-            f"Slurm will not grant {counted(asked.worker_nodes, 'node')}{gres}{spares}: {reason}. {advice}"
+        return refusal(
+            asked,
+            partitions,
+            reason,
+            site=self._site,
+            accounting=self._accounting,
+            flags=self._flags,
         )

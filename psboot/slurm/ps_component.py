@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.slurm import hostlist
+from psboot.slurm.accounting import Accounting
 from psboot.slurm.commands import SlurmError
-from psboot.slurm.negotiation import Negotiation, Test
+from psboot.slurm.negotiation import Grant, Negotiation, Test
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import grouped, passed_on
@@ -22,9 +23,10 @@ _OF_THE_JOB = re.compile(
 
 
 def with_ps_component(
-    granted: Settings, asked: Settings, partitions: Sequence[str], site: Site, test: Test
+    grant: Grant, asked: Settings, site: Site, accounting: Accounting, test: Test
 ) -> Settings:
-    """Return `granted`, with the options of its ps nodes. It has `partitions`. Raises Refused."""
+    """Return the granted settings, with the options of the ps nodes. Raises Refused."""
+    granted, partitions = grant.settings, grant.partitions
     own = (
         granted.ps_partition.split(",")
         if granted.ps_partition
@@ -55,12 +57,9 @@ def with_ps_component(
         srun_arg=(),
     )
     try:
-        settled = Negotiation(site, test).settle(candidate).settings
+        settled = Negotiation(site, test, accounting, whole_job=asked).settle(candidate).settings
     except Refused as error:
-        advice = (
-            str(error).replace("--num_nodes", "--ps_nodes").replace("--partition", "--ps_partition")
-        )
-        raise Refused(f"--ps_nodes: {advice}") from None
+        raise Refused(f"--ps_nodes: {error}") from None
     if granted.mem and not settled.mem:  # Slurm would hand on the first component's.
         settled = replace(settled, mem="0" if granted.mem == "0" else None)
     if granted.detach and not granted.mem:  # sbatch would give ours to the first as well.

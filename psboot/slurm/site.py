@@ -6,6 +6,7 @@ A site may hide any of these, and its submit filters can override them.
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,7 +25,7 @@ _CONFIG_PATHS = (
 
 
 _NODE_KINDS_QUERY = ("sinfo", "--all", "--noheader", "--exact", "--format=%P|%G|%c|%m|%D|%T|%N")
-_AVAILABLE = re.compile(r"(idle|alloc|mix|comp|plan|resv|reserved)\w*[+~#%!^@-]*")
+_AVAILABLE = re.compile(r"(idle|alloc|mix|comp|plan|resv|reserved|block)\w*[+~#%!^@-]*")
 
 
 class NodeKind(Struct, frozen=True):
@@ -71,6 +72,14 @@ class Site(Struct, frozen=True):
         if self.kinds and "nodes" not in self.config.get("PrivateData", ""):
             return not any(kind.gpus for kind in self.kinds)
         return "GresTypes" in self.config and "gpu" not in self.config["GresTypes"].split(",")
+
+    @property
+    def enforces_limits(self) -> bool:
+        return bool(re.search("limits|safe|all", self.config.get("AccountingStorageEnforce", "")))
+
+    @property
+    def has_submit_filter(self) -> bool:
+        return self.config.get("JobSubmitPlugins", "(null)") != "(null)"
 
     def kinds_in(self, partitions: Sequence[str]) -> list[NodeKind]:
         return [kind for kind in self.kinds if kind.partition in partitions]
@@ -144,6 +153,18 @@ def parse_site(config: str, partitions: str, kinds: str) -> Site:
 def cluster_name() -> str:
     """Return the name of the cluster that this host belongs to."""
     return _parse_config(ask(["scontrol", "show", "config"])).get("ClusterName", "")
+
+
+def next_maintenance(before: float, cluster: str = "") -> int | None:
+    """Return the Unix time of the first maintenance reservation that begins from now to `before`."""
+    records = map(
+        fields, _ask_or_empty(("scontrol", "-o", "show", "reservation"), cluster).splitlines()
+    )
+    starts = (
+        record.get("StartTime", "") for record in records if "MAINT" in record.get("Flags", "")
+    )
+    times = [int(start) for start in starts if start.isdecimal()]
+    return min((begins for begins in times if time.time() < begins <= before), default=None)
 
 
 def node_kinds(cluster: str = "") -> list[NodeKind]:

@@ -263,6 +263,11 @@ class Settings(Resources, frozen=True):
     use_gpus: bool = True
     # psboot set `gres` only to get nodes with GPUs, so the run uses all GPUs that the job holds.
     takes_all_gpus: bool = False
+    # psboot has added to the request on a site with limits. It could read those if `knows_limits`.
+    may_shrink: bool = False
+    knows_limits: bool = False
+    # After a larger request has met a limit: that job's QOS, or "" if its limits are of no help.
+    limiting_qos: str | None = None
     # The site's Slurm lists no GPUs, so a job with a whole node may use all cards on that node.
     has_unlisted_gpus: bool = False
     # The order of the nodes, from $SLURM_HOSTFILE.

@@ -33,6 +33,11 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
         )
     # A requeued job keeps its id, so the dependency survives requeues.
     user_dependency = passed_on(settings, "--dependency", "-d")
+    if user_dependency and "?" in user_dependency:
+        raise Refused(
+            "--after cannot be combined with a --dependency that has `?`, since Slurm cannot mix "
+            '"and" with "or". Leave one of them out.'
+        )
     # srun exits non-zero after losing a node, even if the run succeeds. So wait for any ending, and
     # let `unmet_predecessor` decide from the event log.
     condition = (

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from psboot.base.errors import Refused
+from psboot.slurm.accounting import Accounting
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, with_choices
 from psboot.slurm.hidden_variables import with_hidden
@@ -29,7 +30,7 @@ def settled(kinds, **asked):
             raise SlurmError("Requested node configuration is not available")
         return f"Job 1 to start at T using 8 processors on nodes n1 in partition {partition}"
 
-    return Negotiation(site, test).settle(Settings("x", "/runs/x", **asked)).settings
+    return Negotiation(site, test, Accounting()).settle(Settings("x", "/runs/x", **asked)).settings
 
 
 def test_the_one_gpu_partition_is_chosen_with_what_all_its_nodes_have():
