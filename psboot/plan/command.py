@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.base.text import counted
@@ -13,7 +14,7 @@ from psboot.plan.container import contained
 from psboot.plan.frameworks import framework_of, master_of
 from psboot.plan.roles import PS, WORKER
 from psboot.plan.slurm_variables import OTHER_RANK_VARIABLES, slurm_world
-from psboot.plan.tasks import Context
+from psboot.plan.tasks import Context, is_mig
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
@@ -52,7 +53,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **_proxy_exceptions(context, inherited),
         **(slurm_world(settings, context) if needs_slurm_variables else {}),
-        **({} if role.lasts else framework.environment(settings, context)),
+        **({} if role.lasts else framework.environment(settings, _as_cuda_sees_it(context))),
         **{
             name: _staged(placeholders.fill(value, values), settings, context.stage_dir)
             for name, value in settings.env
@@ -82,6 +83,14 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
     dropped = OTHER_RANK_VARIABLES if needs_slurm_variables or framework.speaks_slurm else ()
     argv = contained(settings, context, argv) if settings.container else argv
     return Command(tuple(argv), variables, files, dropped)
+
+
+def _as_cuda_sees_it(context: Context) -> Context:
+    """Show a task on a MIG instance as alone on its node, since a process can use only one."""
+    if not any(map(is_mig, context.task.gpus)):
+        return context
+    task = replace(context.task, local_rank=min(context.task.local_rank, 0))
+    return replace(context, task=task, node_workers=(task.gpus,))
 
 
 def placed_names(settings: Settings) -> set[str]:

@@ -6,6 +6,11 @@ from psboot.base.codec import Tagged
 from psboot.plan.roles import TRIAL, Role
 
 
+def is_mig(gpu: str) -> bool:
+    """Tell whether an entry of CUDA_VISIBLE_DEVICES is a MIG instance, which is part of a card."""
+    return gpu.startswith("MIG-")
+
+
 class NodeReport(Struct, frozen=True):
     """What an agent found on its node."""
 

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from psboot.base.text import counted
+from psboot.plan.tasks import is_mig
 
 _MASK_WORDS = 64
 # NVML constants, given by value because older pynvml releases lack their names.
@@ -18,6 +19,29 @@ def nvidia_count() -> int | None:
     """Return how many cards NVIDIA's driver has, or None if it cannot be asked."""
     count: int | None = _call_nvml("nvmlDeviceGetCount")
     return count
+
+
+def nvidia_devices() -> list[str] | None:
+    """Return CUDA's name for each GPU as Slurm counts them: a whole card, or a MIG instance."""
+    if (count := nvidia_count()) is None:
+        return None
+    devices: list[str] = []
+    for index in range(count):
+        card = _call_nvml("nvmlDeviceGetHandleByIndex", index)
+        if not (_call_nvml("nvmlDeviceGetMigMode", card) or [0])[0]:
+            # Beside MIG instances, a card's number is no longer its place in the list.
+            devices.append(str(index) if index == len(devices) else _uuid(card) or str(index))
+            continue
+        for place in range(_call_nvml("nvmlDeviceGetMaxMigDeviceCount", card) or 0):
+            if instance := _call_nvml("nvmlDeviceGetMigDeviceHandleByIndex", card, place):
+                uuid = _uuid(instance) or ""
+                devices.append(uuid if is_mig(uuid) else str(len(devices)))
+    return devices
+
+
+def _uuid(handle: object) -> str | None:
+    uuid = _call_nvml("nvmlDeviceGetUUID", handle)
+    return os.fsdecode(uuid) if uuid else None
 
 
 @functools.cache
@@ -139,8 +163,7 @@ class Card:
 
 def _uuid_of(entry: str) -> str | None:
     def uuid_at(index: int) -> str | None:
-        uuid = _call_nvml("nvmlDeviceGetUUID", _call_nvml("nvmlDeviceGetHandleByIndex", index))
-        return os.fsdecode(uuid) if uuid else None
+        return _uuid(_call_nvml("nvmlDeviceGetHandleByIndex", index))
 
     if entry.isdecimal():
         return uuid_at(int(entry))

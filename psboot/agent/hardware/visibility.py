@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from psboot.agent.hardware.gpus import nvidia_count
+from psboot.agent.hardware.gpus import nvidia_count, nvidia_devices
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 # AMD's and Intel's variables. By default Slurm sets every vendor's variable at once.
@@ -54,9 +54,12 @@ def granted(environ: Mapping[str, str], *, owns_unlisted: bool = False) -> Visib
     ):
         return Visible(entries_of(environ[other_variables[0]]), other_variables)
     if not entries:
-        return Visible(tuple(map(str, range(nvidia_count() or 0))) if owns_unlisted else ())
-    count = nvidia_count()
-    present = tuple(e for e in entries if count is None or not e.isdecimal() or int(e) < count)
+        return Visible(tuple(nvidia_devices() or ()) if owns_unlisted else ())
+    if (devices := nvidia_devices()) is None:
+        return Visible(entries)
+    # CUDA finds a MIG instance only by its UUID, though Slurm may give it a number.
+    named = [e for e in entries if not e.isdecimal() or int(e) < len(devices)]
+    present = tuple(devices[int(entry)] if entry.isdecimal() else entry for entry in named)
     return Visible(present, missing=len(entries) - len(present))
 
 
@@ -69,7 +72,7 @@ def machine_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
     """Return the GPUs that the local backend may use."""
     if (name := machine_variable(environ)) in environ:
         return entries_of(environ[name])
-    return tuple(map(str, range(nvidia_count() or 0)))
+    return tuple(nvidia_devices() or ())
 
 
 def of_local_node(environ: Mapping[str, str]) -> Visible:
