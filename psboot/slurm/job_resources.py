@@ -43,5 +43,8 @@ def parse_job_resources(line: str) -> JobResources:
         gpu_count(per_node),
         gpu_count(record.get("TresPerJob", "")),
         tuple(":".join(item) for item in items(per_node) if item[0] != "gpu"),
-        record.get("OverSubscribe") == "NO" or record.get("Exclusive") == "NODE",
+        # From Slurm 26.05, a shared job says OverSubscribe=NO too, and this new field tells.
+        record["Exclusive"] in ("NODE", "TOPO")
+        if "Exclusive" in record
+        else record.get("OverSubscribe") == "NO",
     )
