@@ -47,7 +47,7 @@ def role_command(settings: Settings, role: str) -> list[str]:
 
 def srun_job(settings: Settings, program: Sequence[str]) -> JobRequest:
     """Return the srun that gets a new job and runs `program` once on each of its nodes."""
-    options = (*STEP_OPTIONS, *job_options(settings), *settings.srun_arg)
+    options = (*_step_options(settings), *job_options(settings), *settings.srun_arg)
     return JobRequest("srun", (options,), tuple(program))
 
 
@@ -56,7 +56,9 @@ def srun_step(settings: Settings, program: Sequence[str], more: Sequence[str] = 
     cpus = settings.cpus_per_node if settings.in_allocation else None
     given = [*more, *settings.srun_arg]
     share = [f"--cpus-per-task={cpus}"] if cpus else [] if "--exact" in given else ["--whole"]
-    return JobRequest("srun", ((*STEP_OPTIONS, *_shape(settings), *share, *given),), tuple(program))
+    return JobRequest(
+        "srun", ((*_step_options(settings), *_shape(settings), *share, *given),), tuple(program)
+    )
 
 
 def salloc_request(settings: Settings, program: Sequence[str]) -> Request:
@@ -119,6 +121,11 @@ def job_options(settings: Settings) -> list[str]:
 def options_for(settings: Settings, *names: str) -> list[str]:
     """Return Slurm's option of the same name for each of these settings that is set."""
     return [f"--{name}={value}" for name in names if (value := getattr(settings, name))]
+
+
+def _step_options(settings: Settings) -> list[str]:
+    # The agents must outlive a task that is killed for memory, to report it and to restart it.
+    return [*STEP_OPTIONS, *(["--oom-kill-step=0"] if settings.has_oom_kill_step else [])]
 
 
 def _literal_path(path: str) -> str:

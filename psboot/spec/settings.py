@@ -263,13 +263,17 @@ class Settings(Resources, frozen=True):
     use_gpus: bool = True
     # psboot set `gres` only to get nodes with GPUs, so the run uses all GPUs that the job holds.
     takes_all_gpus: bool = False
-    # psboot has added to the request on a site with limits. It could read those if `knows_limits`.
-    may_shrink: bool = False
+    # The site enforces limits on jobs, and psboot could read the user's.
+    has_limits: bool = False
     knows_limits: bool = False
+    # psboot has added to the request, and will take that back if the job is over a limit.
+    may_shrink: bool = False
     # After a larger request has met a limit: that job's QOS, or "" if its limits are of no help.
     limiting_qos: str | None = None
     # The site's Slurm lists no GPUs, so a job with a whole node may use all cards on that node.
     has_unlisted_gpus: bool = False
+    # The site ends a whole step when one of its processes is out of memory, unless told not to.
+    has_oom_kill_step: bool = False
     # The order of the nodes, from $SLURM_HOSTFILE.
     node_order: tuple[str, ...] = ()
     # The Slurm options of the job's second component, if --ps_nodes needs one.
