@@ -3,9 +3,14 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
+T = TypeVar("T")
 TIMEOUT = 20
+# How long a job keeps its nodes while slurmctld is away, and the pause between tries.
+OUTAGE_SECONDS, RETRY_SECONDS = 1800, 2
 _USER_PREFERENCE_PREFIXES = (
     "SQUEUE_",
     "SINFO_",
@@ -22,7 +27,7 @@ class SlurmError(Exception):
     @property
     def unanswered(self) -> bool:
         """Tell whether the controller was unreachable, as opposed to refusing the command."""
-        return bool(_NO_ANSWER.search(str(self)))
+        return tells_of_outage(str(self))
 
 
 _NO_ANSWER = re.compile(
@@ -30,6 +35,10 @@ _NO_ANSWER = re.compile(
     r"|standby mode|temporarily un|Unexpected missing socket",
     re.IGNORECASE,
 )
+
+
+def tells_of_outage(message: str) -> bool:
+    return bool(_NO_ANSWER.search(message))
 
 
 def call(
@@ -77,6 +86,18 @@ def ask(argv: Sequence[str], timeout: float = TIMEOUT, cluster: str = "") -> str
     }
     argv = [argv[0], *(("-M", cluster) if cluster else ()), *argv[1:]]
     return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
+
+
+def through_outage(query: Callable[[], T]) -> T:
+    """Repeat a query while the controller is away. Raises SlurmError if it stays away."""
+    deadline = time.monotonic() + OUTAGE_SECONDS
+    while True:
+        try:
+            return query()
+        except SlurmError as error:
+            if not error.unanswered or time.monotonic() > deadline:
+                raise
+        time.sleep(RETRY_SECONDS)
 
 
 def fields(line: str) -> dict[str, str]:
