@@ -17,8 +17,9 @@ from psboot.launcher.checking import keywords
 from psboot.launcher.control import cancelling
 from psboot.launcher.control.run_status import Status, status_of
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.submitting.admission import with_smaller_retry
 from psboot.launcher.submitting.background_supervisor import submit_in_background
-from psboot.launcher.submitting.prepare import PreparedRun, prepare
+from psboot.launcher.submitting.prepare import prepare
 from psboot.plan.command import task_command
 from psboot.runs.folder import RunFolder, find_run, runs_in
 from psboot.runs.tail import start_of_last_lines
@@ -102,18 +103,21 @@ def submit(*, command: Iterable[object] | None = None, **flags: Any) -> Run:
 
     Without `detach=True`, the run ends with this process. Raises Refused, or Unreachable.
     """
-    prepared = _prepare(command, flags)
-    if prepared.settings.dry_run:
-        raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
-    for note in prepared.notes:
-        _log.info("%s", note)
-    submit_in_background(prepared, functools.partial(_log.warning, "%s"))
+    warn = functools.partial(_log.warning, "%s")
+    with keywords.read_keywords(flags, command) as invocation:
+        prepared = prepare(invocation)
+        if prepared.settings.dry_run:
+            raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
+        for note in prepared.notes:
+            _log.info("%s", note)
+        with_smaller_retry(invocation, prepared, lambda run: submit_in_background(run, warn), warn)
     return Run(prepared.settings.run_dir)
 
 
 def dry_run(*, command: Iterable[object] | None = None, **flags: Any) -> DryRun:
     """Make all the checks of `submit`, and create nothing."""
-    prepared = _prepare(command, flags)
+    with keywords.read_keywords(flags, command) as invocation:
+        prepared = prepare(invocation)
     settings, request = prepared.settings, prepared.request
     tasks = {c.task.name: task_command(settings, c, os.environ).argv for c in prepared.contexts}
     return DryRun(settings.run_dir, request.argv, request.script, tasks, prepared.notes)
@@ -132,11 +136,6 @@ def list_runs(base_folder: _PathLike | None = None) -> list[Run]:
 def _absolute_base_folder(folder: _PathLike | None) -> str:
     default = options_of(Settings)["base_folder"].default
     return absolute(site_default("base_folder", default) if folder is None else os.fspath(folder))
-
-
-def _prepare(command: Iterable[object] | None, flags: dict[str, Any]) -> PreparedRun:
-    with keywords.read_keywords(flags, command) as invocation:
-        return prepare(invocation)
 
 
 def _add_flags_to_signature(function: Any) -> None:

@@ -18,6 +18,7 @@ from psboot.slurm.environment import client_environment, host_file_order, job_in
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
+from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.request import Request, options_for, srun_step
 from psboot.slurm.step import StepSpec, plan_step, ps_step_options, with_ps_nodes
 from psboot.slurm.user_options import value_of
@@ -52,6 +53,7 @@ class AllocationBackend(SlurmBackend):
         if not _is_ours(held, here.name, os.environ):
             return None
         settings = _fitted(settings, job, held, lists_no_gpus=here.lists_no_gpus)
+        settings = replace(settings, has_oom_kill_step=here.has_oom_kill_step)
         step = plan_step(StepSpec.of(settings), held, _step(settings, ()).options, job)
         one = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
         gpus = [expected_gpus(one, count)[0] for count in step.gpus.values()]
@@ -78,8 +80,8 @@ class AllocationBackend(SlurmBackend):
     ) -> AgentProcesses:
         return SrunAgents(argv, env, owns_job=False)
 
-    def _ask_slurm(self, run: RunRecord) -> Liveness:
-        job, launch = job_of(run), run.view.launch
+    def _ask_slurm(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
+        job, launch = job_of(run, listing), run.view.launch
         info = job.info() if job else None
         if job is None or info is None or info.over:
             return Liveness(is_alive=False, job=info)

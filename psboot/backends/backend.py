@@ -12,6 +12,7 @@ from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.record import RunRecord
 from psboot.slurm.accounting import Accounting
 from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.request import Request
 from psboot.slurm.site import Site
 from psboot.spec.arguments import Given
@@ -40,6 +41,8 @@ class Liveness(Struct, frozen=True):
 
     is_alive: bool
     job: JobInfo | None = None
+    # Why its pending job can never start, if that is so.
+    obstacle: str | None = None
 
 
 class ExecOptions(Struct, frozen=True):
@@ -102,7 +105,7 @@ class Backend(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def look(self, run: RunRecord) -> Liveness:
+    def look(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
         """Look for the run, and put what is learnt in its view. Raises Unreachable."""
 
     @abc.abstractmethod

@@ -18,6 +18,7 @@ from psboot.plan.layout import local_node_name
 from psboot.protocol.events import Process
 from psboot.protocol.node_facts import VARIABLE as FACTS_VARIABLE
 from psboot.runs.record import RunRecord
+from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.request import Request
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
@@ -92,7 +93,7 @@ class LocalBackend(Backend):
         )
         return _LocalAgents([start_process(argv, {**env, **place}) for place in places])
 
-    def look(self, run: RunRecord) -> Liveness:
+    def look(self, run: RunRecord, _listing: QueueListing | None) -> Liveness:
         launch = run.view.launch
         return Liveness(launch is not None and launch.event.coordinator.runs_here())
 

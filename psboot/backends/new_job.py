@@ -39,6 +39,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     if (site := _read_site(settings)) is None:
         return None
     settings = _with_gpus_left_open(_with_nodes(settings))
+    settings = replace(settings, has_oom_kill_step=site.has_oom_kill_step)
     accounting = read_accounting(site, cluster_asked_for(settings))
     negotiation = Negotiation(site, _test, accounting, must_be_whole="exclusive" in own.assignments)
     grant = negotiation.settle(settings)
@@ -51,6 +52,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
             grant,
             settings=replace(
                 grant.settings,
+                has_limits=True,
                 may_shrink=has_added and settings.limiting_qos is None,
                 knows_limits=known and not site.has_submit_filter,
             ),

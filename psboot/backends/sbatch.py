@@ -14,6 +14,7 @@ from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import Job, JobFingerprint
+from psboot.slurm.refusals import policy_advice
 from psboot.slurm.request import Request, sbatch_request
 from psboot.slurm.step import StepSpec, fit_to_own_job
 from psboot.spec.arguments import Given
@@ -59,7 +60,10 @@ class SbatchBackend(SlurmBackend):
         except SlurmError as failure:
             if job := _search(settings, is_uncertain=failure.unanswered):
                 return job
-            raise Refused(f"sbatch did not take the job: {failure}") from None
+            advice = policy_advice(str(failure))
+            raise Refused(
+                f"sbatch did not take the job: {failure}" + f". {advice}" * bool(advice)
+            ) from None
 
     def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
         # The launcher has a say only while it waits for sbatch.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,9 @@ from psboot.runs.view import RunView
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.environment import client_environment
-from psboot.slurm.jobs import Job, JobFingerprint
+from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
+from psboot.slurm.pending import why_never
+from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.user_options import value_of
 from psboot.spec.settings import Settings
 
@@ -36,11 +39,19 @@ def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobF
     )
 
 
-def job_of(run: RunRecord) -> Job | None:
-    queued = run.view.job
-    if queued is None:
+def job_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
+    if run.view.job is None:
         return None
-    return Job(queued.job_id, queued.cluster, fingerprint_of(run.settings, run.view, run.folder))
+    fingerprint = fingerprint_of(run.settings, run.view, run.folder)
+    return Job(run.view.job.job_id, run.view.job.cluster, fingerprint, listing)
+
+
+def queued(job: Job, info: JobInfo) -> events.Queued:
+    """Return the event that says what a job waits for."""
+    node = info.batch_host if "launch_failed" in info.reason else ""
+    return events.Queued(
+        job.id, job.cluster, info.reason, info.start if info.waiting else None, node
+    )
 
 
 def _on(nodes: Sequence[str]) -> list[str]:
@@ -87,32 +98,44 @@ class SlurmBackend(Backend):
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=True)
 
-    def look(self, run: RunRecord) -> Liveness:
+    def look(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
         view = run.view
         try:
+            config = listing.config() if listing else site.local_config()
             # Clusters share home folders, and this one knows nothing of another's jobs.
             home = view.submitted.site if view.submitted else ""
-            if home and not (view.job and view.job.cluster) and site.cluster_name() != home:
+            if home and not (view.job and view.job.cluster) and config.get("ClusterName") != home:
                 raise Unreachable(
                     f"its job is on the cluster {home}, which Slurm here does not answer for"
                 )
-            return self._ask_slurm(run)
+            liveness = self._ask_slurm(run, listing)
         except SlurmError as error:
             raise Unreachable(f"Slurm gave no answer ({error})") from None
+        may_be_hidden = (
+            re.search("jobs|all", config.get("PrivateData", "")) and not run.folder.is_mine
+        )
+        if may_be_hidden and view.live and not (liveness.is_alive or liveness.job):
+            raise Unreachable("Slurm hides other users' jobs, so this one's state is unknown")
+        return liveness
 
-    def _ask_slurm(self, run: RunRecord) -> Liveness:
+    def _ask_slurm(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
         view, launch = run.view, run.view.launch
-        if view.job is None and (found := Job.find(fingerprint_of(run.settings, view, run.folder))):
+        if view.job is None and (
+            found := Job.find(fingerprint_of(run.settings, view, run.folder), listing)
+        ):
             view.apply(events.Record.now(events.Queued(found.id)))
-        job = job_of(run)
+        job = job_of(run, listing)
         info = job.info() if job else None
         if job is None or info is None or info.over:
             return Liveness(is_alive=False, job=info)
         if launch and (info.waiting or info.restarts > launch.event.restarts):
             view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
         if view.state == "pending":
-            view.job = events.Queued(job.id, job.cluster, info.reason)
-        return Liveness(is_alive=True, job=info)
+            view.job = queued(job, info)
+        obstacle = None if listing else why_never(info, job.cluster)
+        if obstacle and obstacle not in view.notes:
+            view.notes.append(obstacle)
+        return Liveness(is_alive=True, job=info, obstacle=obstacle)
 
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], needs: ExecOptions
@@ -138,12 +161,15 @@ class SlurmBackend(Backend):
         gpus = launch.gpu_counts.get(nodes[0], 0) * (
             needs.has_gpus and not settings.has_unlisted_gpus
         )
+        gres = [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
+        if gpus and re.search("shard|mps", record.get("TresPerNode", "")):
+            gres = []  # The job holds no whole GPU, and a step takes after the job's request.
         options = [
             f"--jobid={record.get('HetJobId', job.id)}",
             *([f"--clusters={job.cluster}"] if job.cluster else []),
             *("--overlap", "--whole", "--quiet", "--job-name=psboot-visit"),
             f"--chdir={run.view.submitted.work_dir if run.view.submitted else '/'}",
-            f"--gres=gpu:{gpus}" if gpus else "--gres=none",
+            *gres,
             *(["--pty"] if needs.has_terminal else []),
             *(["--quit-on-interrupt"] if needs.has_input else ["--input=none"]),
         ]

@@ -13,7 +13,13 @@ from psboot.slurm import site
 from psboot.slurm.candidates import fitting
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.request import Request, salloc_request, srun_job
-from psboot.slurm.user_options import cluster_asked_for, gpus_passed_on, gpus_per_node, grouped
+from psboot.slurm.user_options import (
+    cluster_asked_for,
+    gpus_passed_on,
+    gpus_per_node,
+    grouped,
+    passed_on,
+)
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -66,6 +72,9 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
     # A node that is powered down may wake with another address.
     is_settled = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
     if not is_settled or gpus_passed_on(settings) or settings.node_order or settings.ps_nodes:
+        return None
+    # Before Slurm 25.05.2, such an srun gets its job, and then fails to make its step.
+    if site.has_step_manager(target.site.config) and passed_on(settings, "--exclude", "-x"):
         return None
     asked = held = gpus_per_node(settings) or 0
     if settings.exclusive:

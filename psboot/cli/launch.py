@@ -2,18 +2,20 @@
 
 import functools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from psboot.cli.names import VERBS, load_absl_flags
 from psboot.cli.supervising import show_until_end
 from psboot.display.console import say, write
 from psboot.launcher.checking.invocation import read_invocation
-from psboot.launcher.submitting.prepare import prepare
+from psboot.launcher.submitting.admission import raise_if_given_up, with_smaller_retry
+from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.launcher.submitting.submit import submit
 from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.protocol.events import Process
+from psboot.spec.arguments import Given
 
 
 def launch(arguments: Sequence[str]) -> int:
@@ -23,15 +25,20 @@ def launch(arguments: Sequence[str]) -> int:
     is_quiet = options["detach"] and not options["dry_run"]
     show_note = functools.partial(say, descriptor=2 if is_quiet else 1)
     prepared = prepare(invocation)
-    settings = prepared.settings
     for note in prepared.notes:
         show_note(note)
-    if settings.dry_run:
+    if prepared.settings.dry_run:
         from psboot.display.dry_run import describe
 
         write("\n".join(describe(invocation, prepared)) + "\n")
         return 0
-    signals = Signals()
+    return with_smaller_retry(
+        invocation, prepared, lambda run: _start(run, options, show_note), show_note
+    )
+
+
+def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], object]) -> int:
+    settings, signals = prepared.settings, Signals()
 
     def become_supervisor(_lock: BinaryIO) -> Process:
         # From here on, a Ctrl-C must be recorded in the event log.
@@ -41,7 +48,7 @@ def launch(arguments: Sequence[str]) -> int:
     submission = submit(prepared, show_note, become_supervisor)
     if prepared.backend.is_attached:
         agents = prepared.backend.start(settings, prepared.request.argv, prepared.env)
-        return show_until_end(settings, submission, agents, signals)
+        return show_until_end(settings, submission, agents, signals, check=raise_if_given_up)
     submission.lock.close()
     run = [settings.run_name]
     if options.on_command_line("base_folder"):

@@ -1,4 +1,4 @@
-"""The processes that stay with a run and print its story: launcher, deputy and batch script."""
+"""The processes that supervise a run and print its progress: launcher, background, batch script."""
 
 import gc
 import os
@@ -24,19 +24,27 @@ from psboot.spec.settings import Settings
 from psboot.spec.submission import Ownership, ownership
 
 
-def show_until_end(
+def show_until_end(  # noqa: PLR0913
     settings: Settings,
     submission: Submission,
     agents: AgentProcesses,
     signals: Signals,
     is_wanted: Callable[[], bool] = lambda: True,
+    *,
+    check: Callable[[Settings, RunView], object] = lambda _settings, _view: None,
 ) -> int:
-    """Supervise and show an attached run, and return the exit status."""
+    """Supervise and show an attached run, and return the exit status.
+
+    `check` sees the run once it has ended. If it raises, no summary is shown.
+    """
     with open_console(settings) as console:
         supervision = Supervision(settings, submission.folder, agents, signals, console)
         foreground.supervise_until_end(supervision, signals, submission.lock, is_wanted)
-        _sum_up(console, settings, supervision.view)
-        signals.restore()  # All that is left is to wait for the reader.
+        try:
+            check(settings, supervision.view)
+            _sum_up(console, settings, supervision.view)
+        finally:
+            signals.restore()  # All that is left is to wait for the reader.
     gc.freeze()  # The caller waits for our exit, and the last collections are slow.
     return exit_status(supervision.view.state)
 

@@ -87,6 +87,10 @@ class Queued(Tagged):
     job_id: str
     cluster: str = ""
     reason: str = ""
+    # When Slurm expects the job to start, as a Unix time.
+    expected_start: int | None = None
+    # The node on which its launch has failed, if Slurm holds it for that.
+    failed_on: str = ""
 
 
 class Launched(Tagged):
@@ -296,6 +300,8 @@ class Ended(Tagged):
 
     state: str
     failure: Failure | None = None
+    # No supervisor was left, so a reader has worked it out from what Slurm said.
+    is_inferred: bool = False
 
 
 class Output(Tagged):

@@ -10,6 +10,8 @@ from psboot.protocol.events import Ended, Failure
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
+from psboot.slurm.refusals import policy_advice
+from psboot.slurm.srun_messages import failed_prolog
 
 _OVER_MEMORY = re.compile(r"exceeded memory limit \(([0-9]+) > ([0-9]+)\)")
 _REFUSAL = re.compile(r"Unable to (allocate resources|create step)|submit/allocate failed")
@@ -37,8 +39,10 @@ def conclude(
     failure = outcome.failure if outcome else lost
     if outcome and outcome.state == "succeeded":
         return Ended("succeeded")
-    if over_limit := _over_the_memory_limit(view, output):
-        return Ended("failed", over_limit)
+    if not view.cancel_requested and (
+        hidden := _over_the_memory_limit(view, output) or _failed_launch(job, output)
+    ):
+        return Ended("failed", hidden)
     stopped_as = _stopped_as(view, job)
     # If the coordinator still blames a task, the task failed before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
@@ -61,13 +65,14 @@ def conclude(
         node = job.lost_batch_host
         hint = "No spare can stand in for the first node, and Slurm does not requeue such a job."
         failure = Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
-    failure = failure or _unexplained_failure(job, node_failed=stopped_as is not None)
+    failure = failure or _unexplained_failure(view, job, node_failed=stopped_as is not None)
     if (
         refusal := next((line for line in output if _REFUSAL.search(line)), None)
         if not view.launch
         else None
     ):
-        failure = Failure("setup", f"Slurm refused the request: {refusal.rpartition('error: ')[2]}")
+        reason = f"Slurm refused the request: {refusal.rpartition('error: ')[2]}"
+        failure = Failure("setup", reason, hint=policy_advice("\n".join(output)))
     if failure.role is None and output and not failure.log:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
     return Ended("failed", failure)
@@ -76,7 +81,7 @@ def conclude(
 def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
     """Return the failure if Slurm killed the step for memory, which it reports as a cancel."""
     match = next(filter(None, map(_OVER_MEMORY.search, output)), None)
-    if match is None or view.cancel_requested:
+    if match is None:
         return None
     used, limit = size(int(match[1])), size(int(match[2]))
     reason = f"Slurm killed the run for memory: a node's tasks used {used}, and the job's limit is {limit}"
@@ -85,6 +90,30 @@ def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | No
         largest = max(peaks, key=peaks.__getitem__)
         reason += f"; the largest was {largest}, with a peak of {size(peaks[largest])}"
     return Failure("setup", reason, last_lines=(match.string,), hint=hint_for(["oom-kill"]))
+
+
+def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None:
+    """Return why Slurm could not start the job. It may report that as a cancel, too."""
+    if node := next(filter(None, map(failed_prolog, output)), None):
+        return _prolog_failure(node)
+    if job is None or not job.over:
+        return None
+    if job.reason == "JobLaunchFailure" and not output:
+        where = f" on {job.batch_host}" if job.batch_host else ""
+        return Failure(
+            "setup",
+            f"Slurm could not start the batch script{where}: most likely it could not open "
+            "logs/batch.out in the run folder",
+            hint="--base_folder must be on a file system that all nodes share and can write to.",
+        )
+    return _prolog_failure(job.batch_host) if "launch_failed" in job.reason else None
+
+
+def _prolog_failure(node: str) -> Failure:
+    hint = "Slurm takes such a node out of service. Submit the run again, and tell your admins."
+    return Failure(
+        "node", f"the site's prolog failed on {node or 'a node'}", node or None, hint=hint
+    )
 
 
 def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
@@ -101,10 +130,19 @@ def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
     return interrupted.state if interrupted else None
 
 
-def _unexplained_failure(job: JobInfo | None, *, node_failed: bool) -> Failure:
-    if node_failed:
+def _unexplained_failure(view: RunView, job: JobInfo | None, *, node_failed: bool) -> Failure:
+    """Say as much as is known of a run whose coordinator has given no outcome."""
+    state = job.state if job else ""
+    if node_failed or state == "BOOT_FAIL":
         return Failure("node", "Slurm ended the job because a node failed")
-    reason = "the run's processes ended without a last event"
+    if state == "OUT_OF_MEMORY":
+        return Failure("setup", "Slurm killed the job for memory", hint=hint_for(["oom-kill"]))
+    reason = "the job ended before psboot had started on its nodes"
+    if view.launch and not (view.launch.over and view.state == "pending"):
+        reason = "psboot's own processes were killed before they could record why the run ended"
     if job:
-        reason += f"; Slurm says {job.state}" + (f" ({job.reason})" if job.reason else "")
-    return Failure("setup", reason)
+        return Failure(
+            "setup", f"{reason}; Slurm says {state}" + f" ({job.reason})" * bool(job.reason)
+        )
+    hint = view.job and f"If your site keeps accounts, `sacct -j {view.job.job_id}` may say more."
+    return Failure("setup", reason, hint=hint or None)

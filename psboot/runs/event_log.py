@@ -32,7 +32,8 @@ class EventLog:
         self.unwritten = b""
         self.damaged_lines = 0
         self._submission = submission
-        self._offset = 0
+        # How far the log has been read.
+        self.offset = 0
 
     def record(self, event: Event) -> Record:
         return Record.now(event, submission=self._submission)
@@ -72,11 +73,11 @@ class EventLog:
     def read(self, containing: bytes = b"") -> Iterator[Record]:
         """Yield the new records whose line includes `containing`. Raises OSError."""
         with contextlib.suppress(FileNotFoundError), open(self.folder.events, "rb") as file:
-            file.seek(self._offset)
+            file.seek(self.offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return
-                self._offset += len(line)
+                self.offset += len(line)
                 if containing not in line:
                     continue
                 if record := Record.parse(line):

@@ -9,6 +9,7 @@ from psboot.plan.frameworks import Schedule, framework_of
 from psboot.plan.roles import role_named
 from psboot.protocol import events
 from psboot.runs.view import Launch, RunView
+from psboot.slurm.pending import explanation
 from psboot.spec.settings import Settings
 
 
@@ -127,9 +128,7 @@ def phase(settings: Settings, view: RunView) -> str:
     if view.state == "pending" or launch is None:
         if view.job is None or settings.in_allocation:
             return "starting the nodes"
-        return f"job {view.job.job_id} is pending" + (
-            f" ({view.job.reason})" if view.job.reason else ""
-        )
+        return _pending_words(view.job)
     if view.interrupted:
         return f"stopping: {STOP_WORDS[view.interrupted.state]}"
     if view.holds_until:
@@ -140,6 +139,17 @@ def phase(settings: Settings, view: RunView) -> str:
     if view.is_restarting:
         return "restarting all tasks"
     return _phase_before_tasks(settings, launch) or progress_of(settings).phase(view)
+
+
+def _pending_words(job: events.Queued) -> str:
+    words = f"job {job.job_id} is pending" + (f" ({job.reason})" if job.reason else "")
+    words += f" after a failure on {job.failed_on}" if job.failed_on else ""
+    words += f": {why}" if (why := explanation(job.reason, job.job_id)) else ""
+    if job.expected_start and job.expected_start > time.time():
+        words += time.strftime(
+            "; Slurm expects it to start at %F %R", time.localtime(job.expected_start)
+        )
+    return words
 
 
 def _phase_before_tasks(settings: Settings, launch: Launch) -> str | None:

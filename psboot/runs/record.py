@@ -19,12 +19,19 @@ class RunRecord:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.view = RunView()
+        # The log's last record is an ending, which the view did not have to work out.
+        self.is_end_logged = False
         self._log = EventLog(folder)
         self._read_settings()
 
     @property
     def is_log_damaged(self) -> bool:
         return self._log.damaged_lines > 0
+
+    @property
+    def log_size(self) -> int:
+        """Return how many bytes of the log have been read."""
+        return self._log.offset
 
     @property
     def moved_from(self) -> str | None:
@@ -49,6 +56,9 @@ class RunRecord:
         except OSError as error:
             raise DamagedRunError(self.folder, f"events.jsonl: {error.strerror}") from None
         self.view.update(records)
+        self.is_end_logged = (
+            isinstance(records[-1].event, events.Ended) if records else self.is_end_logged
+        )
         self._read_vitals()
         submitted = self.view.submitted
         if submitted and submitted.submission != self.settings.submission:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.plan.roles import TRIAL, Role, role_named
 from psboot.plan.tasks import Task
@@ -162,7 +163,7 @@ class RunView:
             case events.Queued():
                 self.queued_at = self.queued_at if self.job else time
                 cluster = event.cluster or (self.job.cluster if self.job else "")
-                self.job = events.Queued(event.job_id, cluster, event.reason)
+                self.job = replace(event, cluster=cluster)
             case events.Note():
                 self.notes.append(event.text)
             case events.Interrupted() if not self.cancel_requested:
@@ -173,7 +174,7 @@ class RunView:
                 self.requeues += event.counted
                 self.earlier_failures += [event.failure] if event.failure else []
                 self.interrupted = self.interrupted if self.cancel_requested else None
-            case events.Ended():
+            case events.Ended() if self.live or not event.is_inferred:
                 self._end_launch(time)
                 self.state, self.failure = event.state, event.failure
         self.updated_at = time

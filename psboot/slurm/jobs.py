@@ -11,9 +11,20 @@ from psboot.slurm import hostlist
 from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.gres import gpu_count
-from psboot.slurm.site import node_kinds
+from psboot.slurm.queue_listing import QueueListing
+from psboot.slurm.site import has_step_manager, node_kinds
 
-WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT"})
+WAITING_STATES = frozenset(
+    (
+        "PENDING",
+        "REQUEUED",
+        "REQUEUE_HOLD",
+        "REQUEUE_FED",
+        "SPECIAL_EXIT",
+        "RESV_DEL_HOLD",
+        "EXPEDITING",
+    )
+)
 # The run's state for each final job state, if the run recorded no last event.
 FINAL_STATES = {
     "COMPLETED": "failed",
@@ -71,6 +82,14 @@ class JobInfo(Struct, frozen=True):
     required: str = ""
     # The node that ran the batch script, if Slurm has removed it from a --no-kill job.
     lost_batch_host: str = ""
+    batch_host: str = ""
+    account: str = ""
+    qos: str = ""
+    # What the job asks for in all, as `cpu=4,mem=8G,gres/gpu=2`.
+    resources: str = ""
+    # When it started or is expected to, as a Unix time.
+    start: int | None = None
+    may_requeue: bool = True
 
     @property
     def over(self) -> bool:
@@ -86,15 +105,22 @@ class Job(Struct, frozen=True):
 
     Give a `fingerprint` unless this process runs in the job. A job that does not match it is
     treated as one that Slurm has forgotten: its state is ignored, and it is never signalled.
+    With a `listing`, its state comes from that, and Slurm is not asked about this job alone.
     """
 
     id: str
     cluster: str = ""
     fingerprint: JobFingerprint | None = None
+    listing: QueueListing | None = None
 
     @classmethod
-    def find(cls, fingerprint: JobFingerprint) -> "Job | None":
+    def find(cls, fingerprint: JobFingerprint, listing: QueueListing | None = None) -> "Job | None":
         """Search the queue for a job whose id was not recorded. Raises SlurmError."""
+        if listing:
+            jobs = (
+                cls(id_, "", fingerprint, listing) for id_ in sorted(listing.records(""), key=int)
+            )
+            return next((job for job in jobs if (info := job.info()) and not info.over), None)
         query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
         # Sort by id, because a heterogeneous job is addressed by its first component.
         lines = ask(["squeue", *query]).splitlines()
@@ -139,12 +165,16 @@ class Job(Struct, frozen=True):
 
     def info(self, timeout: float = TIMEOUT) -> JobInfo | None:
         """Return the job's state, or None if Slurm has forgotten it. Raises SlurmError."""
-        if (line := self.describe(timeout=timeout)) is None:
+        if self.listing:
+            record = self.listing.records(self.cluster).get(self.id, {})
+        else:
+            record = fields(self.describe(timeout=timeout) or "")
+        if not record or (self.fingerprint and not self._matches(self.fingerprint, record)):
             return None
-        record = fields(line)
-        if self.fingerprint and not self._matches(self.fingerprint, record):
-            return None
-        preempted, end = bool(_text(record, "PreemptTime")), record.get("EndTime", "")
+        start, end = _time(record, "StartTime"), _time(record, "EndTime")
+        # From Slurm 24.05, the mark of a preemption outlasts a requeue.
+        preempted_at = _time(record, "PreemptTime")
+        preempted = preempted_at is not None and preempted_at >= (start or 0)
         return JobInfo(
             state=record["JobState"],
             reason=_text(record, "Reason"),
@@ -155,10 +185,16 @@ class Job(Struct, frozen=True):
             partition=_text(record, "Partition"),
             excluded=_text(record, "ExcNodeList"),
             suspended_at=_text(record, "SuspendTime"),
-            grace_left=max(0, int(end) - time.time()) if preempted and end.isdecimal() else 0,
+            grace_left=max(0, end - time.time()) if preempted and end else 0,
             gpus_per_node=gpu_count(record.get("TresPerNode", "")),
             required=_text(record, "ReqNodeList"),
             lost_batch_host=_lost_batch_host(record),
+            batch_host=_text(record, "BatchHost"),
+            account=_text(record, "Account"),
+            qos=_text(record, "QOS"),
+            resources=_text(record, "ReqTRES") or _text(record, "TRES"),
+            start=start,
+            may_requeue=record.get("Requeue") != "0",
         )
 
     def _matches(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
@@ -167,15 +203,17 @@ class Job(Struct, frozen=True):
             return comment == tag(fingerprint.submission)
         if not record.get("UserId", "").endswith(f"({fingerprint.uid})"):
             return False
-        if not fingerprint.is_enclosing and is_batch:  # A requeue changes the submit time.
+        may_be_requeued = is_batch and not fingerprint.is_enclosing  # That changes the submit time.
+        if may_be_requeued and not self.listing:
             return self._runs_submission(fingerprint.submission)
-        submitted = int(text) if (text := record.get("SubmitTime", "")).isdecimal() else time.time()
-        is_in_time_window = (
-            fingerprint.not_before - _SKEW_SECONDS
-            <= submitted
-            <= fingerprint.not_after + _SKEW_SECONDS
+        submitted = _time(record, "SubmitTime") or time.time()
+        is_in_time_window = fingerprint.not_before - _SKEW_SECONDS <= submitted and (
+            may_be_requeued or submitted <= fingerprint.not_after + _SKEW_SECONDS
         )
-        return is_in_time_window and (fingerprint.is_enclosing or self._name() == fingerprint.name)
+        return is_in_time_window and (
+            fingerprint.is_enclosing
+            or (record["JobName"] if self.listing else self._name()) == fingerprint.name
+        )
 
     def _name(self) -> str:
         query = ("--noheader", "--states=all", f"--jobs={self.id}", "--format=%j")
@@ -198,11 +236,23 @@ class Job(Struct, frozen=True):
             return None
 
     def has_step(self, step: str) -> bool:
-        query = ("--noheader", "--steps", f"--jobs={self.id}", "--format=%i|%j")
-        steps = (line.partition("|") for line in self._call("squeue", *query).splitlines())
-        names = [name for number, _, name in steps if number.endswith(f".{step}")]
+        if self.listing and has_step_manager(self.listing.config()):
+            return True  # Only a call for this job alone could tell.
+        steps = self.listing.steps(self.cluster) if self.listing else self._steps()
+        # An array's or a heterogeneous job's steps go by other ids, which only its own listing has.
+        job = self.id if self.listing and f"StepId={self.id}." in steps else r"\S+"
+        names = re.findall(rf"^StepId={job}\.{step}\b.*? Name=(.*?) Network=", steps, re.MULTILINE)
         is_shared = self.fingerprint and self.fingerprint.is_enclosing
         return self.fingerprint.name in names if self.fingerprint and is_shared else bool(names)
+
+    def _steps(self) -> str:
+        """List the job's steps. squeue would miss those under stepmgr, or in a hidden partition."""
+        try:
+            return self._call("scontrol", "--all", "--oneliner", "show", "step", self.id)
+        except SlurmError as error:
+            if re.search("not found|Invalid job id", str(error)):
+                return ""
+            raise
 
     def cancel(self, step: str = "") -> None:
         if self._is_safe_to_signal(step):
@@ -258,7 +308,11 @@ def _lost_batch_host(record: dict[str, str]) -> str:
 
 def _text(record: dict[str, str], key: str) -> str:
     value = record.get(key, "")
-    return "" if value in ("None", "(null)") else value
+    return "" if value in ("None", "(null)", "n/a") else value
+
+
+def _time(record: dict[str, str], key: str) -> int | None:
+    return int(text) if (text := record.get(key, "")).isdecimal() else None
 
 
 def _seconds(record: dict[str, str], key: str) -> int | None:

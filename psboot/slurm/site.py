@@ -3,6 +3,7 @@
 A site may hide any of these, and its submit filters can override them.
 """
 
+import functools
 import os
 import re
 import shutil
@@ -81,6 +82,10 @@ class Site(Struct, frozen=True):
     def has_submit_filter(self) -> bool:
         return self.config.get("JobSubmitPlugins", "(null)") != "(null)"
 
+    @property
+    def has_oom_kill_step(self) -> bool:
+        return "oomkillstep" in self.config.get("TaskPluginParam", "").lower()
+
     def kinds_in(self, partitions: Sequence[str]) -> list[NodeKind]:
         return [kind for kind in self.kinds if kind.partition in partitions]
 
@@ -150,9 +155,15 @@ def parse_site(config: str, partitions: str, kinds: str) -> Site:
     return Site(_parse_config(config), by_name, parse_node_kinds(kinds))
 
 
-def cluster_name() -> str:
-    """Return the name of the cluster that this host belongs to."""
-    return _parse_config(ask(["scontrol", "show", "config"])).get("ClusterName", "")
+@functools.cache
+def local_config() -> dict[str, str]:
+    """Return the configuration of the cluster that this host belongs to. Raises SlurmError."""
+    return _parse_config(ask(["scontrol", "show", "config"]))
+
+
+def has_step_manager(config: Mapping[str, str]) -> bool:
+    """Tell whether each job's first node manages its steps, in place of the controller."""
+    return "enable_stepmgr" in config.get("SlurmctldParameters", "")
 
 
 def next_maintenance(before: float, cluster: str = "") -> int | None:

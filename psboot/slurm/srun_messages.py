@@ -38,6 +38,12 @@ def failed_nodes(line: str) -> str | None:
     return match[1] if match else None
 
 
+def failed_prolog(line: str) -> str | None:
+    """Return the node on which the site's prolog has failed."""
+    match = re.search(r"Prolog failure on node (\S+)|on node (\S+): Job prolog failed", line)
+    return match[1] or match[2] if match else None
+
+
 def step_waits(line: str) -> bool:
     return "step creation temporarily disabled" in line
 

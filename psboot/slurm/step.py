@@ -9,7 +9,7 @@ from psboot.base.errors import Refused
 from psboot.base.text import counted, listed
 from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
-from psboot.slurm.commands import SlurmError
+from psboot.slurm.commands import SlurmError, through_outage
 from psboot.slurm.gres import gpu_count
 from psboot.slurm.job_request import Component, JobRequest
 from psboot.slurm.job_resources import JobResources, parse_job_resources
@@ -58,7 +58,6 @@ def plan_step(
     options = [f"--nodelist={','.join(nodes)}"] if is_pinned else []
     # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
     options += [f"--exclude={','.join(others)}"] if others else []
-    options += ["--distribution=arbitrary"] if spec.node_order else []
     asks, each, in_all = _gpus(spec, held, counts, srun)
     facts = NodeFacts(
         site.addresses_of(eligible, job.cluster) if job else None,
@@ -103,7 +102,7 @@ def fit_to_own_job(
         return _fit_to_both_components(spec, srun, job, environ)
     # Without a plan, the step inherits the job's request.
     try:
-        held = parse_job_resources(job.describe("--details") or "")
+        held = _resources_of(job)
     except SlurmError:
         return srun, {}
     try:
@@ -113,13 +112,18 @@ def fit_to_own_job(
     return srun.with_defaults(*step.options), step.facts.variables()
 
 
+def _resources_of(job: Job) -> JobResources:
+    """Wait for the controller if it is away, since no step could start without it."""
+    return parse_job_resources(through_outage(lambda: job.describe("--details")) or "")
+
+
 def _fit_to_both_components(
     spec: StepSpec, srun: JobRequest, job: Job, environ: Mapping[str, str]
 ) -> tuple[JobRequest, dict[str, str]]:
     def resources_of(group: int) -> JobResources:
         try:
             component = Job(environ[f"SLURM_JOB_ID_HET_GROUP_{group}"], job.cluster)
-            return parse_job_resources(component.describe("--details") or "")
+            return _resources_of(component)
         except SlurmError:  # The step then inherits the job's request.
             nodes = hostlist.expand(environ[f"SLURM_JOB_NODELIST_HET_GROUP_{group}"])
             return JobResources(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False)  # noqa: FBT003

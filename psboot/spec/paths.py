@@ -25,6 +25,7 @@ class RunPaths:
         self.events = os.path.join(self.meta, "events.jsonl")
         self.vitals = os.path.join(self.meta, "vitals.json")
         self.credentials = os.path.join(path, OWNER_FILE)
+        self.list_row = f"{self.meta}/list_row.json"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
 

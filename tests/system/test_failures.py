@@ -200,7 +200,7 @@ def test_status_after_everything_vanished_and_the_log_is_torn(local):
 
     status = local.status()
     assert status["state"] == "failed"
-    assert "without a last event" in status["failure"]["reason"]
+    assert "processes were killed before they could record why" in status["failure"]["reason"]
     assert {task["state"] for task in status["tasks"]} == {"stopped"}
     assert local.launch("--num_nodes=2", "--", "true").wait().code == 0
     assert local.status()["state"] == "succeeded"

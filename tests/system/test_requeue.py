@@ -114,4 +114,4 @@ def test_a_job_killed_without_a_last_event_shows_as_failed(slurm):
 
     status = slurm.status()
     assert status["state"] == "failed"
-    assert "without a last event; Slurm says FAILED" in status["failure"]["reason"]
+    assert "could record why the run ended; Slurm says FAILED" in status["failure"]["reason"]

@@ -1,10 +1,13 @@
 """`psboot list`: prints the runs in a base folder, as a table or as JSON."""
 
+import contextlib
 import json
+import os
 import time
 from typing import Annotated, Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
@@ -13,46 +16,62 @@ from psboot.cli.verbs.verb import Verb
 from psboot.display.tables import table
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
+from psboot.runs.list_row import ListRow, store_row, stored_row
+from psboot.runs.view import LIVE_STATES
+from psboot.slurm.queue_listing import QueueListing
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
-from psboot.spec.value_types import SWITCH
+from psboot.spec.value_types import SWITCH, Kind
+
+_STATES = (*LIVE_STATES, "succeeded", "failed", "cancelled", "preempted", "timed_out", "unreadable")
+
+
+def _state(text: str) -> str:
+    if text not in _STATES:
+        raise ValueError(f"it takes one of <{'|'.join(_STATES)}>")
+    return text
 
 
 class _Flags(Struct):
     json: Annotated[bool, Option(SWITCH, "Print a JSON list.")] = False
+    state: Annotated[
+        tuple[str, ...], Option(Kind(_state, list, tuple), "Show only the runs in this state.")
+    ] = ()
 
 
 def _list(given: Given) -> int:
-    base = absolute(given["base_folder"])
-    runs = sorted(map(_describe, runs_in(base)), key=lambda run: run["submitted"] or 0)
+    base, states = absolute(given["base_folder"]), given["state"]
+    rows = [row for row in _rows(runs_in(base)) if not states or row[1].state in states]
+    rows.sort(key=lambda row: row[1].submitted or 0)
+    runs = [{"run_name": folder.name, **asdict(row)} for folder, row in rows]
     if given["json"]:
         print(json.dumps(runs, indent=1))
     elif not runs:
-        print(f"There are no runs in {base}.")
+        print(f"There are no {' or '.join(states)}{' ' * bool(states)}runs in {base}.")
     else:
-        print(
-            "\n".join(
-                table([("run", "state", "job", "nodes", "submitted", "took"), *map(_row, runs)])
-            )
-        )
+        heading = ("run", "state", "job", "nodes", "submitted", "took")
+        print("\n".join(table([heading, *map(_row, runs)])))
     return 0
 
 
-def _describe(folder: RunFolder) -> dict[str, Any]:
+def _rows(folders: list[RunFolder]) -> list[tuple[RunFolder, ListRow]]:
+    stored = [(folder, stored_row(folder)) for folder in folders]
+    is_all_mine = False
+    with contextlib.suppress(OSError):
+        is_all_mine = all(folder.is_mine for folder, row in stored if not row)
+    listing = QueueListing(os.geteuid() if is_all_mine else None)
+    return [(folder, row or _read_row(folder, listing)) for folder, row in stored]
+
+
+def _read_row(folder: RunFolder, listing: QueueListing) -> ListRow:
     try:
-        run = TrackedRun(folder)
+        run = TrackedRun(folder, listing=listing)
+        run.read()  # An ending that has just been worked out may be in the log by now.
     except (OSError, Refused):  # One damaged run must not hide the others.
-        unknown = dict.fromkeys(("job_id", "num_nodes", "submitted", "seconds"))
-        return {"run_name": folder.name, "state": "unreadable", **unknown}
-    view = run.view
-    return {
-        "run_name": folder.name,
-        "state": view.state,
-        "job_id": view.job.job_id if view.job else None,
-        "num_nodes": run.settings.num_nodes,
-        "submitted": view.submitted_at,
-        "seconds": round((time.time() if view.live else view.updated_at) - view.submitted_at, 3),
-    }
+        return ListRow("unreadable")
+    if run.is_end_logged:
+        store_row(folder, run.settings, run.view, run.log_size)
+    return ListRow.of(run.settings, run.view)
 
 
 def _row(run: dict[str, Any]) -> tuple[object, ...]:

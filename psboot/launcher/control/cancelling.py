@@ -1,6 +1,5 @@
 """Cancels a run from another process, even if its launcher is gone or its folder is damaged."""
 
-import contextlib
 import signal
 import time
 
@@ -10,7 +9,6 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.protocol import events
-from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 
@@ -43,7 +41,7 @@ def _cancel(run: TrackedRun) -> str:
         return f"{name} has already ended ({view.state})"
     backend.check_can_stop(run)
     # Record the cancel first, so that the job cannot requeue itself in between.
-    is_recorded = _record(run, events.Interrupted("cancelled", by="user"))
+    is_recorded = run.record(events.Interrupted("cancelled", by="user"))
     if run.no_answer:
         backend.signal_launcher(run, signal.SIGTERM)
     else:
@@ -70,15 +68,6 @@ def _cancel_damaged(folder: RunFolder) -> str:
     return f"the record of {folder.name} is damaged; {result}"
 
 
-def _record(run: TrackedRun, event: events.Event) -> bool:
-    """Apply an event to the view and try to log it. Returns whether it was written."""
-    log = EventLog(run.folder, run.settings.submission)
-    run.view.apply(log.record(event))
-    with contextlib.suppress(OSError):
-        log.add(event)
-    return not log.unwritten
-
-
 def _ask_to_stop(run: TrackedRun) -> None:
     if not backend_of(run.settings).ask_to_stop(run):
         _force_stop(run)
@@ -86,7 +75,7 @@ def _ask_to_stop(run: TrackedRun) -> None:
 
 def _force_stop(run: TrackedRun) -> None:
     if backend_of(run.settings).force_stop(run) and run.view.state == "pending":
-        _record(run, events.Ended("cancelled"))
+        run.record(events.Ended("cancelled"))
 
 
 def _ends_within(run: TrackedRun, seconds: float) -> bool:

@@ -1,8 +1,11 @@
 """Tracks a run from another process: reads its event log, and checks that it is still alive."""
 
+import contextlib
 import os
 import shutil
 import time
+
+from msgspec.structs import replace
 
 from psboot.backends.local import local_agents
 from psboot.backends.registry import backend_of
@@ -10,28 +13,42 @@ from psboot.base import locks, procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.protocol import events
 from psboot.runs.conclusion import conclude
+from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord
 from psboot.slurm import site
+from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
+from psboot.slurm.queue_listing import QueueListing
 from psboot.spec.settings import Predecessor, Settings
 from psboot.spec.submission import owner_of
 
 _SLURM_POLL_SECONDS = 10
+# A job may be pending for days, so after the first minute Slurm is asked less often.
+_PENDING_POLL_SECONDS = 30
+# After this long, a launcher that has recorded no job will record none.
+_SUBMITTING_SECONDS = 600
 _POLL_SECONDS = 0.1
 
 
 class TrackedRun(RunRecord):
-    """A `RunRecord` that also asks the backend whether the run is alive. It never writes.
+    """A `RunRecord` that also asks the backend whether the run is alive.
 
+    If the run has ended with nobody left to record that, and it is this user's, this records it.
     Pass `holds_lock` if the caller holds the run's lock, which then is no sign of a live launcher.
+    A caller that reads many runs passes one `listing` to all, and gets recorded endings as they are.
     """
 
-    def __init__(self, folder: RunFolder, *, holds_lock: bool = False) -> None:
+    def __init__(
+        self, folder: RunFolder, *, holds_lock: bool = False, listing: QueueListing | None = None
+    ) -> None:
         super().__init__(folder)
         # The error message while the backend cannot be reached, and otherwise empty.
         self.no_answer = ""
-        self._holds_lock = holds_lock
+        # Why the pending job can never start, if that is so.
+        self.obstacle: str | None = None
+        self._holds_lock, self._listing = holds_lock, listing
+        self._opened_at = time.monotonic()
         self._next_poll = 0.0
         self.refresh()
 
@@ -52,30 +69,49 @@ class TrackedRun(RunRecord):
         backend = backend_of(self.settings)
         is_locked = not self._holds_lock and locks.is_locked(self.folder.lock)
         is_watched = view.live and backend.is_watched(self, is_locked=is_locked)
-        if is_watched or not (view.live or backend.may_return(self)):
+        if is_watched or not (view.live or (not self._listing and backend.may_return(self))):
             self.no_answer = ""
         elif look_now or time.monotonic() >= self._next_poll:
-            self._next_poll = time.monotonic() + (_SLURM_POLL_SECONDS if view.job else 1)
+            self._next_poll = time.monotonic() + self._seconds_between_polls()
             try:
-                liveness, self.no_answer = backend.look(self), ""
+                liveness, self.no_answer = backend.look(self, self._listing), ""
             except Unreachable as error:
                 self.no_answer = str(error)
             else:
-                records += [] if liveness.is_alive else self._conclude_dead_run(liveness.job)
+                self.obstacle = liveness.obstacle
+                if not liveness.is_alive:
+                    records += self._conclude_dead_run(liveness.job, is_locked=is_locked)
         return records
 
+    def _seconds_between_polls(self) -> float:
+        is_new = time.monotonic() < self._opened_at + 60
+        if self.view.state == "pending" and not (is_new or self.settings.is_local):
+            return _PENDING_POLL_SECONDS
+        return _SLURM_POLL_SECONDS if self.view.job else 1
+
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the run to end, and tell whether it did. Raises Refused if it is removed."""
+        """Wait for the run to end, and tell whether it did. Raises Refused if it is removed.
+
+        A job of this user's that can never start is cancelled, or the wait would never end.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while self.view.live and (left := deadline - time.monotonic()) > 0:
+            if self.obstacle and self.folder.is_mine and not self.moved_from:
+                self._give_up(self.obstacle)
             time.sleep(min(left, _POLL_SECONDS))
             if not self.folder.exists():
                 raise Refused(f"{self.folder.path} was removed or moved before its run ended.")
             self.refresh()
         return not self.view.live
 
-    def _conclude_dead_run(self, job: JobInfo | None) -> list[events.Record]:
-        """End a dead run in the view, unless its last event has reached the log meanwhile."""
+    def _give_up(self, reason: str) -> None:
+        self.obstacle = None
+        with contextlib.suppress(SlurmError):
+            backend_of(self.settings).force_stop(self)
+            self.record(events.Ended("failed", events.Failure("setup", reason)))
+
+    def _conclude_dead_run(self, job: JobInfo | None, *, is_locked: bool) -> list[events.Record]:
+        """End a dead run, unless its last event has reached the log meanwhile."""
         records, view = self.read(), self.view
         if not view.live:
             return records
@@ -83,7 +119,7 @@ class TrackedRun(RunRecord):
             raise DamagedRunError(self.folder, "events.jsonl holds no submission")
         backend = backend_of(self.settings)
         if not (view.launch or view.cancel_requested) and (
-            unmet := unmet_predecessor(self.settings)
+            unmet := unmet_predecessor(self.settings, self._listing)
         ):
             ended = unmet
         elif job or view.launch or self.is_log_damaged or (view.job and not backend.is_attached):
@@ -92,12 +128,30 @@ class TrackedRun(RunRecord):
             ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
         if self.is_log_damaged:
             view.notes.append("the event log has damaged lines, so its end may be missing")
-        records.append(events.Record(view.updated_at, "", ended))
+        # Slurm soon forgets the job, so keep what it says. A local run may be alive on another host.
+        is_certain = view.job is not None or time.time() > view.submitted_at + _SUBMITTING_SECONDS
+        is_unsure = is_locked or self.is_log_damaged or self.settings.is_local or self.moved_from
+        is_stored = is_certain and not is_unsure and self.folder.is_mine
+        ended = replace(ended, is_inferred=True)
+        records.append(events.Record(view.updated_at, "", ended, self.settings.submission))
         view.apply(records[-1])
+        if is_stored:
+            with contextlib.suppress(OSError):
+                EventLog(self.folder).append(records[-1].line())
         return records
 
+    def record(self, event: events.Event) -> bool:
+        """Apply an event to the view and try to log it. Returns whether it was written."""
+        log = EventLog(self.folder, self.settings.submission)
+        self.view.apply(log.record(event))
+        with contextlib.suppress(OSError):
+            log.add(event)
+        return not log.unwritten
 
-def unmet_predecessor(settings: Settings) -> events.Ended | None:
+
+def unmet_predecessor(
+    settings: Settings, listing: QueueListing | None = None
+) -> events.Ended | None:
     """Return the event that ends this run if its `--after` run has ended without success."""
     predecessor = settings.predecessor
     if predecessor is None:
@@ -107,7 +161,7 @@ def unmet_predecessor(settings: Settings) -> events.Ended | None:
         record.read()
         # Only the awaited submission counts, not a later one of the same run.
         is_latest = record.settings.submission == predecessor.submission
-        view = TrackedRun(record.folder).view if is_latest else record.view
+        view = TrackedRun(record.folder, listing=listing).view if is_latest else record.view
     except Refused:
         return _ending_without_record(predecessor)
     state, failure = view.endings.get(predecessor.submission), None

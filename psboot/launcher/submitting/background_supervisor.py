@@ -13,6 +13,7 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from psboot.base import codec
+from psboot.launcher.submitting.admission import watch_background_supervisor
 from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.launcher.submitting.submit import submit
 from psboot.protocol.events import Process
@@ -65,4 +66,6 @@ def submit_in_background(
             with contextlib.suppress(BrokenPipeError):
                 supervisor.stdin.close()
             threading.Thread(target=supervisor.wait, daemon=True).start()
+    if supervisor and prepared.settings.may_shrink:
+        watch_background_supervisor(prepared.settings)
     return supervisor

@@ -48,9 +48,9 @@ class PreparedRun(Struct, frozen=True):
     submitted: Submitted
 
 
-def prepare(invocation: Invocation) -> PreparedRun:
+def prepare(invocation: Invocation, limiting_qos: str | None = None) -> PreparedRun:
     """Check a run, and decide what to request from the backend. Raises Refused."""
-    settings = settings_from(invocation)
+    settings = replace(settings_from(invocation), limiting_qos=limiting_qos)
     # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
         key = pool.submit(credentials.generate)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from psboot.base import locks
 from psboot.base.errors import Refused
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.submitting.admission import watch_new_job
 from psboot.launcher.submitting.continuing import check_can_continue, still_live
 from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.protocol import events
@@ -95,11 +96,13 @@ def _submit_detached(prepared: PreparedRun, log: EventLog) -> str:
     """Submit a detached run's job, and return its id."""
     try:
         job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
+        with contextlib.suppress(OSError):  # `Job.find` can find the job without this event.
+            log.add(events.Queued(job.id, job.cluster))
+        if prepared.settings.has_limits:
+            watch_new_job(prepared.settings, job)
     except Refused as refusal:
         log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
         raise
-    with contextlib.suppress(OSError):  # `Job.find` can find the job without this event.
-        log.add(events.Queued(job.id, job.cluster))
     return job.id
 
 

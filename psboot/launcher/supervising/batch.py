@@ -1,4 +1,4 @@
-"""The batch script of a detached run: it supervises, minds the time limit, and requeues."""
+"""The batch script of a detached run: it supervises the agents, watches the time limit, and requeues."""
 
 import os
 import signal
@@ -16,12 +16,13 @@ from psboot.runs.conclusion import exit_status
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
+from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS
 from psboot.slurm.durations import warning_seconds
 from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.spec.settings import Settings
 
-# Slurm's TERM reaches the agents too, and they act on it; we stay to write the last event.
+# Slurm's TERM reaches the agents too, and they act on it. This script stays to write the last event.
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
@@ -41,16 +42,22 @@ def run_batch(
         log.add(unmet)
     # A launcher that gave up on sbatch has said that nothing will run.
     elif past.live or (past.job and not past.cancel_requested and past.state != "succeeded"):
-        env = client_environment(os.environ, new_job=False)
-        agents = backend_of(settings).start(settings, srun, env)
-        supervision = Supervision(settings, folder, agents, signals, viewer)
-        return supervision.view, _supervise(settings, supervision, signals)
+        env, job = client_environment(os.environ, new_job=False), Job(os.environ["SLURM_JOB_ID"])
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while True:
+            agents = backend_of(settings).start(settings, srun, env)
+            supervision = Supervision(settings, folder, agents, signals, viewer)
+            _supervise(settings, supervision, job, signals)
+            if not supervision.supervisor.has_met_outage or time.monotonic() > deadline:
+                return supervision.view, _conclude(settings, supervision, job)
+            supervision.record(events.Note("Slurm's controller does not answer; trying again"))
+            time.sleep(RETRY_SECONDS)
     past.update(log.read())
     return past, exit_status(past.state)
 
 
-def _supervise(settings: Settings, supervision: Supervision, signals: Signals) -> int:
-    job, next_check = Job(os.environ["SLURM_JOB_ID"]), 0.0
+def _supervise(settings: Settings, supervision: Supervision, job: Job, signals: Signals) -> None:
+    next_check = 0.0
     if supervision.view.job is None:
         supervision.record(events.Queued(job.id))
     while supervision.running:
@@ -68,6 +75,10 @@ def _supervise(settings: Settings, supervision: Supervision, signals: Signals) -
             elif seconds <= 0:
                 supervision.supervisor.stop(events.Interrupted("timed_out", by="psboot"))
             next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
+
+
+def _conclude(settings: Settings, supervision: Supervision, job: Job) -> int:
+    """Record the run's end, or send it back to the queue. Returns the job's exit status."""
     # Requeueing makes Slurm signal this script's children too.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     ended, info = supervision.conclusion()

@@ -1,15 +1,18 @@
-"""Staying with an attached run until it ends."""
+"""Supervises an attached run until it ends, and acts on the launcher's signals."""
 
 import signal
 import time
 from collections.abc import Callable
 from typing import BinaryIO
 
+from psboot.backends.slurm_backend import queued
 from psboot.base.signals import USER_SIGNALS
 from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
+from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.pending import reason_to_give_up
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS)
 _MAX_QUEUE_CHECK_SECONDS = 30
@@ -37,8 +40,8 @@ def supervise_until_end(
         supervision.step()
         if agents.job and not supervision.supervisor.greeted and time.monotonic() > next_check:
             info = agents.job.info_if_known()
-            if info and info.waiting and view.job and info.reason != view.job.reason:
-                supervision.record(events.Queued(agents.job.id, reason=info.reason))
+            if info and info.waiting:
+                _take_pending(supervision, agents.job, info)
             next_check = time.monotonic() + pause
             pause = min(2 * pause, _MAX_QUEUE_CHECK_SECONDS)
         viewer.refresh(view)
@@ -46,3 +49,12 @@ def supervise_until_end(
     lock.close()  # Whoever sees the end may submit again at once.
     supervision.record(ended)
     supervision.finish_log()
+
+
+def _take_pending(supervision: Supervision, job: Job, info: JobInfo) -> None:
+    """Record what the job waits for when that changes, and end a job that should not wait."""
+    known, event = supervision.view.job, queued(job, info)
+    if known and (known.reason, known.expected_start is None) != (info.reason, info.start is None):
+        supervision.record(event)
+    if reason := reason_to_give_up(supervision.settings, job, info):
+        supervision.supervisor.refuse(reason)

@@ -6,12 +6,9 @@ import time
 
 from psboot.launcher.supervising.supervision import Supervision
 from psboot.protocol import events
-from psboot.slurm.commands import SlurmError
+from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS, SlurmError, through_outage
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.spec.settings import Settings
-
-# How long the nodes are kept for a requeue while slurmctld is away, and the pause between tries.
-_OUTAGE_SECONDS, _RETRY_SECONDS = 1800, 2
 
 
 def requeue(
@@ -71,26 +68,21 @@ def _was_requeued(info: JobInfo | None) -> bool:
 
 def _info_after_outage(job: Job) -> JobInfo | None:
     """Ask until the controller is back. Returns None if it stays away."""
-    deadline = time.monotonic() + _OUTAGE_SECONDS
-    while True:
-        try:
-            return job.info()
-        except SlurmError as error:
-            if not error.unanswered or time.monotonic() > deadline:
-                return None
-        time.sleep(_RETRY_SECONDS)
+    with contextlib.suppress(SlurmError):
+        return through_outage(job.info)
+    return None
 
 
 def _insist_on_requeue(job: Job) -> None:
     """Requeue through an outage. A request that timed out may have been carried out."""
-    deadline = time.monotonic() + _OUTAGE_SECONDS
+    deadline = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:
             job.requeue()
         except SlurmError as error:
             if not error.unanswered or time.monotonic() > deadline:
                 raise
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
             info = _info_after_outage(job)
             if info is None or info.state == "CANCELLED":
                 raise

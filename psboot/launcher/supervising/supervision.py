@@ -15,6 +15,7 @@ from psboot.protocol.messages import Credit
 from psboot.runs.conclusion import needs_slurm
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
+from psboot.runs.list_row import store_row
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.user_options import cluster_asked_for
@@ -45,7 +46,7 @@ class Supervision:
         signals: Signals,
         viewer: Viewer,
     ) -> None:
-        self._settings, self.agents, self.viewer = settings, agents, viewer
+        self.settings, self.agents, self.viewer = settings, agents, viewer
         self._log = EventLog(folder, settings.submission)
         self.view = RunView(self._log.read())
         self.supervisor = Supervisor(settings, self.view, time.monotonic(), self._log.record)
@@ -101,12 +102,16 @@ class Supervision:
     def finish_log(self) -> None:
         """Write what could not be written so far. If that still fails, tell the user."""
         deadline = time.monotonic() + _LOG_SECONDS
-        while (error := self._write()) and os.path.isdir(self._settings.run_dir):
+        while (error := self._write()) and os.path.isdir(self.settings.run_dir):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.2)
         if error:
             self.viewer.say(f"the end of this run could not be recorded: {error.strerror}")
+            return
+        with contextlib.suppress(OSError):
+            log_size = os.stat(self._log.folder.events).st_size
+            store_row(self._log.folder, self.settings, self.view, log_size)
 
     def _read(self, line: Line) -> None:
         if line.text is None:
@@ -133,10 +138,10 @@ class Supervision:
     def _learn_job(self) -> None:
         job_id, self.agents.step = self.supervisor.job_id, self.supervisor.step
         if job_id and not self.agents.job:
-            cluster = cluster_asked_for(self._settings)
+            cluster = cluster_asked_for(self.settings)
             if not self.view.job:
                 self.record(events.Queued(job_id, cluster))
-            fingerprint = fingerprint_of(self._settings, self.view, self._log.folder)
+            fingerprint = fingerprint_of(self.settings, self.view, self._log.folder)
             self.agents.job = Job(job_id, cluster, fingerprint)
 
     def _carry_out(self) -> None:

@@ -17,6 +17,7 @@ from psboot.protocol.messages import AgentGone, Interrupt
 from psboot.runs.conclusion import conclude
 from psboot.runs.view import RunView
 from psboot.slurm import hostlist, srun_messages
+from psboot.slurm.commands import tells_of_outage
 from psboot.slurm.jobs import JobInfo
 from psboot.spec.settings import Settings
 
@@ -81,6 +82,17 @@ class Supervisor:
     def has_verdict(self) -> bool:
         """Tell whether the coordinator has given its outcome, or is known to be lost."""
         return bool(self.outcome or self._coordinator_failure)
+
+    @property
+    def has_met_outage(self) -> bool:
+        """Tell whether srun has started no agent because it could not reach the controller."""
+        is_untouched = not (self.greeted or self.view.interrupted)
+        return is_untouched and any(map(tells_of_outage, self._slurm_output))
+
+    def refuse(self, reason: str) -> None:
+        """Give up a job that is still pending, and fail the run for `reason`."""
+        self._coordinator_failure = events.Failure("setup", reason)
+        self._kill_within(0)
 
     def record(self, event: events.Event) -> None:
         self.actions.append(record := self._make_record(event))

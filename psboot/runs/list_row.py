@@ -1,0 +1,65 @@
+"""A run's row in `psboot list`, which is stored once the run has ended, so that listing is quick."""
+
+import contextlib
+import os
+import time
+
+import msgspec
+
+from psboot.base import codec
+from psboot.runs.folder import META_MODE, RunFolder, write_atomically
+from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
+from psboot.spec.submission import Ownership, ownership
+
+
+class ListRow(msgspec.Struct):
+    """What `list --json` says of a run, apart from its name and its result."""
+
+    state: str
+    job_id: str | None = None
+    num_nodes: int | None = None
+    submitted: float | None = None
+    seconds: float | None = None
+    command: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, view: RunView) -> "ListRow":
+        seconds = (time.time() if view.live else view.updated_at) - view.submitted_at
+        return cls(
+            view.state,
+            view.job.job_id if view.job else None,
+            settings.num_nodes,
+            view.submitted_at,
+            round(seconds, 3),
+            (*settings.command, *settings.trainer_flags),
+        )
+
+
+class _StoredRow(msgspec.Struct):
+    row: ListRow
+    # The row holds only while the log and the settings have these sizes.
+    sizes: tuple[int, int]
+
+
+_DECODER = msgspec.json.Decoder(_StoredRow)
+
+
+def stored_row(folder: RunFolder) -> ListRow | None:
+    """Return the row of a run that has ended, unless the run has changed since it was stored."""
+    with contextlib.suppress(OSError, msgspec.DecodeError), open(folder.list_row, "rb", 0) as file:
+        stored = _DECODER.decode(file.readall())
+        if stored.sizes == (os.stat(folder.events).st_size, os.stat(folder.settings).st_size):
+            return stored.row
+    return None
+
+
+def store_row(folder: RunFolder, settings: Settings, view: RunView, log_size: int) -> None:
+    """Store the row of a run that has ended. `view` covers the log's first `log_size` bytes."""
+    with contextlib.suppress(OSError):
+        sizes = log_size, os.stat(folder.settings).st_size
+        # A new submission takes the folder before it logs anything, so this must come last.
+        is_latest = ownership(folder.path, settings.submission) is not Ownership.TAKEN
+        if is_latest and not view.live and folder.is_mine:
+            stored = _StoredRow(ListRow.of(settings, view), sizes)
+            write_atomically(folder.list_row, codec.encode(stored), META_MODE)
