@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 QUICK_VENV ?= .venv/quick-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
-  lmod zsh
+  lmod zsh slurmdbd mariadb-server
 
 .PHONY: demo test test-quick lint bench bench-faults bench-scale bench-sites lab
 

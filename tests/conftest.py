@@ -3,6 +3,8 @@
 import contextlib
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +53,21 @@ def own_slurm(tmp_path):
         yield lambda *options: hosts.Host(tmp_path, stack.enter_context(hosts.cluster(*options)))
 
 
+@pytest.fixture
+def user_slurm():
+    """Like `own_slurm`, for a plain user. Root sees hidden things, and may do what others may not."""
+    _require_cluster()
+    with contextlib.ExitStack() as stack:
+        yield lambda *args: hosts.Host.of_plain_user(stack.enter_context(hosts.cluster(*args)))
+
+
+@pytest.fixture
+def user(shared_cluster):
+    """Like `slurm`, for a plain user."""
+    with contextlib.closing(hosts.Host.of_plain_user(shared_cluster)) as host:
+        yield host
+
+
 @pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.slurm)])
 def host(request):
     """Runs a test twice: on `local` and on `slurm`."""
@@ -58,21 +75,31 @@ def host(request):
 
 
 @pytest.fixture(scope="session")
-def driver(tmp_path_factory):
+def public_folder():
+    """A temporary folder that every user can read, unlike pytest's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def driver(public_folder):
     """The variables under which pynvml finds the stand-in driver on this machine."""
-    folder = tmp_path_factory.mktemp("driver")
+    folder = public_folder / "driver"
+    folder.mkdir()
     library, source = folder / "libnvidia-ml.so.1", hosts.HERE / "fake_nvml.c"
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     return {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML_COUNT": "8"}
 
 
 @pytest.fixture(scope="session")
-def lean(tmp_path_factory):
+def lean(public_folder):
     """The variables under which TensorFlow starts as if installed alone, in far less time.
 
     TensorFlow imports these packages if it finds them. The README's test does not hide them.
     """
-    folder = tmp_path_factory.mktemp("lean")
+    folder = public_folder / "lean"
+    folder.mkdir()
     for name in ("jax", "matplotlib", "scipy"):
         (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     return {"PYTHONPATH": str(folder)}

@@ -8,7 +8,7 @@
  * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
  * Beside $FAKE_NVML_COUNT_FILE, a file with one of these endings sets the state of device N:
  * .sick_N asks for a reset, .ecc_N has had ECC errors, .held_N has 4 GiB that no process
- * accounts for, and .other_N has process 1 on it.
+ * accounts for, .other_N has process 1 on it, and .mig_N is cut into two MIG instances.
  * A call not defined here raises NVMLError_FunctionNotFound, as on an old driver. */
 #include <stdint.h>
 #include <stdio.h>
@@ -28,7 +28,9 @@ static unsigned count(void) {
   if (f) { if (fscanf(f, "%u", &n) != 1) n = 0; fclose(f); }
   return n;
 }
-static unsigned index_of(Device d) { return (uintptr_t)d - 1; }
+/* A handle is the card's index plus 1. For a MIG instance, higher bits hold its place plus 1. */
+static unsigned index_of(Device d) { return ((uintptr_t)d & 0xffff) - 1; }
+static unsigned instance_of(Device d) { return (uintptr_t)d >> 16; }
 static int is_lost(Device d) {
   const char *path = getenv("FAKE_NVML_LOST");
   return path && index_of(d) == 1 && access(path, F_OK) == 0;
@@ -63,22 +65,32 @@ int nvmlDeviceGetUUID(Device d, char *s, unsigned n) {
   gethostname(host, sizeof host - 1);
   uint32_t h = 2166136261u + index_of(d) * 2654435761u;
   for (char *c = host; *c; c++) h = (h ^ *c) * 16777619u;
-  snprintf(s, n, "GPU-%08x-0000-4000-8000-%012x", h, index_of(d));
+  snprintf(s, n, "%s-%08x-%04x-4000-8000-%012x", instance_of(d) ? "MIG" : "GPU", h, instance_of(d), index_of(d));
   return OK;
 }
 int nvmlDeviceGetHandleByUUID(const char *uuid, Device *d) {
   char own[96];
   for (unsigned i = 0; i < count(); i++) {
-    nvmlDeviceGetHandleByIndex_v2(i, d);
-    nvmlDeviceGetUUID(*d, own, sizeof own);
-    if (!strcmp(own, uuid)) return OK;
+    for (uintptr_t instance = 0; instance <= 2; instance++) {
+      *d = (Device)(instance << 16 | (i + 1));
+      nvmlDeviceGetUUID(*d, own, sizeof own);
+      if (!strcmp(own, uuid)) return OK;
+    }
   }
   return NOT_FOUND;
 }
 int nvmlDeviceGetIndex(Device d, unsigned *i) { *i = index_of(d); return OK; }
 int nvmlDeviceGetMinorNumber(Device d, unsigned *i) { *i = index_of(d); return OK; }
 int nvmlDeviceGetName(Device d, char *s, unsigned n) { snprintf(s, n, "Fake V100-32GB"); return OK; }
-int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) { return NOT_SUPPORTED; }
+int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) {
+  *now = *pending = 1;
+  return has(d, "mig") ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *n) { *n = 7; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned i, Device *instance) {
+  *instance = (Device)((i + 1ul) << 16 | (uintptr_t)d);
+  return i < 2 ? OK : NOT_FOUND;
+}
 int nvmlDeviceGetMemoryInfo(Device d, unsigned long long *m) {
   if (is_lost(d)) return GPU_IS_LOST;
   m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull + 4 * has(d, "held")) << 30; m[1] = m[0] - m[2];

@@ -30,9 +30,10 @@ CPU_PARTITION = (
     *("--conf", "PartitionName=cpu Nodes=gpu04"),
     *("--conf", "SchedulerParameters=bf_interval=1,batch_sched_delay=0"),
 )
+ACCOUNTING = ("--accounting", "limits,qos")
 _OWNER_VARIABLE = "LAB_OWNER"
 _NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
-_TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep")
+_TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep", "slurmdbd")
 
 
 def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: float = 0.02) -> T:
@@ -100,17 +101,30 @@ class Host:
     """Runs commands in one folder, and finds their descendants by an environment variable."""
 
     def __init__(
-        self, folder: Path, cluster: "Cluster | None" = None, namespace: int | None = None
+        self,
+        folder: Path,
+        cluster: "Cluster | None" = None,
+        namespace: int | None = None,
+        user: str = "",
     ) -> None:
         self.folder, self.cluster = folder, cluster
         init = cluster.pid if cluster else namespace
         self.is_isolated = init is not None
         # The prefix that runs a command in this host's namespaces.
         self.enter = [_NSENTER, f"--target={init}", "-m", "-u", "-n", "-p"] if init else []
+        if user:
+            self.enter += [
+                "/usr/bin/setpriv",
+                f"--reuid={user}",
+                "--regid=nogroup",
+                "--clear-groups",
+            ]
         # Signals that nohup or a background shell ignores must not stay ignored.
         self.enter += ["/usr/bin/env", "--default-signal", "-C", str(folder)]
         self._owner = uuid.uuid4().hex
         (folder / "tmp").mkdir(exist_ok=True)
+        for path in (folder, folder / "tmp") if user and folder.owner() == "root" else ():
+            shutil.chown(path, user, "nogroup")
         inherited = ("SLURM", "PSBOOT", "CUDA", "PYTHONUNBUFFERED", "OMP_", "TF_")
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(inherited)},
@@ -118,8 +132,49 @@ class Host:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(folder / "config"),
             "TMPDIR": str(folder / "tmp"),
+            **({"HOME": str(folder), "USER": user, "LOGNAME": user} if user else {}),
             _OWNER_VARIABLE: self._owner,
         }
+
+    @classmethod
+    def of_plain_user(cls, cluster: "Cluster") -> "Host":
+        """Return the login host as `nobody` sees it, in a new folder that other users can read."""
+        folder = Path(tempfile.mkdtemp(dir=cluster.env["CLUSTER_DIR"]))
+        folder.chmod(0o755)
+        return cls(folder, cluster, user="nobody")
+
+    def as_user(self, user: str = "") -> "Host":
+        """Return the same folder and cluster for another user, or else for root."""
+        return Host(self.folder, self.cluster, user=user)
+
+    def set_qos(self, *limits: str) -> None:
+        """Give `nobody` a new QOS with these limits as their only one, in a lab with ACCOUNTING."""
+        root, name = self.as_user(), f"site{uuid.uuid4().hex[:6]}"
+        for change in (
+            ("add", "qos", name, *limits),
+            ("modify", "user", "nobody", "set", f"qos={name}", f"defaultqos={name}"),
+        ):
+            if (result := root.run("sacctmgr", "-i", *change)).code:
+                raise RuntimeError(result.text)
+        wait_for(lambda: not self.run("sbatch", "--test-only", f"--qos={name}", "--wrap=:").code)
+
+    def reconfigure(self, *lines: str) -> None:
+        """Add to slurm.conf. From Slurm 23.11, the daemons start anew for that."""
+        with Path(self.env["SLURM_CONF"]).open("a") as conf:
+            conf.writelines(f"{line}\n" for line in lines)
+        root, logs = self.as_user(), Path(self.env["CLUSTER_DIR"], "log")
+        sizes = {log: log.stat().st_size for log in logs.glob("gpu*.log")}
+        root.run("scontrol", "reconfigure")
+        wait_for(lambda: all(log.stat().st_size > size for log, size in sizes.items()))
+        wait_for(lambda: root.run("sinfo", "--all", "-ho%T").text.split() == ["idle"], every=0.1)
+
+    def stand_in(self, **bodies: str) -> None:
+        """Put a bash script in the place of each named command. In it, $real is the true one."""
+        (folder := self.folder / "bin").mkdir(exist_ok=True)
+        for name, body in bodies.items():
+            (folder / name).write_text(f"#!/bin/bash\nreal={shutil.which(name)}\n{body}\n")
+            (folder / name).chmod(0o755)
+        self.env["PATH"] = f"{folder}:{self.env['PATH']}"
 
     def start(self, *argv: object, **env: str) -> Background:
         return Background([*self.enter, *map(str, argv)], {**self.env, **env}, self.folder)
@@ -302,6 +357,8 @@ def cluster(gpus: str, *options: str) -> Iterator[Cluster]:
     """Start a Slurm lab. `gpus` lists each node's GPUs, and `options` go to slurm-cluster."""
     names = ("SLURM_CONF", "LD_LIBRARY_PATH", "CLUSTER_DIR", "FAKE_NVML_COUNT_FILE")
     hold = f"printenv {' '.join(names)}; read -r _"
+    needed = (sys.base_prefix, sys.prefix, str(REPOSITORY))
+    options = (*options, *(word for folder in needed for word in ("--share", folder)))
     argv = ["bash", str(HERE / "slurm-cluster"), "--gpus", gpus, *options, "--", "sh", "-c", hold]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as lab:
         values = [lab.stdout.readline().strip() if lab.stdout else "" for _ in names]

@@ -1,15 +1,11 @@
 """Kinds of Slurm site, and what `--num_nodes 4` must get on each. docs/sites.md lists them."""
 
-import shutil
 from typing import NamedTuple
 
 from tests.lab.hosts import Host
 
 NODES = 4
 _MEMORY = ("--conf", "SelectTypeParameters=CR_Core_Memory")
-# Root sees everything, so these queries run as another user.
-_AS_NOBODY = 'case "$*" in *job*) ;; *) set -- setpriv --reuid=nobody --clear-groups REAL "$@"; exec "$@";; esac; exec REAL "$@"'
-_SHOWN_TO_NOBODY = {"sinfo": _AS_NOBODY, "scontrol": _AS_NOBODY}
 
 
 def _forbidding(condition: str) -> tuple[str, str]:
@@ -34,7 +30,7 @@ class Site(NamedTuple):
     # The sbatch options with which a user would ask for the same resources.
     header: str = "--exclusive --gres=gpu:2"
     env: tuple[tuple[str, str], ...] = ()
-    # Shell code that takes the place of Slurm's commands. REAL is the command itself.
+    # Shell code that takes the place of Slurm's commands. $real is the command itself.
     wrappers: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -43,14 +39,8 @@ class Site(NamedTuple):
 
     def shell_of(self, host: Host) -> dict[str, str]:
         """Install the wrappers, and return the variables of a user's shell."""
-        folder = host.folder / "bin"
-        folder.mkdir(exist_ok=True)
-        for name, code in self.wrappers:
-            (folder / name).write_text(
-                f"#!/bin/bash\n{code.replace('REAL', shutil.which(name) or name)}\n"
-            )
-            (folder / name).chmod(0o755)
-        return {**dict(self.env), "PATH": f"{folder}:{host.env['PATH']}"}
+        host.stand_in(**dict(self.wrappers))
+        return dict(self.env)
 
 
 _CPU_DEFAULT = ("--conf", "PartitionName=cpu Nodes=gpu05 Default=YES")
@@ -82,12 +72,11 @@ SITES = {
         (*_CPU_DEFAULT, "--conf", "PartitionName=other Nodes=ALL", *_routing("gpu")), "2,2,2,2,0"
     ),
     "A hidden partition": Site(
-        ("--partition", "Hidden=YES AllowGroups=root", *_CPU_DEFAULT, *_routing("gpu")),
+        ("--partition", "Hidden=YES", *_CPU_DEFAULT, *_routing("gpu")),
         "2,2,2,2,0",
-        wrappers=tuple(_SHOWN_TO_NOBODY.items()),
     ),
     "`PrivateData=nodes,partitions`": Site(
-        ("--conf", "PrivateData=nodes,partitions"), wrappers=tuple(_SHOWN_TO_NOBODY.items())
+        ("--conf", "PrivateData=nodes,partitions"),
     ),
     "`MaxMemPerCPU`": Site(
         (*_MEMORY, "--partition", "DefMemPerCPU=500 MaxMemPerCPU=1000"),
@@ -119,7 +108,7 @@ SITES = {
         wrappers=(
             (
                 "sbatch",
-                'echo 120; job=$(REAL "$@") || exit; [ -z "$job" ] || echo "Submitted batch job $job"; echo 7',
+                'echo 120; job=$($real "$@") || exit; [ -z "$job" ] || echo "Submitted batch job $job"; echo 7',
             ),
         )
     ),
