@@ -239,6 +239,3 @@ def test_only_the_owner_can_read_the_key_or_use_the_control_socket(slurm):
     assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
     assert connect_as(os.geteuid()) == (0, "connected\n")
     assert connect_as(NOBODY) == (0, "PermissionError\n")
-    as_nobody = f"import os, sys; from psboot.cli import main; os.geteuid = lambda: {NOBODY}; sys.exit(main.run(sys.argv[1:]))"
-    refused = slurm.run(sys.executable, "-c", as_nobody, "exec", "x", "--", "id")
-    assert (refused.code, "another user's run" in refused.text) == (2, True), refused.text

@@ -38,8 +38,8 @@ def run_and_inspect(slurm, *flags):
     ],
     ids=["private", "routed", "memory kept back"],
 )
-def test_a_drained_gpu_node_is_waited_for(own_slurm, site):
-    slurm = own_slurm(site.gpus, *site.options)
+def test_a_drained_gpu_node_is_waited_for(user_slurm, site):
+    slurm = user_slurm(site.gpus, *site.options)
     drain(slurm, "gpu02")
     flags = (PLAIN, "--num_nodes=4", "--detach", *slurm.probe(RECORD_JOB))
     result = slurm.launch(*flags, **site.shell_of(slurm)).wait()
@@ -49,8 +49,8 @@ def test_a_drained_gpu_node_is_waited_for(own_slurm, site):
     assert sorted(gpu for gpu, *_ in slurm.marks("seen").values()) == [*"00001111"]
 
 
-def test_a_request_that_slurm_rejects_on_submission_is_not_reported_as_cancelled(own_slurm):
-    slurm = own_slurm("2,2", *MEMORY, "--partition", "MaxTime=60")
+def test_a_request_that_slurm_rejects_on_submission_is_not_reported_as_cancelled(user_slurm):
+    slurm = user_slurm("2,2", *MEMORY, "--partition", "MaxTime=60")
     result = slurm.launch(PLAIN, "--slurm_arg=--time=120", "--", "true").wait(60)
     assert (result.code, "allows a job 1 h" in result.text) == (2, True), result.text
     drain(slurm, "gpu02")
@@ -64,8 +64,8 @@ def test_a_request_that_slurm_rejects_on_submission_is_not_reported_as_cancelled
     [("--gres=nvme:10",), ("--gres=nvme:10", "--detach"), ("--slurm_arg=--gres=nvme:10",)],
     ids=" ".join,
 )
-def test_asking_for_another_gres_keeps_the_gpus(own_slurm, flags):
-    slurm = own_slurm("2", "--disk", "100")
+def test_asking_for_another_gres_keeps_the_gpus(user_slurm, flags):
+    slurm = user_slurm("2", "--disk", "100")
     workers, job = run_and_inspect(slurm, *flags)
     assert (workers, "nvme:10" in job) == ([("0", 8), ("1", 8)], True)
 
@@ -86,14 +86,14 @@ def test_asking_for_another_gres_keeps_the_gpus(own_slurm, flags):
     ],
     ids=["uneven nodes", "two caps", "no --mem=0", "kept back"],
 )
-def test_memory_is_no_less_than_the_default(own_slurm, options, megabytes):
-    _, job = run_and_inspect(own_slurm("1,1", *MEMORY, *options))
+def test_memory_is_no_less_than_the_default(user_slurm, options, megabytes):
+    _, job = run_and_inspect(user_slurm("1,1", *MEMORY, *options))
     assert re.findall(r" Mem=(\d+)", job) == [str(megabytes)]
 
 
-def test_a_shared_node_that_is_named_gives_all_that_it_has(own_slurm):
+def test_a_shared_node_that_is_named_gives_all_that_it_has(user_slurm):
     options = SITES["A filter that forbids `--exclusive`"].options
-    slurm = own_slurm("1,4", "--cpus", "4,16", *options)
+    slurm = user_slurm("1,4", "--cpus", "4,16", *options)
     assert run_and_inspect(slurm, "--slurm_arg=--nodelist=gpu02")[0] == [
         (gpu, 16) for gpu in "0123"
     ]
@@ -104,11 +104,11 @@ def test_a_shared_node_that_is_named_gives_all_that_it_has(own_slurm):
     [(("--job-submit", "job.shared = 65534"), ()), ((), ("--slurm_arg=--exclusive=user",))],
     ids=["by a filter", "by the user"],
 )
-def test_all_cpus_are_granted_when_exclusive_is_overridden(own_slurm, options, flags):
-    assert run_and_inspect(own_slurm("2", *options), *flags)[0] == [("0", 8), ("1", 8)]
+def test_all_cpus_are_granted_when_exclusive_is_overridden(user_slurm, options, flags):
+    assert run_and_inspect(user_slurm("2", *options), *flags)[0] == [("0", 8), ("1", 8)]
 
 
 @pytest.mark.parametrize("option", ["--cpu_bind=none", "--exact"])
-def test_an_option_of_srun_alone_on_uneven_nodes(own_slurm, option):
-    workers, _ = run_and_inspect(own_slurm("1,2"), "--num_nodes=2", f"--slurm_arg={option}")
+def test_an_option_of_srun_alone_on_uneven_nodes(user_slurm, option):
+    workers, _ = run_and_inspect(user_slurm("1,2"), "--num_nodes=2", f"--slurm_arg={option}")
     assert [gpu for gpu, _ in workers] == [*"001"]

@@ -17,9 +17,9 @@ mark("seen", {"env": dict(os.environ), "job": job})
 
 
 @pytest.mark.parametrize("kind", SITES)
-def test_every_mode_gets_all_gpus_cpus_and_memory(own_slurm, kind):
+def test_every_mode_gets_all_gpus_cpus_and_memory(user_slurm, kind):
     site = SITES[kind]
-    slurm = own_slurm(site.gpus, *site.options)
+    slurm = user_slurm(site.gpus, *site.options)
     shell, probe = site.shell_of(slurm), slurm.probe(RECORD_JOB)
     words = (f"--num_nodes={NODES}", "--framework=plain", *probe)
     inner = shlex.join(["psboot", "--run_name=inside", *words])

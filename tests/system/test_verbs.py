@@ -15,49 +15,49 @@ from tests.lab.hosts import wait_for
 PLAIN = ("--framework=plain", "--num_nodes=2")
 
 
-def test_list(local):
-    assert "There are no runs" in local.psboot("list").text
+def test_list(user):
+    assert "There are no runs" in user.psboot("list").text
     for name, command in (("good", "true"), ("bad", "false"), ("damaged", "true")):
-        local.launch(*PLAIN, "--", command, name=name).wait()
-    local.path("meta", "settings.json", name="damaged").write_text("{")
+        user.launch(*PLAIN, "--", command, name=name).wait()
+    user.path("meta", "settings.json", name="damaged").write_text("{")
 
-    rows = [line.split()[:2] for line in local.psboot("list").text.splitlines()[1:]]
+    rows = [line.split()[:2] for line in user.psboot("list").text.splitlines()[1:]]
     assert rows == [["damaged", "unreadable"], ["good", "succeeded"], ["bad", "failed"]]
-    assert json.loads(local.psboot("list", "--json").text)[1]["num_nodes"] == 2
-    result = local.psboot("status", "god")
+    assert json.loads(user.psboot("list", "--json").text)[1]["num_nodes"] == 2
+    result = user.psboot("status", "god")
     assert (result.code, "Did you mean good?" in result.text) == (2, True)
 
 
-def test_logs(local):
-    probe = local.probe(r"""
+def test_logs(user):
+    probe = user.probe(r"""
         os.write(1, b"one\ntwo \xff\nlast of %d" % TASK)
         mark("printed")
         await_marks("printed", 2)
         sys.exit(TASK)
     """)
-    local.launch(*PLAIN, *probe).wait()
+    user.launch(*PLAIN, *probe).wait()
 
     def logs(*flags):
-        return local.psboot("logs", "x", *flags).text
+        return user.psboot("logs", "x", *flags).text
 
     assert logs() == "one\ntwo \ufffd\nlast of 0"
     assert logs("--task", "worker-1", "--tail", "1") == logs("--failed", "--tail=1") == "last of 1"
     assert logs("--all", "--tail=1") == "[worker-0] last of 0\n[worker-1] last of 1\n"
     assert "The tasks are: worker-0, worker-1" in logs("--task=ps-0")
-    with local.path("logs", "worker-0.log").open("r+b") as log:
+    with user.path("logs", "worker-0.log").open("r+b") as log:
         log.seek(2**40)  # Sparse: reading all of it would never end.
         log.write(b"\nthe end\n")
     assert logs("--tail=1") == "the end\n"
-    local.path("logs", "worker-0.log").unlink()
+    user.path("logs", "worker-0.log").unlink()
 
 
-def test_follow_and_watch_end_with_the_run(local):
-    local.launch(*PLAIN, *local.probe("print('before'); await_file('go'); print('after')"))
-    local.wait_for_state("running")
-    follow = local.start("psboot", "logs", "x", "--follow")
-    watch = local.start("psboot", "status", "x", "--watch")
+def test_follow_and_watch_end_with_the_run(user):
+    user.launch(*PLAIN, *user.probe("print('before'); await_file('go'); print('after')"))
+    user.wait_for_state("running")
+    follow = user.start("psboot", "logs", "x", "--follow")
+    watch = user.start("psboot", "status", "x", "--watch")
     wait_for(lambda: follow.text == "before\n" and "running 2 tasks" in watch.text)
-    (local.folder / "go").touch()
+    (user.folder / "go").touch()
 
     assert follow.wait() == (0, "before\nafter\n")
     assert watch.wait().code == 0
@@ -125,29 +125,29 @@ def test_doctor_passes_on_a_sound_cluster(host):
         ("--partition=none", "there is no partition 'none'"),
     ],
 )
-def test_doctor_says_what_to_do(slurm, flag, finding):
-    result = slurm.psboot("doctor", "--num_nodes=2", flag.format(slurm.env["CLUSTER_DIR"]))
+def test_doctor_says_what_to_do(user, flag, finding):
+    result = user.psboot("doctor", "--num_nodes=2", flag.format(user.env["CLUSTER_DIR"]))
 
     assert result.code == 1
     assert finding in result.text
 
 
-def test_doctor_finds_nodes_that_cannot_reach_each_other(own_slurm):
-    slurm = own_slurm("0,0")
-    slurm.run("ip", "-n", "gpu01", "route", "add", "prohibit", "10.77.1.2")
-    slurm.run("ip", "-n", "gpu02", "route", "add", "prohibit", "10.77.1.1")
+def test_doctor_finds_nodes_that_cannot_reach_each_other(user_slurm):
+    slurm = user_slurm("0,0")
+    slurm.as_user().run("ip", "-n", "gpu01", "route", "add", "prohibit", "10.77.1.2")
+    slurm.as_user().run("ip", "-n", "gpu02", "route", "add", "prohibit", "10.77.1.1")
     result = slurm.psboot("doctor", "--num_nodes=2")
 
     assert result.code == 1
     assert "FAIL  gpu01: cannot reach gpu02" in result.text
 
 
-def test_a_flag_file_with_accents_works_in_an_ascii_locale(local):
-    (local.folder / "psboot.flags").write_bytes("--base_folder=résultats\n".encode())
+def test_a_flag_file_with_accents_works_in_an_ascii_locale(user):
+    (user.folder / "psboot.flags").write_bytes("--base_folder=résultats\n".encode())
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
-    assert local.launch(*PLAIN, "--", "true", **locale).wait().code == 0
-    assert (local.folder / "résultats" / "x" / "logs" / "worker-1.log").exists()
-    assert "x: succeeded" in local.psboot("status", "x", **locale).text
-    assert local.psboot("report", "x", **locale).code == 0
-    assert "x: succeeded" in local.psboot("status", "x").text
+    assert user.launch(*PLAIN, "--", "true", **locale).wait().code == 0
+    assert (user.folder / "résultats" / "x" / "logs" / "worker-1.log").exists()
+    assert "x: succeeded" in user.psboot("status", "x", **locale).text
+    assert user.psboot("report", "x", **locale).code == 0
+    assert "x: succeeded" in user.psboot("status", "x").text

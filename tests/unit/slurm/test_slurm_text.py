@@ -108,7 +108,9 @@ def test_a_job_on_another_cluster_is_asked_for_there(recorded):
 
 
 def test_a_time_out_with_exit_code_0_is_no_answer(recorded):
-    recorded("squeue", "echo 'slurm_load_jobs error: Socket timed out on send/recv operation' >&2")
+    recorded(
+        "scontrol", "echo 'slurm_load_jobs error: Socket timed out on send/recv operation' >&2"
+    )
 
     with pytest.raises(SlurmError, match="timed out"):
         Job("7").has_step("0")
