@@ -48,10 +48,9 @@ def job_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
 
 def queued(job: Job, info: JobInfo) -> events.Queued:
     """Return the event that says what a job waits for."""
-    node = info.batch_host if "launch_failed" in info.reason else ""
-    return events.Queued(
-        job.id, job.cluster, info.reason, info.start if info.waiting else None, node
-    )
+    is_held = re.search("held|hold", info.reason, re.IGNORECASE)
+    start = info.start if info.waiting and not is_held else None
+    return events.Queued(job.id, job.cluster, info.reason, start, info.failed_prolog)
 
 
 def _on(nodes: Sequence[str]) -> list[str]:
@@ -126,6 +125,8 @@ class SlurmBackend(Backend):
             view.apply(events.Record.now(events.Queued(found.id)))
         job = job_of(run, listing)
         info = job.info() if job else None
+        if job and info and view.state == "pending":
+            info = job.with_failed_prolog(info, view.submitted_at)
         if job is None or info is None or info.over:
             return Liveness(is_alive=False, job=info)
         if launch and (info.waiting or info.restarts > launch.event.restarts):

@@ -89,7 +89,7 @@ class Queued(Tagged):
     reason: str = ""
     # When Slurm expects the job to start, as a Unix time.
     expected_start: int | None = None
-    # The node on which its launch has failed, if Slurm holds it for that.
+    # The node whose prolog has failed, if Slurm holds it for that.
     failed_on: str = ""
 
 

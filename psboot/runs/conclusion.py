@@ -94,11 +94,10 @@ def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | No
 
 def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None:
     """Return why Slurm could not start the job. It may report that as a cancel, too."""
-    if node := next(filter(None, map(failed_prolog, output)), None):
-        return _prolog_failure(node)
-    if job is None or not job.over:
-        return None
-    if job.reason == "JobLaunchFailure" and not output:
+    if node := next(filter(None, map(failed_prolog, output)), job and job.failed_prolog):
+        hint = "Slurm takes such a node out of service. Submit the run again, and tell your admins."
+        return Failure("node", f"the site's prolog failed on {node}", node, hint=hint)
+    if job and job.over and job.reason == "JobLaunchFailure" and not output:
         where = f" on {job.batch_host}" if job.batch_host else ""
         return Failure(
             "setup",
@@ -106,14 +105,7 @@ def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None
             "logs/batch.out in the run folder",
             hint="--base_folder must be on a file system that all nodes share and can write to.",
         )
-    return _prolog_failure(job.batch_host) if "launch_failed" in job.reason else None
-
-
-def _prolog_failure(node: str) -> Failure:
-    hint = "Slurm takes such a node out of service. Submit the run again, and tell your admins."
-    return Failure(
-        "node", f"the site's prolog failed on {node or 'a node'}", node or None, hint=hint
-    )
+    return None
 
 
 def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:

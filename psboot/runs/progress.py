@@ -143,7 +143,7 @@ def phase(settings: Settings, view: RunView) -> str:
 
 def _pending_words(job: events.Queued) -> str:
     words = f"job {job.job_id} is pending" + (f" ({job.reason})" if job.reason else "")
-    words += f" after a failure on {job.failed_on}" if job.failed_on else ""
+    words += f" since the prolog failed on {job.failed_on}" if job.failed_on else ""
     words += f": {why}" if (why := explanation(job.reason, job.job_id)) else ""
     if job.expected_start and job.expected_start > time.time():
         words += time.strftime(

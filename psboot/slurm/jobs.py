@@ -6,13 +6,14 @@ import time
 from collections.abc import Collection
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.slurm import hostlist
 from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.gres import gpu_count
 from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.site import has_step_manager, node_kinds
+from psboot.slurm.site import failed_prologs, has_step_manager, node_kinds
 
 WAITING_STATES = frozenset(
     (
@@ -83,6 +84,9 @@ class JobInfo(Struct, frozen=True):
     # The node that ran the batch script, if Slurm has removed it from a --no-kill job.
     lost_batch_host: str = ""
     batch_host: str = ""
+    nodes: str = ""
+    # The node whose prolog has failed. Only `Job.with_failed_prolog` fills this in.
+    failed_prolog: str = ""
     account: str = ""
     qos: str = ""
     # What the job asks for in all, as `cpu=4,mem=8G,gres/gpu=2`.
@@ -190,12 +194,22 @@ class Job(Struct, frozen=True):
             required=_text(record, "ReqNodeList"),
             lost_batch_host=_lost_batch_host(record),
             batch_host=_text(record, "BatchHost"),
+            nodes=_text(record, "NodeList"),
             account=_text(record, "Account"),
             qos=_text(record, "QOS"),
             resources=_text(record, "ReqTRES") or _text(record, "TRES"),
             start=start,
             may_requeue=record.get("Requeue") != "0",
         )
+
+    def with_failed_prolog(self, info: JobInfo, since: float) -> JobInfo:
+        """Look for a prolog that has kept this job from starting, which only its node shows."""
+        if not ((info.over and info.nodes) or "launch_failed" in info.reason):
+            return info
+        drained = (self.listing.failed_prologs if self.listing else failed_prologs)(self.cluster)
+        nodes = hostlist.expand(info.nodes) if info.nodes else drained
+        recent = (node for node in nodes if drained.get(node, 0) >= since - _SKEW_SECONDS)
+        return replace(info, failed_prolog=next(recent, ""))
 
     def _matches(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
         comment, is_batch = _text(record, "Comment"), record.get("BatchFlag", "0") != "0"

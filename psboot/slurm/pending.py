@@ -19,7 +19,7 @@ _RESOURCES = {"cpu": CPU, "mem": MEMORY, "gres": GPU, "node": NODE, "wall": TIME
 _RELEASE = "`scontrol release {id}` frees it"
 # The first pattern that matches a reason explains it.
 _EXPLANATIONS = (
-    ("launch_failed", f"Slurm holds it since its launch failed, as after a bad prolog; {_RELEASE}"),
+    ("launch_failed", f"Slurm holds it after a failed launch; {_RELEASE}"),
     ("JobHeldAdmin", "an admin holds it; ask them for `scontrol release {id}`"),
     ("(?i)held|hold", f"it is held; {_RELEASE}"),
     (

@@ -23,6 +23,7 @@ _FIELDS = {
     "Comment": "Comment",
     "JobName": "Name",
 }
+_MAX_CALLS = 3
 _SEPARATOR = "\x1f"
 
 
@@ -46,9 +47,14 @@ class QueueListing:
     def steps(self, cluster: str) -> str:
         return self._once(_read_steps, cluster)
 
+    def failed_prologs(self, cluster: str) -> dict[str, int]:
+        return self._once(site.failed_prologs, cluster)
+
     def _once(self, read: Callable[..., T], *arguments: str) -> T:
         key = read, arguments
         if key not in self._answers:
+            if len(self._answers) == _MAX_CALLS:
+                raise SlurmError("a listing asks no more, and leaves that to `psboot status`")
             try:
                 self._answers[key] = read(*arguments)
             except SlurmError as error:

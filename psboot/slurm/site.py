@@ -178,6 +178,12 @@ def next_maintenance(before: float, cluster: str = "") -> int | None:
     return min((begins for begins in times if time.time() < begins <= before), default=None)
 
 
+def failed_prologs(cluster: str = "") -> dict[str, int]:
+    """Return the nodes that Slurm has drained for a failed prolog, each with that Unix time."""
+    output = _ask_or_empty(("sinfo", "--all", "--noheader", "--Node", "--format=%N|%H|%E"), cluster)
+    return {n: int(t) for n, t in re.findall(r"^(\S+)\|([0-9]+)\|Prolog err", output, re.MULTILINE)}
+
+
 def node_kinds(cluster: str = "") -> list[NodeKind]:
     return parse_node_kinds(_ask_or_empty(_NODE_KINDS_QUERY, cluster))
 

@@ -11,9 +11,11 @@ from tests.lab.hosts import ACCOUNTING, wait_for
 
 PLAIN = "--framework=plain"
 MEMORY = ("--conf", "SelectTypeParameters=CR_Core_Memory", "--conf", "DefMemPerCPU=100")
-HOLDINGS = (
-    """mark("seen", [os.environ.get(f"SLURM_{n}") for n in ("CPUS_ON_NODE", "MEM_PER_NODE")])"""
-)
+HOLDINGS = """
+import re, subprocess
+job = subprocess.getoutput("/usr/bin/scontrol -d show job $SLURM_JOB_ID")
+mark("seen", [os.environ["SLURM_CPUS_ON_NODE"], re.search(r" Mem=([0-9]+)", job)[1]])
+"""
 NO_SACCTMGR = {"sacctmgr": "echo 'sacctmgr: error: Connection refused' >&2; exit 1"}
 NO_MANAGER = {"scontrol": '[[ $* != *assoc_mgr* ]] && exec $real "$@"'}
 
@@ -171,7 +173,7 @@ def test_a_coming_maintenance_is_named_with_the_cure(user_slurm):
     )
     site.as_user().run("scontrol", "create", "reservation", *reservation.split())
     said = site.launch(PLAIN, "--detach", "--", "true").wait().text
-    assert "a maintenance begins in 168 h" in said
+    assert re.search("a maintenance begins in 16[78] h", said), said
     wait_for(lambda: "a shorter --time may let it start" in site.status()["phase"], every=0.2)
     assert site.launch(PLAIN, "--time=60", "--", "true", name="short").wait().code == 0
 

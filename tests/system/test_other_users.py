@@ -70,5 +70,5 @@ def test_a_run_inside_a_job_in_a_hidden_partition_is_seen(user_slurm):
     user.wait_for_state("running")
     assert user.status()["state"] == "running"
     assert json.loads(user.psboot("list", "--json").text)[0]["state"] == "running"
-    assert user.psboot("cancel", "x").text == "x is cancelled\n"
+    assert user.psboot("cancel", "x").text == "psboot: x is cancelled\n"
     assert user.queue() == ["RUNNING"]

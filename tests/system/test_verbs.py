@@ -35,7 +35,7 @@ def test_logs(user):
         await_marks("printed", 2)
         sys.exit(TASK)
     """)
-    user.launch(*PLAIN, *probe).wait()
+    user.launch(*PLAIN, "--workers_per_node=1", *probe).wait()
 
     def logs(*flags):
         return user.psboot("logs", "x", *flags).text
@@ -52,7 +52,11 @@ def test_logs(user):
 
 
 def test_follow_and_watch_end_with_the_run(user):
-    user.launch(*PLAIN, *user.probe("print('before'); await_file('go'); print('after')"))
+    user.launch(
+        *PLAIN,
+        "--workers_per_node=1",
+        *user.probe("print('before'); await_file('go'); print('after')"),
+    )
     user.wait_for_state("running")
     follow = user.start("psboot", "logs", "x", "--follow")
     watch = user.start("psboot", "status", "x", "--watch")
@@ -126,6 +130,7 @@ def test_doctor_passes_on_a_sound_cluster(host):
     ],
 )
 def test_doctor_says_what_to_do(user, flag, finding):
+    user.as_user().run("chmod", "1777", f"{user.env['CLUSTER_DIR']}/node")
     result = user.psboot("doctor", "--num_nodes=2", flag.format(user.env["CLUSTER_DIR"]))
 
     assert result.code == 1
