@@ -1,30 +1,59 @@
-"""Finds the checkpoint that an attempt or a trial resumes from."""
+"""Finds the checkpoints that an attempt or a trial could resume from."""
 
 import contextlib
 import glob
 import os
+import stat
 
+from psboot.plan.checkpoint_names import is_temporary, newest_first
 from psboot.plan.checkpoints import checkpoint_pattern, needs_checkpoint
-from psboot.plan.tasks import Task
+from psboot.plan.tasks import Checkpoint, Checkpoints, Task
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
+# psboot goes back by one checkpoint at most, but some that it knows to be broken may come first.
+_MAX_REPORTED = 8
 
-def newest_checkpoint(settings: Settings, trial: Task | None = None) -> str:
-    """Return the newest path that matches --checkpoint, or "" if none does. Blocks."""
+
+def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoints:
+    """Return the newest matches of --checkpoint, and those that are no checkpoints. Blocks."""
     if not needs_checkpoint(settings):
-        return ""
+        return Checkpoints()
     pattern = checkpoint_pattern(settings, trial)
     # Opening a folder clears NFS's cached "no such file" answers for it.
     for folder in glob.iglob(os.path.dirname(pattern), recursive=True):
         with contextlib.suppress(OSError):
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
     trial_folder = RunPaths(settings.run_dir).trial(trial.trial_number or 0) if trial else ""
-    candidates = []
+    matches = []
     for path in glob.iglob(pattern, recursive=True):
         with contextlib.suppress(OSError):
             is_folder_itself = path.endswith("/") and pattern.endswith("**")
             if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
-                # On equal mtimes the longer name wins, so step-10 is newer than step-9.
-                candidates.append((os.stat(path).st_mtime_ns, len(path), os.path.normpath(path)))
-    return max(candidates)[-1] if candidates else ""
+                matches.append(Checkpoint(os.path.normpath(path), os.stat(path).st_mtime_ns))
+    usable: list[Checkpoint] = []
+    ignored: dict[str, str] = {}
+    for match in newest_first(matches, pattern):
+        if not (defect := _defect(match.path, pattern, settings.checkpoint_marker)):
+            usable.append(match)
+        elif not usable and len(ignored) < _MAX_REPORTED:
+            ignored[match.path] = defect
+        if len(usable) == _MAX_REPORTED:
+            break
+    return Checkpoints(tuple(usable), ignored)
+
+
+def _defect(path: str, pattern: str, marker: str) -> str | None:
+    """Say why a match is no checkpoint, if it is none."""
+    if is_temporary(path, pattern):
+        return "has a temporary name"
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "is gone"
+    if not stat.S_ISDIR(status.st_mode):
+        return None if status.st_size else "is empty"
+    if marker:
+        return None if os.path.lexists(os.path.join(path, marker)) else f"has no {marker}"
+    names = (name for _, _, files in os.walk(path) for name in files)
+    return None if any(not is_temporary(name, "") for name in names) else "holds no finished file"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from psboot.agent.agent_config import AgentConfig
-from psboot.agent.checkpoint_search import newest_checkpoint
+from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.agent.control_socket import ControlSocket
 from psboot.agent.inventory import inherited, take_inventory
 from psboot.agent.processes.children import Children
@@ -23,6 +23,7 @@ from psboot.base.errors import Refused
 from psboot.base.signals import CANCEL_SIGNAL, STOP_SIGNALS, USER_SIGNALS
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
+from psboot.plan.tasks import Checkpoints
 from psboot.protocol import events, messages
 from psboot.spec.paths import RunPaths
 from psboot.transport import wire
@@ -125,16 +126,14 @@ class Connection:
             config = self._config
             inventory = await in_thread(take_inventory, config, host, environment)
             is_first = config.identity.rank == 0 and not self._settings.trial_count
-            checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
+            found = await in_thread(find_checkpoints, self._settings) if is_first else Checkpoints()
             self._tasks = NodeTasks(config, inventory, workspace, self._children, self._reporter)
         except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
         if self._signalled:
             return
-        self._link.send(
-            messages.Joined(inventory.report, time.time(), workspace.scratch, checkpoint)
-        )
+        self._link.send(messages.Joined(inventory.report, time.time(), workspace.scratch, found))
         for note in (*map(events.Note, notes), *inventory.notes):
             self._link.send(note)
         self._tasks.begin()

@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
@@ -38,6 +39,9 @@ class ClusterPolicy:
         self._unhealthy: set[str] = set()
         self._cleanup: NodeCleanup | None = None
         self._pause: _Pause | None = None
+        writers = (t for t in past.history if t.attempt == past.attempt and t.role.drives)
+        killed = was_killed(task.exit_code for task in writers)
+        self._checkpoints = CheckpointChoice(state, "", past.checkpoints.get(""), killed=killed)
         self._gang = self._new_gang(past.attempt + 1)
 
     def start(self) -> None:
@@ -45,7 +49,7 @@ class ClusterPolicy:
         tasks = tuple(gang.tasks.values())
         state.record(events.AttemptStarted(gang.attempt, tasks, gang.held))
         state.broadcast(messages.PackedCluster.of(cluster_of(tasks)))
-        gang.start(state.checkpoint)
+        gang.start(state.checkpoints)
 
     def receive(self, node: str, message: messages.Message) -> None:
         if isinstance(message, messages.Checked):
@@ -103,7 +107,15 @@ class ClusterPolicy:
         state, lone = self._state, self._lone_restarts
         tasks = [replace(task, restarts=lone.counts[task.name]) for task in state.nodes.tasks()]
         chief = framework_of(self._settings).chief
-        return Gang(state, attempt, tasks, chief, state.record, lone_restarts=lone)
+        return Gang(
+            state,
+            attempt,
+            tasks,
+            chief,
+            state.record,
+            checkpoints=self._checkpoints,
+            lone_restarts=lone,
+        )
 
     def _take_gpu_faults(self, node: str, exited: messages.TaskExited) -> None:
         """Evict the node on which a task's exit showed faulty GPUs, or else mark it unhealthy."""
@@ -133,7 +145,9 @@ class ClusterPolicy:
         failure = gang.root_cause()
         if failure and failure.kind == "task" and failure.node in self._unhealthy:
             failure = replace(failure, kind="node")  # So that a requeue avoids the node.
-        is_free = self._is_restart_asked or gang.lost_node  # These use up no --max_restarts.
+        goes_back = gang.go_back_a_checkpoint(failure)
+        # These use up no --max_restarts.
+        is_free = self._is_restart_asked or gang.lost_node or goes_back
         # Training again would mend neither a faulty GPU nor a failed evaluator.
         could_help = not gang.is_trained and not (failure and failure.kind == "node")
         may_restart = not self._is_fatal and (is_free or (self._restarts_left and could_help))
@@ -144,8 +158,8 @@ class ClusterPolicy:
             self._pause = _Pause(state.now)
         elif not failure or (state.is_interrupted and may_restart):
             self.outcome = events.Outcome("interrupted")
-        elif may_restart and gang.lost_node:
-            state.record(events.Restarting(gang.lost_node))
+        elif may_restart and is_free:
+            state.record(events.Restarting(gang.lost_node or failure))
             self._pause = _Pause(state.now)
         elif may_restart:
             self._plan_restart(failure)
@@ -207,7 +221,7 @@ class ClusterPolicy:
             return
         pause.unchecked.discard(node)
         if node == state.nodes.names[0]:
-            state.checkpoint = checked.checkpoint
+            state.checkpoints = checked.checkpoints
         if checked.gpu_faults:
             failure = blame.gpu_fault_failure(node, checked.gpu_faults)
             if not state.try_evict(failure):

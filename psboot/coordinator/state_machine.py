@@ -170,7 +170,7 @@ class Coordinator:
             events.NodeJoined(node, len(report.gpus), joined.scratch, report.cpus, report.memory)
         )
         if node == state.nodes.names[0]:
-            state.checkpoint = joined.checkpoint
+            state.checkpoints = joined.checkpoints
         if not state.settings.stage:
             self._prepared(node)
 

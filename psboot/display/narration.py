@@ -38,6 +38,11 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
         case events.TaskPaused() if event.is_paused:
             command = shlex.join(["psboot", "attach", settings.run_name, "--task", event.task])
             return f"{event.task} waits in breakpoint(); to get its prompt, run: {command}"
+        case events.CheckpointChosen():
+            who = f"{event.trial} is " if event.trial else ""
+            return who + (
+                f"resuming from {event.path}" if event.path else "starting with no checkpoint"
+            )
         case events.RestartAsked():
             return "restarting all tasks, as asked"
         case events.Requeued():

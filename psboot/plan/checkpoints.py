@@ -12,9 +12,8 @@ from psboot.spec.settings import Settings
 
 
 def needs_checkpoint(settings: Settings) -> bool:
-    return bool(settings.checkpoint or settings.resume_arg) or "checkpoint" in placed_names(
-        settings
-    )
+    has_flag = settings.checkpoint or settings.checkpoint_marker or settings.resume_arg
+    return bool(has_flag) or "checkpoint" in placed_names(settings)
 
 
 def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:

@@ -72,6 +72,22 @@ class Cluster(Tagged):
         return self.hosts.get(role.name, ())
 
 
+class Checkpoint(Struct, frozen=True):
+    """A match of --checkpoint. Its file time, in nanoseconds, tells it from a later save there."""
+
+    path: str
+    modified: int
+
+
+class Checkpoints(Struct, frozen=True):
+    """What a search for checkpoints has found."""
+
+    # The newest come first.
+    usable: tuple[Checkpoint, ...] = ()
+    # What is wrong with each newer match that is no checkpoint, by its path.
+    ignored: dict[str, str] = {}
+
+
 class Context(Struct, frozen=True):
     """What an agent knows when it builds one task's command."""
 
@@ -82,7 +98,7 @@ class Context(Struct, frozen=True):
     node_workers: tuple[tuple[str, ...], ...] = ()
     stage_dir: str = ""
     scratch_dir: str = ""
-    # The newest match of --checkpoint.
+    # The path of the checkpoint to resume from.
     checkpoint: str = ""
     cpus: int = 1
     # The container runtime, with its options for this node.

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from psboot.base import codec, procfs
 from psboot.base.codec import Tagged
-from psboot.plan.tasks import Task
+from psboot.plan.tasks import Checkpoint, Task
 
 
 class Failure(Struct):
@@ -139,6 +139,17 @@ class AttemptStarted(Tagged):
     tasks: tuple[Task, ...]
     held: str = ""
     skipped_trials: int = 0
+
+
+class CheckpointChosen(Tagged):
+    """An attempt resumes from `path`, or starts afresh if that is "". `trial` names a sweep's trial."""
+
+    trial: str
+    path: str
+    # The latest file time among all checkpoints. Whatever is later, this attempt has written.
+    latest_time: int = 0
+    # The checkpoints that were the last of a killed attempt, and so may be cut off.
+    doubtful: tuple[Checkpoint, ...] = ()
 
 
 class SidecarsStarted(Tagged):
@@ -322,6 +333,7 @@ Event = (
     | Launched
     | NodeJoined
     | NodeLeft
+    | CheckpointChosen
     | SidecarsStarted
     | Vitals
     | RestartingAlone

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from psboot.base import codec
 from psboot.base.codec import Tagged
-from psboot.plan.tasks import Cluster, NodeReport, Task
+from psboot.plan.tasks import Checkpoints, Cluster, NodeReport, Task
 from psboot.protocol.events import (
     GpuReport,
     Note,
@@ -79,7 +79,7 @@ class Joined(Tagged):
     time: float
     scratch: str = ""
     # What `--checkpoint` matches; only the first node looks.
-    checkpoint: str = ""
+    checkpoints: Checkpoints = Checkpoints()
 
 
 class TaskExited(Tagged):
@@ -144,15 +144,15 @@ class Checked(Tagged):
 
     attempt: int
     gpu_faults: dict[str, str] = field(default_factory=dict)
-    checkpoint: str = ""
+    checkpoints: Checkpoints = Checkpoints()
 
 
 class Located(Tagged):
-    """The answer to Locate: the newest checkpoint, or "" if there is none."""
+    """The answer to Locate."""
 
     task: str
     attempt: int
-    checkpoint: str
+    checkpoints: Checkpoints
 
 
 class Frozen(Tagged):

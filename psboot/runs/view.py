@@ -72,6 +72,8 @@ class RunView:
         self.endings: dict[str, str] = {}
         self.trial_numbers: dict[str, int] = {}
         self.trials: dict[int, TaskView] = {}
+        # The latest choice for each trial by its name, or under "" for a cluster.
+        self.checkpoints: dict[str, events.CheckpointChosen] = {}
         self._reset_for_submission(None, 0)
         self.update(records)
 
@@ -89,6 +91,8 @@ class RunView:
         # The time at which a failed run releases its nodes.
         self.holds_until: float | None = None
         self.is_restarting = False
+        # The checkpoint that the current attempt began from.
+        self.checkpoint = ""
         # The node of each task that waits in `breakpoint()`.
         self.paused: dict[str, str] = {}
         self.time_account = TimeAccount(time)
@@ -217,7 +221,10 @@ class RunView:
             case events.GpuReport():
                 launch.gpus.update({(use.node, use.gpu): use for use in event.uses})
             case events.AttemptStarted():
-                launch.skipped = event.skipped_trials
+                launch.skipped, self.checkpoint = event.skipped_trials, ""
+            case events.CheckpointChosen():
+                self.checkpoints[event.trial] = event
+                self.checkpoint = "" if event.trial else event.path
             case events.Progress():
                 self.progress = event
             case events.Note():

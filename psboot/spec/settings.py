@@ -17,6 +17,7 @@ from psboot.spec.value_types import (
     COUNT_OR_ALL,
     FOLDER,
     MODULES,
+    NAME_IN_FOLDER,
     NAMES,
     NODE_COUNT,
     OPTIONS,
@@ -190,6 +191,9 @@ class Settings(Resources, frozen=True):
     # Recovery.
     checkpoint: Annotated[
         str, Option(TEXT, "A glob that matches the checkpoints. Unset: anything in train/.")
+    ] = ""
+    checkpoint_marker: Annotated[
+        str, Option(NAME_IN_FOLDER, "A checkpoint folder counts only if it holds this file.")
     ] = ""
     resume_arg: Annotated[
         tuple[str, ...], Option(OPTIONS, "A word to append only when there is a checkpoint.")

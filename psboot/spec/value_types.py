@@ -88,6 +88,12 @@ def _node_count(text: str) -> int:
         raise ValueError(f"{error}, or all") from None
 
 
+def _name_in_folder(text: str) -> str:
+    if text.startswith("/") or ".." in text.split("/"):
+        raise ValueError("it takes the name of a file inside each checkpoint's folder")
+    return text
+
+
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -145,6 +151,7 @@ COMMAND = Kind(split_command)
 NAMES = Kind(_names)
 MODULES = Kind(_modules)
 FOLDER = Kind(lambda text: text and absolute(text))
+NAME_IN_FOLDER = Kind(_name_in_folder)
 SIGNAL = Kind(_signal)
 READINESS = Kind(_readiness)
 COUNT_OR_ALL = Kind(_count_or_all)

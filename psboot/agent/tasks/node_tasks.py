@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from psboot.agent.agent_config import AgentConfig
-from psboot.agent.checkpoint_search import newest_checkpoint
+from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.agent.hardware.gpu_sampler import GpuSampler
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
@@ -22,7 +22,7 @@ from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import gpus_by_local_rank
-from psboot.plan.tasks import Cluster, Context
+from psboot.plan.tasks import Checkpoints, Cluster, Context
 from psboot.protocol import events, messages
 from psboot.protocol.messages import PackedCluster
 
@@ -221,13 +221,13 @@ class NodeTasks:
         for warning in warnings:
             self._reporter.send(warning)
         is_first = self._is_first and not self._settings.trial_count
-        checkpoint = await in_thread(newest_checkpoint, self._settings) if is_first else ""
-        self._reporter.send(messages.Checked(order.attempt, faults, checkpoint))
+        found = await in_thread(find_checkpoints, self._settings) if is_first else Checkpoints()
+        self._reporter.send(messages.Checked(order.attempt, faults, found))
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None
-        checkpoint = await in_thread(newest_checkpoint, self._settings, trial)
-        self._reporter.send(messages.Located(order.task.name, order.attempt, checkpoint))
+        found = await in_thread(find_checkpoints, self._settings, trial)
+        self._reporter.send(messages.Located(order.task.name, order.attempt, found))
 
     def _forget(self, run: TaskRun) -> None:
         self.runs.discard(run)

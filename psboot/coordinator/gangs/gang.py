@@ -7,6 +7,8 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from psboot.base.errors import Refused
+from psboot.coordinator.gangs.checkpoint_choice import LOADING_SECONDS, CheckpointChoice, was_killed
 from psboot.coordinator.gangs.failure_tracker import FailureTracker
 from psboot.coordinator.gangs.idle_workers import IdleWorkers
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts
@@ -15,7 +17,7 @@ from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
 from psboot.coordinator.shared.state import KILL_SECONDS, SIGNAL_SPREAD_SECONDS, SharedState
 from psboot.plan.checkpoints import needs_checkpoint
 from psboot.plan.frameworks import framework_of, is_asynchronous
-from psboot.plan.tasks import Cluster, Task
+from psboot.plan.tasks import Checkpoints, Cluster, Task
 from psboot.protocol import events, messages
 
 # How long a slow node may keep the others from saving their stacks.
@@ -49,12 +51,17 @@ class Gang:
         chief: str,
         record: Callable[[events.Event], None],
         *,
+        checkpoints: CheckpointChoice,
         cluster: Cluster | None = None,
         lone_restarts: LoneRestarts | None = None,
     ) -> None:
         self._state, self._settings = state, state.settings
         self._framework = framework = framework_of(state.settings)
         self._chief, self._record, self._cluster = chief, record, cluster
+        self._checkpoints = checkpoints
+        # The exit code of each driver, which is None until it has exited.
+        self._exit_codes: dict[str, int | None] = {}
+        self._failed_at = math.inf
         self._lone = lone_restarts or LoneRestarts(state)
         self.attempt, self.began = attempt, state.now
         self.tasks = {task.name: task for task in tasks}
@@ -91,13 +98,16 @@ class Gang:
         """Tell whether all drivers have succeeded."""
         return self._trained_at is not None
 
-    def start(self, checkpoint: str | None = None) -> None:
-        """Start the tasks. Without a `checkpoint`, the chief's node first looks for one."""
-        if checkpoint is None and needs_checkpoint(self._settings):
-            self._locating = list(self.tasks.values())
-            self._locate(self.tasks[self._chief])
+    def start(self, found: Checkpoints | None = None) -> None:
+        """Start the tasks. Unless checkpoints have been `found`, the chief's node first looks."""
+        if not needs_checkpoint(self._settings):
+            self._start(self.tasks.values(), "")
         else:
-            self._start(self.tasks.values(), checkpoint or "")
+            self._locating = list(self.tasks.values())
+            if found is None:
+                self._locate(self.tasks[self._chief])
+            else:
+                self._resume(found)
         self._advance()
 
     def receive(self, message: messages.Message) -> None:
@@ -174,7 +184,19 @@ class Gang:
 
     def root_cause(self) -> events.Failure | None:
         """Return why the gang has failed, if it has. Call it once, when the tasks have ended."""
-        return None if self.succeeded else self._failures.root_cause(self._record)
+        failure = None if self.succeeded else self._failures.root_cause(self._record)
+        return failure and self._checkpoints.explain(failure, is_at_once=self._has_failed_at_once)
+
+    def go_back_a_checkpoint(self, failure: events.Failure | None) -> bool:
+        """Tell whether the next start is a free one, from an older checkpoint. Call it once."""
+        killed = was_killed(self._exit_codes.values())
+        return self._checkpoints.go_back(
+            failure, killed=killed, is_at_once=self._has_failed_at_once
+        )
+
+    @property
+    def _has_failed_at_once(self) -> bool:
+        return self._failed_at < self.began + LOADING_SECONDS and not self._failures.steps
 
     def _enter(self, phase: Phase, seconds: float = math.inf, awaited: Iterable[str] = ()) -> None:
         self.phase, self._deadline, self._awaited = phase, self._state.now + seconds, set(awaited)
@@ -267,6 +289,8 @@ class Gang:
         is_unready = self.phase is Phase.GATED and name in self._awaited
         self._forget(name)
         self._record(exited.event())
+        if name in self._exit_codes:
+            self._exit_codes[name] = code
         if name in self._dismissed or (self.is_trained and name not in self._evaluators):
             return
         if exited.asked:
@@ -306,6 +330,7 @@ class Gang:
     def _add_suspect(self, suspect: Suspect) -> None:
         if not (self.succeeded or self._state.is_interrupted):
             self._failures.suspects.append(suspect)
+            self._failed_at = min(self._failed_at, self._state.now)
         if suspect.evidence is not Evidence.FOLLOWER or not self._failures.suspects:
             self._stop()
         elif self.phase < Phase.SETTLING:
@@ -330,17 +355,25 @@ class Gang:
     def _take_checkpoint(self, located: messages.Located) -> None:
         if located.task in self._locating_alone:
             self._locating_alone.remove(located.task)
-            self._start([self.tasks[located.task]], located.checkpoint)
-        else:
-            self._start(self._locating, located.checkpoint)
-            self._locating = ()
+            self._start([self.tasks[located.task]], self._checkpoints.newest(located.checkpoints))
+        elif self._locating:
+            self._resume(located.checkpoints)
+
+    def _resume(self, found: Checkpoints) -> None:
+        try:
+            self._start(self._locating, self._checkpoints.choose(found))
+        except Refused as refusal:
+            self._add_suspect(Suspect(self._state.now, events.Failure("setup", str(refusal))))
+        self._locating = ()
 
     def _start(self, tasks: Iterable[Task], checkpoint: str) -> None:
         def order(names: tuple[str, ...]) -> messages.Start:
             on_node = tuple(self.tasks[name] for name in names)
             return messages.Start(self.attempt, on_node, self.held, checkpoint, self._cluster)
 
-        self._order([task.name for task in tasks], order)
+        names = [task.name for task in tasks]
+        self._exit_codes |= dict.fromkeys(self._drivers.intersection(names))
+        self._order(names, order)
 
     def _cancel_starts(self) -> None:
         """Give up the tasks that wait for their checkpoint or for a lone restart."""

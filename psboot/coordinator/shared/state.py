@@ -7,6 +7,7 @@ from typing import Protocol
 from psboot.base.clock import Clock
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import Membership, NodeState
+from psboot.plan.tasks import Checkpoints
 from psboot.protocol.events import Event, Failure, Outcome
 from psboot.protocol.messages import Finish, Message, Order
 from psboot.spec.settings import Settings
@@ -39,8 +40,8 @@ class SharedState:
         self.grace = settings.grace
         # A stop from outside has begun.
         self.is_interrupted = self.is_deadline = False
-        # What the next attempt resumes from, as the first node has found it.
-        self.checkpoint = ""
+        # What the next attempt could resume from, as the first node has found it.
+        self.checkpoints = Checkpoints()
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}

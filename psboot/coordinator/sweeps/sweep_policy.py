@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
 from psboot.coordinator.shared import blame
@@ -13,6 +14,7 @@ from psboot.coordinator.sweeps.device_health import Device, DeviceHealth
 from psboot.coordinator.sweeps.slot_pool import SlotPool
 from psboot.coordinator.sweeps.trial_queue import TrialQueue
 from psboot.coordinator.sweeps.trial_run import TrialRun
+from psboot.plan.roles import TRIAL
 from psboot.plan.trials import Trial, TrialSlot, trials_of
 from psboot.protocol import events, messages
 from psboot.runs.hints import blames_the_node, error_line
@@ -27,7 +29,8 @@ class SweepPolicy:
 
     def __init__(self, state: SharedState, past: RunView) -> None:
         self.outcome: events.Outcome | None = None
-        self._state = state
+        self._state, self._past = state, past
+        self._checkpoints: dict[int, CheckpointChoice] = {}
         self._settings = state.settings
         self._attempt = past.attempt + 1
         done = {number for number, trial in past.trials.items() if trial.state == "succeeded"}
@@ -131,14 +134,16 @@ class SweepPolicy:
             failure = None
         device, not_before = health.device_of(run.slot), self._not_before.pop(run.name, state.now)
         state.record(run.end_event(failure))
+        goes_back = run.gang.go_back_a_checkpoint(failure)
         if run.gang.succeeded:
             self._unfinished.discard(run.trial.number)
+            del self._checkpoints[run.trial.number]
             self._queue.drop_retries(device)
             for bad in health.succeeded(device, run.trial.number, state.now):
                 self._report_set_aside(
                     bad, f"trials that fail there succeed elsewhere ({bad.last_error})"
                 )
-        elif failure:
+        elif failure and not goes_back:
             self._take_failure(run, failure, device)
         else:
             health.stopped(run.trial.number)
@@ -271,7 +276,15 @@ class SweepPolicy:
                 free.append(slot)
 
     def _assign(self, trial: Trial, slot: TrialSlot) -> None:
-        run = TrialRun(self._state, trial, slot, self._starts[trial.number])
+        if trial.number not in self._checkpoints:
+            name, before = TRIAL.task_name(trial.number), self._past.trials.get(trial.number)
+            killed = before is not None and was_killed([before.exit_code])
+            last = self._past.checkpoints.get(name)
+            self._checkpoints[trial.number] = CheckpointChoice(
+                self._state, name, last, killed=killed
+            )
+        checkpoints = self._checkpoints[trial.number]
+        run = TrialRun(self._state, trial, slot, self._starts[trial.number], checkpoints)
         self._starts[trial.number] += 1
         self._running[run.name] = run
         self._pool.health.started(trial.number)

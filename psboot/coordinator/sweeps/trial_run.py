@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice
 from psboot.coordinator.gangs.gang import Gang
 from psboot.coordinator.shared.state import SharedState
 from psboot.plan.layout import cluster_of
@@ -12,13 +13,28 @@ from psboot.protocol import events, messages
 class TrialRun:
     """Starts a trial in a slot, and sums up its tasks' exits when its `gang` is over."""
 
-    def __init__(self, state: SharedState, trial: Trial, slot: TrialSlot, attempt: int) -> None:
+    def __init__(
+        self,
+        state: SharedState,
+        trial: Trial,
+        slot: TrialSlot,
+        attempt: int,
+        checkpoints: CheckpointChoice,
+    ) -> None:
         self.trial, self.slot, self._state = trial, slot, state
         self.exits: list[messages.TaskExited] = []
         tasks = slot.tasks(state.settings, trial)
         self.name = tasks[0].name
         cluster = cluster_of(sorted(tasks, key=lambda task: (task.role, task.index)))
-        self.gang = Gang(state, attempt, tasks, self.name, self._record_start, cluster=cluster)
+        self.gang = Gang(
+            state,
+            attempt,
+            tasks,
+            self.name,
+            self._record_start,
+            checkpoints=checkpoints,
+            cluster=cluster,
+        )
         state.record(events.TrialAssigned(trial.key, slot.whole(trial), attempt))
         self.gang.start()
 

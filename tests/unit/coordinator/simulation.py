@@ -7,6 +7,7 @@ from psboot.coordinator.shared.state import TICK_SECONDS
 from psboot.coordinator.state_machine import Coordinator
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import expected_reports
+from psboot.plan.tasks import Checkpoints
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
@@ -32,9 +33,11 @@ class Node:
                         self.start(task.name, order.attempt)
             case messages.Check():
                 self.world.sick_at[order.attempt] |= {self.report.name} if self.faults else set()
-                self.up.append(messages.Checked(order.attempt, self.faults))
+                self.up.append(messages.Checked(order.attempt, self.faults, self.world.checkpoints))
             case messages.Locate():
-                self.up.append(messages.Located(order.task.name, order.attempt, ""))
+                self.up.append(
+                    messages.Located(order.task.name, order.attempt, self.world.checkpoints)
+                )
             case messages.Release():
                 self.world.releases.append((self.held[1], set(self.world.said_ready)))
                 self.start(*self.held)
@@ -82,6 +85,7 @@ class World:
         self.silent, self.said_ready = set(), set()
         # The tasks that print, and those that compute.
         self.active, self.busy = set(), set()
+        self.checkpoints = Checkpoints()
         self.sick_at = defaultdict(set)
         self.events, self.releases, self.exits = [], [], []
 

@@ -1,0 +1,96 @@
+"""Chooses the checkpoint that each attempt resumes from, and goes back from one that is cut off."""
+
+import signal
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from psboot.base.errors import Refused
+from psboot.coordinator.shared.state import SharedState
+from psboot.plan.tasks import Checkpoint, Checkpoints
+from psboot.protocol import events
+
+# A large model takes minutes to load, so a failure up to this late may be due to its checkpoint.
+LOADING_SECONDS = 300
+
+
+def was_killed(exit_codes: Iterable[int | None]) -> bool:
+    """Tell whether a task died of a signal or with its node, and so perhaps during a save."""
+    return any(code is None or not 0 <= code <= 128 for code in exit_codes)
+
+
+class CheckpointChoice:
+    """The choices for one cluster, or for the trial with the name `trial`, over all attempts.
+
+    `last` is the choice of the attempt before, from the event log.
+    """
+
+    def __init__(
+        self, state: SharedState, trial: str, last: events.CheckpointChosen | None, *, killed: bool
+    ) -> None:
+        self._state, self._trial = state, trial
+        self._last = last or events.CheckpointChosen(trial, "")
+        self._was_killed = killed
+        self._chosen: Checkpoint | None = None
+        self._older: Checkpoint | None = None
+        self._broken: set[Checkpoint] = set()
+        self._has_gone_back = False
+
+    def newest(self, found: Checkpoints) -> str:
+        """Return the newest checkpoint's path. A broken one is still better than a fresh start."""
+        return next((c.path for c in (*self._sound(found), *found.usable)), "")
+
+    def choose(self, found: Checkpoints) -> str:
+        """Return the path for a new attempt, or "" for a fresh start. Raises Refused."""
+        last, path = self._last, self.newest(found)
+        if not path and last.path in found.ignored:
+            raise Refused(
+                f"the checkpoint {last.path} {found.ignored[last.path]}, and there is no other. "
+                "psboot does not start afresh by itself: restore it, or remove it to start again"
+            )
+        doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]
+        latest = max(found.usable, key=lambda checkpoint: checkpoint.modified, default=None)
+        if self._was_killed and latest and latest.modified > last.latest_time:
+            doubtful.append(latest)
+        self._chosen, self._older = (*self._sound(found), None, None)[:2]
+        self._last = events.CheckpointChosen(
+            self._trial, path, latest.modified if latest else 0, tuple(doubtful)
+        )
+        for ignored, defect in found.ignored.items():
+            self._state.record(events.Note(f"{ignored} is no checkpoint: it {defect}"))
+        if path or last.path or not self._trial:
+            self._state.record(self._last)
+        return path
+
+    def go_back(self, failure: events.Failure | None, *, killed: bool, is_at_once: bool) -> bool:
+        """Take the end of an attempt. Returns True if it should start again from an older checkpoint."""
+        self._was_killed = killed
+        may_be_broken = self._may_be_due_to_checkpoint(failure, is_at_once=is_at_once)
+        had_gone_back, self._has_gone_back = self._has_gone_back, False
+        if had_gone_back and failure and is_at_once:
+            self._broken.clear()  # The older one fails too, so the fault lies elsewhere.
+        elif may_be_broken and self._chosen and self._older:
+            self._broken.add(self._chosen)
+            self._has_gone_back = True
+            text = (
+                f"warning: {self._trial or 'the attempt'} failed at once on {self._chosen.path}, "
+                f"whose writer had been killed; going back to {self._older.path}"
+            )
+            self._state.record(events.Note(text, is_warning=True))
+        return self._has_gone_back
+
+    def explain(self, failure: events.Failure, *, is_at_once: bool) -> events.Failure:
+        """Name a doubtful checkpoint in a failure that it may have caused."""
+        if not (self._may_be_due_to_checkpoint(failure, is_at_once=is_at_once) and self._chosen):
+            return failure
+        hint = f"It resumed from {self._chosen.path}, which may be cut off: its writer was killed."
+        return replace(failure, hint=f"{hint} {failure.hint or ''}".strip())
+
+    def _may_be_due_to_checkpoint(
+        self, failure: events.Failure | None, *, is_at_once: bool
+    ) -> bool:
+        has_crashed = failure and failure.kind == "task" and failure.exit_code != -signal.SIGKILL
+        return bool(has_crashed and is_at_once and self._chosen in self._last.doubtful)
+
+    def _sound(self, found: Checkpoints) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in found.usable if checkpoint not in self._broken]

@@ -1,0 +1,60 @@
+"""Reads from a checkpoint's name whether it is temporary, and which step it was saved at."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from psboot.plan.tasks import Checkpoint
+
+# `temp` before a number is a temperature, and `part` before one is a shard.
+_TEMPORARY = re.compile(
+    r"(?<![a-z])(tmp(?![a-z])|tmp\w{8}$|temp(?![a-z]|[-_=]?[0-9])|tempstate"
+    r"|partial(?![a-z])|incomplete|unfinished|in[-_]?progress)|\.(part|lock|swp)$|~$",
+    re.IGNORECASE,
+)
+_FRACTION = re.compile(r"[0-9]+\.[0-9]+(e-?[0-9]+)?|[0-9]+e-[0-9]+")
+_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)s?[-_=:.]?([0-9]+)")
+_STEP = re.compile(r"(?:step|(?<![a-z])(?:it|iter|iteration|update))s?[-_=:.]?([0-9]+)")
+# A number that stands alone or ends the word for a checkpoint, with the word before it.
+_NUMBER = re.compile(r"([a-z0-9]*?)(?:^|[-_=/.]+|(?<=checkpoint)|(?<=ckpt))([0-9]+)(?![a-z0-9])")
+_NO_STEP = re.compile(
+    r"\w*(loss|acc|accuracy|score|error|perplexity|reward|metric)|val|valid|test|err|ppl|bleu|rouge"
+    r"|wer|cer|f1|map|m?iou|auc|mse|mae|rmse|psnr|fid|best|top|seed|lr|rank|shard|part|of|fold"
+    r"|version|v|size|batch|bs|job|run|trial|worker"
+)
+
+
+def is_temporary(path: str, pattern: str) -> bool:
+    """Tell whether a name marks a save in progress. Words of the user's own glob do not count."""
+    return bool(_TEMPORARY.search(_varying_part(path, pattern, whole_names=False)))
+
+
+def position_of(name: str) -> tuple[int, ...]:
+    """Return the epoch and the step in a name, as far as it has them."""
+    text = _FRACTION.sub("x", name.lower())
+    labelled = [found[-1] for label in (_EPOCH, _STEP) if (found := label.findall(text))]
+    numbers = [number for word, number in _NUMBER.findall(text) if not _NO_STEP.fullmatch(word)]
+    # Several numbers without a label could be a date, or anything else.
+    return tuple(map(int, labelled or (numbers if len(numbers) == 1 else ())))
+
+
+def newest_first(matches: Iterable[Checkpoint], pattern: str) -> list[Checkpoint]:
+    """Order by file time, but never put a lower step before a higher one."""
+    positions = {m: position_of(_varying_part(m.path, pattern, whole_names=True)) for m in matches}
+    # Names that give an epoch and a step cannot be compared with those that give only one.
+    earliest_above: dict[int, int] = {}
+    keys = {}
+    for match in sorted(positions, key=lambda m: (positions[m], m.modified), reverse=True):
+        time, kind = match.modified, len(positions[match])
+        if kind:
+            time = earliest_above[kind] = min(time, earliest_above.get(kind, time))
+        keys[match] = time, positions[match], match.modified, len(match.path), match.path
+    return sorted(keys, key=keys.__getitem__, reverse=True)
+
+
+def _varying_part(path: str, pattern: str, *, whole_names: bool) -> str:
+    """Return the path from where the glob's first wildcard is, or from the name that has it."""
+    # `glob.escape` writes a special character as `[*]`, which is no wildcard.
+    fixed = re.match(r"(?:\[[*?[]\]|[^*?[])*", os.path.normpath(pattern) if pattern else "")
+    prefix = re.sub(r"\[(.)\]", r"\1", fixed[0] if fixed else "")
+    return path.removeprefix(prefix[: prefix.rfind("/") + 1] if whole_names else prefix)
