@@ -16,7 +16,8 @@ from psboot.protocol import events, messages
 from psboot.runs.event_log import EventLog
 from psboot.runs.view import RunView
 from psboot.slurm.commands import SlurmError
-from psboot.slurm.jobs import Job
+from psboot.slurm.jobs import CLEANUP_SECONDS, Job
+from psboot.slurm.site import local_config
 from psboot.spec.submission import Ownership, ownership
 
 _FOLDER_CHECK_SECONDS = 2
@@ -54,6 +55,8 @@ class CoordinatorHost:
             self._runtime.instruct(messages.Interrupt("cancel"))
         in_background(in_thread(self._follow_launcher))
         in_background(in_thread(self._watch_folder))
+        if self._config.identity.job_id:
+            in_background(self._use_the_sites_grace())
         return port
 
     def show(self, text: str) -> None:
@@ -78,6 +81,21 @@ class CoordinatorHost:
                     await in_thread(Job(identity.job_id).cancel, step)
                 return
             await asyncio.sleep(0.01)
+
+    async def _use_the_sites_grace(self) -> None:
+        """Give the tasks all the time that Slurm allows, if its signal means a preemption."""
+        await self._runtime.signalled.wait()
+        identity, settings = self._config.identity, self._config.settings
+        info = await in_thread(Job(identity.job_id).info_if_known)
+        if not (
+            info and (info.preempted or (info.restarts > identity.restarts and settings.detach))
+        ):
+            return
+        seconds = info.grace_left
+        if not seconds and "grace" not in settings.asked:  # Slurm kills after its KillWait.
+            with contextlib.suppress(SlurmError):
+                seconds = float((await in_thread(local_config)).get("KillWait", 0))
+        self._runtime.instruct(messages.Interrupt("signal", seconds - CLEANUP_SECONDS))
 
     def _instruct(self, instruction: messages.Instruction) -> None:
         self._loop.call_soon_threadsafe(self._runtime.instruct, instruction)

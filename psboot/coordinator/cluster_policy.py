@@ -196,7 +196,7 @@ class ClusterPolicy:
         elif state.is_interrupted:
             self.outcome = events.Outcome("interrupted")
         elif pause.unchecked is None:
-            if state.now >= pause.until:
+            if state.now >= pause.until and not state.maybe_writing:
                 pause.unchecked = set(nodes.heard)
                 pause.until = state.now + self._settings.ready_timeout
                 state.broadcast(messages.Check(self._gang.attempt + 1, self._is_restart_asked))
@@ -207,8 +207,8 @@ class ClusterPolicy:
                 failure = blame.node_failure(late, what)
                 if not state.try_evict_stuck(failure):
                     self.fail(Suspect(state.now, failure))
-        # A restart that was asked for during the check needs a new check.
-        elif self._is_restart_asked:
+        # A restart that was asked for during the check needs a new check, and so does a lost node.
+        elif self._is_restart_asked or state.maybe_writing:
             self._pause = _Pause(state.now)
         else:
             self._pause = self._cleanup = None

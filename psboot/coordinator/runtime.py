@@ -40,6 +40,8 @@ class CoordinatorRuntime:
         self._coordinator = Coordinator(settings, names, time.monotonic(), past, facts)
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
+        # An agent has been signalled, perhaps by Slurm.
+        self.signalled = asyncio.Event()
         self._progress_from = ""
         self._next_keepalive = self._next_vitals = 0.0
         self._vitals: dict[str, events.Vitals] = {}
@@ -77,6 +79,8 @@ class CoordinatorRuntime:
             self._progress_from = min(self._progress_from or message.task, message.task)
             if message.task == self._progress_from:
                 self.recorder.progress(message)
+        elif isinstance(message, messages.Interrupt) and message.cause == "signal":
+            self.signalled.set()
         self._coordinator.receive(time.monotonic(), node, message)
         self._carry_out()
 

@@ -50,7 +50,11 @@ class Coordinator:
     def receive(self, now: float, node: str, message: messages.Message) -> None:  # noqa: C901, PLR0912 - a case for each message
         state = self.state
         self.state.clock.advance(now)
-        if self.outcome or state.nodes.state_of(node) is NodeState.LOST:
+        if self.outcome:
+            return
+        if state.nodes.state_of(node) is NodeState.LOST:
+            if isinstance(message, messages.Cleared):
+                self._know_stopped(node)
             return
         state.nodes.hear(node, state.now)
         if self._holds_back(node, message):
@@ -90,12 +94,14 @@ class Coordinator:
                 return  # The job may hold more nodes than the run uses.
             what = agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
             self._lose(node, node_failure(node, SET_DOWN if instruction.is_down else what))
+            if not instruction.is_down:  # Its watchdog has killed its tasks by now.
+                self._know_stopped(node)
         elif isinstance(instruction, messages.PassOn):
             self.state.broadcast(instruction)
         elif isinstance(instruction, messages.Credit):
             return
         elif self._policy:
-            self.state.grace = instruction.grace or self.state.grace
+            self.state.grace = max(instruction.grace or 0, self.state.grace)
             self.state.is_interrupted, self.state.is_deadline = True, instruction.is_deadline
             self._policy.interrupt(instruction.cause)
             signalled, self._signalled = self._signalled, {}
@@ -117,6 +123,9 @@ class Coordinator:
                 self._lose(
                     node, node_failure(node, "was lost: it alone was told to stop, as at a reboot")
                 )
+        for node, until in list(state.maybe_writing.items()):
+            if state.clock.has_passed(until):
+                state.know_stopped(node)
         silent = [
             node
             for node, heard in state.nodes.heard.items()
@@ -197,6 +206,8 @@ class Coordinator:
         if self.outcome or state.nodes.state_of(node) is NodeState.LOST:
             return
         last_heard, has_spare = state.nodes.lose(node), bool(state.nodes.spares)
+        if self._policy and last_heard is not None and node not in state.nodes.spares:
+            state.expect_cut_off(node, last_heard)
         suspect = Suspect(state.now if last_heard is None else last_heard, failure)
         if not state.try_evict(failure):
             self._fail(suspect)
@@ -204,6 +215,12 @@ class Coordinator:
             self._policy.node_left(suspect, is_replaced=has_spare)
         else:
             self._prepared(node)
+
+    def _know_stopped(self, node: str) -> None:
+        self.state.know_stopped(node)
+        if self._policy and not self.outcome:
+            self._policy.tick()
+            self._check_policy()
 
     def _fail(self, suspect: Suspect) -> None:
         if self._policy:

@@ -129,7 +129,7 @@ class Interrupt(Tagged):
     """Stop the run: at once if the cause is "kill", and otherwise with the grace."""
 
     cause: Literal["cancel", "signal", "kill"]
-    # In place of --grace.
+    # In place of a shorter --grace.
     grace: float | None = None
     # The job has reached its time limit, and may be requeued.
     is_deadline: bool = False
@@ -200,7 +200,7 @@ class Release(Tagged):
 
 
 class Stop(Tagged):
-    """Ask tasks to stop, and kill them after the grace."""
+    """Ask tasks to stop, and kill them after the grace. A second Stop can lengthen the grace."""
 
     tasks: tuple[str, ...]
     grace: float | None = None

@@ -41,6 +41,8 @@ FINAL_STATES = {
 }
 
 
+# What is kept back from a preempted job's grace time, to clean up.
+CLEANUP_SECONDS = 5
 _TAG = "psboot:"
 # The allowed skew between the clocks of the login host and the controller.
 _SKEW_SECONDS = 5

@@ -61,8 +61,8 @@ class TaskRun:
         self._settings = factory.settings
         self._context = context
         self._reporter = reporter
-        # Its result is the grace.
-        self._stop: asyncio.Future[float] = asyncio.Future()
+        self._stop: asyncio.Future[None] = asyncio.Future()
+        self._grace = 0.0
         self._is_deadline = False
         self._kill: asyncio.Future[None] = asyncio.Future()
         self._exited = messages.TaskExited(self.task.name, self.attempt, None, 0)
@@ -81,9 +81,10 @@ class TaskRun:
 
     def stop(self, grace: float | None = None, *, is_deadline: bool = False) -> None:
         self.expect_exit()
+        self._grace = max(self._grace, self._settings.grace if grace is None else grace)
         if not self._stop.done():
             self._is_deadline = is_deadline
-            self._stop.set_result(self._settings.grace if grace is None else grace)
+            self._stop.set_result(None)
 
     def kill(self) -> None:
         self.stop()
@@ -172,7 +173,7 @@ class TaskRun:
         stopping.cancel()
 
     async def _obey_stop(self, child: Child, processes: TaskProcesses) -> None:
-        seconds = await asyncio.shield(self._stop)
+        await asyncio.shield(self._stop)
         if not self._kill.done():
             number = signal.Signals[self._settings.stop_signal if self.role.drives else "SIGTERM"]
             if self._is_deadline and self._settings.deadline_signal:
@@ -183,9 +184,12 @@ class TaskRun:
                     else number
                 )
             asking = in_background(
-                signalling.ask_to_stop(processes, number, seconds, child.exit_code)
+                signalling.ask_to_stop(processes, number, self._grace, child.exit_code)
             )
-            await first_of(asking, self._kill, timeout=seconds)
+            given = 0.0
+            while (more := self._grace - given) > 0:
+                given = self._grace
+                await first_of(asking, self._kill, timeout=more)
             if not asking.cancel() and child.exit_code.done():
                 return
         await in_thread(processes.kill)

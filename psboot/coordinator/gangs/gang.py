@@ -61,7 +61,7 @@ class Gang:
         self._checkpoints = checkpoints
         # The exit code of each driver, which is None until it has exited.
         self._exit_codes: dict[str, int | None] = {}
-        self._failed_at = math.inf
+        self._failed_at = self._grace = math.inf
         self._lone = lone_restarts or LoneRestarts(state)
         self.attempt, self.began = attempt, state.now
         self.tasks = {task.name: task for task in tasks}
@@ -151,6 +151,8 @@ class Gang:
             self._give_up_evaluator("when the job had to stop")
         if cause == "kill":
             self._kill()
+        elif self.phase is Phase.STOPPING and state.grace > self._grace:
+            self._ask_to_stop(self._awaited)
         self.stop()
 
     def stop(self) -> None:
@@ -409,12 +411,17 @@ class Gang:
         self._stop()
 
     def _stop(self) -> None:
-        state = self._state
         if self.phase < Phase.FREEZING:
             self._cancel_starts()
-            asked = self.alive & (self._drivers | self._evaluators)
-            self._enter(Phase.STOPPING, state.grace + KILL_SECONDS, asked)
-            self._order(asked, lambda names: messages.Stop(names, state.grace, state.is_deadline))
+            self._ask_to_stop(self.alive & (self._drivers | self._evaluators))
+
+    def _ask_to_stop(self, asked: Iterable[str]) -> None:
+        """Ask tasks to stop, or give those that are stopping a grace that has become longer."""
+        state, self._grace = self._state, self._state.grace
+        self._enter(Phase.STOPPING, state.grace + KILL_SECONDS, asked)
+        self._order(
+            self._awaited, lambda names: messages.Stop(names, state.grace, state.is_deadline)
+        )
 
     def _dump(self) -> None:
         self._enter(Phase.STOPPING, self._state.grace + KILL_SECONDS, self.alive)

@@ -9,7 +9,7 @@ from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import Membership, NodeState
 from psboot.plan.tasks import Checkpoints
 from psboot.protocol.events import Event, Failure, Outcome
-from psboot.protocol.messages import Finish, Message, Order
+from psboot.protocol.messages import Clear, Finish, Message, Order
 from psboot.spec.settings import Settings
 
 TICK_SECONDS = 0.5
@@ -26,6 +26,7 @@ def backoff_seconds(failures_in_a_row: int, most: float = 30) -> float:
 KILL_SECONDS = 30
 # How long Slurm's signal to a whole job may take to reach every process.
 SIGNAL_SPREAD_SECONDS = 2
+_DYING_SECONDS = 2
 # A node's start-up delays its first messages, which makes its clock seem to be behind.
 _FIRST_MESSAGES, _FIRST_DELAY_SECONDS = 5, 0.25
 
@@ -42,6 +43,8 @@ class SharedState:
         self.is_interrupted = self.is_deadline = False
         # What the next attempt could resume from, as the first node has found it.
         self.checkpoints = Checkpoints()
+        # The lost nodes on which tasks may still run, and the time by which those must be dead.
+        self.maybe_writing: dict[str, float] = {}
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
         self._clock_offsets: dict[str, float] = {}
@@ -71,9 +74,22 @@ class SharedState:
             if left is None:
                 return False
             self.record(left)
-        if is_lost:  # If the node comes back, its tasks must not run beside their replacements.
-            self.send(node, Finish())
+        if is_lost:  # If the node can hear this, its tasks die at once.
+            self.send(node, Clear(-1) if node in self.maybe_writing else Finish())
         return True
+
+    def expect_cut_off(self, node: str, last_heard: float) -> None:
+        """Allow for a lost node that still runs, and can still reach the storage.
+
+        Its agent notices the silence, gives its tasks the grace, and then kills them.
+        """
+        settings = self.settings
+        noticing = settings.node_timeout + 2 * settings.heartbeat_interval
+        self.maybe_writing[node] = last_heard + noticing + settings.grace + _DYING_SECONDS
+
+    def know_stopped(self, node: str) -> None:
+        if self.maybe_writing.pop(node, None):
+            self.send(node, Finish())
 
     def try_evict_stuck(self, failure: Failure) -> bool:
         """Count a node whose processes will not die as lost, if the run can do without it."""

@@ -40,13 +40,14 @@ class SweepPolicy:
         self._restarts: Counter[int] = Counter()
         self._unfinished = set(self._trials)
         self._pool = SlotPool(state)
-        self._queue = TrialQueue(self._trials.values(), self._pool.health)
+        # Those that have failed in an earlier job must not use up this one before the others run.
+        failed = {number for number, trial in past.trials.items() if trial.state == "failed"}
+        order = sorted(self._trials, key=lambda n: past.launch is not None and n in failed)
+        self._queue = TrialQueue(map(self._trials.__getitem__, order), self._pool.health)
         self._running: dict[str, TrialRun] = {}
         self._failures: dict[int, events.Failure] = {}
         # For each node, when its latest trials failed for good.
         self._last_failures: dict[str, deque[tuple[float, int]]] = {}
-        # When each trial that has lost a node may start again.
-        self._not_before: dict[str, float] = {}
         self._fatal: list[Suspect] = []
         self._is_restart_asked = False
         self._holds_until = math.inf
@@ -111,12 +112,8 @@ class SweepPolicy:
         self._advance()
 
     def _stop_trials_on(self, lost: Suspect) -> None:
-        state = self._state
-        # A silent node may only be cut off, and then its trials get the grace to save their work.
-        was_silent = lost.time < state.now - self._settings.node_timeout
         for run in [run for run in self._running.values() if lost.failure.node in run.gang.nodes]:
             run.gang.node_left(lost, is_replaced=True)
-            self._not_before[run.name] = state.now + self._settings.grace * was_silent
             self._collect_if_over(run)
         if self._cleanup:
             self._cleanup.forget_lost_nodes()
@@ -132,7 +129,7 @@ class SweepPolicy:
             if failure and failure.kind == "node":
                 lost_node.followers = failure.followers
             failure = None
-        device, not_before = health.device_of(run.slot), self._not_before.pop(run.name, state.now)
+        device = health.device_of(run.slot)
         state.record(run.end_event(failure))
         goes_back = run.gang.go_back_a_checkpoint(failure)
         if run.gang.succeeded:
@@ -147,7 +144,7 @@ class SweepPolicy:
             self._take_failure(run, failure, device)
         else:
             health.stopped(run.trial.number)
-            self._queue.restart(run.trial, not_before)
+            self._queue.restart(run.trial, state.now, run.gang.nodes)
         for node, faults in run.gpu_faults():
             self._pool.mark_sick(node, faults)
             if state.nodes.spares and not self._pool.has_sound_gpus(node):
@@ -209,13 +206,15 @@ class SweepPolicy:
         if is_clean and self._queue.has_work and not is_meant_to_end:
             self._cleanup = None  # The last trial died with its node, and must run again.
         may_start = not (self._is_stopping or self._cleanup)
-        if may_start and self._is_restart_asked and not self._running:
+        if may_start and self._is_restart_asked and not (self._running or state.maybe_writing):
             self._restart_sweep()
         if may_start and not (self._is_restart_asked or self._is_holding):
             now, health = state.now, pool.health
             self._fill(
                 lambda device: (
-                    self._queue.take(device, now) if health.takes_work(device, now) else None
+                    self._queue.take(device, now, state.maybe_writing)
+                    if health.takes_work(device, now)
+                    else None
                 )
             )
             if not (self._running or self._queue.has_work):

@@ -1,7 +1,7 @@
 """Choosing the trial for a free slot: a restart, a retry from another device, or a new trial."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
@@ -24,7 +24,7 @@ class TrialQueue:
     def __init__(self, trials: Iterable[Trial], health: DeviceHealth) -> None:
         self._health = health
         self._fresh = deque(trials)
-        self._restarts: list[tuple[float, Trial]] = []
+        self._restarts: list[tuple[float, Trial, Collection[str]]] = []
         self._retries: dict[Device, deque[_Retry]] = {}
         self._retried: set[int] = set()
         self._unproven_retries_left = 2 * len(health.devices)
@@ -34,8 +34,9 @@ class TrialQueue:
         """Tell whether a trial must still run. Retries on another device are optional."""
         return bool(self._fresh or self._restarts)
 
-    def restart(self, trial: Trial, when: float) -> None:
-        self._restarts.append((when, trial))
+    def restart(self, trial: Trial, when: float, nodes: Collection[str] = ()) -> None:
+        """Queue a trial for `when`, and for once its tasks on `nodes` are known to be dead."""
+        self._restarts.append((when, trial, nodes))
 
     def cancel_retry(self, trial: Trial) -> None:
         for device, retries in list(self._retries.items()):
@@ -58,9 +59,9 @@ class TrialQueue:
         if kept := deque(retry for retry in retries if retry.has_symptom or device.is_aside):
             self._retries[device] = kept
 
-    def take(self, device: Device, now: float) -> Trial | None:
-        for position, (when, trial) in enumerate(self._restarts):
-            if when <= now:
+    def take(self, device: Device, now: float, maybe_writing: Collection[str]) -> Trial | None:
+        for position, (when, trial, nodes) in enumerate(self._restarts):
+            if when <= now and not any(node in maybe_writing for node in nodes):
                 del self._restarts[position]
                 return trial
         if (

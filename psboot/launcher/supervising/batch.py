@@ -19,15 +19,13 @@ from psboot.runs.view import RunView
 from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS
 from psboot.slurm.durations import warning_seconds
 from psboot.slurm.environment import client_environment
-from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.jobs import CLEANUP_SECONDS, Job, JobInfo
 from psboot.spec.settings import Settings
 
 # Slurm's TERM reaches the agents too, and they act on it. This script stays to write the last event.
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
-# What is kept back from a preempted job's grace time, to clean up.
-_REQUEUE_SECONDS = 5
 
 
 def run_batch(
@@ -70,7 +68,7 @@ def _supervise(settings: Settings, supervision: Supervision, job: Job, signals: 
             info = job.info_if_known()
             seconds = _seconds_to_warning(settings, info, was_warned=was_warned)
             if info and info.preempted:  # The site has sent the warning at the start of its grace.
-                grace = max(settings.grace, info.grace_left - _REQUEUE_SECONDS)
+                grace = max(settings.grace, info.grace_left - CLEANUP_SECONDS)
                 supervision.supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
             elif seconds <= 0:
                 supervision.supervisor.stop(events.Interrupted("timed_out", by="psboot"))
