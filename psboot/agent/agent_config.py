@@ -35,8 +35,7 @@ class AgentConfig(Struct, frozen=True):
 
     @property
     def launch(self) -> str:
-        """The id of this launch: the submission, and how often Slurm has requeued its job."""
-        return f"{self.settings.submission}.{self.identity.restarts}"
+        return self.settings.launch_name(self.identity.job_id, self.identity.restarts)
 
     @property
     def facts(self) -> NodeFacts:

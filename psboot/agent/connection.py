@@ -59,7 +59,7 @@ class Connection:
         self._tasks: NodeTasks | None = None
         # Its result is None after the order Finish, or else the reason why the agent gives up.
         self._leaving: asyncio.Future[str | None] = loop.create_future()
-        self._signalled = False
+        self.signalled = asyncio.Event()
         self._signal_probe = SignalProbe(children)
 
     async def run(self, coordinator_port: int | None) -> str | None:
@@ -72,6 +72,8 @@ class Connection:
         coordinator, host = await asyncio.wrap_future(self._config.hosts)
         for work in (self._link.run(coordinator, ports), self._join(host), self._send_heartbeats()):
             in_background(work)
+        if self._settings.detach:
+            in_background(self._stop_if_replaced())
         problem = await self._leaving
         if self._tasks:
             if problem:
@@ -86,9 +88,9 @@ class Connection:
         if self._tasks:
             self._tasks.expect_exits()
         may_go_alone = self._settings.survives_node_loss and self._config.identity.rank > 0
-        if number != CANCEL_SIGNAL and not self._signalled and not may_go_alone:
+        if number != CANCEL_SIGNAL and not self.signalled.is_set() and not may_go_alone:
             self._link.send(events.Note(f"stopping: an agent got {signal_name(number)}"))
-        self._signalled = True
+        self.signalled.set()
         self._link.send(messages.Interrupt("cancel" if number == CANCEL_SIGNAL else "signal"))
         if self._link.last_heard and not self._link.connected:
             self._leave_without_coordinator()
@@ -99,7 +101,9 @@ class Connection:
 
     async def _is_step_stopping(self) -> bool:
         is_stopping = await self._signal_probe.got_term()
-        if is_stopping and not self._signalled:  # The coordinator must hear this before the exit.
+        if (
+            is_stopping and not self.signalled.is_set()
+        ):  # The coordinator must hear this before the exit.
             self.on_signal(signal.SIGTERM)
         return is_stopping
 
@@ -131,7 +135,7 @@ class Connection:
         except (OSError, Refused) as error:
             self._link.send(messages.NodeFailed(str(error)))
             return
-        if self._signalled:
+        if self.signalled.is_set():
             return
         self._link.send(messages.Joined(inventory.report, time.time(), workspace.scratch, found))
         for note in (*map(events.Note, notes), *inventory.notes):
@@ -184,11 +188,26 @@ class Connection:
             limit = settings.node_timeout if last_heard else settings.ready_timeout
             if clock.has_passed(heard_at + limit):
                 self.leave(f"no word from the coordinator on {self._first_node} for {limit:g} s")
-            elif self._signalled and not link.connected:
+            elif self.signalled.is_set() and not link.connected:
                 self._leave_without_coordinator()
             elif last_heard and clock.has_passed(max(heard_at, dialled_at) + patience):
                 dialled_at = clock.now
                 link.redial()
+
+    async def _stop_if_replaced(self) -> None:
+        """While the coordinator is silent, look in the run folder for a launch that has taken over."""
+        config, link = self._config, self._link
+        while True:
+            await asyncio.sleep(1)
+            silence = time.monotonic() - (link.last_heard or time.monotonic())
+            if silence > 2 * self._settings.heartbeat_interval and await in_thread(
+                config.folder.is_replaced, config.launch
+            ):
+                for run in self._tasks.runs if self._tasks else ():
+                    run.kill()
+                self.signalled.set()
+                self.leave("the run has gone on in another job")
+                return
 
     def _leave_without_coordinator(self) -> None:
         self.leave(f"told to stop while the coordinator on {self._first_node} is away")

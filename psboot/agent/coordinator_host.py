@@ -113,8 +113,9 @@ class CoordinatorHost:
         self._instruct(messages.Interrupt("cancel"))
 
     def _watch_folder(self) -> None:
-        """Stop the run if its folder is removed or taken by another run, or records a cancel."""
+        """Stop the run if its folder is removed or taken by another run, or it is told to there."""
         settings, before, has_warned = self._config.settings, Ownership.OURS, False
+        at_start = self._past.interrupted
         while before is not Ownership.TAKEN:
             time.sleep(_FOLDER_CHECK_SECONDS)
             now = ownership(settings.run_dir, settings.submission)
@@ -130,6 +131,12 @@ class CoordinatorHost:
                 has_warned = True
             with contextlib.suppress(OSError):
                 self._past.update(self._log.read(containing=b'"Interrupted"'))
-            if self._past.cancel_requested:  # `psboot cancel` may not have reached Slurm.
+            # `psboot cancel` may not have reached Slurm, and Slurm may not reach this node.
+            stop, config = self._past.interrupted, self._config
+            if self._past.cancel_requested or (
+                stop is not at_start and stop and stop.node == config.identity.name
+            ):
                 self._instruct(messages.Interrupt("cancel"))
+            if settings.detach and config.folder.is_replaced(config.launch):
+                self._instruct(messages.Interrupt("kill"))
             before = now

@@ -82,6 +82,15 @@ async def _run_agent(config: AgentConfig, live: int, errors: int) -> str | None:
         watchdog.dismiss()
     if host:
         await host.release_nodes_if_unwatched()
+    elif (
+        problem
+        and settings.detach
+        and settings.survives_node_loss
+        and identity.rank < settings.worker_nodes
+    ):
+        from psboot.agent.first_node_watch import end_job_if_first_node_is_lost
+
+        await end_job_if_first_node_is_lost(config, connection.signalled)
     return problem
 
 

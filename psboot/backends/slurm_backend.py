@@ -7,11 +7,15 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from psboot.backends.agent_processes import AgentProcesses, start_process
 from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.protocol import events
+from psboot.runs.chain import next_step
+from psboot.runs.conclusion import infer_ending
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.view import RunView
@@ -44,6 +48,11 @@ def job_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
         return None
     fingerprint = fingerprint_of(run.settings, run.view, run.folder)
     return Job(run.view.job.job_id, run.view.job.cluster, fingerprint, listing)
+
+
+def _successor_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
+    job = job_of(run, listing)
+    return replace(job, id=run.view.successor) if job and run.view.successor else None
 
 
 def queued(job: Job, info: JobInfo) -> events.Queued:
@@ -128,8 +137,11 @@ class SlurmBackend(Backend):
         if job and info and view.state == "pending":
             info = job.with_failed_prolog(info, view.submitted_at)
         if job is None or info is None or info.over:
+            if view.live and view.successor:
+                return self._ask_about_successor(run, info, listing)
             return Liveness(is_alive=False, job=info)
-        if launch and (info.waiting or info.restarts > launch.event.restarts):
+        is_same_job = launch and launch.event.job_id == job.id
+        if launch and is_same_job and (info.waiting or info.restarts > launch.event.restarts):
             view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
         if view.state == "pending":
             view.job = queued(job, info)
@@ -137,6 +149,21 @@ class SlurmBackend(Backend):
         if obstacle and obstacle not in view.notes:
             view.notes.append(obstacle)
         return Liveness(is_alive=True, job=info, obstacle=obstacle)
+
+    def _ask_about_successor(
+        self, run: RunRecord, last: JobInfo | None, listing: QueueListing | None
+    ) -> Liveness:
+        """Look for a chain whose job has ended without handing over. Its successor will take it."""
+        step = next_step(run.settings, run.view, infer_ending(run.view, last, ()), "")
+        successor = _successor_of(run, listing)
+        info = successor.info() if successor and isinstance(step, events.Requeued) else None
+        if info is None or info.over or not isinstance(step, events.Requeued):
+            return Liveness(is_alive=False, job=last)
+        # The successor will log and count this itself.
+        run.view.apply(
+            events.Record.now(events.Requeued(step.reason, counted=False, job_id=step.job_id))
+        )
+        return self._ask_slurm(run, listing)
 
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], needs: ExecOptions
@@ -196,6 +223,8 @@ class SlurmBackend(Backend):
         return True
 
     def force_stop(self, run: RunRecord) -> bool:
+        if successor := _successor_of(run):  # It goes first, or it would start.
+            successor.cancel()
         if job := job_of(run):
             job.cancel()
         return job is not None

@@ -46,7 +46,8 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
         case events.RestartAsked():
             return "restarting all tasks, as asked"
         case events.Requeued():
-            return f"back in the queue: {event.reason}"
+            where = f"going on in job {event.job_id}" if event.job_id else "back in the queue"
+            return f"{where}: {event.reason}"
         case events.Interrupted():
             waits = f"; tasks have up to {settings.grace:g} s" if view.tasks else ""
             again = " (Ctrl-C again kills them)" if waits and event.by == "user" else ""

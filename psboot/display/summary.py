@@ -76,7 +76,9 @@ def how_to_go_on(settings: Settings, view: RunView) -> str | None:
     if not view.submitted or (view.state not in ("timed_out", "preempted") and not lost_node):
         return None
     advice = f"To go on, run the same command again: {shlex.join(view.submitted.argv)}"
-    if settings.detach and view.requeues >= settings.max_requeues and view.state != "preempted":
+    if settings.detach and view.requeues >= settings.further_jobs and view.state != "preempted":
+        if settings.max_jobs > 1:
+            return f"No job is left (--max_jobs={settings.max_jobs}). {advice}"
         return f"No requeue is left (--max_requeues={settings.max_requeues}). {advice}"
     return advice
 

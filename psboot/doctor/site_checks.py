@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Iterator
 
 from psboot.backends.backend import Target
+from psboot.backends.going_on import try_with_held_job
 from psboot.base.text import counted, duration, listed
 from psboot.doctor.findings import Finding
+from psboot.slurm.commands import SlurmError
 from psboot.slurm.gres import gpu_types
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
@@ -29,6 +31,24 @@ def check_site(target: Target) -> Iterator[Finding]:
         return
     options = [word for word in job_options(settings) if not word.startswith(_SHAPE)]
     yield Finding("ok", "request", shlex.join(options))
+    yield _long_runs(target)
+
+
+def _long_runs(target: Target) -> Finding:
+    """Say whether a detached run can go on beyond its first job."""
+    try:
+        no_requeue, no_successor = try_with_held_job(target.settings, target.site)
+    except SlurmError as error:
+        return Finding("warn", "long runs", f"a held test job was refused: {error}")
+    if no_requeue and no_successor:
+        text = f"neither --max_jobs nor --max_requeues can work: {no_requeue}, and {no_successor}"
+        return Finding("warn", "long runs", text, "Run the same command again after each job.")
+    if no_requeue:
+        return Finding(
+            "warn", "long runs", f"--max_requeues cannot work: {no_requeue}", "Use --max_jobs."
+        )
+    by_requeue = f"; --max_jobs will requeue, since {no_successor}" if no_successor else ""
+    return Finding("ok", "long runs", f"--max_jobs and --max_requeues both work{by_requeue}")
 
 
 def flag_file_lines(target: Target) -> list[str]:

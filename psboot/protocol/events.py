@@ -94,7 +94,7 @@ class Queued(Tagged):
 
 
 class Launched(Tagged):
-    """A coordinator started. Each requeue is another launch."""
+    """A coordinator started. Each requeue or further job is another launch."""
 
     nodes: tuple[str, ...]
     job_id: str
@@ -299,11 +299,25 @@ class Outcome(Tagged):
 
 
 class Requeued(Tagged):
-    """The job is back in the queue. Only requeues that are `counted` use up --max_requeues."""
+    """The run is back in the queue. If that is `counted`, it uses up a requeue or a job."""
 
     reason: str
     counted: bool
     failure: Failure | None = None
+    # The job that it goes on in, unless that is the same one.
+    job_id: str = ""
+
+
+class JobStarted(Tagged):
+    """A job of a chain has started. `progress` changes when the run saves or finishes something."""
+
+    progress: str
+
+
+class SuccessorQueued(Tagged):
+    """The next job of a chain is in the queue, and waits for the current one to end."""
+
+    job_id: str
 
 
 class Ended(Tagged):
@@ -353,6 +367,8 @@ Event = (
     | Interrupted
     | Outcome
     | Requeued
+    | JobStarted
+    | SuccessorQueued
     | Ended
     | Output
     | Unlogged

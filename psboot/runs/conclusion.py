@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from psboot.base.text import size
-from psboot.protocol.events import Ended, Failure
+from psboot.protocol.events import Ended, Failure, Outcome
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import FINAL_STATES, JobInfo
@@ -23,7 +23,7 @@ def exit_status(state: str) -> int:
 
 def needs_slurm(view: RunView) -> bool:
     """Tell whether only Slurm can say why the run stopped."""
-    outcome = view.launch.outcome if view.launch else None
+    outcome = _outcome(view)
     return not view.cancel_requested and (outcome is None or outcome.state == "interrupted")
 
 
@@ -35,7 +35,7 @@ def conclude(
     `lost` is the coordinator's failure as the supervisor saw it, and `output` is what Slurm
     printed.
     """
-    outcome = view.launch.outcome if view.launch and not lost else None
+    outcome = None if lost else _outcome(view)
     failure = outcome.failure if outcome else lost
     if outcome and outcome.state == "succeeded":
         return Ended("succeeded")
@@ -63,12 +63,12 @@ def conclude(
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
     if failure is None and job and job.lost_batch_host:
         node = job.lost_batch_host
-        hint = "No spare can stand in for the first node, and Slurm does not requeue such a job."
+        hint = "No spare can stand in for the first node. With --max_jobs, a run outlives it."
         failure = Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
     failure = failure or _unexplained_failure(view, job, node_failed=stopped_as is not None)
     if (
         refusal := next((line for line in output if _REFUSAL.search(line)), None)
-        if not view.launch
+        if not view.launch or view.launch.over
         else None
     ):
         reason = f"Slurm refused the request: {refusal.rpartition('error: ')[2]}"
@@ -76,6 +76,23 @@ def conclude(
     if failure.role is None and output and not failure.log:
         failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
     return Ended("failed", failure)
+
+
+def infer_ending(view: RunView, job: JobInfo | None, output: Sequence[str]) -> Ended:
+    """Return the last event of a run whose job has ended, and whose supervisor has recorded none."""
+    ended, launch = conclude(view, job, output=output), view.launch
+    # A supervisor on a sound node would have ended the job before Slurm did. A coordinator that is
+    # cut off takes the other nodes for lost.
+    is_unclear = ended.failure and ended.failure.kind == "node" and not view.interrupted
+    if is_unclear and job and job.state == "NODE_FAIL" and launch and not launch.over:
+        node = job.batch_host or launch.event.nodes[0]
+        ended.failure = Failure("node", f"node {node} was lost, with the batch script", node)
+    return replace(ended, is_inferred=True)
+
+
+def _outcome(view: RunView) -> Outcome | None:
+    """Return the coordinator's outcome, unless that was in an earlier job."""
+    return view.launch.outcome if view.launch and not view.launch.over else None
 
 
 def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
@@ -130,7 +147,7 @@ def _unexplained_failure(view: RunView, job: JobInfo | None, *, node_failed: boo
     if state == "OUT_OF_MEMORY":
         return Failure("setup", "Slurm killed the job for memory", hint=hint_for(["oom-kill"]))
     reason = "the job ended before psboot had started on its nodes"
-    if view.launch and not (view.launch.over and view.state == "pending"):
+    if view.launch and not view.launch.over:
         reason = "psboot's own processes were killed before they could record why the run ended"
     if job:
         return Failure(

@@ -72,6 +72,18 @@ class RunFolder(RunPaths):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomically(path, content)
 
+    def mark_replaced(self, launch: str) -> None:
+        """Tell what may be left of a launch, on a node that is cut off, that another has begun."""
+        os.makedirs(self.replaced, 0o755, exist_ok=True)
+        write_atomically(os.path.join(self.replaced, launch), b"", META_MODE)
+
+    def is_replaced(self, launch: str) -> bool:
+        try:
+            os.listdir(self.meta)  # A listing is fresh, where NFS would remember a missing name.
+            return launch in os.listdir(self.replaced)
+        except OSError:
+            return False
+
     def read_settings(self) -> Settings:
         try:
             with open(self.settings, "rb") as file:

@@ -129,8 +129,10 @@ def phase(settings: Settings, view: RunView) -> str:
         if view.job is None or settings.in_allocation:
             return "starting the nodes"
         return _pending_words(view.job)
-    if view.interrupted:
-        return f"stopping: {STOP_WORDS[view.interrupted.state]}"
+    if view.interrupted or launch.outcome:
+        failure = launch.outcome and launch.outcome.failure
+        why = failure.reason if failure else "no task is left"
+        return f"stopping: {STOP_WORDS[view.interrupted.state] if view.interrupted else why}"
     if view.holds_until:
         left = duration(max(0, view.holds_until - time.time()))
         return f"failed; keeping the nodes for {left} more, in case of `psboot restart`"

@@ -40,13 +40,15 @@ class TaskView(Struct):
 
 
 class Launch(Struct):
-    """One stay on the nodes. A requeue starts another launch."""
+    """One stay on the nodes. A requeue or the next job of a chain starts another launch."""
 
     name: str
     event: events.Launched
     started: float
     last_seen: float
     over: bool = False
+    # Why it is over, if that is known.
+    ending: str | None = None
     # The number of trials that were skipped because they had already succeeded.
     skipped: int = 0
     gpu_counts: dict[str, int] = {}
@@ -104,6 +106,10 @@ class RunView:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.requeues = 0
+        # The id of the job that waits to take over, in a chain.
+        self.successor = ""
+        # The run's progress at the start of each job of a chain.
+        self.progress_at_starts: list[str] = []
 
     @property
     def live(self) -> bool:
@@ -112,6 +118,11 @@ class RunView:
     @property
     def cancel_requested(self) -> bool:
         return self.interrupted is not None and self.interrupted.by == "user"
+
+    @property
+    def job_ids(self) -> list[str]:
+        """Return the current job, and the one that waits to take over from it."""
+        return [*([self.job.job_id] if self.job else ()), *filter(None, [self.successor])]
 
     def all_tasks(self, settings: Settings) -> list[TaskView]:
         """Return the current attempt's tasks or every trial of the grid, and the sidecars."""
@@ -170,22 +181,32 @@ class RunView:
                 self.job = replace(event, cluster=cluster)
             case events.Note():
                 self.notes.append(event.text)
+                self.warnings += [event.text] if event.is_warning else []
             case events.Interrupted() if not self.cancel_requested:
                 self.interrupted = event
             case events.Requeued() if self.live or not self.cancel_requested:
-                self._end_launch(time)
+                self._end_launch(time, event.reason)
                 self.state, self.failure = "pending", None
+                if event.job_id and self.job:
+                    self.job, self.queued_at = events.Queued(event.job_id, self.job.cluster), time
+                    self.successor = ""
                 self.requeues += event.counted
                 self.earlier_failures += [event.failure] if event.failure else []
                 self.interrupted = self.interrupted if self.cancel_requested else None
+            case events.JobStarted():
+                self.progress_at_starts.append(event.progress)
+            case events.SuccessorQueued():
+                self.successor = event.job_id
             case events.Ended() if self.live or not event.is_inferred:
-                self._end_launch(time)
+                self._end_launch(time, event.failure.reason if event.failure else event.state)
                 self.state, self.failure = event.state, event.failure
         self.updated_at = time
 
     def _begin_launch(self, name: str, event: events.Launched, time: float) -> None:
         is_this_submission = self.submitted and name.startswith(self.submitted.submission)
         is_stale = self.launch and event.restarts <= self.launch.event.restarts
+        if self.launch and self.job and event.job_id != self.launch.event.job_id:
+            is_stale = event.job_id != self.job.job_id
         if not is_this_submission or is_stale or (not self.live and not event.restarts):
             return
         self._end_launch(self.updated_at)
@@ -198,9 +219,9 @@ class RunView:
         if event.restarts and not self.cancel_requested:
             self.interrupted = None
 
-    def _end_launch(self, time: float) -> None:
+    def _end_launch(self, time: float, ending: str | None = None) -> None:
         if self.launch and not self.launch.over:
-            self.launch.over, self.launch.last_seen = True, time
+            self.launch.over, self.launch.last_seen, self.launch.ending = True, time, ending
             self._stop_tasks(time, *self.sidecars.values())
             self.holds_until, self.is_restarting = None, False
 

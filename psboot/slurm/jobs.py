@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -127,19 +127,22 @@ class Job(Struct, frozen=True):
                 cls(id_, "", fingerprint, listing) for id_ in sorted(listing.records(""), key=int)
             )
             return next((job for job in jobs if (info := job.info()) and not info.over), None)
+        return next(cls.find_all(fingerprint), None)
+
+    @classmethod
+    def find_all(cls, fingerprint: JobFingerprint) -> "Iterator[Job]":
+        """Yield each of a submission's jobs that is in the queue. Raises SlurmError."""
         query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
         # Sort by id, because a heterogeneous job is addressed by its first component.
         lines = ask(["squeue", *query]).splitlines()
         for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
             job = cls(line.partition("|")[0], fingerprint=fingerprint)
-            if f"|{tag(fingerprint.submission)}|" in line:
-                return job
             # A --comment from the user replaces the tag, so check the name and the script.
-            if line.endswith(f"|{fingerprint.name}") and job._runs_submission(
-                fingerprint.submission
+            if f"|{tag(fingerprint.submission)}|" in line or (
+                line.endswith(f"|{fingerprint.name}")
+                and job._runs_submission(fingerprint.submission)
             ):
-                return job
-        return None
+                yield job
 
     @classmethod
     def from_sbatch(cls, output: str) -> "Job":
@@ -293,6 +296,9 @@ class Job(Struct, frozen=True):
     def requeue(self) -> None:
         self._call("scontrol", "requeue", self.id)
 
+    def update(self, *settings: str) -> None:
+        self._call("scontrol", "update", f"JobId={self.id}", *settings)
+
     def avoid(self, nodes: Collection[str], info: JobInfo, nodes_needed: int) -> bool:
         """Exclude `nodes` from the job, unless it could then never start. Returns True if done."""
         with contextlib.suppress(SlurmError, ValueError):
@@ -309,7 +315,7 @@ class Job(Struct, frozen=True):
             )
             if len(usable - avoided) >= nodes_needed and not is_required:
                 names = ",".join(sorted(avoided))
-                self._call("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={names}")
+                self.update(f"ExcNodeList={names}")
                 return True
         return False
 

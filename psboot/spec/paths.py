@@ -26,6 +26,7 @@ class RunPaths:
         self.vitals = os.path.join(self.meta, "vitals.json")
         self.credentials = os.path.join(path, OWNER_FILE)
         self.list_row = f"{self.meta}/list_row.json"
+        self.replaced = f"{self.meta}/replaced"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
 

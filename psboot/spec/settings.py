@@ -81,6 +81,8 @@ class Predecessor(Struct, frozen=True):
     submission: str
     # It was not detached, so its job exits with its agents' status, not with the run's outcome.
     is_attached: bool = False
+    # It may go on in further jobs, so the end of a job is not the end of the run.
+    is_chain: bool = False
 
 
 class Settings(Resources, frozen=True):
@@ -219,6 +221,9 @@ class Settings(Resources, frozen=True):
             whole(0), "With --detach: requeues after a time limit or lost node.", is_derived=True
         ),
     ] = 0
+    max_jobs: Annotated[
+        int, Option(whole(1, 10_000), "With --detach: go on in up to this many jobs, one by one.")
+    ] = 1
     stop_signal: Annotated[str, Option(SIGNAL, "The signal that asks workers to stop.")] = "SIGTERM"
     grace: Annotated[float, Option(seconds(0), "Seconds from the stop signal to SIGKILL.")] = 20
     warn_before: Annotated[
@@ -332,6 +337,15 @@ class Settings(Resources, frozen=True):
     @property
     def survives_node_loss(self) -> bool:
         return self.fewest_nodes < self.worker_nodes
+
+    @property
+    def further_jobs(self) -> int:
+        """Return how often the run may go on after a time limit or a lost node."""
+        return self.max_jobs - 1 if self.max_jobs > 1 else self.max_requeues
+
+    def launch_name(self, job_id: str, restarts: int) -> str:
+        """Name one stay on the nodes. `restarts` is how often Slurm has requeued that job."""
+        return f"{self.submission}.{f'{job_id}.' * (self.max_jobs > 1)}{restarts}"
 
     @property
     def breakpoint_timeout(self) -> float:

@@ -79,6 +79,7 @@ def settings_from(invocation: Invocation) -> Settings:
     checks.setup(settings.setup)
     checkpoint_pattern(settings, None)
     ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
+    is_chain = settings.detach and not given.on_command_line("max_requeues")
     derived = {
         "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
         "preload": reference.PRELOAD if is_reference else (),
@@ -88,6 +89,7 @@ def settings_from(invocation: Invocation) -> Settings:
         **{name: value for name, value in derived.items() if name not in given.assignments},
         num_ps=max(settings.num_ps, ps_nodes) if framework.has_ps else 0,
         ps_nodes=ps_nodes,
+        max_jobs=settings.max_jobs if is_chain else 1,
         max_worker_restarts=settings.max_worker_restarts if is_asynchronous(settings) else 0,
         stage=checks.stage(settings.stage),
         container=checks.container(settings),

@@ -73,6 +73,14 @@ def _check_roles(given: Given, settings: Settings) -> None:
 
 
 def _check_recovery(given: Given, settings: Settings) -> None:
+    if given.on_command_line("max_jobs") and settings.max_jobs > 1:
+        if given.on_command_line("max_requeues"):
+            raise Refused(
+                "--max_jobs already requeues where it cannot queue a next job. "
+                "Leave --max_requeues out."
+            )
+        if not settings.detach:
+            raise Refused("--max_jobs hands the run from job to job, so it needs --detach.")
     is_typed = given.on_command_line("max_worker_restarts")
     if is_typed and settings.max_worker_restarts and not is_asynchronous(settings):
         if framework_of(settings).driver.is_queued:

@@ -59,12 +59,12 @@ def _cancel(run: TrackedRun) -> str:
 
 def _cancel_damaged(folder: RunFolder) -> str:
     """Cancel a run whose records are unreadable, by searching for its job and local agents."""
-    agents, job = find_running(folder)
-    if job:
+    agents, jobs = find_running(folder)
+    for job in reversed(jobs):  # A successor goes first, or it would start.
         job.cancel()
     for agent in agents:
         procfs.send(agent, CANCEL_SIGNAL)
-    result = "it was told to stop" if job or agents else "nothing of it was found running"
+    result = "it was told to stop" if jobs or agents else "nothing of it was found running"
     return f"the record of {folder.name} is damaged; {result}"
 
 

@@ -12,7 +12,7 @@ from psboot.backends.registry import backend_of
 from psboot.base import locks, procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.protocol import events
-from psboot.runs.conclusion import conclude
+from psboot.runs.conclusion import infer_ending
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord
@@ -123,7 +123,7 @@ class TrackedRun(RunRecord):
         ):
             ended = unmet
         elif job or view.launch or self.is_log_damaged or (view.job and not backend.is_attached):
-            ended = conclude(view, job, output=backend.final_output(self))
+            ended = infer_ending(view, job, backend.final_output(self))
         else:
             ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
         if self.is_log_damaged:
@@ -138,6 +138,9 @@ class TrackedRun(RunRecord):
         if is_stored:
             with contextlib.suppress(OSError):
                 EventLog(self.folder).append(records[-1].line())
+            if view.successor and not self._listing:
+                with contextlib.suppress(SlurmError):
+                    backend.force_stop(self)
         return records
 
     def record(self, event: events.Event) -> bool:
@@ -147,6 +150,18 @@ class TrackedRun(RunRecord):
         with contextlib.suppress(OSError):
             log.add(event)
         return not log.unwritten
+
+
+def awaited_jobs(settings: Settings) -> list[str]:
+    """Return the jobs of the chain that `--after` names, for as long as that run goes on."""
+    predecessor = settings.predecessor
+    if predecessor is None or not predecessor.is_chain:
+        return []
+    with contextlib.suppress(Refused):
+        run = TrackedRun(RunFolder(predecessor.run_dir))
+        if run.settings.submission == predecessor.submission and run.view.live:
+            return run.view.job_ids
+    return []
 
 
 def unmet_predecessor(
@@ -185,11 +200,11 @@ def unmet_predecessor(
 def _ending_without_record(predecessor: Predecessor) -> events.Ended | None:
     """Decide when the `--after` run's ending is not on record.
 
-    For a detached run, Slurm's `afterok` dependency has already checked the exit status.
+    For a detached run of one job, Slurm's `afterok` dependency has already checked the exit status.
     """
     return (
         _cancelled_because_of(predecessor, "whose record is gone")
-        if predecessor.is_attached
+        if predecessor.is_attached or predecessor.is_chain
         else None
     )
 
@@ -199,11 +214,11 @@ def _cancelled_because_of(predecessor: Predecessor, what_happened: str) -> event
     return events.Ended("cancelled", events.Failure("setup", reason))
 
 
-def find_running(folder: RunFolder) -> tuple[list[procfs.ProcessId], Job | None]:
-    """Return the agents on this machine and the job of a damaged run. Raises SlurmError."""
+def find_running(folder: RunFolder) -> tuple[list[procfs.ProcessId], list[Job]]:
+    """Return the agents on this machine and the jobs of a damaged run. Raises SlurmError."""
     submission = owner_of(folder.path)
     if submission is None:
-        return [], None
+        return [], []
     fingerprint = JobFingerprint(submission, folder.name, folder.owner)
     has_slurm = shutil.which("squeue") and site.configuration(os.environ)
-    return local_agents(submission), Job.find(fingerprint) if has_slurm else None
+    return local_agents(submission), list(Job.find_all(fingerprint)) if has_slurm else []

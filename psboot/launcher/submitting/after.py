@@ -38,14 +38,20 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
             "--after cannot be combined with a --dependency that has `?`, since Slurm cannot mix "
             '"and" with "or". Leave one of them out.'
         )
-    # srun exits non-zero after losing a node, even if the run succeeds. So wait for any ending, and
-    # let `unmet_predecessor` decide from the event log.
-    condition = (
-        "afterany" if run.settings.survives_node_loss and not run.settings.detach else "afterok"
+    # srun exits non-zero after losing a node, even if the run succeeds, and so does each job of a
+    # chain but the last. Then wait for any ending, and let the event log decide.
+    is_chain = run.settings.max_jobs > 1 or bool(
+        run.settings.predecessor and run.settings.predecessor.is_chain
     )
-    dependency = ",".join(filter(None, (user_dependency, f"{condition}:{view.job.job_id}")))
+    exits_as_run_ends = not is_chain and (
+        run.settings.detach or not run.settings.survives_node_loss
+    )
+    condition = f"{'afterok' if exits_as_run_ends else 'afterany'}:{':'.join(view.job_ids)}"
+    dependency = ",".join(filter(None, (user_dependency, condition)))
     return replace(
         settings,
-        predecessor=Predecessor(run.folder.path, run.settings.submission, not run.settings.detach),
+        predecessor=Predecessor(
+            run.folder.path, run.settings.submission, not run.settings.detach, is_chain
+        ),
         slurm_arg=(*settings.slurm_arg, f"--dependency={dependency}", "--kill-on-invalid-dep=yes"),
     )

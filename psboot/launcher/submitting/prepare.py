@@ -27,6 +27,7 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
 from psboot.runs.snapshot import Snapshot
 from psboot.slurm.request import Request, role_command
+from psboot.slurm.site import Site
 from psboot.slurm.user_options import gpus_per_node
 from psboot.spec.settings import Settings
 from psboot.transport import credentials
@@ -46,6 +47,7 @@ class PreparedRun(Struct, frozen=True):
     snapshot: Snapshot | None
     key: bytes
     submitted: Submitted
+    site: Site
 
 
 def prepare(invocation: Invocation, limiting_qos: str | None = None) -> PreparedRun:
@@ -83,6 +85,7 @@ def prepare(invocation: Invocation, limiting_qos: str | None = None) -> Prepared
         snapshot,
         key.result(),
         replace(submitted.result(), site=target.site.name),
+        target.site,
     )
 
 

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
+from psboot.backends.going_on import warning_for
 from psboot.base import locks
 from psboot.base.errors import Refused
 from psboot.launcher.control.tracking import TrackedRun
@@ -54,7 +55,7 @@ def submit(
             for note in _prepare_work_dir(prepared, check_can_continue(settings, holds_lock=True)):
                 say(note)
             log = _record(prepared, folder.pinned(), appoint(lock))
-            job_id = None if prepared.backend.is_attached else _submit_detached(prepared, log)
+            job_id = None if prepared.backend.is_attached else _submit_detached(prepared, log, say)
         except (OSError, Refused, KeyboardInterrupt) as error:
             # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
             if created_here and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
@@ -92,7 +93,7 @@ def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) 
     return log
 
 
-def _submit_detached(prepared: PreparedRun, log: EventLog) -> str:
+def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], object]) -> str:
     """Submit a detached run's job, and return its id."""
     try:
         job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
@@ -103,6 +104,8 @@ def _submit_detached(prepared: PreparedRun, log: EventLog) -> str:
     except Refused as refusal:
         log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
         raise
+    if warning := warning_for(prepared.settings, prepared.site, job):
+        say(warning)
     return job.id
 
 

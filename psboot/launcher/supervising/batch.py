@@ -1,4 +1,4 @@
-"""The batch script of a detached run: it supervises the agents, watches the time limit, and requeues."""
+"""The batch script of a detached run: it supervises the agents, watches the time limit, and hands over."""
 
 import os
 import signal
@@ -6,14 +6,15 @@ import time
 from collections.abc import Sequence
 
 from psboot.backends.registry import backend_of
-from psboot.launcher.control.tracking import unmet_predecessor
-from psboot.launcher.supervising.requeue import requeue
+from psboot.launcher.supervising.handover import hand_over
 from psboot.launcher.supervising.streams import Signals
+from psboot.launcher.supervising.successor import Successor
 from psboot.launcher.supervising.supervision import Supervision, Viewer
+from psboot.launcher.supervising.takeover import Takeover
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
+from psboot.runs.chain import needs_successor
 from psboot.runs.conclusion import exit_status
-from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS
@@ -26,40 +27,45 @@ from psboot.spec.settings import Settings
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
+# A full queue may have room later.
+_SUCCESSOR_RETRY_SECONDS = 600
 
 
 def run_batch(
     settings: Settings, folder: RunFolder, srun: Sequence[str], signals: Signals, viewer: Viewer
 ) -> tuple[RunView, int]:
     """Return the run as this job leaves it, and the job's exit status."""
-    log = EventLog(folder, settings.submission)
-    past = RunView(log.read())
-    if past.live and past.cancel_requested:
-        log.add(events.Ended("cancelled"))
-    elif past.live and not past.launch and (unmet := unmet_predecessor(settings)):
-        log.add(unmet)
-    # A launcher that gave up on sbatch has said that nothing will run.
-    elif past.live or (past.job and not past.cancel_requested and past.state != "succeeded"):
-        env, job = client_environment(os.environ, new_job=False), Job(os.environ["SLURM_JOB_ID"])
-        deadline = time.monotonic() + OUTAGE_SECONDS
-        while True:
-            agents = backend_of(settings).start(settings, srun, env)
-            supervision = Supervision(settings, folder, agents, signals, viewer)
-            _supervise(settings, supervision, job, signals)
-            if not supervision.supervisor.has_met_outage or time.monotonic() > deadline:
-                return supervision.view, _conclude(settings, supervision, job)
-            supervision.record(events.Note("Slurm's controller does not answer; trying again"))
-            time.sleep(RETRY_SECONDS)
-    past.update(log.read())
-    return past, exit_status(past.state)
+    job = Job(os.environ["SLURM_JOB_ID"])
+    takeover, successor = Takeover(settings, folder, job), Successor(settings, job)
+    if not takeover.claim():
+        if takeover.has_ended_run:
+            successor.cancel(takeover.view)
+        return takeover.view, 0 if takeover.view.live else exit_status(takeover.view.state)
+    if needs_successor(settings, takeover.view):
+        successor.queue(takeover)
+    env, deadline = client_environment(os.environ, new_job=False), time.monotonic() + OUTAGE_SECONDS
+    launch = settings.launch_name(job.id, int(os.environ.get("SLURM_RESTART_COUNT", "0")))
+    while True:
+        agents = backend_of(settings).start(settings, srun, env)
+        supervision = Supervision(settings, folder, agents, signals, viewer)
+        supervision.launch = launch
+        _supervise(supervision, job, successor, signals)
+        if not supervision.supervisor.has_met_outage or time.monotonic() > deadline:
+            return supervision.view, _conclude(supervision, job, successor)
+        supervision.record(events.Note("Slurm's controller does not answer; trying again"))
+        time.sleep(RETRY_SECONDS)
 
 
-def _supervise(settings: Settings, supervision: Supervision, job: Job, signals: Signals) -> None:
-    next_check = 0.0
-    if supervision.view.job is None:
-        supervision.record(events.Queued(job.id))
+def _supervise(supervision: Supervision, job: Job, successor: Successor, signals: Signals) -> None:
+    settings, view = supervision.settings, supervision.view
+    next_check, next_try = 0.0, time.monotonic() + _SUCCESSOR_RETRY_SECONDS
     while supervision.running:
         supervision.step()
+        if not (view.interrupted or supervision.supervisor.has_verdict):
+            if needs_successor(settings, view) and time.monotonic() > next_try:
+                successor.queue(supervision)
+                next_try = time.monotonic() + _SUCCESSOR_RETRY_SECONDS
+            successor.avoid_lost_nodes(supervision)
         taken = signals.take()
         if signal.SIGUSR2 in taken:
             supervision.agents.tell(PassOn(signal.SIGUSR2))
@@ -75,13 +81,14 @@ def _supervise(settings: Settings, supervision: Supervision, job: Job, signals: 
             next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
 
 
-def _conclude(settings: Settings, supervision: Supervision, job: Job) -> int:
+def _conclude(supervision: Supervision, job: Job, successor: Successor) -> int:
     """Record the run's end, or send it back to the queue. Returns the job's exit status."""
     # Requeueing makes Slurm signal this script's children too.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     ended, info = supervision.conclusion()
-    if not requeue(settings, supervision, job, ended, info):
-        supervision.record(ended)
+    if last := hand_over(supervision, job, successor, ended, info):
+        successor.cancel(supervision.view)
+        supervision.record(last)
     supervision.finish_log()
     return exit_status(ended.state)
 

@@ -54,6 +54,8 @@ class Supervision:
         self.supervisor.first_node = agents.node_of(0) or ""
         self._streams = Streams(agents.processes)
         self._streams.wake_on(signals.descriptor)
+        # The name of the launch, where a later one may take its place.
+        self.launch = ""
         self._credited = 0
         self._next_write = 0.0
         self._give_credit()
@@ -61,6 +63,11 @@ class Supervision:
     @property
     def running(self) -> bool:
         return self._streams.open and not self.supervisor.has_abandoned
+
+    @property
+    def is_replaced(self) -> bool:
+        """Tell whether the run has gone on without this node, which must then leave its log alone."""
+        return bool(self.launch) and self._log.folder.is_replaced(self.launch)
 
     def record(self, event: events.Event) -> None:
         self.supervisor.record(event)
@@ -167,7 +174,8 @@ class Supervision:
     def _write(self, lines: bytes = b"") -> OSError | None:
         self._next_write = time.monotonic() + 1
         try:
-            self._log.append(lines)
+            if not self.is_replaced:
+                self._log.append(lines)
         except OSError as error:
             return error
         return None

@@ -1,0 +1,70 @@
+"""Finds out whether a site lets a detached run go on: in a next job, by a requeue, or not at all."""
+
+import os
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from psboot.slurm import hostlist
+from psboot.slurm.commands import SlurmError, call
+from psboot.slurm.environment import client_environment
+from psboot.slurm.jobs import Job
+from psboot.slurm.request import sbatch_job, sbatch_request
+from psboot.slurm.site import Site
+from psboot.spec.settings import Settings
+
+
+class WaysToGoOn(NamedTuple):
+    """What stands in the way of a requeue and of a successor. Each is "" where nothing does."""
+
+    no_requeue: str
+    no_successor: str
+
+
+def ways_to_go_on(settings: Settings, site: Site, job: Job) -> WaysToGoOn:
+    """Ask about a job that is in the queue, since only that shows what a submit filter has done."""
+    info = job.info_if_known()
+    no_requeue = (
+        "this site or --no-requeue forbids requeues" if info and not info.may_requeue else ""
+    )
+    partition = site.partitions.get(info.partition, {}) if info else {}
+    if (allowed := partition.get("AllocNodes", "ALL")) != "ALL" and set(
+        hostlist.expand(partition["Nodes"])
+    ).isdisjoint(hostlist.expand(allowed)):
+        return WaysToGoOn(no_requeue, "its compute nodes may not submit jobs")
+    try:
+        test = sbatch_job(settings).with_defaults("--test-only").words()
+        call(
+            test,
+            client_environment(os.environ, new_job=True),
+            sbatch_request(settings, ["true"]).script,
+        )
+    except SlurmError as error:
+        if "Submit" in str(error):
+            return WaysToGoOn(no_requeue, "you may have no further job in the queue")
+    return WaysToGoOn(no_requeue, "")
+
+
+def warning_for(settings: Settings, site: Site, job: Job) -> str | None:
+    """Return a warning if the run that has just been submitted cannot go on as its flags ask."""
+    if not settings.further_jobs or ((info := job.info_if_known()) and info.may_requeue):
+        return None
+    ways = ways_to_go_on(settings, site, job)
+    if not ways.no_requeue or (settings.max_jobs > 1 and not ways.no_successor):
+        return None
+    flag = "--max_jobs" if settings.max_jobs > 1 else "--max_requeues"
+    why = f", and {ways.no_successor}" if ways.no_successor else ". Use --max_jobs instead"
+    return f"warning: {flag} cannot work, so the run will end with this job: {ways.no_requeue}{why}"
+
+
+def try_with_held_job(settings: Settings, site: Site) -> WaysToGoOn:
+    """Submit a job that never starts, ask about it, and cancel it. Raises SlurmError."""
+    held = replace(
+        settings, detach=True, slurm_arg=(*settings.slurm_arg, "--hold", "--output=/dev/null")
+    )
+    env = client_environment(os.environ, new_job=True)
+    job = Job.from_sbatch(call(sbatch_job(held).words(), env, "#!/bin/sh\n"))
+    try:
+        return ways_to_go_on(held, site, job)
+    finally:
+        job.cancel()
