@@ -22,7 +22,10 @@ def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:
     values = {
         "run_dir": paths.path,
         "train_dir": paths.trial(trial.trial_number or 0) if trial else paths.train,
-        **{f"sweep.{name}": parameters.get(name, "") for name in settings.swept_names},
+        **{
+            f"sweep.{name}": settings.passed_to_trial(parameters.get(name, ""))
+            for name in settings.swept_names
+        },
     }
     pattern = os.path.expanduser(settings.checkpoint) or "{psboot.train_dir}/*"
     if invalid := placeholders.names_in([pattern]) - values.keys():

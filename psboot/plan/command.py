@@ -105,7 +105,10 @@ def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
         "ps_hosts": ",".join(context.cluster.of(PS)),
         "worker_hosts": ",".join(context.cluster.of(WORKER)),
         "hostfile": os.path.join(context.scratch_dir, f"{context.task.name}.hosts"),
-        **{f"sweep.{name}": parameters.get(name, "") for name in settings.swept_names},
+        **{
+            f"sweep.{name}": settings.passed_to_trial(parameters.get(name, ""))
+            for name in settings.swept_names
+        },
     }
 
 
@@ -116,7 +119,11 @@ def _command_words(settings: Settings, context: Context, values: Mapping[str, st
     if role_command:
         return words
     placed = placed_names(settings)
-    swept = [f"--{k}={v}" for k, v in task.parameters.items() if f"sweep.{k}" not in placed]
+    swept = [
+        f"--{k}={settings.passed_to_trial(v)}"
+        for k, v in task.parameters.items()
+        if f"sweep.{k}" not in placed
+    ]
     resuming = [placeholders.fill(word, values) for word in settings.resume_arg]
     return [*words, *settings.trainer_flags, *swept, *(resuming if context.checkpoint else ())]
 

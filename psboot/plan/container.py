@@ -10,7 +10,13 @@ RUNTIMES = ("apptainer", "singularity")
 
 def contained(settings: Settings, context: Context, argv: Sequence[str]) -> list[str]:
     """Return the command that runs `argv` in the image, with psboot's folders mounted in place."""
-    folders = (settings.work_dir, settings.run_dir, context.scratch_dir, context.stage_dir)
+    folders = (
+        settings.snapshot_root,
+        settings.work_dir,
+        settings.run_dir,
+        context.scratch_dir,
+        context.stage_dir,
+    )
     mounts = [mount_option(folder) for folder in dict.fromkeys(folders) if folder]
     mounts += [f"--bind={mount}" for mount in settings.container_mount]
     return [*context.runtime, *mounts, f"--pwd={settings.work_dir}", settings.container, *argv]

@@ -79,6 +79,9 @@ class Submitted(Tagged):
     # The Slurm cluster that the launcher's host belongs to.
     site: str = ""
     uid: int | None = None
+    # The flags that counted, one word each: from the command line, and from the default files.
+    flags: tuple[str, ...] = ()
+    default_flags: tuple[str, ...] = ()
 
 
 class Queued(Tagged):

@@ -302,6 +302,9 @@ class Settings(Resources, frozen=True):
     login: str = ""
     python: str = "python"
     work_dir: str = "."
+    # Under --snapshot: the tree that was copied, and the swept values that trials get in another form.
+    snapshot_root: str = ""
+    swept_paths: tuple[tuple[str, str], ...] = ()
     # The command and trainer flags as typed, to compare when a run is continued.
     given: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
@@ -315,6 +318,9 @@ class Settings(Resources, frozen=True):
     @property
     def swept_names(self) -> list[str]:
         return [*(self.sweep_file.names if self.sweep_file else ()), *(a.name for a in self.sweep)]
+
+    def passed_to_trial(self, value: str) -> str:
+        return next((path for swept, path in self.swept_paths if swept == value), value)
 
     @property
     def trial_count(self) -> int:

@@ -90,4 +90,6 @@ if sys.version_info >= (3, 12):
 faulthandler.register(_TO_FAULT_HANDLER, 2, all_threads=True)
 sys.breakpointhook = _breakpoint
 sys.modules["_psboot_hook"] = sys.modules[__name__]
+if "PSBOOT_SNAPSHOT_COPY" in os.environ:
+    __import__("_psboot_snapshot").import_from_copy()
 _run_users_sitecustomize()

@@ -215,6 +215,11 @@ class NodeTasks:
             await self._factory.health.memory_cleared(gpus, self._reporter.note)
 
     async def _check(self, order: messages.Check) -> None:
+        if self._settings.snapshot_root:
+            updating = in_background(self._update_snapshot(is_restart=order.reloads))
+            if order.reloads:  # A sweep starts its trials without waiting for our answer.
+                self._factory.warm = updating
+            await updating
         if order.reloads:
             self._factory.begin(self._log, self._reporter.note)
         faults, warnings = await self._factory.health.read_in_time()
@@ -223,6 +228,14 @@ class NodeTasks:
         is_first = self._is_first and not self._settings.trial_count
         found = await in_thread(find_checkpoints, self._settings) if is_first else Checkpoints()
         self._reporter.send(messages.Checked(order.attempt, faults, found))
+
+    async def _update_snapshot(self, *, is_restart: bool) -> None:
+        from psboot.runs.snapshot_update import update_copy
+
+        for note in await in_thread(
+            lambda: update_copy(self._settings, is_first=self._is_first, is_restart=is_restart)
+        ):
+            self._reporter.note(note)
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None

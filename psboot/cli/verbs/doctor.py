@@ -73,4 +73,5 @@ VERB = Verb(
         for name in ("backend", *options_of(Resources), "host_suffix", "control_ports")
     },
     takes_run=False,
+    only_reads=False,
 )

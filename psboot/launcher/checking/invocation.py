@@ -30,6 +30,8 @@ class Invocation(Struct, frozen=True):
     trainer: list[Assignment]
     trainer_flags: TrainerFlags
     command: tuple[str, ...]
+    # Every use of a flag that counts, in order.
+    assignments: Sequence[Assignment] = ()
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
@@ -53,13 +55,16 @@ def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Load
 
 
 def read_invocation(
-    arguments: Sequence[str], load: Loader, verbs: Sequence[str] = ()
+    arguments: Sequence[str], load: Loader, verbs: Sequence[str] = (), words: Sequence[Word] = ()
 ) -> Invocation:
-    """Parse the arguments and the default flag files. `verbs` are suggested for a stray word."""
+    """Parse the arguments and the default flag files. `verbs` are suggested for a stray word.
+
+    If `words` are given, they take the place of the arguments' flags and of the default files.
+    """
     flag_words, command = split_command(arguments)
     if len(flag_words) < len(arguments) and not command:
         raise Refused("nothing follows `--`. Put the trainer's command there, or leave it out.")
-    words = with_defaults(flag_words)
+    words = words or with_defaults(flag_words)
     for word in words:
         if flag_name(word.text) == "train_dir":
             raise word.error(
@@ -87,7 +92,7 @@ def read_invocation(
     trainer = [
         a for a in assignments if not a.is_ours or (a.name == SHARED and SHARED in trainer_names)
     ]
-    return Invocation(tuple(arguments), given, trainer, flags, command)
+    return Invocation(tuple(arguments), given, trainer, flags, command, assignments)
 
 
 def _check_owner(assignment: Assignment, *, is_contested: bool) -> None:

@@ -1,0 +1,45 @@
+"""Under `--snapshot`, makes Python import the copy of any module in the working tree.
+
+An editable install names the tree in a .pth file or in a finder of its own, so both `sys.path` and
+the finders' answers are redirected. This must work in any Python 3, with the standard library alone.
+"""
+
+import os
+import sys
+
+_ROOT, _COPY = os.environ["PSBOOT_SNAPSHOT_ROOT"], os.environ["PSBOOT_SNAPSHOT_COPY"]
+_ROOTS = (os.path.join(_ROOT, ""), os.path.join(os.path.realpath(_ROOT), ""))
+_REAL_COPY = os.path.join(os.path.realpath(_COPY), "")
+
+
+def _redirected(path: str) -> str:
+    """Return the copy of a file or folder, or the path itself if it was not copied."""
+    for root in _ROOTS:
+        if (path + "/").startswith(root):
+            copy = os.path.normpath(os.path.join(_COPY, path[len(root) :]))
+            if os.path.exists(copy) and (os.path.realpath(copy) + "/").startswith(_REAL_COPY):
+                return copy
+    return path
+
+
+class _CopyFinder:
+    """Asks the finders that come after it, and redirects what they find."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        finders = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :]:  # type: ignore[arg-type]
+            find = getattr(finder, "find_spec", None)
+            spec = find(name, path, target) if find else None
+            if spec is None:
+                continue
+            if spec.has_location and _redirected(spec.origin) != spec.origin:
+                from importlib.util import spec_from_file_location
+
+                return spec_from_file_location(name, _redirected(spec.origin)) or spec
+            return spec
+        return None
+
+
+def import_from_copy() -> None:
+    sys.path[:] = map(_redirected, sys.path)
+    sys.meta_path.insert(0, _CopyFinder())  # type: ignore[arg-type]
