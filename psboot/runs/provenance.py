@@ -7,23 +7,49 @@ from collections.abc import Sequence
 
 from psboot.base.version import VERSION
 from psboot.protocol.events import Process, Submitted
+from psboot.runs.record import RunRecord
+from psboot.runs.view import RunView
+from psboot.spec.arguments import Assignment
 from psboot.spec.settings import Settings
 
 
-def describe_submission(settings: Settings, arguments: Sequence[str]) -> Submitted:
-    commit = _git("rev-parse", "HEAD")
-    changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
+def describe_submission(
+    settings: Settings,
+    arguments: Sequence[str],
+    assignments: Sequence[Assignment] = (),
+    code_from: RunRecord | None = None,
+) -> Submitted:
+    if code_from and (source := code_from.view.submitted):
+        commit, has_changes = source.commit, source.uncommitted_changes
+    else:
+        commit = _git("rev-parse", "HEAD")
+        changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
+        has_changes = None if changes is None else bool(changes)
     return Submitted(
         settings.submission,
         Process.current(),
         ("psboot", *arguments),
         settings.work_dir,
         commit,
-        None if changes is None else bool(changes),
+        has_changes,
         installed_packages(),
         settings.run_dir,
         uid=os.geteuid(),
+        flags=tuple(a.argument for a in assignments if not a.word.is_default),
+        default_flags=tuple(a.argument for a in assignments if a.word.is_default),
     )
+
+
+def typed_command(settings: Settings, view: RunView) -> list[str]:
+    """Return the trainer's command as the user gave it, with the trainer's flags."""
+    argv = view.submitted.argv if view.submitted else ()
+    command = argv[argv.index("--") + 1 :] if "--" in argv else settings.command
+    return [*command, *settings.trainer_flags]
+
+
+def commit_words(submitted: Submitted) -> str:
+    changes = ", with uncommitted changes" if submitted.uncommitted_changes else ""
+    return submitted.commit[:12] + changes if submitted.commit else "unknown"
 
 
 def _git(*arguments: str) -> str | None:

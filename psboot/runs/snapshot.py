@@ -1,140 +1,142 @@
-"""`--snapshot`: lists the working tree's files, and points the run's paths at their copy."""
+"""`--snapshot`: chooses the files of the working tree that a run gets a copy of.
+
+The run works in `code/`, where those files are copies and all others are links to the originals.
+"""
 
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
-
-from msgspec.structs import replace
+from collections.abc import Iterator
 
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import current_folder, through_user_links
+from psboot.base.linked_paths import through_user_links
+from psboot.base.text import listed
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshot_copy import CodeFolder
-from psboot.spec.settings import Settings
+from psboot.runs.record import RunRecord
+from psboot.runs.snapshot_copy import CodeFolder, Contents, with_parents
+from psboot.runs.snapshot_links import TreeLinks, is_python_code
 
 
 class Snapshot:
-    """The files to copy: the git work tree that contains `origin`, or else `origin` alone."""
+    """The files to copy from the git work tree that contains `origin`, or else from `origin`.
 
-    def __init__(self, folder: RunFolder, origin: str = ".") -> None:
+    With `source`, they come from that run's copy. `earlier_root` is the tree that was copied last.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        origin: str = ".",
+        earlier_root: str = "",
+        source: RunRecord | None = None,
+    ) -> None:
         if not shutil.which("git"):
             raise Refused("--snapshot needs git, to follow .gitignore. Install it, or go without.")
-        self._folder = folder
         if not os.path.isdir(origin):
             raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
-        self._origin = os.path.realpath(origin)
-        self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or self._origin
-        self._files = list(self._list_files(self._root))
-        self._copied = set(self._files)
-        for path in self._files:
-            while (path := os.path.dirname(path)) not in self._copied and path != "/":
-                self._copied.add(path)
-        self._copied.add(self._origin)
-
-    def applied_to(self, settings: Settings) -> Settings:
-        """Return settings that run from the copy."""
-        return replace(
-            settings,
-            work_dir=self._path_in_copy(os.getcwd()),
-            command=self._redirect_command(settings.command),
-            ps_command=self._redirect_command(settings.ps_command),
-            sidecar=tuple(
-                replace(s, command=self._redirect_command(s.command)) for s in settings.sidecar
-            ),
-            trainer_flags=tuple(map(self._redirect, settings.trainer_flags)),
-            env=tuple(
-                (name, ":".join(map(self._redirect, text.split(":"))))
-                for name, text in settings.env
-            ),
-            checkpoint=self._redirect_checkpoint(settings),
-        )
-
-    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """Return the environment with PYTHONPATH pointing into the copy."""
-        if not environ.get("PYTHONPATH"):
-            return dict(environ)
-        return {
-            **environ,
-            "PYTHONPATH": ":".join(map(self._redirect, environ["PYTHONPATH"].split(":"))),
+        self.folder, self.source, self.notes = folder, source, list[str]()
+        origin = os.path.realpath(origin)
+        self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or origin
+        self.root = through_user_links(self._root)
+        self.work_dir = self.in_copy(os.path.relpath(origin, self._root))
+        self._earlier_root = earlier_root or self.root
+        self._links = TreeLinks(folder, self.root, self.work_dir)
+        is_tracked = {
+            os.path.relpath(path, self._root): tracked
+            for path, tracked in self._list_files(self._root)
         }
+        is_tracked = _without_placeholders(is_tracked)
+        self._listed = with_parents(is_tracked)
+        self.contents = (
+            self._contents_of_run(source)
+            if source
+            else self._contents_of_tree(self._without_linked_folders(is_tracked))
+        )
+        self._copied = with_parents(self.contents.names) | {os.path.relpath(origin, self._root)}
+
+    def name_of(self, path: str) -> str | None:
+        """Return an absolute path relative to the tree's root, or None if it is outside."""
+        for root in (self.root, self._root):
+            if os.path.commonpath([os.path.normpath(path), root]) == root:
+                return os.path.relpath(path, root)
+        return None
+
+    def is_copied(self, name: str) -> bool:
+        return name in self._copied
+
+    def in_copy(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.folder.code, name))
 
     def copy(self, copied_at: float) -> list[str]:
         """Update the copy, and return notes for the user. `copied_at` is the last copy's time."""
-        files, links = {}, {}
-        for source in self._files:
-            name = os.path.relpath(source, self._root)
-            if not os.path.islink(source):
-                files[name] = source
-            elif (real := os.path.realpath(source)) in self._copied and self._is_under_root(real):
-                links[name] = os.path.relpath(real, os.path.dirname(source))
-            else:
-                links[name] = through_user_links(real)
-        notes = CodeFolder(self._folder, copied_at).update(files, links)
-        os.makedirs(self._path_in_copy(self._origin), exist_ok=True)
-        return notes
+        if self._earlier_root != self.root:
+            TreeLinks(self.folder, self._earlier_root).remove()
+        self._links.make_room_for(self._copied)
+        notes = CodeFolder(self.folder, copied_at).update(self.contents)
+        os.makedirs(self.work_dir, exist_ok=True)
+        # Python files that git ignores, such as generated ones, are linked like any other.
+        self._links.add(lambda name, path: name in self._listed and is_python_code(path))
+        return [*self.notes, *notes]
 
-    def _redirect_command(self, words: tuple[str, ...]) -> tuple[str, ...]:
-        """Redirect the paths in a command. A bare program name is left for PATH to resolve."""
-        return tuple(
-            self._redirect(word) if index or "/" in word else word
-            for index, word in enumerate(words)
+    def _without_linked_folders(self, is_tracked: dict[str, bool]) -> list[str]:
+        """Leave out the folders that the run reaches by a link, since it may be saving there."""
+        code = with_parents(
+            name
+            for name, tracked in is_tracked.items()
+            if name.endswith(".py") or (tracked and not _is_placeholder(name))
         )
+        folders = self._listed - is_tracked.keys() - code
+        linked = sorted(f"{name}/" for name in folders if self._links.is_link(name))
+        if linked:
+            self.notes.append(
+                f"--snapshot does not copy {listed(linked, 4)}, where the run may be saving. "
+                "To have files there copied, `git add` them"
+            )
+        prefixes = tuple(linked)
+        return [name for name in is_tracked if not name.startswith(prefixes)]
 
-    def _redirect_checkpoint(self, settings: Settings) -> str:
-        """Redirect the --checkpoint glob like the trainer argument that names its folder."""
-        if not settings.checkpoint:
-            return ""
-        pattern = os.path.normpath(settings.checkpoint)
-        for word in (
-            *settings.command,
-            *settings.trainer_flags,
-            *(text for _, text in settings.env),
-        ):
-            folder = word.partition("=")[2] if word.startswith("-") else word
-            if folder and f"{pattern}/".startswith(f"{os.path.normpath(folder)}/"):
-                return os.path.normpath(self._redirect(folder)) + pattern.removeprefix(
-                    os.path.normpath(folder)
-                )
-        return settings.checkpoint
+    def _contents_of_tree(self, names: list[str]) -> Contents:
+        contents, copied = Contents(), with_parents(names)
+        for name in names:
+            path = os.path.join(self._root, name)
+            if not os.path.islink(path):
+                contents.files[name] = path
+            elif self.name_of(real := os.path.realpath(path)) in copied:
+                contents.links[name] = os.path.relpath(real, os.path.dirname(path))
+            elif not self._links.leads_to_runs(path):
+                contents.links[name] = through_user_links(real)
+        return contents
 
-    def _is_under_root(self, path: str) -> bool:
-        return os.path.commonpath([path, self._root]) == self._root
+    def _contents_of_run(self, run: RunRecord) -> Contents:
+        contents, changed = CodeFolder(run.folder, run.view.submitted_at).contents()
+        self.notes.append(f"the code comes from {run.folder.code}, not from the working tree")
+        if changed:
+            self.notes.append(
+                f"{listed(changed, 4)} changed there after the copy was made, so the working "
+                "tree's is taken"
+            )
+        paths = {name: os.path.join(self._root, name) for name in changed}
+        contents.files.update({name: path for name, path in paths.items() if os.path.isfile(path)})
+        return contents
 
-    def _path_in_copy(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._folder.code, os.path.relpath(path, self._root)))
-
-    def _redirect(self, word: str) -> str:
-        """Point a path argument into the copy if it was copied, and otherwise at the original."""
-        flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
-        path = os.path.abspath(value)
-        if not value or not os.path.exists(path):
-            return word
-        here = current_folder()
-        if os.path.commonpath([path, here]) == here:  # git lists it with symlinks resolved.
-            path = os.path.normpath(os.path.join(os.getcwd(), os.path.relpath(path, here)))
-        is_copied = path in self._copied and self._is_under_root(path)
-        if os.path.isabs(value):
-            return flag + equals + self._path_in_copy(path) if is_copied else word
-        return word if is_copied else flag + equals + through_user_links(path)
-
-    def _list_files(self, root: str) -> Iterator[str]:
-        """Yield the files under `root` that git does not ignore, including those of submodules."""
-        listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    def _list_files(self, root: str) -> Iterator[tuple[str, bool]]:
+        """Yield each file that git does not ignore, also in submodules, and whether it is tracked."""
+        listing = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
         if os.path.exists(os.path.join(root, ".git")):
-            names = _git(root, *listing)
+            lines = _git(root, *listing)
         else:
             with tempfile.TemporaryDirectory() as empty:
                 _git(empty, "init", "--bare")
-                names = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
+                lines = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
         skipped: dict[str, bool] = {root: False}
-        for name in filter(None, dict.fromkeys(names.split("\0"))):
+        for line in filter(None, lines.split("\0")):
+            tag, _, name = line.partition(" ")
             path = os.path.normpath(os.path.join(root, name))
             if self._is_skipped(os.path.dirname(path), skipped):
                 continue
             if os.path.islink(path) or os.path.isfile(path):
-                yield path
+                yield path, tag != "?"
             elif os.path.isdir(path):  # A submodule.
                 yield from self._list_files(path)
 
@@ -143,12 +145,30 @@ class Snapshot:
         if folder not in cache:
             cache[folder] = (
                 self._is_skipped(os.path.dirname(folder), cache)
-                or folder == os.path.realpath(os.path.dirname(self._folder.path))
+                or folder == os.path.realpath(os.path.dirname(self.folder.path))
                 or RunFolder(folder).exists()
                 or os.path.exists(os.path.join(folder, "pyvenv.cfg"))
                 or os.path.basename(folder) == "__pycache__"
             )
         return cache[folder]
+
+
+def _is_placeholder(name: str) -> bool:
+    return os.path.basename(name).startswith((".gitkeep", ".keep", ".gitignore", "README"))
+
+
+def _without_placeholders(is_tracked: dict[str, bool]) -> dict[str, bool]:
+    """Leave out files that only keep a folder for data or outputs in git, so that it gets a link."""
+    folders = with_parents(name for name in is_tracked if not _is_placeholder(name))
+    return {
+        n: tracked for n, tracked in is_tracked.items() if (os.path.dirname(n) or ".") in folders
+    }
+
+
+def has_snapshot(run: RunRecord) -> bool:
+    """Tell whether a run's latest submission works in a copy of the code."""
+    submitted = run.view.submitted
+    return submitted is not None and run.settings.work_dir != submitted.work_dir
 
 
 def _git(folder: str, *arguments: str) -> str:

@@ -105,7 +105,11 @@ def test_a_snapshot_is_safe_from_later_edits(slurm, in_git):
 
     view = slurm.wait_for_state("succeeded", "failed")
     assert slurm.marks("saw")["worker-0"] == [1, "ignored, but readable"]
-    copied = {path.name for path in slurm.path("code").iterdir()} - {"__pycache__"}
+    copied = {
+        path.name
+        for path in slurm.path("code").iterdir()
+        if path.is_file() and not path.is_symlink()
+    }
     assert copied == {".gitignore", "model.py", "task.py"}
     commit = slurm.run("git", "rev-parse", "HEAD").text.strip() if in_git else None
     assert view.submitted.commit == commit

@@ -68,3 +68,15 @@ def test_a_snapshot_of_the_first_release_keeps_its_checkpoints(local, installed)
         # Only the new code stores this setting.
         assert ("partition" in local.path("meta", "settings.json").read_text()) == (not env)
     assert local.path("code", "ckpt").read_text() == "old\nnew\n"
+
+
+def test_a_released_snapshot_goes_on_in_each_folder_that_it_saved_in(local, installed):
+    (local.folder / ".gitignore").write_text("tmp\nignored\nboth\n")
+    for name in ("ignored", "both", "empty"):
+        (local.folder / name).mkdir()
+    script = "mkdir -p both; for f; do mkdir -p $f; echo step >> $f/ckpt; wc -l < $f/ckpt; done"
+    folders = ("ignored", "both", "empty", "new", "../beside")
+    for env in ({"PYTHONPATH": str(installed)}, {}, {}):
+        words = ("--framework=plain", "--snapshot", "--", "sh", "-c", script, "-", *folders)
+        assert local.launch(*words, **env).wait().code == 0
+    assert local.psboot("logs", "x", "--attempt=2").text.split() == ["3"] * len(folders)

@@ -9,6 +9,7 @@ from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import events
 from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.snapshot import Snapshot
+from psboot.runs.snapshot_update import FAILED, PendingUpdate
 
 # NFS may take a minute to show the coordinator's RestartAsked event.
 _ACKNOWLEDGE_SECONDS = 70
@@ -17,20 +18,40 @@ _ACKNOWLEDGE_SECONDS = 70
 def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
     """Ask for a restart, and wait for the new attempt to begin. Raises Refused or Unreachable."""
     launch, name = node_commands.live_launch(run), run.folder.name
-    if run.settings.snapshot and run.view.submitted:
-        for note in Snapshot(run.folder, run.view.submitted.work_dir).copy(0):
-            say(note)
+    update = PendingUpdate(run.folder)
+    for note in _hand_over_code(run, update) if run.settings.snapshot else ():
+        say(note)
     run.refresh()
     _, problem = node_commands.ask(run, launch.event.nodes[:1], ControlRequest("restart"))
     deadline, is_acknowledged = time.monotonic() + (0 if problem else _ACKNOWLEDGE_SECONDS), False
+    attempt = None
     while True:
         for record in run.refresh():
-            if is_acknowledged and isinstance(record.event, events.AttemptStarted):
-                say(f"{name} has restarted, as attempt {record.event.attempt}")
-                return
-            is_acknowledged |= isinstance(record.event, events.RestartAsked)
+            match record.event:
+                case events.RestartAsked():
+                    is_acknowledged = True
+                case events.AttemptStarted(number) if is_acknowledged:
+                    attempt = number
+                case events.Note(text) if text.startswith(FAILED):
+                    raise Unreachable(f"{text}. Mend that, and restart {name} again.")
+                case events.Note(text) if text.startswith("--snapshot"):
+                    say(text)
+        if attempt is not None and not update.exists():
+            say(f"{name} has restarted, as attempt {attempt}")
+            return
         if not run.view.live or launch.over:
             raise Unreachable(f"{name} did not restart: it is {run.view.state} now.")
         if not is_acknowledged and time.monotonic() > deadline:
             raise Unreachable(f"{name} did not restart: {problem or 'its log does not show it.'}")
         time.sleep(0.05)
+
+
+def _hand_over_code(run: TrackedRun, update: PendingUpdate) -> list[str]:
+    """Leave the current code for the agents to put in place, and return notes for the user."""
+    if not run.view.submitted:
+        return []
+    snapshot = Snapshot(run.folder, run.view.submitted.work_dir, run.settings.snapshot_root)
+    if not run.settings.snapshot_root:  # The agents of an earlier release cannot update the copy.
+        return snapshot.copy(0)
+    update.write(snapshot.contents)
+    return snapshot.notes

@@ -48,7 +48,8 @@ def with_smaller_retry(
             raise
         job = refusal.job if isinstance(refusal, JobGivenUpError) else None
     info = job.info_if_known() if job and not prepared.settings.knows_limits else None
-    smaller = prepare(invocation, limiting_qos=info.qos if info else "")
+    code_from = prepared.snapshot.source if prepared.snapshot else None
+    smaller = prepare(invocation, info.qos if info else "", code_from)
     say(f"that request was over a limit of the site, so psboot asks again: {smaller.notes[0]}")
     return start(smaller)
 

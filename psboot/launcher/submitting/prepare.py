@@ -25,7 +25,9 @@ from psboot.plan.trials import TrialSlot, grouped, too_few_worker_slots, trials_
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
-from psboot.runs.snapshot import Snapshot
+from psboot.runs.record import RunRecord
+from psboot.runs.snapshot import Snapshot, has_snapshot
+from psboot.runs.snapshot_paths import environment_for_copy, run_from_copy
 from psboot.slurm.request import Request, role_command
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import gpus_per_node
@@ -50,19 +52,29 @@ class PreparedRun(Struct, frozen=True):
     site: Site
 
 
-def prepare(invocation: Invocation, limiting_qos: str | None = None) -> PreparedRun:
-    """Check a run, and decide what to request from the backend. Raises Refused."""
+def prepare(
+    invocation: Invocation, limiting_qos: str | None = None, code_from: RunRecord | None = None
+) -> PreparedRun:
+    """Check a run, and decide what to request from the backend. Raises Refused.
+
+    Under --snapshot, the code is that of the run `code_from`, if one is given.
+    """
     settings = replace(settings_from(invocation), limiting_qos=limiting_qos)
     # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
         key = pool.submit(credentials.generate)
-        submitted = pool.submit(describe_submission, settings, invocation.arguments)
+        submitted = pool.submit(
+            describe_submission, settings, invocation.arguments, invocation.assignments, code_from
+        )
         script = pool.submit(read_script, invocation.command) if invocation.command else None
-        check_can_continue(settings)
+        earlier_run = check_can_continue(settings)
         backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
-        snapshot = Snapshot(RunFolder(settings.run_dir)) if settings.snapshot else None
-        if snapshot:
-            target = replace(target, settings=snapshot.applied_to(target.settings))
+        snapshot = None
+        if settings.snapshot:
+            earlier = earlier_run.settings if earlier_run and has_snapshot(earlier_run) else None
+            earlier_root = earlier.snapshot_root if earlier else ""
+            snapshot = Snapshot(RunFolder(settings.run_dir), ".", earlier_root, code_from)
+            target = replace(target, settings=run_from_copy(snapshot, target.settings, earlier))
         settings = replace(target.settings, **(script.result() if script else {}))
         contexts = _expected_contexts(target)
         launcher_warnings = check_nested_launcher(
@@ -74,7 +86,7 @@ def prepare(invocation: Invocation, limiting_qos: str | None = None) -> Prepared
         }.values():
             task_command(settings, context, os.environ)
         request = backend.request(target, role_command(settings, "node"))
-    environ = snapshot.environment(os.environ) if snapshot else os.environ
+    environ = environment_for_copy(snapshot, os.environ) if snapshot else os.environ
     return PreparedRun(
         settings,
         backend,

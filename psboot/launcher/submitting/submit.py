@@ -18,7 +18,10 @@ from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshot_copy import CodeFolder
+from psboot.runs.snapshot import has_snapshot
+from psboot.runs.snapshot_copy import CodeFolder, Contents
+from psboot.runs.snapshot_links import TreeLinks
+from psboot.runs.snapshot_update import PendingUpdate
 
 
 class Submission(Struct, frozen=True):
@@ -59,7 +62,7 @@ def submit(
         except (OSError, Refused, KeyboardInterrupt) as error:
             # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
             if created_here and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
-                _remove_created_files(folder)
+                _remove_created_files(folder, settings.snapshot_root)
             if isinstance(error, OSError):
                 raise Refused(
                     f"cannot write the run folder: {error}. Choose another --base_folder."
@@ -72,8 +75,9 @@ def submit(
 def _prepare_work_dir(prepared: PreparedRun, earlier_run: TrackedRun | None) -> list[str]:
     """Update the --snapshot copy, if there is one, and return notes for the user."""
     notes, copied_at, snapshot = [], 0.0, prepared.snapshot
-    if earlier_run and (submitted := earlier_run.view.submitted):
-        was_snapshot = earlier_run.settings.work_dir != submitted.work_dir
+    if earlier_run and earlier_run.view.submitted:
+        PendingUpdate(earlier_run.folder).discard()
+        was_snapshot = has_snapshot(earlier_run)
         copied_at = earlier_run.view.submitted_at if was_snapshot else 0
         if was_snapshot != bool(snapshot):
             notes.append(
@@ -109,10 +113,11 @@ def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], 
     return job.id
 
 
-def _remove_created_files(folder: RunFolder) -> None:
+def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:
     """Remove the files that psboot created, and then the folders that are empty."""
     with contextlib.suppress(OSError):
-        CodeFolder(folder).update({}, {})
+        TreeLinks(folder, snapshot_root).remove()
+        CodeFolder(folder).update(Contents())
     files = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
     for path in files:
         with contextlib.suppress(OSError):

@@ -1,0 +1,84 @@
+"""Updates the `--snapshot` copy of a live run, while none of its tasks is running.
+
+`psboot restart` leaves the new code in `meta/`. The agents apply it once the old tasks have gone.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+
+from psboot.base import codec, locks
+from psboot.runs.folder import RunFolder, write_atomically
+from psboot.runs.snapshot_copy import CodeFolder, Contents
+from psboot.runs.snapshot_links import TreeLinks
+from psboot.spec.settings import Settings
+
+# The start of the note with which an agent reports a failed update.
+FAILED = "--snapshot could not update the code"
+
+
+class PendingUpdate:
+    """New code that waits for the next restart."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._files = os.path.join(folder.meta, "next_code")
+        self._list = f"{self._files}.json"
+
+    def exists(self) -> bool:
+        # Listing the folder gets past NFS's cached answer for a single name.
+        return os.path.basename(self._list) in os.listdir(self._folder.meta)
+
+    def write(self, contents: Contents) -> None:
+        with self._lock():
+            self.discard()
+            files = {name: os.path.join(self._files, name) for name in contents.files}
+            for name, path in files.items():
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                shutil.copy2(contents.files[name], path)
+            write_atomically(self._list, codec.encode(Contents(files, contents.links)))
+
+    def apply(self, links: TreeLinks) -> list[str]:
+        """Put the new code in place, unless another node has. Returns notes for the user."""
+        if not self.exists():
+            return []
+        with self._lock():
+            if not self.exists():
+                return []
+            with open(self._list, "rb") as file:
+                contents: Contents = codec.decode(file.read(), Contents)
+            links.make_room_for(contents.names)
+            notes = CodeFolder(self._folder).update(contents)
+            links.add()
+            self.discard()
+        return notes
+
+    def discard(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._list)
+        shutil.rmtree(self._files, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        with open(f"{self._files}.lock", "ab") as file:
+            while not locks.try_lock(file.fileno()):
+                time.sleep(0.02)
+            yield
+
+
+def update_copy(settings: Settings, *, is_first: bool, is_restart: bool = False) -> list[str]:
+    """Ready the copy for an attempt, on a node. Blocks, and returns notes for the user.
+
+    The first node links the files that have appeared in the working tree since the submission.
+    """
+    folder = RunFolder(settings.run_dir)
+    links = TreeLinks(folder, settings.snapshot_root, settings.work_dir)
+    try:
+        notes = PendingUpdate(folder).apply(links) if is_restart else []
+        if is_first:
+            links.add()
+    except OSError as error:
+        return [f"{FAILED}: {error}"]
+    return notes

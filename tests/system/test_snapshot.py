@@ -1,0 +1,131 @@
+"""A command means the same under --snapshot, except that its code is frozen."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+FLAGS = ("--framework=plain", "--snapshot")
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def output(host, *words, **env):
+    result = host.launch(*FLAGS, *words, **env).wait()
+    assert result.code == 0, result.text
+    return host.psboot("logs", "x", "--all").text
+
+
+@pytest.mark.parametrize("preload", [(), ("--preload=by_path,by_finder",)])
+def test_editable_installs_import_the_copy(local, preload):
+    local.run(sys.executable, "-m", "venv", "--without-pip", ".venv")
+    (site,) = local.folder.glob(".venv/lib/*/site-packages")
+    finder = f"""
+        import importlib.util, sys
+        class Finder:
+            def find_spec(name, path=None, target=None):
+                if name == "by_finder":
+                    return importlib.util.spec_from_file_location(
+                        name, {str(local.folder / "lib/by_finder/__init__.py")!r})
+        sys.meta_path.append(Finder)
+    """
+    write(site, {"a.pth": f"{local.folder}/src\nimport finder\n", "finder.py": finder})
+    modules = ("src/by_path/__init__.py", "lib/by_finder/__init__.py", "lib/by_finder/part.py")
+    write(local.folder, dict.fromkeys(modules, "AGE = 'old'"))
+    train = "import by_path, by_finder.part; print(by_path.AGE, by_finder.AGE, by_finder.part.AGE)"
+    write(local.folder, {"train.py": train, ".gitignore": "tmp"})
+    edit = f"--setup=cd {local.folder}; sed -i s/old/edited/ {' '.join(modules)}; cd -"
+
+    assert output(local, edit, *preload, "--", ".venv/bin/python", "train.py").endswith(
+        "old old old\n"
+    )
+    assert "edited" in (local.folder / modules[0]).read_text()
+
+
+def test_words_stay_as_typed_and_paths_name_the_same_files(local):
+    files = ("wandb/w", "data/a", "data/b", "outside", "project/data/c", "project/conf/tracked")
+    write(local.folder, {name: name for name in files})
+    project = local.folder / "project"
+    script = 'echo "$1 $2"; shift 2; for word; do cat "${word##*=}"; echo; done'
+    write(project, {".gitignore": "wandb\ndata", "wandb/w": "", "train.sh": script})
+    words = ("--report_to", "wandb", "dir=data/c", "../outside", f"+a={project}/conf/tracked")
+    edit = f"--setup=echo edited > {project}/conf/tracked"
+    flags = ("--backend=local", "--run_name=x", "--base_folder=../runs", "--snapshot", edit)
+    launch = ("psboot", *flags, "--sweep=in=data/c,../data/a", "--", "sh", "train.sh", *words)
+    result = local.run("env", "-C", project, *launch)
+
+    assert result.code == 0, result.text
+    common = ["--report_to wandb", "project/data/c", "outside", "project/conf/tracked"]
+    for trial, last in enumerate(("project/data/c", "data/a")):
+        assert local.path("logs", f"trial-{trial}.log").read_text().splitlines() == [*common, last]
+    assert local.status()["trials"][1]["parameters"] == {"in": "../data/a"}
+
+
+def test_files_made_after_the_submission_are_found_but_not_new_code(slurm):
+    write(slurm.folder, {".gitignore": "tmp", "models/load.py": "", "model.py": "AGE = 'old'"})
+    command = "cat models/final new/final runs/first/train/final; python -c 'import model; print(model.AGE)'"
+    slurm.launch(*FLAGS, "--detach", "--slurm_arg=--hold", "--", "sh", "-ec", command).wait()
+    first = (
+        "mkdir -p new; echo 1 > models/final; echo 2 > new/final; echo 3 > $PSBOOT_TRAIN_DIR/final"
+    )
+    assert slurm.launch("--framework=plain", "--", "sh", "-c", first, name="first").wait().code == 0
+    write(slurm.folder, {"model/__init__.py": "AGE = 'new'"})
+    slurm.run("scontrol", "release", slurm.status()["job_id"])
+
+    assert slurm.wait_for_end().state == "succeeded"
+    assert slurm.path("logs", "worker-0.log").read_text().split() == ["1", "2", "3", "old"]
+
+
+@pytest.mark.parametrize("kind", ["absent", "ignored", "empty", "placeholder"])
+def test_a_run_goes_on_where_it_saved(local, kind):
+    write(local.folder, {".gitignore": "tmp\n" + "out" * (kind in ("absent", "ignored"))})
+    write(local.folder, {"out/.gitkeep": ""} if kind == "placeholder" else {})
+    for _ in range(3):
+        if kind != "absent" or local.path().exists():
+            (local.folder / "out").mkdir(exist_ok=True)
+        output(local, "--", "sh", "-c", "mkdir -p $0; echo step >> $0/model", "out")
+
+    place = local.path("code") if kind == "absent" else local.folder
+    assert (place / "out" / "model").read_text() == "step\n" * 3
+
+
+def test_a_search_of_all_folders_meets_no_loop(local):
+    (local.folder / "up").symlink_to(".")
+    (local.folder / ".gitignore").write_text("tmp\nup")
+    for name in ("y", "x", "y"):
+        save = ("sh", "-c", "touch $PSBOOT_TRAIN_DIR/model")
+        assert local.launch(*FLAGS, "--", *save, name=name).wait().code == 0
+    code = local.path("code", name="y")
+    found = [Path(top) for top, _, files in os.walk(code, followlinks=True) if "model" in files]
+
+    assert sorted(str(path.relative_to(code)) for path in found) == ["runs/x/train", "runs/y/train"]
+
+
+def test_staged_data_is_read_from_the_stage(local):
+    write(local.folder, {".gitignore": "tmp\ndata", "data/a": ""})
+    check = 'case $0 in "$PSBOOT_STAGE_DIR"/*) echo staged;; esac'
+    assert "staged" in output(local, "--stage=data", "--", "sh", "-c", check, "data")
+
+
+@pytest.mark.parametrize("flags", [("--workers_per_node=1",), ("--sweep=a=1,2",)])
+def test_restart_leaves_the_old_code_to_the_old_tasks(local, flags):
+    write(local.folder, {".gitignore": "tmp", "version": "old"})
+    probe = local.probe("""
+        signal.signal(15, lambda *_: (mark("saved", open("version").read()), sys.exit(1)))
+        mark(f"began{ATTEMPT}", open("version").read())
+        ATTEMPT or forever()
+    """)
+    run = local.launch(*FLAGS, "--num_nodes=2", *flags, *probe)
+    local.wait_for_marks("began0", 2)
+    write(local.folder, {"version": "new"})
+    assert local.psboot("restart", "x").code == 0
+
+    assert run.wait().code == 0, run.text
+    assert list(local.marks("saved").values()) == ["old", "old"]
+    assert list(local.marks("began1").values()) == ["new", "new"]
