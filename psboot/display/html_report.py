@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, printable
 from psboot.display.summary import explain, how_to_go_on
-from psboot.display.tables import task_rows, trial_rows
+from psboot.display.tables import result_problems, task_rows, trial_rows
 from psboot.runs.costs import seconds_of, suggestions
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage
 from psboot.runs.hints import error_line
 from psboot.runs.record import RunRecord
+from psboot.runs.results import trial_results
+from psboot.runs.snapshot import has_snapshot
 from psboot.runs.stragglers import straggler_line
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
@@ -144,7 +146,8 @@ def _sweep(run: RunRecord) -> Iterator[str]:
     trials = run.view.all_trials(run.settings)
     if not trials:
         return
-    rows, problems = trial_rows(run.settings, trials[:_MAX_ROWS])
+    results = trial_results(run.folder, trials[:_MAX_ROWS])
+    rows, problems = trial_rows(run.settings, trials[:_MAX_ROWS], results), result_problems(results)
     yield "<h2>Trials</h2>" + _table(rows)
     yield from (f"<p>{_escape(problem)}</p>" for problem in problems)
     if len(trials) > _MAX_ROWS:
@@ -163,7 +166,7 @@ def _provenance(run: RunRecord) -> Iterator[str]:
     code = f"git commit {submitted.commit}" if submitted.commit else "not in a git repository"
     if submitted.uncommitted_changes:
         code += ", with uncommitted changes"
-    if run.settings.work_dir != submitted.work_dir:
+    if has_snapshot(run):
         code += f"; run from the snapshot in {run.folder.code}"
     yield f"<h2>Code version</h2><p>{_escape(code)}</p>"
     packages = _table([("package", "version"), *submitted.packages.items()])

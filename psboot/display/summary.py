@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 
 from psboot.base.text import counted, duration, listed, printable, size
-from psboot.display.tables import table, trial_rows
+from psboot.display import sweeps
+from psboot.display.tables import table
 from psboot.protocol.events import Failure, GpuUse
 from psboot.runs.costs import suggestions, time_line
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
@@ -16,17 +17,15 @@ from psboot.spec.settings import Settings
 _MAX_GPU_ROWS = 16
 
 
-def summary(settings: Settings, view: RunView) -> list[str]:
-    lines = _gpus(list(view.launch.gpus.values()) if view.launch else [])
+def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[str]:
+    """Return the summary's lines. `sort` orders a sweep's trials, as `status --sort` does."""
     trials = view.all_trials(settings)
-    if trials:
-        rows, problems = trial_rows(settings, [trial for trial in trials if trial.task.node])
-        lines += [*table(rows), *(f"psboot: {problem}" for problem in problems)]
-    trial_failures = [
-        f"failed with {trial.task.parameter_words}: {error_line(trial.failure)}"
-        for trial in trials
-        if trial.failure
-    ]
+    is_large = len(trials) > sweeps.MAX_LISTED
+    lines = _gpus(
+        list(view.launch.gpus.values()) if view.launch else [], 1 if is_large else _MAX_GPU_ROWS
+    )
+    lines += [sweeps.count_line(trials)] if is_large else []
+    lines += sweeps.trial_lines(settings, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
     lines += [f"psboot: {straggler}"] if (straggler := straggler_line(view)) else []
     lines += recovery_lines(settings, view)
@@ -40,8 +39,8 @@ def summary(settings: Settings, view: RunView) -> list[str]:
     )
     if advice := how_to_go_on(settings, view):
         lines.append(advice)
-    lines += trial_failures
-    is_one_of_many = len(trial_failures) > 1 and view.failure and view.failure.role
+    lines += sweeps.failure_lines(trials)
+    is_one_of_many = sum(bool(t.failure) for t in trials) > 1 and view.failure and view.failure.role
     if view.failure and not is_one_of_many:
         lines += explain(view.failure)
     return [printable(line) for line in lines]
@@ -83,11 +82,11 @@ def how_to_go_on(settings: Settings, view: RunView) -> str | None:
     return advice
 
 
-def _gpus(uses: Sequence[GpuUse]) -> list[str]:
+def _gpus(uses: Sequence[GpuUse], most_rows: int) -> list[str]:
     if not uses:
         return []
     rows = [["GPU", "task", "mean use", "peak memory"]]
-    if len(uses) <= _MAX_GPU_ROWS:
+    if len(uses) <= most_rows:
         ordered = sorted(uses, key=lambda use: (use.node, use.gpu))
         rows += [[_name(use), use.task or "none", *_figures([use])] for use in ordered]
     else:

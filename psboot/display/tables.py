@@ -1,10 +1,9 @@
 """The tables of tasks and of trials, for the terminal and for the report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from psboot.base.text import printable, size
-from psboot.runs.folder import RunFolder
-from psboot.runs.results import Result, trial_result
+from psboot.runs.results import Result
 from psboot.runs.stragglers import rate_words
 from psboot.runs.view import TaskView
 from psboot.spec.settings import Settings
@@ -51,31 +50,32 @@ def _cells(settings: Settings, view: TaskView) -> dict[str, str]:
     return {name: "" if cell is None else str(cell) for name, cell in cells.items()}
 
 
-_MAX_PROBLEMS = 5
-
-
-def trial_rows(settings: Settings, trials: Sequence[TaskView]) -> tuple[list[list[str]], list[str]]:
-    """Return a heading and a row for each trial, and what was wrong with their results."""
-    folder, names = RunFolder(settings.run_dir), settings.swept_names
-    results = [
-        trial_result(folder, trial.task.index) if trial.state == "succeeded" else Result({})
-        for trial in trials
-    ]
-    measures = list(dict.fromkeys(name for result in results for name in result.numbers))
+def trial_rows(
+    settings: Settings,
+    trials: Sequence[TaskView],
+    results: Mapping[int, Result],
+    measures: Sequence[str] = (),
+) -> list[list[str]]:
+    """Return a heading and a row for each trial, with `measures` or else all numbers of its result."""
+    names, measures = settings.swept_names, measures or measures_of(results)
     rows = [["trial", "state", *names, *measures]]
-    for trial, result in zip(trials, results, strict=True):
+    for trial in trials:
         values = [trial.task.parameters.get(name, "") for name in names]
-        numbers = [_number(result.numbers.get(name)) for name in measures]
+        numbers = [number(results[trial.task.index].numbers.get(name)) for name in measures]
         rows.append([str(trial.task.index), trial.state, *values, *numbers])
-    problems = [
-        f"trials/{trial.task.index}/result.json {result.problem}"
-        for trial, result in zip(trials, results, strict=True)
-        if result.problem
-    ]
-    if len(problems) > _MAX_PROBLEMS:
-        problems[_MAX_PROBLEMS:] = [f"and so on: {len(problems):,} results have a problem"]
-    return rows, problems
+    return rows
 
 
-def _number(value: float | None) -> str:
+def measures_of(results: Mapping[int, Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results.values() for name in result.numbers))
+
+
+def result_problems(results: Mapping[int, Result], most: int = 5) -> list[str]:
+    problems = [f"trials/{n}/result.json {r.problem}" for n, r in results.items() if r.problem]
+    if len(problems) > most:
+        problems[most:] = [f"and so on: {len(problems):,} results have a problem"]
+    return problems
+
+
+def number(value: float | None) -> str:
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,14 +1,16 @@
-"""Reads the metrics that a trial writes to its result.json."""
+"""Reads the metrics that a run or a trial writes to its result.json."""
 
 import contextlib
 import json
 import math
 import os
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from psboot.base.text import listed, size
 from psboot.runs.folder import RunFolder
+from psboot.runs.view import TaskView
 
 MAX_BYTES = 16 * 1024 * 1024
 _MAX_DEPTH = 32
@@ -20,7 +22,7 @@ _ALMOST_A_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,_ ]*%?\s*|\w+(\.\w+)?\([-+]?[
 
 
 class Result(NamedTuple):
-    """A trial's numeric results, and the problem that kept any from being read."""
+    """The numeric results, and the problem that kept any from being read."""
 
     numbers: dict[str, float]
     problem: str = ""
@@ -28,8 +30,23 @@ class Result(NamedTuple):
     whole: dict[str, Any] | None = None
 
 
+def run_result(folder: RunFolder) -> Result:
+    return _read(os.path.join(folder.train, "result.json"))
+
+
 def trial_result(folder: RunFolder, trial: int) -> Result:
-    path = os.path.join(folder.trial(trial), "result.json")
+    return _read(os.path.join(folder.trial(trial), "result.json"))
+
+
+def trial_results(folder: RunFolder, trials: Iterable[TaskView]) -> dict[int, Result]:
+    """Return each trial's result by its number. It is empty unless the trial has succeeded."""
+    return {
+        t.task.index: trial_result(folder, t.task.index) if t.state == "succeeded" else Result({})
+        for t in trials
+    }
+
+
+def _read(path: str) -> Result:
     if not os.path.lexists(path):
         return Result({})
     try:

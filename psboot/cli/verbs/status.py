@@ -7,10 +7,8 @@ from typing import Annotated
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.base.text import printable
 from psboot.cli.verbs.verb import Verb, open_run
-from psboot.display.summary import explain, recovery_lines, summary
-from psboot.display.tables import table, task_rows
+from psboot.display.status import status_lines
 from psboot.display.terminal import is_terminal, open_console
 from psboot.launcher.control.run_status import status_of
 from psboot.launcher.control.tracking import TrackedRun
@@ -18,11 +16,12 @@ from psboot.plan.frameworks import framework_of
 from psboot.protocol.events import Output, Record
 from psboot.runs.gpu_usage import latest_use
 from psboot.runs.progress import phase
-from psboot.runs.stragglers import straggler_line
+from psboot.runs.ranking import ranking_of
+from psboot.runs.results import trial_results
 from psboot.runs.tail import LatestLines
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
-from psboot.spec.value_types import SWITCH
+from psboot.spec.value_types import SWITCH, TEXT
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2
@@ -32,35 +31,30 @@ _LATEST_LINES = 10
 class _Flags(Struct):
     json: Annotated[bool, Option(SWITCH, "Print one JSON object.")] = False
     watch: Annotated[bool, Option(SWITCH, "Follow the run until it ends.")] = False
+    sort: Annotated[
+        str | None, Option(TEXT, "Order a sweep's trials by this number; -KEY for highest first.")
+    ] = None
 
 
 def _status(given: Given) -> int:
     if given["json"] and given["watch"]:
         raise Refused("--json prints one object, so it cannot go with --watch. Choose one.")
-    run = open_run(given)
+    run, sort = open_run(given), given["sort"]
+    if sort and not run.settings.trial_count:
+        raise Refused(f"--sort orders a sweep's trials, and {run.folder.name} is not a sweep.")
     if given["watch"]:
         _watch(run)
-    print(
-        json.dumps(status_of(run).as_dict(), indent=1) if given["json"] else "\n".join(_lines(run))
-    )
+    print(_json(run, sort) if given["json"] else "\n".join(status_lines(run, sort)))
     return 0
 
 
-def _lines(run: TrackedRun) -> list[str]:
-    view, settings = run.view, run.settings
-    job = f", job {view.job.job_id}" if view.job else ""
-    lines = [f"{settings.run_name}: {view.state}{job}, attempt {max(view.attempt, 0)}"]
-    if view.live:
-        lines.append(phase(settings, view))
-    # Once trials have ended, the summary has their table.
-    if view.tasks and (view.live or not view.trials):
-        lines += table(task_rows(settings, [*view.tasks.values(), *view.sidecars.values()]))
-    if view.live and (straggler := straggler_line(view)):
-        lines.append(straggler)
-    lines += [f"note: {note}" for note in (*view.notes, run.doubt) if note]
-    if view.live:
-        lines += recovery_lines(settings, view) + (explain(view.failure) if view.failure else [])
-    return [*map(printable, lines), *([] if view.live else summary(settings, view))]
+def _json(run: TrackedRun, sort: str | None) -> str:
+    status = status_of(run)
+    results = trial_results(run.folder, run.view.all_trials(run.settings)) if sort else {}
+    if status.trials and (ranking := ranking_of(results, sort)):
+        places = {trial: place for place, trial in enumerate(ranking.order(results))}
+        status.trials.sort(key=lambda trial: places[trial.trial])
+    return json.dumps(status.as_dict(), indent=1)
 
 
 def _watch(run: TrackedRun) -> None:

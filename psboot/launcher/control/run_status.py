@@ -8,7 +8,8 @@ from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol.events import Failure, TaskVitals
 from psboot.runs.costs import seconds_of
 from psboot.runs.progress import phase
-from psboot.runs.results import trial_result
+from psboot.runs.provenance import typed_command
+from psboot.runs.results import run_result, trial_result
 from psboot.runs.view import TaskView
 
 
@@ -87,6 +88,12 @@ class Status(msgspec.Struct, frozen=True):
     """The submission's time so far: `queued`, `starting`, `running` and `recovering`."""
     trials: list[TrialStatus] | None
     """Every trial, if the run is a sweep."""
+    command: list[str] = []
+    """The trainer's command, as it was given."""
+    commit: str | None = None
+    """The git commit that the code was at, if it is known."""
+    result: dict[str, Any] | None = None
+    """The object in train/result.json."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -108,6 +115,9 @@ def status_of(run: TrackedRun) -> Status:
         view.failure,
         seconds_of(settings, view),
         [_trial_status(run, trial) for trial in view.all_trials(settings)] or None,
+        command=typed_command(run.settings, run.view),
+        commit=view.submitted.commit if view.submitted else None,
+        result=run_result(run.folder).whole,
     )
 
 
