@@ -6,9 +6,11 @@ from typing import BinaryIO
 _BLOCK = 64 * 1024
 
 
-def start_of_last_lines(file: BinaryIO, count: int, most_bytes: int | None = None) -> int:
-    """Return the offset of the last `count` lines, looking back at most `most_bytes`."""
-    end = file.seek(0, os.SEEK_END)
+def start_of_last_lines(
+    file: BinaryIO, count: int, most_bytes: int | None = None, end: int | None = None
+) -> int:
+    """Return the offset of the last `count` lines before `end`, at most `most_bytes` back."""
+    end = file.seek(0, os.SEEK_END) if end is None else end
     if count == 0:
         return end
     floor = max(0, end - most_bytes) if most_bytes else 0
