@@ -8,24 +8,30 @@ from typing import BinaryIO
 from psboot.cli.names import VERBS, load_absl_flags
 from psboot.cli.supervising import show_until_end
 from psboot.display.console import say, write
-from psboot.launcher.checking.invocation import read_invocation
+from psboot.launcher.checking.invocation import Invocation, read_invocation
 from psboot.launcher.submitting.admission import raise_if_given_up, with_smaller_retry
 from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.launcher.submitting.submit import submit
 from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.protocol.events import Process
+from psboot.runs.record import RunRecord
 from psboot.spec.arguments import Given
 
 
 def launch(arguments: Sequence[str]) -> int:
-    invocation = read_invocation(arguments, load_absl_flags, VERBS)
+    return launch_invocation(read_invocation(arguments, load_absl_flags, VERBS))
+
+
+def launch_invocation(
+    invocation: Invocation, code_from: RunRecord | None = None, notes: Sequence[str] = ()
+) -> int:
     options = invocation.own
     # Scripts read the job id from stdout, so all other output goes to stderr.
     is_quiet = options["detach"] and not options["dry_run"]
     show_note = functools.partial(say, descriptor=2 if is_quiet else 1)
-    prepared = prepare(invocation)
-    for note in prepared.notes:
+    prepared = prepare(invocation, code_from=code_from)
+    for note in (*notes, *prepared.notes):
         show_note(note)
     if prepared.settings.dry_run:
         from psboot.display.dry_run import describe

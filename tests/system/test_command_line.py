@@ -40,6 +40,8 @@ def test_completion(local, shell):
     assert {"status", "stacks"} <= set(offered("sta"))
     assert "--max_worker_restarts" in offered("--run_name", "x", "--max_w")
     assert "--follow" in offered("logs", "--f")
+    assert "--num_nodes" in offered("rerun", "first", "--num")
+    assert all("first" in offered(verb, "first", "") for verb in ("diff", "rm", "cancel"))
     assert "jax" in offered("--framework", "")
     assert sorted(offered("logs", "")) == [
         "a\\ \\$\\(b\\)" if shell == "bash" else "a $(b)",

@@ -80,7 +80,8 @@ def _completion(given: Given) -> int:
     verbs = []
     for name in VERBS:
         verb: Verb = importlib.import_module(f"psboot.cli.verbs.{name}").VERB
-        choices = " ".join(_SHELLS) if verb is VERB else _flags(verb.options)
+        options = options_of(Settings) if verb.launches else verb.options
+        choices = " ".join(_SHELLS) if verb is VERB else _flags(options)
         verbs.append(f"        {name}) choices='{choices}' runs={1 if verb.takes_run else ''} ;;")
     values = (
         f"    --{name}) choices='{' '.join(choices)}' ;;" for name, choices in CHOICES.items()

@@ -1,19 +1,21 @@
 """Defines a verb, parses a verb's arguments, and finds the run that they name."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import absolute
+from psboot.base.linked_paths import absolute, current_folder
 from psboot.base.text import printable
 from psboot.cli.help import option_lines
 from psboot.cli.names import HELP_FLAGS
 from psboot.launcher.checking.build_settings import check_choices
 from psboot.launcher.checking.invocation import split_command
 from psboot.launcher.control.tracking import TrackedRun
-from psboot.runs.folder import RunFolder, find_run, latest_run
+from psboot.runs.folder import RunFolder, find_run, latest_run, runs_in
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
 from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import Option, options_of
@@ -28,28 +30,54 @@ class Verb(Struct, frozen=True):
     act: Callable[[Given], int]
     options: Mapping[str, Option] = {}
     takes_run: bool = True
-    # The verb changes nothing, so it defaults to the latest run when none is named.
+    # The verb changes nothing, so it defaults to the latest run when none is named, and looks for
+    # the base folder in the folders above.
     only_reads: bool = True
     # For a positional argument that is not a run: the key under which `act` finds it.
     word: str = ""
     # `act` finds what follows `--` as "command".
     takes_command: bool = False
+    # For a verb that takes several runs: how its usage spells them. `act` finds them as "runs".
+    runs: str = ""
+    # The verb takes a run and then the launcher's arguments. `act` finds them all as "arguments".
+    launches: bool = False
+
+    @property
+    def usage(self) -> str:
+        run = self.runs or ("[RUN]" if self.only_reads else "RUN")
+        parts = (self.takes_run and run, self.word.upper(), self.takes_command and "[-- COMMAND]")
+        return " ".join(["psboot", self.name, *(part for part in parts if part)])
 
 
 def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     options = {**verb.options, "base_folder": options_of(Settings)["base_folder"]}
-    usage = f"psboot {verb.name}{'' if not verb.takes_run else ' [RUN]' if verb.only_reads else ' RUN'} {verb.word.upper()}".strip()
-    arguments, command = split_command(arguments) if verb.takes_command else (arguments, ())
-    usage += " [-- COMMAND]" if verb.takes_command else ""
-    if any(positional in HELP_FLAGS for positional in arguments):
-        print("\n".join([f"{usage}: {verb.purpose}", "", *option_lines(options.values())]))
+    flags, command = split_command(arguments) if verb.takes_command else (arguments, ())
+    if any(flag in HELP_FLAGS for flag in flags):
+        print("\n".join([f"{verb.usage}: {verb.purpose}", "", *option_lines(options.values())]))
         return 0
-    # The default flag files are written for the launcher, so keep only the flags of this verb.
-    words = [
-        w for w in with_defaults(arguments) if not w.is_default or _names_an_option(options, w)
-    ]
+    if verb.launches:
+        given = Given({}, [])
+        given.values["arguments"] = arguments
+        return verb.act(given)
     if verb.takes_run:
         options["run_name"] = options_of(Settings)["run_name"]
+    given = _parse(verb, options, flags)
+    given.values |= {"command": command} if verb.takes_command else {}
+    check_choices(given)
+    if verb.only_reads and not given.on_command_line("base_folder"):
+        given.values["base_folder"] = _nearest_base_folder(given["base_folder"])
+    if verb.takes_run and verb.only_reads and not verb.runs and "run_name" not in given.assignments:
+        given.values["run_name"] = latest_run(absolute(given["base_folder"])).name
+        print(f"psboot: the latest run is {printable(given['run_name'])}", file=sys.stderr)
+    if verb.takes_run and not (given["run_name"] and all(given["runs"])):
+        raise Refused(f"name the run, as in `{verb.usage}`. `psboot list` shows the runs.")
+    return verb.act(given)
+
+
+def _parse(verb: Verb, options: Mapping[str, Option], flags: Sequence[str]) -> Given:
+    # The default flag files are written for the launcher, so keep only the flags of this verb.
+    own = {name: option for name, option in options.items() if name != "run_name"}
+    words = [w for w in with_defaults(flags) if not w.is_default or _names_an_option(own, w)]
     names = {name: Spelling.of(option) for name, option in options.items()}
     names |= {option.short: Spelling.of(option) for option in options.values() if option.short}
     assignments: list[Assignment] = []
@@ -57,22 +85,32 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
     for match in match_flags(words, names, list(options)):
         if isinstance(match, Assignment):
             assignments.append(match)
-        elif verb.takes_run and all(other.name != "run_name" for other in assignments):
+        elif verb.takes_run and (verb.runs or all(a.name != "run_name" for a in assignments)):
             assignments.append(Assignment("run_name", match.text, match.text, match))
         elif verb.word and positional is None:
             positional = match.text
         else:
-            raise match.error(f"unexpected argument {match.text!r}. The form is `{usage} [flags]`.")
+            raise match.error(
+                f"unexpected argument {match.text!r}. The form is `{verb.usage} [flags]`."
+            )
     given = Given(options, winning(assignments))
+    given.values["runs"] = [a.value for a in assignments if a.name == "run_name"]
     given.values |= {verb.word: positional} if verb.word else {}
-    given.values |= {"command": command} if verb.takes_command else {}
-    check_choices(given)
-    if verb.takes_run and verb.only_reads and "run_name" not in given.assignments:
-        given.values["run_name"] = latest_run(absolute(given["base_folder"])).name
-        print(f"psboot: the latest run is {printable(given['run_name'])}", file=sys.stderr)
-    if verb.takes_run and not given["run_name"]:
-        raise Refused(f"name the run, as in `{usage}`. `psboot list` shows the runs.")
-    return verb.act(given)
+    return given
+
+
+def _nearest_base_folder(default: str) -> str:
+    """Return the base folder, or if there is none here, that of the nearest folder above with runs."""
+    folder = current_folder()
+    while not os.path.lexists(absolute(default)) and folder != (folder := os.path.dirname(folder)):
+        with contextlib.suppress(Refused):
+            project_file = os.path.join(folder, "psboot.flags")
+            words = with_defaults([f"--flagfile={project_file}"] * os.path.isfile(project_file))
+            named = [w.text.partition("=")[2] for w in words if flag_name(w.text) == "base_folder"]
+            candidate = os.path.join(folder, os.path.expanduser([default, *named][-1]))
+            if runs_in(candidate):
+                return candidate
+    return default
 
 
 def _names_an_option(options: Mapping[str, Option], word: Word) -> bool:
@@ -82,6 +120,11 @@ def _names_an_option(options: Mapping[str, Option], word: Word) -> bool:
 
 def run_folder(given: Given) -> RunFolder:
     return find_run(absolute(given["base_folder"]), given["run_name"])
+
+
+def run_folders(given: Given) -> list[RunFolder]:
+    """Return the folder of each named run. Raises Refused if any is missing."""
+    return [find_run(absolute(given["base_folder"]), name) for name in given["runs"]]
 
 
 def open_run(given: Given) -> TrackedRun:

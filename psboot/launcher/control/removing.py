@@ -1,0 +1,112 @@
+"""Removes the folder of a run that has ended, and nothing beyond it."""
+
+import os
+import re
+import shlex
+import shutil
+import stat
+import time
+
+from psboot.base import locks
+from psboot.base.errors import Refused, Unreachable
+from psboot.launcher.control.tracking import TrackedRun, find_running
+from psboot.runs.folder import DamagedRunError, RunFolder
+from psboot.slurm.commands import SlurmError
+
+# A supervisor keeps the lock for a moment after it has recorded the run's end.
+_LOCK_SECONDS = 5
+
+
+def removable_bytes(folder: RunFolder) -> int:
+    """Return the size of a run's folder. Raises Refused or Unreachable if it must stay."""
+    if os.path.islink(folder.path):
+        raise Refused(
+            f"{folder.path} is a link, and psboot follows none. Remove the link yourself, or name "
+            f"the run as {os.path.realpath(folder.path)}."
+        )
+    folder.require_mine("remove")
+    _require_ended(folder)
+    if mount := _mount_inside(folder.path):
+        raise Refused(f"{mount} is a mounted file system. Unmount it, and try again.")
+    total, pending = 0, [folder.path]
+    while pending:
+        path = pending.pop()
+        facts = os.lstat(path)
+        if facts.st_uid != os.geteuid():
+            raise Refused(f"{path} is another user's. Move it out of {folder.name} first.")
+        if not stat.S_ISDIR(facts.st_mode):
+            total += facts.st_size
+            continue
+        entries = os.listdir(path)
+        if "meta" in entries and path != folder.path and _is_psboot_run(path):
+            _require_ended(RunFolder(path))
+        pending += (os.path.join(path, entry) for entry in entries)
+    return total
+
+
+def remove(folder: RunFolder) -> None:
+    """Remove a folder that `removable_bytes` has accepted, unless its run has begun again."""
+    if os.path.islink(folder.meta):
+        _require_ended(folder)
+        _remove_tree(folder.path)
+        return
+    with open(os.open(folder.lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644), "wb") as lock:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not locks.try_lock(lock.fileno()):
+            if time.monotonic() > deadline:
+                raise _still_live(folder, "its launcher is still there")
+            time.sleep(0.05)
+        _require_ended(folder, holds_lock=True)
+        # `meta` goes last, so that a folder that is half removed is still a run to `psboot rm`.
+        for parent, kept in ((folder.path, folder.meta), (folder.meta, folder.lock)):
+            for path in {os.path.join(parent, entry) for entry in os.listdir(parent)} - {kept}:
+                _remove_tree(path)
+        os.unlink(folder.lock)
+    os.rmdir(folder.meta)
+    os.rmdir(folder.path)
+
+
+def _is_psboot_run(path: str) -> bool:
+    return os.path.isfile(RunFolder(path).credentials)
+
+
+def _require_ended(folder: RunFolder, *, holds_lock: bool = False) -> None:
+    try:
+        run = TrackedRun(folder, holds_lock=holds_lock)
+    except DamagedRunError:
+        try:
+            if any(find_running(folder)):
+                raise _still_live(folder, "running") from None
+        except SlurmError as error:
+            raise Unreachable(f"Slurm does not answer: {error}. Try again later.") from None
+        return
+    if run.no_answer:
+        raise Unreachable(f"{folder.name} may still be live: {run.no_answer}. Try again later.")
+    if run.view.live and not run.original:
+        raise _still_live(folder, run.doubt or run.view.state)
+
+
+def _still_live(folder: RunFolder, detail: str) -> Refused:
+    return Refused(
+        f"the run in {folder.path} is still live ({detail}). Stop it first, with "
+        f"`psboot cancel {shlex.quote(folder.name)}`."
+    )
+
+
+def _mount_inside(path: str) -> str | None:
+    """Return a mount point at or below a path. Comparing devices would miss a bind mount."""
+    with open("/proc/self/mounts", "rb") as file:
+        escaped = [line.split(b" ")[1] for line in file]
+    points = (re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), p) for p in escaped)
+    inside = os.path.join(os.path.realpath(path), "")
+    return next((p for p in map(os.fsdecode, points) if f"{p}/".startswith(inside)), None)
+
+
+def _remove_tree(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        os.unlink(path)
+        return
+    for folder, _, _ in os.walk(path):  # Some trainers make their checkpoints read-only.
+        if not os.access(folder, os.W_OK):
+            os.chmod(folder, 0o700)
+    shutil.rmtree(path)
