@@ -10,7 +10,7 @@ from psboot.spec.settings import Settings
 
 # The plugin sets these itself, or they have no meaning for Hydra's jobs.
 _NOT_FOR_HYDRA = {
-    *("run_name", "base_folder", "sweep", "detach", "after", "dry_run", "resume", "role"),
+    *("run_name", "sweep", "dry_run", "resume", "role"),
     *("framework", "num_ps", "ps_port", "synchronous", "ready", "append_flags", "flag_modules"),
     *("ps_nodes", "ps_partition", "ps_command", "evaluator", "max_worker_restarts"),
     *("sweep_file", "workers_per_trial"),

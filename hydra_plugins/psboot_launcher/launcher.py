@@ -4,9 +4,9 @@ Each trial runs the app's command line again. In the trial, Hydra builds this la
 the batch file in its environment, runs that one job and exits before Hydra starts to sweep.
 """
 
+import contextlib
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -17,6 +17,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hydra_plugins.psboot_launcher import _results
+from psboot.base.errors import Refused
+from psboot.spec.settings import Settings
 
 _BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 
@@ -48,14 +50,16 @@ class PsbootLauncher(Launcher):
         sweep_dir = os.path.abspath(self._config.hydra.sweep.dir)
         # Use a new run name each time: Hydra expects every job to run, even in a reused folder.
         name = f"{self._config.hydra.job.name}-{initial_job_idx}-{os.urandom(3).hex()}"
-        folder = RunFolder(os.path.join(sweep_dir, ".psboot", name))
         batch = {
             "sweep_dir": sweep_dir,
             "first": initial_job_idx,
             "jobs": list(map(list, job_overrides)),
         }
-        self._run_sweep(folder.path, batch)
+        settings = self._run_sweep(name, batch)
+        if settings.detach or settings.dry_run:
+            return []  # No job has an outcome yet.
 
+        folder = RunFolder(settings.run_dir)
         run, jobs = TrackedRun(folder), []
         for trial, overrides in zip(run.view.all_trials(run.settings), job_overrides, strict=True):
             config = self._job_config(overrides, initial_job_idx + trial.task.index, sweep_dir)
@@ -74,24 +78,39 @@ class PsbootLauncher(Launcher):
             jobs.append(job)
         return jobs
 
-    def _run_sweep(self, run_dir: str, batch: dict[str, Any]) -> None:
-        base_folder, name = os.path.split(run_dir)
-        os.makedirs(base_folder, exist_ok=True)
-        with open(f"{run_dir}.json", "w", encoding="utf-8") as file:
-            json.dump(batch, file)
+    def _run_sweep(self, name: str, batch: dict[str, Any]) -> Settings:
+        from hydra_plugins.psboot_launcher import _submitting
+
+        record = os.path.join(batch["sweep_dir"], ".psboot", name)
         numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
-        plugin_flags = [f"--run_name={name}", f"--base_folder={base_folder}", "--nodetach"]
-        plugin_flags.append(f"--sweep=job={','.join(map(str, numbers))}")
         # Naming the placeholder keeps psboot from appending --job, which Hydra would refuse.
         app = [
             "env",
-            f"{_BATCH_VARIABLE}={{psboot.sweep.job}}:{run_dir}.json",
+            f"{_BATCH_VARIABLE}={{psboot.sweep.job}}:{record}.json",
             sys.executable,
             *sys.orig_argv[1:],
         ]
-        status = _run_and_show(self._keywords, [*self._flags, *plugin_flags], app)
-        if status not in (0, 1):
-            sys.exit(status)
+        # A default flag file's --detach is for the command line, where a job id is expected.
+        keywords = {**self._keywords, "detach": bool(self._keywords.get("detach"))}
+        sweeper = self._config.hydra.sweeper.get("_target_", "")
+        with (
+            _submitting.errors_as_exit(),
+            _submitting.read_batch(name, numbers, keywords, self._flags, app) as invocation,
+        ):
+            prepared = _submitting.prepare_and_show(invocation)
+            if prepared.settings.detach and not sweeper.endswith(".BasicSweeper"):
+                raise Refused(
+                    f"the sweeper {sweeper.rpartition('.')[2]} needs each job's return value, so "
+                    "it cannot go with detach. Leave hydra.launcher.detach out."
+                )
+            if not prepared.settings.dry_run:
+                os.makedirs(os.path.dirname(record), exist_ok=True)
+                with open(f"{record}.json", "w", encoding="utf-8") as file:
+                    json.dump(batch, file)
+                with contextlib.suppress(OSError):  # Some file systems have no links.
+                    os.symlink(prepared.settings.run_dir, record)
+                _submitting.submit_and_show(invocation, prepared)
+        return prepared.settings
 
     def _job_config(self, overrides: Sequence[str], number: int, sweep_dir: str) -> DictConfig:
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
@@ -118,28 +137,3 @@ class PsbootLauncher(Launcher):
         if error := _results.write(folder, job):
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1 if error else 0)
-
-
-def _run_and_show(keywords: dict[str, object], flags: list[str], command: list[str]) -> int:
-    """Run the sweep in the foreground, and return the status that `psboot` would exit with."""
-    from psboot.base.errors import Refused
-    from psboot.display.console import say
-    from psboot.launcher.checking.keywords import read_keywords
-    from psboot.launcher.submitting.background_supervisor import submit_in_background
-    from psboot.launcher.submitting.prepare import prepare
-
-    try:
-        with read_keywords(keywords, command, flags) as invocation:
-            prepared = prepare(invocation)
-        for note in prepared.notes:
-            say(note)
-        supervisor = submit_in_background(prepared, say, shows_run=True)
-    except Refused as refusal:
-        say(str(refusal), descriptor=2)
-        return 2
-    while supervisor:
-        try:
-            return supervisor.wait()
-        except KeyboardInterrupt:
-            supervisor.send_signal(signal.SIGINT)  # The supervisor stops the jobs cleanly.
-    return 2
