@@ -49,6 +49,7 @@ def read_agent_config(
     run_dir: str, submission: str, identity: Identity, environ: Mapping[str, str]
 ) -> AgentConfig:
     settings, pem, folder = read_submission(run_dir, submission)
+    settings = settings.on_nodes(identity.names)
     if not settings.detach:
         identity = replace(identity, restarts=0)  # Ignore the requeues of an enclosing job.
     hosts: Future[tuple[str, str]] = Future()

@@ -161,8 +161,8 @@ def _is_ours(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bo
 def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool) -> Settings:
     order = host_file_order(os.environ)
     others = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
-    is_all = settings.num_nodes == ALL_NODES
-    count = max(1, len(order or held.gpus) - others) if is_all else settings.num_nodes
+    is_all, room = settings.num_nodes == ALL_NODES, len(order or held.gpus) - others
+    count = max(1, room) if is_all else max(settings.num_nodes, min(settings.max_nodes or 0, room))
     if count + others > len(held.gpus):
         beside = f", with {others:,} more for the ps or as spares" if others else ""
         raise Refused(
@@ -178,6 +178,7 @@ def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: 
         backend="slurm",
         in_allocation=True,
         num_nodes=count,
+        max_nodes=None,
         node_order=order,
         use_gpus=settings.gres != "none",
         has_unlisted_gpus=lists_no_gpus,

@@ -55,6 +55,9 @@ class LocalBackend(Backend):
             raise no_cluster(for_slurm[0])
         if settings.detach:
             raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
+        settings = replace(
+            settings, num_nodes=settings.max_nodes or settings.num_nodes, max_nodes=None
+        )
         count = settings.worker_nodes
         if settings.num_nodes == ALL_NODES:
             raise Refused("--num_nodes all is for use inside salloc or sbatch. Give a number.")

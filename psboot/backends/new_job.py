@@ -42,6 +42,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     settings = replace(settings, has_oom_kill_step=site.has_oom_kill_step)
     accounting = read_accounting(site, cluster_asked_for(settings))
     negotiation = Negotiation(site, _test, accounting, must_be_whole="exclusive" in own.assignments)
+    high, settings = settings.max_nodes, replace(settings, max_nodes=None)
     grant = negotiation.settle(settings)
     caps = negotiation.caps(settings, grant.partitions)
     grant = _with_cpu_for_each_task(negotiation, grant, site, caps.get(CPU))
@@ -60,6 +61,12 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     granted = grant.settings
     if granted.ps_nodes:
         granted = with_ps_component(grant, settings, site, accounting, _test)
+    if (
+        high
+        and (most := negotiation.most_nodes(settings, grant.partitions, high)) > granted.num_nodes
+    ):
+        granted = replace(granted, max_nodes=most)
+    grant = replace(grant, settings=granted)
     remarks = _remarks(settings, grant, site, caps)
     notes = ["; ".join([f"using Slurm, and {_taking(granted)}", *remarks])]
     notes += _maintenance_notes(granted, grant)
@@ -105,6 +112,10 @@ def _with_nodes(settings: Settings) -> Settings:
         raise Refused(
             f"--num_nodes is {settings.num_nodes}, but $SLURM_HOSTFILE names "
             f"{counted(len(order), 'node')}. Lower it, or unset that."
+        )
+    if order and settings.max_nodes:
+        raise Refused(
+            "$SLURM_HOSTFILE names the nodes, so --num_nodes cannot be a range. Give a number."
         )
     return replace(settings, node_order=order[: settings.worker_nodes])
 
@@ -155,9 +166,11 @@ def _with_cpu_for_each_task(
 
 
 def _taking(settings: Settings) -> str:
+    most = settings.all_nodes - settings.num_nodes + (settings.max_nodes or settings.num_nodes)
+    least = f"{settings.all_nodes:,} to " if settings.max_nodes else ""
     if not settings.exclusive:
-        return f"sharing {counted(settings.all_nodes, 'node')} with other jobs"
-    return f"taking whole nodes ({settings.all_nodes:,}; --noexclusive shares them)"
+        return f"sharing {least}{counted(most, 'node')} with other jobs"
+    return f"taking whole nodes ({least}{most:,}; --noexclusive shares them)"
 
 
 def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap]) -> list[str]:

@@ -177,6 +177,7 @@ class SlurmBackend(Backend):
             raise Unreachable(f"Slurm gave no answer ({error}). Try again later.") from None
         if not (job and launch and info and info.state == "RUNNING"):
             raise Refused(f"the job of {run.folder.name} is not running. See `psboot status`.")
+        settings = settings.on_nodes(launch.event.nodes)
         parts: dict[str | None, list[str]] = {}
         for node in nodes:
             is_ps = settings.ps_options and node in launch.event.nodes[settings.worker_nodes :]

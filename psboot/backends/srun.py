@@ -71,7 +71,8 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
     kinds = fitting(settings, target.site.kinds_in(grant.partitions))
     # A node that is powered down may wake with another address.
     is_settled = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
-    if not is_settled or gpus_passed_on(settings) or settings.node_order or settings.ps_nodes:
+    has_own_shape = settings.node_order or settings.ps_nodes or settings.max_nodes
+    if not is_settled or gpus_passed_on(settings) or has_own_shape:
         return None
     # Before Slurm 25.05.2, such an srun gets its job, and then fails to make its step.
     if site.has_step_manager(target.site.config) and passed_on(settings, "--exclude", "-x"):

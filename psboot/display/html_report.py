@@ -83,7 +83,7 @@ def _figures(run: RunRecord, usage: Usage) -> str:
     figures = {
         "Submitted": time.strftime("%F %R %Z", time.localtime(view.submitted_at)),
         "Job": view.job.job_id if view.job else "none",
-        "Nodes": run.settings.all_nodes,
+        "Nodes": len(view.launch.event.nodes) if view.launch else run.settings.all_nodes,
         "Attempts": view.attempt + 1,
         "On the nodes": duration(
             sum(launch.last_seen - launch.started for launch in view.launches)

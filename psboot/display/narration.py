@@ -63,11 +63,11 @@ def narrate(settings: Settings, view: RunView, event: events.Event) -> str | Non
         case events.Launched():
             job = f"job {event.job_id} is on" if event.job_id else "waiting for"
             return f"{job} {listed(event.nodes)}"
-        case events.NodeJoined() if (
-            view.launch and len(view.launch.gpu_counts) == settings.all_nodes
+        case events.NodeJoined() if view.launch and len(view.launch.gpu_counts) == len(
+            view.launch.event.nodes
         ):
             gpus = counted(sum(view.launch.gpu_counts.values()), "GPU")
-            return f"{counted(settings.all_nodes, 'node')} joined, with {gpus}"
+            return f"{counted(len(view.launch.gpu_counts), 'node')} joined, with {gpus}"
         case events.Staging() if view.launch and event.node == view.launch.event.nodes[0]:
             if event.finished or event.done < event.total:
                 return f"staging: {size(event.done)} of {size(event.total)} on {event.node}"

@@ -8,6 +8,7 @@ import msgspec
 
 from psboot.base import codec
 from psboot.runs.folder import META_MODE, RunFolder, write_atomically
+from psboot.runs.provenance import typed_command
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.spec.submission import Ownership, ownership
@@ -29,10 +30,12 @@ class ListRow(msgspec.Struct):
         return cls(
             view.state,
             view.job.job_id if view.job else None,
-            settings.num_nodes,
+            settings.on_nodes(view.launch.event.nodes).num_nodes
+            if view.launch
+            else settings.num_nodes,
             view.submitted_at,
             round(seconds, 3),
-            (*settings.command, *settings.trainer_flags),
+            tuple(typed_command(settings, view)),
         )
 
 

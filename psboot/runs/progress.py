@@ -167,7 +167,7 @@ def _phase_before_tasks(settings: Settings, launch: Launch) -> str | None:
 def staging_progress(settings: Settings, launch: Launch) -> tuple[int, int] | None:
     """Return the bytes copied and the total, over all nodes, while staging is under way."""
     nodes = [staging for node, staging in launch.staging.items() if node not in launch.left]
-    count = settings.all_nodes - len(launch.left)
+    count = len(launch.event.nodes) - len(launch.left)
     if not settings.stage or sum(node.finished for node in nodes) == count:
         return None
     bytes_per_node = max((node.total for node in nodes), default=0)

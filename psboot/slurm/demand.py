@@ -34,7 +34,8 @@ _LEAST_MEGABYTES = 1024
 
 def least_seconds(asked: Settings) -> int:
     """Return the shortest time limit that the user accepts, or 0 if they have named none."""
-    text = passed_on(asked, "--time-min") or passed_on(asked, "--time", "-t") or asked.time
+    text = passed_on(asked, "--time-min") or asked.min_time
+    text = text or passed_on(asked, "--time", "-t") or asked.time
     with contextlib.suppress(ValueError):
         return parse_duration(text or "0") or 0
     return 0

@@ -3,6 +3,7 @@
 The resources that psboot adds to the user's request are dropped if Slurm refuses them.
 """
 
+import bisect
 import re
 from collections.abc import Callable, Sequence
 
@@ -82,6 +83,21 @@ class Negotiation:
             # A limit that we cannot see has stopped a larger request, so add nothing to this one.
             return {CPU: Cap(0), MEMORY: Cap(0), GPU: Cap(gpus_needed(asked))}
         return caps
+
+    def most_nodes(self, asked: Settings, partitions: Sequence[str], high: int) -> int:
+        """Return the highest node count up to `high` that the limits allow with as much on each."""
+        kinds, low = self._site.kinds_in(partitions), asked.num_nodes
+
+        def per_node(count: int) -> dict[str, int]:
+            caps = binding_caps(self.caps(replace(asked, num_nodes=count), partitions), kinds)
+            return {resource: cap.amount for resource, cap in caps.items()}
+
+        def is_too_many(count: int) -> bool:
+            more, limits = replace(asked, num_nodes=count), self.limits(asked, partitions)
+            is_over = why_over_limit(more, kinds, limits, must_be_whole=self._must_be_whole)
+            return bool(is_over) or (asked.exclusive and per_node(count) != per_node(low))
+
+        return low + bisect.bisect_left(range(low + 1, high + 1), True, key=is_too_many)  # noqa: FBT003
 
     def settle(self, asked: Settings) -> Grant:
         """Return the best request that Slurm accepts. Raises Refused if none could ever run."""

@@ -57,7 +57,9 @@ def srun_step(settings: Settings, program: Sequence[str], more: Sequence[str] = 
     given = [*more, *settings.srun_arg]
     share = [f"--cpus-per-task={cpus}"] if cpus else [] if "--exact" in given else ["--whole"]
     return JobRequest(
-        "srun", ((*_step_options(settings), *_shape(settings), *share, *given),), tuple(program)
+        "srun",
+        ((*_step_options(settings), *_shape(settings, is_job=False), *share, *given),),
+        tuple(program),
     )
 
 
@@ -101,10 +103,12 @@ def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
 
 def job_options(settings: Settings) -> list[str]:
     """Return the options that describe a new job, for srun, sbatch and salloc alike."""
-    options = [*_shape(settings), f"--comment={tag(settings.submission)}"]
+    options = [*_shape(settings, is_job=True), f"--comment={tag(settings.submission)}"]
     if settings.gres != "none":
         options += options_for(settings, "gres")
     options += options_for(settings, "partition", "account", "qos", "time", "constraint")
+    if settings.min_time:
+        options.append(f"--time-min={settings.min_time}")
     if settings.cpus_per_node:
         options.append(f"--cpus-per-task={settings.cpus_per_node}")
     if settings.exclusive:
@@ -133,15 +137,17 @@ def _literal_path(path: str) -> str:
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
-def _shape(settings: Settings) -> list[str]:
+def _shape(settings: Settings, *, is_job: bool) -> list[str]:
     # In a job of one component, the ps nodes are simply the last nodes of the step.
     is_one_part = settings.in_allocation and not settings.ps_options
     nodes = settings.all_nodes if is_one_part else settings.worker_nodes
+    size = [f"--nodes={nodes}", f"--ntasks={nodes}"]
+    if settings.max_nodes:  # The step gets its size once the job's is known.
+        size = [f"--nodes={nodes}-{settings.max_nodes + settings.spare_nodes}"] if is_job else []
     return [
         f"--job-name={settings.run_name}",
         *([f"--chdir={settings.linked_folder}"] if settings.linked_folder else []),
         *(["--no-kill"] if settings.survives_node_loss else []),
-        f"--nodes={nodes}",
-        f"--ntasks={nodes}",
+        *size,
         "--ntasks-per-node=1",
     ]

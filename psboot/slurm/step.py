@@ -28,6 +28,8 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
     node_order: tuple[str, ...] = ()
     # In a second component of the job.
     ps_nodes: int = 0
+    # Set if the job was asked for as a range. The step then has all the nodes that came.
+    max_nodes: int | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> "StepSpec":
@@ -50,6 +52,7 @@ def plan_step(
     spec: StepSpec, held: JobResources, srun: Sequence[str], job: Job | None = None
 ) -> Step:
     """Plan a step for the command `srun`, whose own options come later, and win."""
+    spec = replace(spec, num_nodes=len(held.gpus)) if spec.max_nodes else spec
     nodes = _choose_nodes(spec, held, srun)
     counts = {node: held.gpus[node] for node in nodes}
     eligible = _eligible(spec, held, srun, nodes)
@@ -58,6 +61,7 @@ def plan_step(
     options = [f"--nodelist={','.join(nodes)}"] if is_pinned else []
     # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
     options += [f"--exclude={','.join(others)}"] if others else []
+    options += [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"] if spec.max_nodes else []
     asks, each, in_all = _gpus(spec, held, counts, srun)
     facts = NodeFacts(
         site.addresses_of(eligible, job.cluster) if job else None,

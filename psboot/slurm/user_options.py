@@ -85,13 +85,20 @@ def checked(settings: Settings, given: Given) -> Settings:
                 raise given.error(flag, f"--{flag} cannot set {options[0]}. {advice}")
         if words and not words[0].startswith("-"):
             raise given.error(flag, f"--{flag} takes an option, as in --{flag}={example}.")
-    try:
-        limit = parse_duration(settings.time) if settings.time else None
-    except ValueError as error:
-        raise given.error(
-            "time", f"--time: {error}. Write minutes, H:MM:SS or DAYS-H:MM."
-        ) from None
-    if limit and (settings.warn_before or 0) >= limit:
-        raise Refused("--warn_before is as long as --time, so nothing would run. Lower it.")
+    limit, least = (_seconds(settings, given, flag) for flag in ("time", "min_time"))
+    if limit and least and least > limit:
+        raise Refused("--min_time is longer than --time. Lower it.")
+    for flag, seconds in (("min_time", least), ("time", limit)):
+        if seconds and (settings.warn_before or 0) >= seconds:
+            raise Refused(f"--warn_before is as long as --{flag}, so nothing would run. Lower it.")
     is_overruled = gpus_passed_on(settings) and not given.on_command_line("gres")
     return replace(settings, gres=None, use_gpus=True) if is_overruled else settings
+
+
+def _seconds(settings: Settings, given: Given, flag: str) -> int | None:
+    try:
+        return parse_duration(getattr(settings, flag) or "0")
+    except ValueError as error:
+        raise given.error(
+            flag, f"--{flag}: {error}. Write minutes, H:MM:SS or DAYS-H:MM."
+        ) from None

@@ -4,9 +4,11 @@ A field with an `Option` is a flag, an API keyword and a Hydra field. It is also
 meta/settings.json, so a new one needs a default, and an old one keeps its name and type.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.spec.grid import Axis, grid_size, parse_axes
 from psboot.spec.options import Option
@@ -45,7 +47,7 @@ class Resources(Struct, frozen=True, kw_only=True):
     """The options that say what to ask Slurm for."""
 
     num_nodes: Annotated[
-        int, Option(NODE_COUNT, "Nodes to run on; inside an allocation also all.", short="N")
+        int, Option(NODE_COUNT, "Nodes to run on, or LOW-HIGH; in a job also all.", short="N")
     ] = 1
     gres: Annotated[
         str | None,
@@ -59,6 +61,9 @@ class Resources(Struct, frozen=True, kw_only=True):
     qos: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm quality of service.")] = None
     time: Annotated[
         str | None, Option(TEXT_OR_UNSET, "Time limit, in Slurm's syntax.", short="t")
+    ] = None
+    min_time: Annotated[
+        str | None, Option(TEXT_OR_UNSET, "Accept a limit down to this, to start sooner.")
     ] = None
     constraint: Annotated[str | None, Option(TEXT_OR_UNSET, "Slurm node features.")] = None
     mem: Annotated[str | None, Option(TEXT_OR_UNSET, "Memory per node, in Slurm's syntax.")] = None
@@ -238,6 +243,7 @@ class Settings(Resources, frozen=True):
             seconds(0, zero_is_off=True), "Seconds without output or progress that mean a hang."
         ),
     ] = None
+    on_end: Annotated[str, Option(TEXT, "A line of bash to run once, when the run has ended.")] = ""
 
     # Tuning.
     preload: Annotated[
@@ -267,6 +273,10 @@ class Settings(Resources, frozen=True):
     submission: str = ""
     format: int = FORMAT
     in_allocation: bool = False
+    # The high end of `--num_nodes LOW-HIGH`. `num_nodes` is the low end until the nodes are known.
+    max_nodes: int | None = None
+    # The id of the run's first submission. Use `run_id`, since this is empty in that one.
+    first_id: str = ""
     # The CUDA_VISIBLE_DEVICES entries of each node of the local backend.
     local_gpus: tuple[tuple[str, ...], ...] = ()
     use_gpus: bool = True
@@ -342,7 +352,19 @@ class Settings(Resources, frozen=True):
 
     @property
     def survives_node_loss(self) -> bool:
-        return self.fewest_nodes < self.worker_nodes
+        may_have_more = bool(self.min_nodes and self.max_nodes)
+        return may_have_more or self.fewest_nodes < self.worker_nodes
+
+    @property
+    def run_id(self) -> str:
+        """Return an id that lasts over all submissions of the run."""
+        return self.first_id or self.submission[-12:]
+
+    def on_nodes(self, names: Sequence[str]) -> "Settings":
+        """Return the settings for a job that has got these nodes, from a range of counts."""
+        if not self.max_nodes:
+            return self
+        return replace(self, num_nodes=len(names) - self.spare_nodes - self.ps_nodes)
 
     @property
     def further_jobs(self) -> int:

@@ -81,11 +81,25 @@ def _port_range(text: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2] or match[1])) if match else None
 
 
-def _node_count(text: str) -> int:
+def _node_count(text: str) -> int | tuple[int, int]:
+    count = whole(1, 100_000).parse
     try:
-        return ALL_NODES if text == "all" else int(whole(1, 100_000).parse(text))
+        if match := re.fullmatch(r" *([0-9]+) *- *([0-9]+) *", text):
+            low, high = count(match[1]), count(match[2])
+        else:
+            low = high = ALL_NODES if text == "all" else count(text)
     except ValueError as error:
-        raise ValueError(f"{error}, or all") from None
+        raise ValueError(f"{error}, a range such as 2-4, or all") from None
+    if low > high:
+        raise ValueError(f"the lower number comes first, as in {high}-{low}")
+    return int(low) if low == high else (low, high)
+
+
+def with_node_range(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the options' values as settings, where `--num_nodes LOW-HIGH` fills two fields."""
+    count = values["num_nodes"]
+    low, high = count if isinstance(count, tuple) else (count, None)
+    return values | {"num_nodes": low, "max_nodes": high}
 
 
 def _name_in_folder(text: str) -> str:

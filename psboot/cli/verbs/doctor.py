@@ -17,6 +17,7 @@ from psboot.doctor.site_checks import check_site, flag_file_lines
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
 from psboot.spec.settings import Resources, Settings
+from psboot.spec.value_types import with_node_range
 
 _JOB_MINUTES = "5"
 
@@ -41,7 +42,8 @@ def _findings(given: Given) -> Iterator[Finding]:
     machine_findings = list(check_machine(base_folder))
     yield from machine_findings
     values = {
-        **given.values,
+        **with_node_range(given.values),
+        "max_nodes": None,
         "framework": "plain",
         "num_ps": 0,
         "python": through_user_links(sys.executable),

@@ -1,10 +1,13 @@
 """`psboot list`: prints the runs in a base folder, as a table or as JSON."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
+import shlex
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -13,16 +16,18 @@ from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.base.text import duration
 from psboot.cli.verbs.verb import Verb
-from psboot.display.tables import table
+from psboot.display.tables import number, table
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
 from psboot.runs.list_row import ListRow, store_row, stored_row
+from psboot.runs.results import Result, run_result
 from psboot.runs.view import LIVE_STATES
 from psboot.slurm.queue_listing import QueueListing
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, Kind
 
+_MAX_NUMBERS, _MAX_COMMAND_CHARACTERS = 3, 60
 _STATES = (*LIVE_STATES, "succeeded", "failed", "cancelled", "preempted", "timed_out", "unreadable")
 
 
@@ -43,14 +48,18 @@ def _list(given: Given) -> int:
     base, states = absolute(given["base_folder"]), given["state"]
     rows = [row for row in _rows(runs_in(base)) if not states or row[1].state in states]
     rows.sort(key=lambda row: row[1].submitted or 0)
-    runs = [{"run_name": folder.name, **asdict(row)} for folder, row in rows]
+    runs = [(folder.name, row, run_result(folder)) for folder, row in rows]
     if given["json"]:
-        print(json.dumps(runs, indent=1))
+        objects = [
+            {"run_name": n, **asdict(row), "result": result.whole} for n, row, result in runs
+        ]
+        # An indent would make `json` use its slow encoder, so each run gets one line.
+        print("[" + ",\n ".join(map(json.dumps, objects)) + "]")
     elif not runs:
         print(f"There are no {' or '.join(states)}{' ' * bool(states)}runs in {base}.")
     else:
-        heading = ("run", "state", "job", "nodes", "submitted", "took")
-        print("\n".join(table([heading, *map(_row, runs)])))
+        heading = ("run", "state", "job", "nodes", "submitted", "took", "result", "command")
+        print("\n".join(table([heading, *itertools.starmap(_cells, runs)])))
     return 0
 
 
@@ -74,11 +83,24 @@ def _read_row(folder: RunFolder, listing: QueueListing) -> ListRow:
     return ListRow.of(run.settings, run.view)
 
 
-def _row(run: dict[str, Any]) -> tuple[object, ...]:
+def _cells(name: str, row: ListRow, result: Result) -> tuple[object, ...]:
     times = ("", "")
-    if run["submitted"]:
-        times = time.strftime("%F %R", time.localtime(run["submitted"])), duration(run["seconds"])
-    return run["run_name"], run["state"], run["job_id"], run["num_nodes"], *times
+    if row.submitted:
+        times = time.strftime("%F %R", time.localtime(row.submitted)), duration(row.seconds or 0)
+    numbers = itertools.islice(result.numbers.items(), _MAX_NUMBERS)
+    shown = " ".join(f"{key}={number(value)}" for key, value in numbers)
+    return name, row.state, row.job_id, row.num_nodes, *times, shown, _short(row.command or ())
+
+
+@functools.cache
+def _short(command: tuple[str, ...]) -> str:
+    """Cut a long command in the middle, since runs differ most often in their last words."""
+    text = shlex.join([os.path.basename(command[0]), *command[1:]] if command else ())
+    if len(text) <= _MAX_COMMAND_CHARACTERS:
+        return text
+    return (
+        f"{text[: _MAX_COMMAND_CHARACTERS // 3]}...{text[3 - 2 * _MAX_COMMAND_CHARACTERS // 3 :]}"
+    )
 
 
 VERB = Verb("list", "Show the runs in a base folder.", _list, options_of(_Flags), takes_run=False)

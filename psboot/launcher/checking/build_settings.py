@@ -21,6 +21,7 @@ from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
 from psboot.spec.trainer_flags import Usage, own_names
 from psboot.spec.trial_file import TrialTable
+from psboot.spec.value_types import with_node_range
 
 # These options' choices are defined in layers above `spec`, so `spec` cannot check them.
 CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": ("launcher", "node")}
@@ -50,7 +51,7 @@ def settings_from(invocation: Invocation) -> Settings:
     python, work_dir = through_user_links(sys.executable), current_folder()
     trainer_assignments = sorted(invocation.trainer, key=lambda assignment: assignment.name)
     settings = Settings(
-        **given.values,
+        **with_node_range(given.values),
         run_dir=paths.path,
         submission=new_submission(),
         use_gpus=given["gres"] != "none",
@@ -76,7 +77,8 @@ def settings_from(invocation: Invocation) -> Settings:
     settings = replace(settings, synchronous=_holds_chief(invocation, settings))
     check_combinations(given, settings)
     framework = framework_of(settings)
-    checks.setup(settings.setup)
+    checks.bash_lines("--setup", settings.setup)
+    checks.bash_lines("--on_end", [settings.on_end] if settings.on_end else ())
     checkpoint_pattern(settings, None)
     ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
     is_chain = settings.detach and not given.on_command_line("max_requeues")

@@ -129,15 +129,15 @@ def container_mounts(settings: Settings) -> tuple[str, ...]:
     return tuple(absolute(source) + colon + rest for source, colon, rest in parts if source)
 
 
-def setup(lines: Sequence[str]) -> None:
-    """Check the bash syntax of each --setup line, without running it."""
+def bash_lines(flag: str, lines: Sequence[str]) -> None:
+    """Check the bash syntax of each line, without running it."""
     for line in lines:
         result = subprocess.run(
             ["bash", "-O", "extglob", "-nc", line], capture_output=True, check=False
         )
         if result.returncode:
             problem = os.fsdecode(result.stderr).strip().splitlines()[0].rpartition(": line ")[2]
-            raise Refused(f"--setup {line!r} is not a whole command for bash: line {problem}.")
+            raise Refused(f"{flag} {line!r} is not a whole command for bash: line {problem}.")
 
 
 def stage(paths: Sequence[str]) -> tuple[str, ...]:

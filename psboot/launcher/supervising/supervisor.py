@@ -266,7 +266,8 @@ class Supervisor:
             reachable.add(self.first_node)
         if reachable & self.greeted - self._departed:
             return self._settings.grace + _LEAVE_SECONDS
-        if len(self._departed) < self._settings.all_nodes or (launch and launch.left):
+        nodes = len(launch.event.nodes) if launch else self._settings.all_nodes
+        if len(self._departed) < nodes or (launch and launch.left):
             return 0.5
         return 5 * _SRUN_SECONDS
 
