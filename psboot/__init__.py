@@ -11,7 +11,7 @@ TYPE_CHECKING = False  # Importing `typing` would slow every trainer that import
 if TYPE_CHECKING:
     from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
-    from psboot.launcher.control.run_status import Status, TaskStatus, TrialStatus
+    from psboot.launcher.control.run_status import JobStatus, Status, TaskStatus, TrialStatus
     from psboot.protocol.events import Failure
 
 __version__ = VERSION
@@ -21,6 +21,7 @@ __all__ = [
     "Refused",
     "Run",
     "Status",
+    "JobStatus",
     "TaskStatus",
     "TrialStatus",
     "Unreachable",

@@ -13,6 +13,7 @@ from psboot.base.errors import Refused
 from psboot.display.console import PlainConsole
 from psboot.display.summary import summary
 from psboot.display.terminal import open_console
+from psboot.launcher.control.end_command import run_end_command
 from psboot.launcher.submitting.background_supervisor import Handover
 from psboot.launcher.submitting.submit import Submission
 from psboot.launcher.supervising import batch, foreground
@@ -45,6 +46,8 @@ def show_until_end(  # noqa: PLR0913
             _sum_up(console, settings, supervision.view)
         finally:
             signals.restore()  # All that is left is to wait for the reader.
+        if problem := run_end_command(settings):
+            console.say(problem)
     gc.freeze()  # The caller waits for our exit, and the last collections are slow.
     return exit_status(supervision.view.state)
 
@@ -79,6 +82,8 @@ def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
     view, status = batch.run_batch(settings, folder, srun, signals, console)
     if not view.live:
         _sum_up(console, settings, view)
+        if problem := run_end_command(settings):
+            console.say(problem)
     console.close()
     return status
 

@@ -6,11 +6,11 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
-from psboot.base.text import duration, printable
+from psboot.base.text import duration, listed, printable
 from psboot.display.summary import explain, how_to_go_on
 from psboot.display.tables import result_problems, task_rows, trial_rows
 from psboot.runs.costs import seconds_of, suggestions
-from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage
+from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage, training_share
 from psboot.runs.hints import error_line
 from psboot.runs.record import RunRecord
 from psboot.runs.results import trial_results
@@ -50,6 +50,7 @@ def report_page(run: RunRecord, *, can_plot: bool) -> str:
         _figures(run, usage),
         *_failures(run),
         *(_plots(run, usage) if can_plot else [f"<p>{NO_PLOTS}</p>"]),
+        *_jobs(run),
         *_tasks(run),
         *_sweep(run),
         *_provenance(run),
@@ -92,6 +93,8 @@ def _figures(run: RunRecord, usage: Usage) -> str:
         "GPU-hours held": _hours(usage.held_hours),
         f"GPU-hours idle (under {IDLE_BELOW_PERCENT}%)": _hours(usage.idle_hours),
     }
+    if (share := training_share(view)) is not None:
+        figures["Held GPU time spent training"] = f"{share:.0%}"
     items = (
         f"<div><dt>{name}</dt><dd>{_escape(value)}</dd></div>" for name, value in figures.items()
     )
@@ -126,11 +129,27 @@ def _plots(run: RunRecord, usage: Usage) -> Iterator[str]:
         return f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{data}">'
 
     if started := [task for task in run.view.history if task.started]:
-        yield picture("Timeline of tasks", plots.timeline(started, usage.start, usage.end))
+        yield picture("Timeline of tasks", plots.timeline(started, run.view.launches, usage))
     if any(card.utilization_counts for card in usage.cards):
         yield picture("GPU use", plots.utilization(usage))
     if any(card.peak_memory for card in usage.cards):
         yield picture("GPU memory", plots.memory(usage))
+
+
+def _jobs(run: RunRecord) -> Iterator[str]:
+    if len(launches := [launch for launch in run.view.launches if launch.event.job_id]) < 2:
+        return
+    rows = [
+        (
+            launch.event.job_id,
+            listed(launch.event.nodes, 4),
+            time.strftime("%F %T", time.localtime(launch.started)),
+            duration(launch.last_seen - launch.started),
+            launch.ending or "",
+        )
+        for launch in launches[-_MAX_ROWS:]
+    ]
+    yield "<h2>Jobs</h2>" + _table([("job", "nodes", "started", "took", "ended since"), *rows])
 
 
 def _tasks(run: RunRecord) -> Iterator[str]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from psboot.runs.gpu_usage import Usage
-from psboot.runs.view import TaskView
+from psboot.runs.view import Launch, TaskView
 
 _COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}
 _MAX_LINES = 10
@@ -21,11 +21,19 @@ _MAX_LABELS = 32
 mpl.rcParams.update({"text.parse_math": False, "font.size": 9})
 
 
-def timeline(history: Sequence[TaskView], start: float, end: float) -> bytes:
+def timeline(history: Sequence[TaskView], launches: Sequence[Launch], usage: Usage) -> bytes:
+    """Draw a bar for each task, and behind them a band for each job if there are several."""
+    start, end = usage.start, usage.end
     unit, seconds = _unit(end - start)
     ordered = sorted(history, key=_row_order)
     rows = {label: row for row, label in enumerate(dict.fromkeys(map(_row_label, ordered)))}
     figure, axes = _figure(min(7, 1.2 + 0.2 * len(rows)), unit, (end - start) / seconds)
+    for launch in launches if len(launches) > 1 else ():
+        left, right = ((time - start) / seconds for time in (launch.started, launch.last_seen))
+        axes.axvspan(left, right, facecolor="#e8edf2", edgecolor="white", zorder=0)
+        if launch.event.job_id and len(launches) <= _MAX_LINES:
+            label, above = f"job {launch.event.job_id}", axes.get_xaxis_transform()
+            axes.text(left, 1, label, transform=above, va="bottom")
     bars, colours = [], []
     for view in ordered:
         left = ((view.started or start) - start) / seconds

@@ -144,6 +144,8 @@ def _task_values(settings: Settings, context: Context) -> dict[str, str]:
         "address": task.address,
         "port": task.address.rpartition(":")[2],
         "gpu": ",".join(task.gpus),
+        "run_name": settings.run_name,
+        "run_id": settings.run_id + ("" if trial is None else f"-{trial}"),
         "run_dir": folder.path,
         "train_dir": folder.train if trial is None else folder.trial(trial),
         "attempt": context.attempt,

@@ -73,11 +73,7 @@ class Usage:
         self._ends = [launch.last_seen for launch in launches]
         self._busy_seconds = 0.0
         self.bin_seconds = max((self.end - self.start) / BINS, interval)
-        gpu_seconds = (
-            sum(launch.gpu_counts.values()) * (launch.last_seen - launch.started)
-            for launch in launches
-        )
-        self.held_hours = sum(gpu_seconds) / 3600
+        self.held_hours = _held_seconds(view) / 3600
         for node in sampled_nodes(folder) if launches else ():
             self._read(folder, node)
         self.idle_hours = max(0, self.held_hours - self._busy_seconds / 3600)
@@ -114,3 +110,28 @@ class Usage:
             launch = bisect.bisect_left(self._ends, card.busy_since)
             if launch < len(self._ends):
                 self._busy_seconds += max(0, min(time, self._ends[launch]) - card.busy_since)
+
+
+def training_share(view: RunView) -> float | None:
+    """Return the share of held GPU time in which a worker was past its start-up, if any was held."""
+    spans: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for task in view.history:
+        if task.started and task.task.gpus and view.launches:
+            began = task.started + ((task.vitals and task.vitals.quiet_seconds) or 0)
+            for gpu in task.task.gpus:
+                span = began, task.ended or view.launches[-1].last_seen
+                spans.setdefault((task.task.node, gpu), []).append(span)
+    training = 0.0
+    for own in spans.values():
+        covered = 0.0  # Tasks may share a GPU.
+        for began, ended in sorted(own):
+            training += max(0, ended - max(began, covered))
+            covered = max(covered, ended)
+    return min(1, training / held) if (held := _held_seconds(view)) else None
+
+
+def _held_seconds(view: RunView) -> float:
+    return sum(
+        sum(launch.gpu_counts.values()) * (launch.last_seen - launch.started)
+        for launch in view.launches
+    )

@@ -43,6 +43,7 @@ FINAL_STATES = {
 
 # What is kept back from a preempted job's grace time, to clean up.
 CLEANUP_SECONDS = 5
+_STEPS_SECONDS = 60
 _TAG = "psboot:"
 # The allowed skew between the clocks of the login host and the controller.
 _SKEW_SECONDS = 5
@@ -272,6 +273,15 @@ class Job(Struct, frozen=True):
             if re.search("not found|Invalid job id", str(error)):
                 return ""
             raise
+
+    def wait_until_it_takes_steps(self) -> None:
+        """A restarted controller refuses steps for a while, and srun would retry only after a minute."""
+        deadline = time.monotonic() + _STEPS_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(SlurmError):
+                self._call("srun", f"--jobid={self.id}", "--immediate=2", "--overlap", "true")
+                return
+            time.sleep(1)
 
     def cancel(self, step: str = "") -> None:
         if self._is_safe_to_signal(step):

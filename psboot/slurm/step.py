@@ -1,5 +1,6 @@
 """Shaping the agents' step to what its job holds, once that is known."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -16,6 +17,9 @@ from psboot.slurm.job_resources import JobResources, parse_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
+
+# A controller that takes this long to answer may have been restarted meanwhile.
+_SLOW_ANSWER_SECONDS = 3
 
 
 class StepSpec(Struct, frozen=True, omit_defaults=True):
@@ -118,7 +122,11 @@ def fit_to_own_job(
 
 def _resources_of(job: Job) -> JobResources:
     """Wait for the controller if it is away, since no step could start without it."""
-    return parse_job_resources(through_outage(lambda: job.describe("--details")) or "")
+    asked_at = time.monotonic()
+    line = through_outage(lambda: job.describe("--details"))
+    if time.monotonic() > asked_at + _SLOW_ANSWER_SECONDS:
+        job.wait_until_it_takes_steps()
+    return parse_job_resources(line or "")
 
 
 def _fit_to_both_components(

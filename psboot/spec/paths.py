@@ -20,6 +20,7 @@ class RunPaths:
         self.code = os.path.join(path, "code")
         self.report = os.path.join(path, "report.html")
         self.batch_log = os.path.join(self.logs, "batch.out")
+        self.end_command_log = f"{self.logs}/on_end.out"
         self.launcher_log = os.path.join(self.logs, "launcher.out")
         self.settings = os.path.join(self.meta, "settings.json")
         self.events = os.path.join(self.meta, "events.jsonl")
@@ -29,6 +30,9 @@ class RunPaths:
         self.replaced = f"{self.meta}/replaced"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+
+    def end_command_claim(self, submission: str) -> str:
+        return os.path.join(self.meta, f"on_end.{submission}")
 
     def trial(self, number: int) -> str:
         return os.path.join(self.trials, str(number))

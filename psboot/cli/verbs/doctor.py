@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -41,7 +42,7 @@ def _findings(given: Given) -> Iterator[Finding]:
     base_folder = absolute(given["base_folder"])
     machine_findings = list(check_machine(base_folder))
     yield from machine_findings
-    values = {
+    values: dict[str, Any] = {
         **with_node_range(given.values),
         "max_nodes": None,
         "framework": "plain",

@@ -7,6 +7,7 @@ from psboot.backends.registry import backend_of
 from psboot.base import procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
+from psboot.launcher.control.end_command import run_end_command
 from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.protocol import events
 from psboot.runs.folder import DamagedRunError, RunFolder
@@ -23,13 +24,15 @@ def cancel(folder: RunFolder) -> str:
     folder.require_mine("cancel")
     try:
         try:
-            return _cancel(TrackedRun(folder))
+            outcome = _cancel(run := TrackedRun(folder))
         except DamagedRunError:
             return _cancel_damaged(folder)
     except SlurmError as error:
         what = "cannot be reached" if error.unanswered else "refused"
         message = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
         raise Unreachable(message) from None
+    problem = run_end_command(run.settings) if run.has_recorded_end else None
+    return f"{outcome}; {problem}" if problem else outcome
 
 
 def _cancel(run: TrackedRun) -> str:

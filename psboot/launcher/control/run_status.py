@@ -10,7 +10,7 @@ from psboot.runs.costs import seconds_of
 from psboot.runs.progress import phase
 from psboot.runs.provenance import typed_command
 from psboot.runs.results import run_result, trial_result
-from psboot.runs.view import TaskView
+from psboot.runs.view import Launch, TaskView
 
 
 class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,6 +61,21 @@ class TrialStatus(msgspec.Struct, frozen=True):
     """The object in its result.json, once it has succeeded."""
 
 
+class JobStatus(msgspec.Struct, frozen=True):
+    """One Slurm job in which the run has run. A requeued job has one of these for each start."""
+
+    job_id: str
+    """Its id."""
+    nodes: list[str]
+    """The nodes that the run had in it."""
+    started: float
+    """When psboot started there, as a Unix time."""
+    ended: float | None
+    """When it ended, or None while it runs."""
+    reason: str | None
+    """Why it ended, as text for people."""
+
+
 class Status(msgspec.Struct, frozen=True):
     """The state of a run and of its tasks."""
 
@@ -94,6 +109,12 @@ class Status(msgspec.Struct, frozen=True):
     """The git commit that the code was at, if it is known."""
     result: dict[str, Any] | None = None
     """The object in train/result.json."""
+    checkpoint: str | None = None
+    """The checkpoint that the current attempt began from."""
+    expected_start: int | None = None
+    """When Slurm expects its pending job to start, as a Unix time."""
+    jobs: list[JobStatus] = []
+    """Each job that has run, over all submissions."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -118,7 +139,15 @@ def status_of(run: TrackedRun) -> Status:
         command=typed_command(run.settings, run.view),
         commit=view.submitted.commit if view.submitted else None,
         result=run_result(run.folder).whole,
+        checkpoint=view.checkpoint or None,
+        expected_start=view.job.expected_start if view.job and view.state == "pending" else None,
+        jobs=[_job_status(launch) for launch in view.launches if launch.event.job_id],
     )
+
+
+def _job_status(launch: Launch) -> JobStatus:
+    event, ended = launch.event, launch.last_seen if launch.over else None
+    return JobStatus(event.job_id, list(event.nodes), launch.started, ended, launch.ending)
 
 
 def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:

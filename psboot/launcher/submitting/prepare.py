@@ -68,6 +68,8 @@ def prepare(
         )
         script = pool.submit(read_script, invocation.command) if invocation.command else None
         earlier_run = check_can_continue(settings)
+        if earlier_run and not earlier_run.original:  # A copy goes on as a run of its own.
+            settings = replace(settings, first_id=earlier_run.settings.run_id)
         backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
         snapshot = None
         if settings.snapshot:
