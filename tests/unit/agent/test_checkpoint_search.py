@@ -1,0 +1,80 @@
+"""Which of the files that match --checkpoint is the newest whole checkpoint."""
+
+import os
+
+import pytest
+
+from psboot.agent.checkpoint_search import find_checkpoints
+from psboot.spec.settings import Settings
+
+
+def newest(folder, names, pattern="*", marker=""):
+    """Create the files from oldest to newest. A name that ends in ! is an empty file."""
+    for time, name in enumerate(names.split(), 1):
+        path = folder / name.rstrip("!")
+        (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
+        if not name.endswith("/"):
+            path.write_text("" if name.endswith("!") else "x")
+        for made in (path, folder / name.partition("/")[0].rstrip("!")):
+            os.utime(made, (time, time))
+    settings = Settings(
+        "x", "/x", work_dir=str(folder), checkpoint=pattern, checkpoint_marker=marker
+    )
+    found = find_checkpoints(settings).usable
+    return os.path.relpath(found[0].path, folder) if found else None
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "checkpoint-1000/w checkpoint-900/w",
+        "step_10.pt step_9.pt",
+        "global_step200/w global_step100/w",
+        "iter_0002000/w iter_0001000/w",
+        "2000/w 1000/w",
+        "gpt2_200.pt gpt2_100.pt",
+        "model.ckpt-200.index model.ckpt-100.index",
+        "epoch=2-step=50-val_loss=0.10.ckpt epoch=1-step=900-val_loss=0.90.ckpt",
+        "weights.10-0.25.h5 weights.09-0.75.h5",
+        "lr1e-4_step20.pt lr1e-4_step10.pt",
+    ],
+)
+def test_the_highest_step_is_the_newest_whatever_the_times(tmp_path, names):
+    assert newest(tmp_path, names) == names.split()[0].removesuffix("/w")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "loss=0.91.ckpt loss=0.25.ckpt",
+        "model_0.9.pt model_0.1.pt",
+        "val_loss_93.pt val_loss_12.pt",
+        "best-acc-97.pt best-acc-95.pt",
+        "seed42.pt seed7.pt",
+        "resnet50.pt resnet18.pt",
+        "step-100.ckpt last.ckpt",
+        "last.ckpt step-100.ckpt",
+        "temp_0.9.pt temp_0.7.pt",
+    ],
+)
+def test_other_numbers_are_no_steps(tmp_path, names):
+    assert newest(tmp_path, names) == names.split()[-1]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        *("step-2!", "step-2/", "step-2/inner/", "step-2/w.tmp", "step-2.tmp", "step-2.pt.part"),
+        *("tmp-checkpoint-2/w", "2.orbax-checkpoint-tmp-17/w", "step-2_temp/w", "tmpk3x_9qaz"),
+    ],
+)
+def test_empty_and_temporary_ones_are_no_checkpoints(tmp_path, broken):
+    assert newest(tmp_path, f"step-1 {broken}") == "step-1"
+
+
+def test_the_users_own_glob_is_no_temporary_name_and_no_step(tmp_path):
+    assert newest(tmp_path, "tmp/7/tmp_2.pt tmp/7/tmp_1.pt", "tmp/7/tmp_*") == "tmp/7/tmp_2.pt"
+
+
+def test_a_marker_tells_a_whole_folder(tmp_path):
+    assert newest(tmp_path, "c-1/done! c-2/done! c-3/w", marker="done") == "c-2"
