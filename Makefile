@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 QUICK_VENV ?= .venv/quick-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+SUITES ?= trixie forky
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
   lmod zsh slurmdbd mariadb-server
 
-.PHONY: demo test test-quick lint bench bench-faults bench-scale bench-sites lab
+.PHONY: demo test test-quick test-later-slurm lint bench bench-faults bench-scale bench-sites lab
 
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
@@ -14,6 +15,15 @@ demo: .venv/runtime
 test: .venv/development lab
 	"$(BIN)/python" -m compileall -q psboot train flags
 	"$(BIN)/python" -m pytest -n 4 --dist worksteal -rs $(ARGS)
+
+# The Slurm tests again, where Slurm is Debian's 24.11 and 26.05. This needs root and a Python that
+# is not Debian's own, and takes too long for CI.
+test-later-slurm: .venv/development lab
+	apt-get install -qq --yes --no-install-recommends debootstrap libmariadb3
+	"$(BIN)/python" -m compileall -q psboot train flags
+	for suite in $(SUITES); do \
+	  tests/lab/with-slurm $$suite -- "$(BIN)/python" -m pytest -n 4 --dist worksteal -rs -m slurm $(ARGS) || exit; \
+	done
 
 # The unit tests and a few runs on the local backend, in a small venv for each $(PYTHON).
 # Only files with a quick test are named, since other files import what that venv lacks.

@@ -18,10 +18,10 @@ __version__ = VERSION
 __all__ = [
     "DryRun",
     "Failure",
+    "JobStatus",
     "Refused",
     "Run",
     "Status",
-    "JobStatus",
     "TaskStatus",
     "TrialStatus",
     "Unreachable",

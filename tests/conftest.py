@@ -14,6 +14,8 @@ from tests.lab import hosts
 def pytest_itemcollected(item):
     if item.path.is_relative_to(hosts.HERE.parent / "unit"):
         item.add_marker(pytest.mark.quick)
+    if {"shared_cluster", "own_slurm", "user_slurm"} & set(getattr(item, "fixturenames", ())):
+        item.add_marker(pytest.mark.slurm)
 
 
 def _require_cluster():
