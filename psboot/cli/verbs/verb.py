@@ -94,7 +94,8 @@ def _parse(verb: Verb, options: Mapping[str, Option], flags: Sequence[str]) -> G
                 f"unexpected argument {match.text!r}. The form is `{verb.usage} [flags]`."
             )
     given = Given(options, winning(assignments))
-    given.values["runs"] = [a.value for a in assignments if a.name == "run_name"]
+    if verb.takes_run:
+        given.values["runs"] = [a.value for a in assignments if a.name == "run_name"]
     given.values |= {verb.word: positional} if verb.word else {}
     return given
 
