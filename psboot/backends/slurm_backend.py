@@ -154,7 +154,7 @@ class SlurmBackend(Backend):
         self, run: RunRecord, last: JobInfo | None, listing: QueueListing | None
     ) -> Liveness:
         """Look for a chain whose job has ended without handing over. Its successor will take it."""
-        step = next_step(run.settings, run.view, infer_ending(run.view, last, ()), "")
+        step = next_step(run.settings, run.view, infer_ending(run.view, last), "")
         successor = _successor_of(run, listing)
         info = successor.info() if successor and isinstance(step, events.Requeued) else None
         if info is None or info.over or not isinstance(step, events.Requeued):

@@ -17,7 +17,8 @@ def reason_to_go_on(view: RunView, ended: Ended) -> str | None:
         return "it reached its time limit" if ended.state == "timed_out" else "it was preempted"
     if ended.state != "failed" or ended.failure is None:
         return None
-    has_vanished = ended.is_inferred and launch and not (launch.over or launch.outcome)
+    has_failed = launch and launch.outcome and launch.outcome.failure
+    has_vanished = ended.is_inferred and launch and not (launch.over or has_failed)
     return ended.failure.reason if ended.failure.kind == "node" or has_vanished else None
 
 

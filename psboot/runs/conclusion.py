@@ -78,9 +78,16 @@ def conclude(
     return Ended("failed", failure)
 
 
-def infer_ending(view: RunView, job: JobInfo | None, output: Sequence[str]) -> Ended:
+def infer_ending(
+    view: RunView, job: JobInfo | None, output: Sequence[str] = (), *, is_detached: bool = True
+) -> Ended:
     """Return the last event of a run whose job has ended, and whose supervisor has recorded none."""
     ended, launch = conclude(view, job, output=output), view.launch
+    # When the batch script dies, the agents stop as if they had been cancelled.
+    is_unasked = not view.interrupted and (job is None or job.state != "CANCELLED")
+    if is_detached and ended.state == "cancelled" and is_unasked:
+        node_failed = job is not None and job.state == "NODE_FAIL"
+        ended = Ended("failed", _unexplained_failure(view, job, node_failed=node_failed))
     # A supervisor on a sound node would have ended the job before Slurm did. A coordinator that is
     # cut off takes the other nodes for lost.
     is_unclear = ended.failure and ended.failure.kind == "node" and not view.interrupted

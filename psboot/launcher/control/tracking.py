@@ -125,7 +125,9 @@ class TrackedRun(RunRecord):
         ):
             ended = unmet
         elif job or view.launch or self.is_log_damaged or (view.job and not backend.is_attached):
-            ended = infer_ending(view, job, backend.final_output(self))
+            ended = infer_ending(
+                view, job, backend.final_output(self), is_detached=self.settings.detach
+            )
         else:
             ended = events.Ended("cancelled")  # The launcher was killed before anything ran.
         if self.is_log_damaged:

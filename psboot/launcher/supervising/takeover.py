@@ -70,7 +70,7 @@ class Takeover:
             return False
         if not view.successor:
             self.record(events.SuccessorQueued(self._job.id))
-        ended = infer_ending(view, info, ())
+        ended = infer_ending(view, info)
         self.record(step := next_step(settings, view, ended, progress_mark(settings, view)))
         return isinstance(step, events.Requeued)
 

@@ -57,7 +57,7 @@ class Chain:
         if fate.startswith("psboot cancel"):
             self.apply(events.Interrupted("cancelled", by="user"))
         ended = (GOES_ON | ENDS)[fate]
-        ended = ended if isinstance(ended, Ended) else infer_ending(self.view, ended, ())
+        ended = ended if isinstance(ended, Ended) else infer_ending(self.view, ended)
         return next_step(self.settings, self.view, ended, str(self.saved))
 
 
