@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import psutil
 from msgspec.structs import asdict
 
+from benchmarks.chain_faults import CHAIN_KINDS, has_two_writers
+from benchmarks.chain_faults import TRAINER as SAVING_TRAINER
 from benchmarks.common import fresh_host, lab, show
 from benchmarks.fault_kinds import KINDS as FAILURE_KINDS
 from benchmarks.fault_kinds import MOMENTS, NODE_TIMEOUT, NODES, WORKERS, Expected, Kind, LiveRun
@@ -21,7 +23,7 @@ from benchmarks.recovery_faults import RECOVERY_KINDS
 from psboot.runs.view import LIVE_STATES
 from tests.lab.hosts import PREEMPTION, Cluster, Host, wait_for
 
-KINDS = FAILURE_KINDS | RECOVERY_KINDS
+KINDS = FAILURE_KINDS | RECOVERY_KINDS | CHAIN_KINDS
 _BEGINNING = """
 import atexit, socket, subprocess
 from psboot import client
@@ -83,7 +85,16 @@ _SWEEP = (
     *("--", "sh", "-c", "[ ! -e broken-$PSBOOT_NODE ] && sleep 0.3"),
 )
 _HANG_SECONDS = 90
-VERDICTS = ("right", "too late", "wrong", "hang", "orphans", "harmed bystander")
+VERDICTS = (
+    "right",
+    "too late",
+    "wrong",
+    "hang",
+    "orphans",
+    "second writer",
+    "job left",
+    "harmed bystander",
+)
 
 
 class Verdict(NamedTuple):
@@ -97,6 +108,8 @@ class Verdict(NamedTuple):
 def _arguments(kind: Kind, host: Host) -> list[str]:
     if kind.trainer == "sweep":
         return [*kind.flags, *_SWEEP]
+    if kind.trainer == "saving":
+        return [*_FLAGS, *kind.flags, *host.probe(_BEGINNING + SAVING_TRAINER + _ENDING)]
     if kind.trainer == "independent":
         return [*_FLAGS, *kind.flags, *host.probe(_BEGINNING + _INDEPENDENT + _ENDING)]
     return [*_FLAGS, "--synchronous", *kind.flags, *host.probe(_BEGINNING + _LOCKSTEP + _ENDING)]
@@ -127,6 +140,14 @@ def _final_status(run: LiveRun) -> Any:
 def _judge(host: Host, expected: Expected | None, status: Any) -> str:
     failures = [status["failure"], *map(asdict, host.view().earlier_failures)]
     blamed = [f"{f['role']}-{f['task']}" if f["role"] else f["node"] for f in failures if f]
+    if (host.folder / "step-1").exists():
+        # A cut-off save fails its next reader once, and a killed script is nobody's fault.
+        stumbles = [f for f in failures if f and "EOFError" in "".join(f["last_lines"])]
+        blamed = [
+            name
+            for name, f in zip(blamed, filter(None, failures), strict=True)
+            if name and f not in stumbles
+        ]
     culprits = [expected.culprit] if expected and expected.culprit else []
     if expected and (status["state"], blamed) == (expected.state, culprits):
         return "right"
@@ -152,6 +173,14 @@ def _bystanders(cluster: Cluster) -> Iterator[Callable[[], bool]]:
 
         wait_for(lambda: len(sleepers()) == 3, every=0.1)
         yield lambda: len(sleepers()) == 3
+
+
+def _leaves_the_queue(run: LiveRun, kind: Kind) -> bool:
+    """Wait for the run's jobs to go. One with a node that is cut off stays COMPLETING."""
+    states = "RUNNING,PENDING" if kind.trainer == "saving" else "RUNNING"
+    with contextlib.suppress(TimeoutError):
+        return wait_for(lambda: not run.host.run("squeue", "-hnx", f"-t{states}").text, 30, 0.2)
+    return False
 
 
 def _kind_of(seed: int) -> str:
@@ -181,7 +210,8 @@ def run_one(seed: int) -> Verdict:
                 run.finish()
             status = _final_status(run)
             outcome = "orphans" if host.leftovers(30) else _judge(host, expected, status)
-            wait_for(run.has_left_the_queue, 30, every=0.2)
+            outcome = "second writer" if has_two_writers(host) else outcome
+            outcome = outcome if _leaves_the_queue(run, kind) else "job left"
         except TimeoutError:
             outcome = "hang"
         if outcome == "too late" and moment != "shutdown":
