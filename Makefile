@@ -5,7 +5,7 @@ SUITES ?= trixie forky
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
   lmod zsh slurmdbd mariadb-server
 
-.PHONY: demo test test-quick test-later-slurm lint bench bench-faults bench-scale bench-sites lab
+.PHONY: demo test test-quick test-later-slurm lint bench bench-chains bench-faults bench-scale bench-sites lab
 
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
@@ -46,12 +46,16 @@ bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.agent_cost
 	"$(BIN)/python" -m benchmarks.scheduling
 
+bench-chains: .venv/development lab
+	"$(BIN)/python" -m benchmarks.chains
+
 bench-faults: .venv/development lab
 	"$(BIN)/python" -m benchmarks.faults $(ARGS)
 
 bench-scale: .venv/development lab
 	"$(BIN)/python" -m benchmarks.scale
 	"$(BIN)/python" -m benchmarks.large_files
+	"$(BIN)/python" -m benchmarks.listing
 
 bench-sites: .venv/development lab
 	"$(BIN)/python" -m benchmarks.sites

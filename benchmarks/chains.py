@@ -1,0 +1,120 @@
+"""Times a chain of jobs beside submitit's and torchrun's requeues, under Slurm's default delays.
+
+The requeued jobs mostly wait, so all run at once, each tool in a partition of its own.
+"""
+
+import contextlib
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, target
+from tests.lab.hosts import Host, wait_for
+
+_PARTITIONS = {"torchrun": "gpu[01-03]", "ddp": "gpu[04-06]", "submitit": "gpu07", "steps": "gpu08"}
+_DEFAULTS = ("AuthInfo=cred_expire=120", "SchedulerParameters=sched_interval=60")
+_JOB_SECONDS = 40
+_CHAIN = ("psboot", "--run_name=x", "--detach", "--max_jobs=9", "--time=1", "--gres=gpu:1")
+_STOP = f"--warn_before={60 - _JOB_SECONDS}"
+_DDP, _STEPPING = PROGRAMS / "resuming_ddp.py", PROGRAMS / "stepping.py"
+COMMANDS = {
+    "torchrun": ("sbatch", "-ptorchrun", PROGRAMS / "requeued_torchrun.sh", _DDP, _JOB_SECONDS),
+    "ddp": (
+        *_CHAIN,
+        _STOP,
+        "-pddp",
+        "-N2",
+        "--framework=torch",
+        "--max_restarts=3",
+        "--",
+        "python",
+        _DDP,
+    ),
+    "submitit": ("python", _STEPPING, "submitit"),
+    "steps": (*_CHAIN, _STOP, "-psteps", "--framework=plain", "--", "python", _STEPPING),
+}
+_HANDOVERS = 3
+
+
+class Step(NamedTuple):
+    """One step that a trainer has taken. `job` differs for each start of a job."""
+
+    job: str
+    number: int
+    began: float
+    ended: float
+
+
+def _jobs(host: Host, count: int, steps: int = 1) -> list[list[Step]]:
+    """Wait until job number `count` has taken some steps, and return the steps of each job."""
+
+    def read() -> list[list[Step]] | None:
+        with contextlib.suppress(FileNotFoundError):
+            rows = map(str.split, (host.folder / "steps").read_text().split("\n")[:-1])
+            taken = (Step(job, int(n), float(began), float(ended)) for job, n, began, ended in rows)
+            jobs = [list(own) for _, own in itertools.groupby(taken, lambda step: step.job)]
+            return jobs if len(jobs) >= count and len(jobs[count - 1]) >= steps else None
+        return None
+
+    return wait_for(read, 1200, every=0.5)
+
+
+def _stop(host: Host, tool: str) -> None:
+    host.run("scancel", f"--partition={tool}")
+
+
+def _handover_seconds(host: Host, tool: str) -> list[float]:
+    host.run(*COMMANDS[tool])
+    jobs = _jobs(host, _HANDOVERS + 1)
+    _stop(host, tool)
+    return [later[0].began - earlier[-1].ended for earlier, later in itertools.pairwise(jobs)]
+
+
+def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
+    """Kill a rank in jobs 1 and 2 and the first node in job 3. Four jobs reach their time limit."""
+    began = time.time()
+    host.run(*COMMANDS[tool])
+    for job in (1, 2):
+        _jobs(host, job, steps=30)
+        host.process(int((host.folder / "pid1").read_text())).kill()
+    _jobs(host, 3, steps=30)
+    host.set_down(host.run("squeue", "-h", "-tR", f"-p{tool}", "-o%B").text.strip())
+    steps = list(itertools.chain(*_jobs(host, 6)))
+    _stop(host, tool)
+    last = {step.number: step for step in steps if step.number <= steps[-1].number}
+    kept = sum(step.ended - step.began for step in last.values())
+    return kept, steps[-1].ended - began - kept
+
+
+def main() -> None:
+    lines = [*_DEFAULTS, *(f"PartitionName={n} Nodes={nodes}" for n, nodes in _PARTITIONS.items())]
+    options = (word for line in lines for word in ("--conf", line))
+    with lab(",".join("1" * 8), *options) as cluster, contextlib.ExitStack() as stack:
+        hosts = {tool: stack.enter_context(fresh_host(cluster)) for tool in COMMANDS}
+        hosts["ddp"].run("python", "-c", "import torch._dynamo")  # Warms the file cache.
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            gaps = [pool.submit(_handover_seconds, hosts[t], t) for t in ("steps", "submitit")]
+            times = [pool.submit(_kept_and_lost_seconds, hosts[t], t) for t in ("ddp", "torchrun")]
+    own_gaps, other_gaps = (future.result() for future in gaps)
+    show(
+        [f"median of {_HANDOVERS}", "last step to next job's first (s)"],
+        ["psboot", spread(own_gaps)],
+        ["submitit", spread(other_gaps)],
+    )
+    seconds = dict(zip(("psboot", "torchrun"), (future.result() for future in times), strict=True))
+    show(
+        ["", "kept steps (s)", "lost (s)", "share kept"],
+        *(
+            [t, f"{k:.0f}", f"{lost:.0f}", f"{k / (k + lost):.0%}"]
+            for t, (k, lost) in seconds.items()
+        ),
+    )
+    show(
+        target("handover, to submitit's", ratio(own_gaps, other_gaps), 0.1),
+        target("time lost, to torchrun's", seconds["psboot"][1] / seconds["torchrun"][1], 0.2),
+    )
+
+
+if __name__ == "__main__":
+    main()
