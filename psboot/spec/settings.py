@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.spec.grid import Axis, grid_size, parse_axes
+from psboot.spec.named_commands import SIDECARS, NamedCommand
 from psboot.spec.options import Option
-from psboot.spec.sidecars import SIDECARS, Sidecar
 from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 from psboot.spec.value_types import (
     COMMAND,
@@ -136,7 +136,7 @@ class Settings(Resources, frozen=True):
     ] = ()
     evaluator: Annotated[bool, Option(SWITCH, "Add one CPU task of the role evaluator.")] = False
     sidecar: Annotated[
-        tuple[Sidecar, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
+        tuple[NamedCommand, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
     ] = ()
     workers_per_node: Annotated[
         int | None, Option(whole(1, 1024), "Unset: one per GPU, or 1 without GPUs.")

@@ -12,24 +12,24 @@ from psboot.spec.value_types import Kind, split_command
 _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
 
 
-class Sidecar(Struct, frozen=True):
+class NamedCommand(Struct, frozen=True):
     """One `--sidecar NAME=COMMAND`."""
 
     name: str
     command: tuple[str, ...]
 
 
-def _parse(text: str) -> Sidecar:
+def _parse(text: str) -> NamedCommand:
     name, _, line = text.partition("=")
     command = split_command(line)
     if not re.fullmatch(r"[A-Za-z][\w.\-]*", name) or not command:
         raise ValueError("it takes NAME=COMMAND, as in board='tensorboard --port {psboot.port}'")
     if _SHELL_WORDS.intersection(command):
         raise ValueError("no shell runs it, so for a pipe or a redirection use sh -c '...'")
-    return Sidecar(name, command)
+    return NamedCommand(name, command)
 
 
-def _collect(sidecars: Sequence[Sidecar]) -> tuple[Sidecar, ...]:
+def _collect(sidecars: Sequence[NamedCommand]) -> tuple[NamedCommand, ...]:
     names = [sidecar.name for sidecar in sidecars]
     if duplicates := [name for name in names if names.count(name) > 1]:
         raise Refused(f"two sidecars are called {duplicates[0]}. Give each a name of its own.")
