@@ -62,7 +62,8 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     ports = Ports(port_requests(settings, identity.rank, slots))
     cards = [Card(entry, is_nvidia=not visible.other_variables) for entry in gpus]
     bindings = plan_bindings(read_topology(cards if settings.bind else ()), slots, sharers)
-    used = {gpu for slot in slots for gpu in slot.gpus}
+    # Which GPUs the services get is decided later, by the coordinator.
+    used = gpus if any(settings.gpus_of_services) else {g for slot in slots for g in slot.gpus}
     health = Health(identity.name, [card for card in cards if card.entry in used])
     faults, notes = health.read()
     # The preloaded modules, too, must see the variables that are the same for all tasks.

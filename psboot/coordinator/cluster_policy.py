@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
+from psboot.base.errors import Refused
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
@@ -211,8 +212,16 @@ class ClusterPolicy:
         elif self._is_restart_asked or state.maybe_writing:
             self._pause = _Pause(state.now)
         else:
-            self._pause = self._cleanup = None
+            self._start_next_attempt()
+
+    def _start_next_attempt(self) -> None:
+        try:
             self._gang = self._new_gang(self._gang.attempt + 1)
+        except Refused as error:  # The services do not fit on the nodes that are left.
+            reason = f"on the nodes that remain, {error}"
+            self.outcome = events.Outcome("failed", events.Failure("setup", reason))
+        else:
+            self._pause = self._cleanup = None
             self.start()
 
     def _take_check(self, node: str, checked: messages.Checked) -> None:

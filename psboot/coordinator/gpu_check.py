@@ -6,7 +6,6 @@ from psboot.base.text import counted, listed
 from psboot.coordinator.shared.blame import gpu_fault_failure
 from psboot.coordinator.shared.state import SharedState
 from psboot.plan.frameworks import framework_of
-from psboot.plan.layout import node_slots
 from psboot.plan.tasks import NodeReport
 from psboot.protocol.events import Failure
 from psboot.protocol.node_facts import NodeFacts, per_node
@@ -62,18 +61,12 @@ def _likely_cause(report: NodeReport) -> str:
 
 def unused(state: SharedState, facts: NodeFacts) -> str | None:
     """Return a warning if the job holds GPUs that no task will get. Raises Refused."""
-    settings, reports = state.settings, state.nodes.assigned_reports()
+    reports = state.nodes.assigned_reports()
     held = per_node(facts.gpus_held, (report.name for report in reports))
-    ranks = {node: rank for rank, node in enumerate(state.nodes.names)}
+    in_use = {(task.node, gpu) for task in state.nodes.tasks() for gpu in task.gpus}
     idle, is_within_reach = {}, False
     for report in reports:
-        used = len(
-            {
-                gpu
-                for slot in node_slots(settings, ranks[report.name], report.gpus)
-                for gpu in slot.gpus
-            }
-        )
+        used = sum((report.name, gpu) in in_use for gpu in set(report.gpus))
         is_within_reach |= used < len(report.gpus)
         if (count := max(held[report.name], len(report.gpus)) - used) > 0:
             idle[report.name] = count

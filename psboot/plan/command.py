@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from psboot.base.text import counted
 from psboot.plan import placeholders
 from psboot.plan.container import contained
 from psboot.plan.frameworks import framework_of, master_of
-from psboot.plan.roles import PS, WORKER
+from psboot.plan.roles import PS, SERVICE, WORKER
 from psboot.plan.slurm_variables import OTHER_RANK_VARIABLES, slurm_world
 from psboot.plan.tasks import Context, is_mig
 from psboot.spec.paths import RunPaths
@@ -53,7 +53,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **_proxy_exceptions(context, inherited),
         **(slurm_world(settings, context) if needs_slurm_variables else {}),
-        **({} if role.lasts else framework.environment(settings, _as_cuda_sees_it(context))),
+        **(framework.environment(settings, _as_cuda_sees_it(context)) if role.is_in_framework else {}),
         **{
             name: _staged(placeholders.fill(value, values), settings, context.stage_dir)
             for name, value in settings.env
@@ -70,7 +70,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         files[os.path.join(task_values["train_dir"], "params.json")] = (
             json.dumps(task.parameters) + "\n"
         )
-    if framework.takes_cluster_flags and settings.append_flags and not role.lasts:
+    if framework.takes_cluster_flags and settings.append_flags and role.is_in_framework:
         flags = _cluster_flags(values)
         if any(map(_too_long, flags)):
             path = os.path.join(context.scratch_dir, f"{task.name}.flags")
@@ -94,17 +94,20 @@ def _as_cuda_sees_it(context: Context) -> Context:
 
 
 def placed_names(settings: Settings) -> set[str]:
-    """Return the names of the placeholders in the user's command and --env values."""
-    return placeholders.names_in([*settings.command, *(value for _, value in settings.env)])
+    """Return the names of the placeholders in the trainer's command, --service and --env."""
+    words = [*settings.command, *(word for each in settings.service for word in each.command)]
+    return placeholders.names_in([*words, *(value for _, value in settings.env)])
 
 
 def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
     parameters = context.task.parameters
+    services = zip(settings.service, context.cluster.of(SERVICE), strict=False)
     return {
         **_task_values(settings, context),
         "ps_hosts": ",".join(context.cluster.of(PS)),
         "worker_hosts": ",".join(context.cluster.of(WORKER)),
         "hostfile": os.path.join(context.scratch_dir, f"{context.task.name}.hosts"),
+        **{f"service.{service.name}": address for service, address in services},
         **{
             f"sweep.{name}": settings.passed_to_trial(parameters.get(name, ""))
             for name in settings.swept_names
@@ -179,15 +182,24 @@ def default_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
 
 
 def _proxy_exceptions(context: Context, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Keep gRPC between tasks off the user's proxy, where it would hang."""
-    if not any(inherited.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
-        return {}
-    addresses = (address for role in context.cluster.hosts.values() for address in role)
-    hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
-    # gRPC reads no_proxy only while no_grpc_proxy is unset.
-    earlier = inherited.get("no_grpc_proxy") or inherited.get("no_proxy", "")
-    entries = dict.fromkeys([*earlier.split(","), "localhost", "127.0.0.1", *hosts])
-    return {"no_grpc_proxy": ",".join(filter(None, entries))}
+    """Keep gRPC between tasks, and HTTP to a service, off the user's proxy, where they hang."""
+
+    def extended(earlier: str, addresses: Iterable[str]) -> str:
+        hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
+        entries = dict.fromkeys([*earlier.split(","), "localhost", "127.0.0.1", *hosts])
+        return ",".join(filter(None, entries))
+
+    variables, services = {}, context.cluster.of(SERVICE)
+    no_proxy = inherited.get("no_proxy", "")
+    if any(inherited.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        addresses = (address for role in context.cluster.hosts.values() for address in role)
+        # gRPC reads no_proxy only while no_grpc_proxy is unset.
+        variables["no_grpc_proxy"] = extended(inherited.get("no_grpc_proxy") or no_proxy, addresses)
+    no_proxy = no_proxy or inherited.get("NO_PROXY", "")
+    has_proxy = any(name.lower() in ("http_proxy", "all_proxy") for name in inherited)
+    if services and has_proxy and no_proxy != "*":
+        variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), extended(no_proxy, services))
+    return variables
 
 
 def staged_name(source: str) -> str:

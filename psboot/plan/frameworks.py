@@ -13,11 +13,13 @@ from psboot.plan.roles import (
     CHIEF,
     EVALUATOR,
     PS,
+    SERVICE,
     SERVING_WORKER,
     SIDECAR,
     TRIAL,
     WORKER,
     Role,
+    role_named,
     within_trials,
 )
 from psboot.plan.slurm_variables import slurm_world
@@ -27,7 +29,9 @@ from psboot.spec.settings import Settings
 
 def _tf_config(_: Settings, context: Context) -> dict[str, str]:
     task = {"type": context.task.role, "index": context.task.index}
-    config = {"cluster": context.cluster.hosts, "task": task}
+    hosts = context.cluster.hosts.items()
+    cluster = {role: addresses for role, addresses in hosts if role_named(role).is_in_framework}
+    config = {"cluster": cluster, "task": task}
     return {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
 
 
@@ -179,6 +183,7 @@ SWEEP = Framework((TRIAL,))
 def framework_of(settings: Settings) -> Framework:
     """Return the run's framework, with the roles that its flags add."""
     added = (EVALUATOR,) * settings.evaluator + (SIDECAR,) * bool(settings.sidecar)
+    added += (SERVICE,) * bool(settings.service)
     if (settings.sweep or settings.sweep_file) and not settings.has_cluster_trials:
         return _with_roles(SWEEP, added)
     return _with_roles(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)
@@ -192,6 +197,12 @@ def _with_roles(
         roles = (TRIAL, *map(within_trials, framework.roles))
         framework = replace(framework, roles=roles, can_hold_chief=False, deadline_signal="")
     return replace(framework, roles=(*framework.roles, *added))
+
+
+def task_title(settings: Settings, task: Task) -> str:
+    """Return a task's name for messages, such as `worker-1` or `service-0 (model)`."""
+    alias = framework_of(settings).role_of(task).alias(settings, task.index)
+    return f"{task.name} ({alias})" if alias else task.name
 
 
 def is_asynchronous(settings: Settings) -> bool:

@@ -8,7 +8,8 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import TRIAL, Home, PortRange, Role, role_named
+from psboot.plan.roles import SERVICE, TRIAL, Gpus, Home, PortRange, Role, role_named
+from psboot.plan.service_gpus import take_service_gpus
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.spec.settings import Settings
 
@@ -56,7 +57,7 @@ def gpus_by_local_rank(tasks: Sequence[Task], node: str) -> tuple[tuple[str, ...
     return tuple(task.gpus for task in tasks if task.node == node and task.rank >= 0)
 
 
-def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _gpu_shares(settings: Settings, gpus: Gpus, where: str = "") -> list[Gpus]:
     """Divide a node's GPUs among its workers."""
     if not gpus:
         return [()] * (settings.workers_per_node or 1)
@@ -73,7 +74,7 @@ def _gpu_shares(settings: Settings, gpus: tuple[str, ...]) -> list[tuple[str, ..
     workers = settings.workers_per_node or len(groups)
     if workers > len(groups) and not framework_of(settings).can_share_gpus:
         raise Refused(
-            f"--workers_per_node {workers} would share {counted(len(gpus), 'GPU')}, and "
+            f"--workers_per_node {workers} would share {counted(len(gpus), 'GPU')}{where}, and "
             f"{settings.framework} needs a GPU for each worker. Use at most {len(groups)}."
         )
     return [groups[worker % len(groups)] for worker in range(workers)]
@@ -101,27 +102,20 @@ def address(host: str, port: int) -> str:
 def place_tasks(
     settings: Settings, reports: Mapping[int, NodeReport], assignment: NodeAssignment | None = None
 ) -> list[Task]:
-    """Return the tasks of all roles, given each node's report by its rank in the job."""
-    assignment = assignment or NodeAssignment.at_first(settings)
-    node_ranks = {
-        rank: node_rank for node_rank, rank in enumerate((*assignment.workers, *assignment.servers))
-    }
-    slots = {rank: node_slots(settings, rank, reports[rank].gpus) for rank in (0, *node_ranks)}
-    tasks = []
+    """Return the tasks of all roles, given each node's report by its rank. Raises Refused."""
+    layout, tasks = _Layout(settings, reports, assignment or NodeAssignment.at_first(settings)), []
     for role in framework_of(settings).roles:
-        for index, (rank, on_node, position) in enumerate(
-            _places(settings, role, assignment, slots)
-        ):
+        for index, (rank, on_node, position, gpus) in enumerate(layout.places(role)):
             report = reports[rank]
             tasks.append(
                 Task(
                     role.name,
                     index,
                     report.name,
-                    node_ranks.get(rank, 0),
+                    layout.node_ranks.get(rank, 0),
                     position,
                     address(report.host, report.ports[position]),
-                    slots[rank][position].gpus,
+                    gpus,
                     rank=index if role.is_ranked else -1,
                     local_rank=on_node if role.is_ranked else -1,
                 )
@@ -129,22 +123,55 @@ def place_tasks(
     return sorted(tasks, key=lambda task: (task.role, task.index))
 
 
-def _places(
-    settings: Settings, role: Role, assignment: NodeAssignment, slots: Mapping[int, Sequence[Slot]]
-) -> Iterator[tuple[int, int, int]]:
-    """Yield each task's node rank, its index among the role's tasks on that node, and its slot."""
+class _Layout:
+    """Chooses among the slots of the nodes, which are known by their rank in the job."""
 
-    def positions(rank: int) -> list[int]:
-        return [position for position, slot in enumerate(slots[rank]) if slot.role is role]
+    def __init__(
+        self, settings: Settings, reports: Mapping[int, NodeReport], assignment: NodeAssignment
+    ) -> None:
+        self._settings, self._assignment = settings, assignment
+        self._slots = {
+            rank: node_slots(settings, rank, reports[rank].gpus)
+            for rank in (0, *assignment.workers, *assignment.servers)
+        }
+        self._services, left = take_service_gpus(
+            settings, {rank: reports[rank].gpus for rank in assignment.workers}
+        )
+        # The GPUs of each worker, on the nodes where services have taken some.
+        self._shares = {
+            rank: _gpu_shares(settings, gpus, " beside a service")
+            if len(gpus) >= (settings.gpus_per_worker or 1)
+            else []
+            for rank, gpus in left.items()
+        }
+        # A node that has no room left for a worker must not leave a gap in the workers' node ranks.
+        self._workers = sorted(assignment.workers, key=lambda rank: self._shares.get(rank) == [])
+        self.node_ranks = {
+            rank: node_rank for node_rank, rank in enumerate((*self._workers, *assignment.servers))
+        }
 
-    if role.home is Home.ROUND_THE_SERVERS:
-        servers = assignment.servers or assignment.workers
-        for index in range(settings.num_ps):
-            on_node, turn = divmod(index, len(servers))
-            yield servers[turn], on_node, positions(servers[turn])[on_node]
-    else:
-        for rank in assignment.workers if role.home is Home.EACH_WORKER_NODE else [0]:
-            yield from ((rank, *place) for place in enumerate(positions(rank)))
+    def places(self, role: Role) -> Iterator[tuple[int, int, int, Gpus]]:
+        """Yield each task's node, its index among the role's tasks there, its slot and its GPUs."""
+        if role.home is Home.ROUND_THE_SERVERS:
+            servers = self._assignment.servers or self._assignment.workers
+            for index in range(self._settings.num_ps):
+                on_node, turn = divmod(index, len(servers))
+                yield servers[turn], on_node, self._positions(role, servers[turn])[on_node], ()
+        elif role.home is Home.BESIDE_FIRST_WORKER:
+            elsewhere = self._services if role is SERVICE else {}
+            for index in range(len(self._positions(role, self._workers[0]))):
+                rank, gpus = elsewhere.get(index, (self._workers[0], ()))
+                yield rank, index, self._positions(role, rank)[index], gpus
+        else:
+            for rank in self._workers if role.home is Home.EACH_WORKER_NODE else [0]:
+                positions = self._positions(role, rank)
+                shares = [self._slots[rank][position].gpus for position in positions]
+                shares = self._shares.get(rank, shares) if role.is_ranked else shares
+                for on_node, gpus in enumerate(shares):
+                    yield rank, on_node, positions[on_node], gpus
+
+    def _positions(self, role: Role, rank: int) -> list[int]:
+        return [position for position, slot in enumerate(self._slots[rank]) if slot.role is role]
 
 
 def cluster_of(tasks: Sequence[Task]) -> Cluster:
@@ -200,4 +227,5 @@ def expected_gpus(settings: Settings, count: int | None) -> list[list[str]]:
     """Return each node's expected GPUs. If `count` is unknown, assume enough for all workers."""
     if count is None:
         count = (settings.gpus_per_worker or 1) * (settings.workers_per_node or 1)
+        count += sum(settings.gpus_of_services)
     return [[str(gpu) for gpu in range(count)]] * settings.worker_nodes + [[]] * settings.ps_nodes

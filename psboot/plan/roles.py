@@ -31,6 +31,8 @@ class Home(enum.Enum):
     # Round-robin over the ps nodes, or over the worker nodes if there are no ps nodes.
     ROUND_THE_SERVERS = enum.auto()
     FIRST_NODE = enum.auto()
+    # The first worker's node. A service with GPUs goes to a node that has enough instead.
+    BESIDE_FIRST_WORKER = enum.auto()
 
 
 def _nowhere(_settings: Settings, _node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
@@ -56,11 +58,21 @@ class Role(Struct, frozen=True):
     is_queued: bool = False
     # Its tasks are left out of the cluster spec, and no other task waits for them.
     is_observer: bool = False
-    # Its tasks belong to no attempt, survive restarts and get no framework variables.
+    # Its tasks belong to no attempt, and survive restarts.
     lasts: bool = False
+    # Its tasks are part of the framework's cluster, and get the framework's variables and flags.
+    is_in_framework: bool = True
+    # Its tasks start first, and all others wait until they are ready.
+    starts_first: bool = False
+    # The attempt fails if one of its tasks ends, even with code 0.
+    must_stay_up: bool = False
+    # What ready means for its tasks, in place of --ready. It may also be "port".
+    ready: str = ""
     ports: PortRange = WORKER_PORTS
     # Takes a task's index. Returns its command, or () if it runs the trainer's command.
     own_command: Callable[[Settings, int], Sequence[str]] = lambda _settings, _index: ()
+    # Takes a task's index. Returns the name by which the user knows it, if it has one.
+    alias: Callable[[Settings, int], str] = lambda _settings, _index: ""
 
     def task_name(self, index: int | str) -> str:
         return f"{self.name}-{index}"
@@ -93,6 +105,10 @@ def _on_the_first_node(_settings: Settings, node_rank: int, _shares: Sequence[Gp
 
 def _each_sidecar(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
     return [] if node_rank else [()] * len(settings.sidecar)
+
+
+def _each_service(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    return [()] * len(settings.service) if node_rank < settings.worker_nodes else []
 
 
 def _trials_on_each_share(
@@ -130,12 +146,28 @@ SIDECAR = Role(
     is_passive=True,
     is_observer=True,
     lasts=True,
+    is_in_framework=False,
     ports=PortRange(6006),
     own_command=lambda settings, index: settings.sidecar[index].command,
+    alias=lambda settings, index: settings.sidecar[index].name,
+)
+SERVICE = Role(
+    "service",
+    "services",
+    home=Home.BESIDE_FIRST_WORKER,
+    reserve=_each_service,
+    is_passive=True,
+    is_in_framework=False,
+    starts_first=True,
+    must_stay_up=True,
+    ready="port",
+    ports=PortRange(7100),
+    own_command=lambda settings, index: settings.service[index].command,
+    alias=lambda settings, index: settings.service[index].name,
 )
 TRIAL = Role("trial", "trials", _trials_on_each_share, drives=True, is_queued=True)
 
-_BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, TRIAL)}
+_BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, SERVICE, TRIAL)}
 
 
 def within_trials(role: Role) -> Role:

@@ -6,7 +6,7 @@ import re
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import listed
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import SIDECAR
+from psboot.plan.roles import SERVICE, SIDECAR
 from psboot.runs.record import RunRecord
 
 _TASK = r"[a-z]+-\d+(\.[a-z]+-\d+)?"
@@ -34,13 +34,14 @@ def failed_tasks(run: RunRecord) -> list[str]:
 
 
 def task_called(run: RunRecord, name: str | None) -> str:
-    """Resolve a task name, a sidecar name or a bare number. No name means the chief."""
+    """Resolve a task name, a sidecar's or a service's name, or a bare number. No name means the chief."""
     framework = framework_of(run.settings)
     if not name:
         return framework.chief
-    for index, sidecar in enumerate(run.settings.sidecar):
-        if name == sidecar.name:
-            return SIDECAR.task_name(index)
+    for role, commands in ((SIDECAR, run.settings.sidecar), (SERVICE, run.settings.service)):
+        for index, command in enumerate(commands):
+            if name == command.name:
+                return role.task_name(index)
     if name.isdecimal():
         name = next(r for r in framework.roles if r.is_queued or r.is_ranked).task_name(name)
     names = task_names(run)

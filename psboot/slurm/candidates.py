@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from psboot.plan.frameworks import framework_of
+from psboot.plan.service_gpus import gpus_to_fit_services
 from psboot.slurm import hostlist
 from psboot.slurm.gres import gpu_types
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap
@@ -36,10 +37,11 @@ def fitting(settings: Settings, kinds: Sequence[NodeKind]) -> list[NodeKind]:
 
 
 def gpus_needed(settings: Settings) -> int:
-    """Return the fewest GPUs with which a node can run its workers."""
+    """Return the fewest GPUs with which a node can run its workers and services."""
     per_worker = settings.gpus_per_worker or 1
     can_share = framework_of(settings).can_share_gpus
-    return per_worker if can_share else per_worker * (settings.workers_per_node or 1)
+    workers = per_worker if can_share else per_worker * (settings.workers_per_node or 1)
+    return max(workers, gpus_to_fit_services(settings))
 
 
 def binding_caps(caps: Mapping[str, Cap], nodes: Sequence[NodeKind]) -> dict[str, Cap]:

@@ -1,5 +1,6 @@
-"""Parses `--sidecar`, a named command that runs beside the training."""
+"""Parses `--sidecar` and `--service`, which each name a command, and `--service_gpus`."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
 
 
 class NamedCommand(Struct, frozen=True):
-    """One `--sidecar NAME=COMMAND`."""
+    """One `NAME=COMMAND` of `--sidecar` or `--service`."""
 
     name: str
     command: tuple[str, ...]
@@ -29,11 +30,19 @@ def _parse(text: str) -> NamedCommand:
     return NamedCommand(name, command)
 
 
-def _collect(sidecars: Sequence[NamedCommand]) -> tuple[NamedCommand, ...]:
-    names = [sidecar.name for sidecar in sidecars]
+def _collect(plural: str, commands: Sequence[NamedCommand]) -> tuple[NamedCommand, ...]:
+    names = [command.name for command in commands]
     if duplicates := [name for name in names if names.count(name) > 1]:
-        raise Refused(f"two sidecars are called {duplicates[0]}. Give each a name of its own.")
-    return tuple(sidecars)
+        raise Refused(f"two {plural} are called {duplicates[0]}. Give each a name of its own.")
+    return tuple(commands)
 
 
-SIDECARS = Kind(_parse, list, collect=_collect)
+def _parse_count(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"([^=]+)=([0-9]{1,4})", text)):
+        raise ValueError("it takes a service's name and a number, as in model=1")
+    return match[1], int(match[2])
+
+
+SIDECARS = Kind(_parse, list, collect=functools.partial(_collect, "sidecars"))
+SERVICES = Kind(_parse, list, collect=functools.partial(_collect, "services"))
+SERVICE_GPUS = Kind(_parse_count, list, collect=tuple)

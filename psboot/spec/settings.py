@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.spec.grid import Axis, grid_size, parse_axes
-from psboot.spec.named_commands import SIDECARS, NamedCommand
+from psboot.spec.named_commands import SERVICE_GPUS, SERVICES, SIDECARS, NamedCommand
 from psboot.spec.options import Option
 from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 from psboot.spec.value_types import (
@@ -137,6 +137,14 @@ class Settings(Resources, frozen=True):
     evaluator: Annotated[bool, Option(SWITCH, "Add one CPU task of the role evaluator.")] = False
     sidecar: Annotated[
         tuple[NamedCommand, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
+    ] = ()
+    service: Annotated[
+        tuple[NamedCommand, ...],
+        Option(SERVICES, "NAME=COMMAND: a server on {psboot.port} that the workers need."),
+    ] = ()
+    service_gpus: Annotated[
+        tuple[tuple[str, int], ...],
+        Option(SERVICE_GPUS, "NAME=N: GPUs on one node for that service alone."),
     ] = ()
     workers_per_node: Annotated[
         int | None, Option(whole(1, 1024), "Unset: one per GPU, or 1 without GPUs.")
@@ -331,6 +339,11 @@ class Settings(Resources, frozen=True):
 
     def passed_to_trial(self, value: str) -> str:
         return next((path for swept, path in self.swept_paths if swept == value), value)
+
+    @property
+    def gpus_of_services(self) -> list[int]:
+        """Return how many GPUs each service gets."""
+        return [dict(self.service_gpus).get(service.name, 0) for service in self.service]
 
     @property
     def trial_count(self) -> int:

@@ -13,16 +13,29 @@ class Ports:
 
     def __init__(self, requests: Sequence[PortRequest]) -> None:
         self._requests = requests
-        self._sockets: list[socket.socket] = []
+        self._claims: list[socket.socket] = []
+        self._holders: dict[int, socket.socket] = {}
         exact = {request: self._reserve_exact(request) for request in requests if request.flag}
         self.numbers = tuple(
             exact.get(request) or self._reserve_first_free(request.port) for request in requests
         )
 
-    def renew_first(self) -> None:
-        """Move the first slot to a port that no earlier attempt used, unless a flag fixes it."""
-        if not self._requests[0].flag:
-            self.numbers = (self._reserve_first_free(self.numbers[0]), *self.numbers[1:])
+    def hand_over(self, slot: int) -> None:
+        """Unbind a port for a server that may not set SO_REUSEADDR. Other agents still avoid it."""
+        self._holders.pop(self.numbers[slot]).close()
+
+    def renew(self, *, first_too: bool) -> None:
+        """Move the slots whose ports were handed over to ports that no earlier attempt used.
+
+        `first_too` also moves the first slot, unless a flag fixes its port.
+        """
+        moves_first = first_too and not self._requests[0].flag
+        self.numbers = tuple(
+            self._reserve_first_free(port)
+            if port not in self._holders or (slot == 0 and moves_first)
+            else port
+            for slot, port in enumerate(self.numbers)
+        )
 
     def _reserve_exact(self, request: PortRequest) -> int:
         if not self._reserve(request.port, despite_time_wait=True):
@@ -49,5 +62,6 @@ class Ports:
         if holder is None:
             claim.close()
             return False
-        self._sockets += [claim, holder]
+        self._claims.append(claim)
+        self._holders[port] = holder
         return True

@@ -255,7 +255,8 @@ class NodeTasks:
                 if run.meter.started_at is not None:
                     run.meter.showed_life()
                     run.meter.step_rate.report(time.monotonic(), steps)
-        if isinstance(notice, events.Progress) or self._settings.ready == "notify":
+        modes = [run.ready_mode for run in self._runs_of(notice.task)] or [self._settings.ready]
+        if isinstance(notice, events.Progress) or "notify" in modes:
             self._reporter.send(notice)
 
     def _take_pause(self, task: str, pid: int, change: str) -> None:
@@ -277,8 +278,7 @@ class NodeTasks:
         await _kill([run for run in self.runs if not run.role.lasts], timeout=None)
         if await self._factory.children.kill_all(helpers_too=False):
             return  # Without Cleared, the coordinator reports this node as stuck.
-        if framework_of(self._settings).fresh_ports_on_restart:
-            self._inventory.ports.renew_first()
+        self._inventory.ports.renew(first_too=framework_of(self._settings).fresh_ports_on_restart)
         if self._sampler.has_started:  # An idle spare has nothing to report.
             await in_thread(self._sampler.sampled_once.wait, 2)
         self._reporter.send(messages.Cleared(attempt, self._inventory.ports.numbers))

@@ -140,7 +140,7 @@ class ProcessFactory:
 
     def _start(self, context: Context, role: Role, out: int) -> int:
         (command, env), binding = self.command(context), self._inventory.bindings[context.task.slot]
-        needs_config = framework_of(self.settings).uses_tf_config and not role.lasts
+        needs_config = framework_of(self.settings).uses_tf_config and role.is_in_framework
         if needs_config and "TF_CONFIG" not in command.variables:
             self._note("TF_CONFIG is left unset: it would pass Linux's limit of 128 KiB")
         for path, content in command.files.items():
@@ -148,6 +148,8 @@ class ProcessFactory:
                 write_atomically(path, os.fsencode(content))
             else:  # The trainer may have a file of that name by now.
                 self.folder.write_if_missing(path, os.fsencode(content))
+        if role.ready == "port":
+            self._inventory.ports.hand_over(context.task.slot)
         is_trainer, shield = not role.own_command(self.settings, context.task.index), _shield(role)
         preloader = self._preloader if is_trainer else None
         if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):

@@ -1,4 +1,4 @@
-"""Checking that a task's TensorFlow server is up, with grpcio and without TensorFlow."""
+"""Checking that a task's server is up. TensorFlow's is asked through grpcio alone."""
 
 import asyncio
 import contextlib
@@ -21,3 +21,14 @@ async def server_answers(task: Task) -> None:
                 if name.search(await get_status(b"", wait_for_ready=True, timeout=10)):
                     return
             await asyncio.sleep(0.1)
+
+
+async def port_accepts(task: Task) -> None:
+    """Return once the task's address, as the other nodes know it, accepts a connection."""
+    host, _, port = task.address.rpartition(":")
+    while True:
+        with contextlib.suppress(OSError):
+            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+            writer.close()
+            return
+        await asyncio.sleep(0.1)

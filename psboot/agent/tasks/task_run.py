@@ -14,7 +14,7 @@ from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
-from psboot.agent.tasks.readiness import server_answers
+from psboot.agent.tasks.readiness import port_accepts, server_answers
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import first_of, in_background, in_thread
@@ -49,6 +49,7 @@ class TaskRun:
         # Set as soon as the task is expected to exit, so that its exit is not a failure.
         self.asked = False
         self.role = framework_of(factory.settings).role_of(context.task)
+        self.ready_mode = self.role.ready or factory.settings.ready
         self.processes: TaskProcesses | None = None
         shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
         self.meter = Meter(self.task.name, self.attempt, StepRate(may_share_steps=shares_steps))
@@ -210,8 +211,11 @@ class TaskRun:
         settings = self._settings
         if self.role.is_observer:
             return
-        if settings.ready != "server":
-            if self.role.is_passive:
+        if self.ready_mode == "port":
+            await port_accepts(self.task)
+            self._ready()
+        elif self.ready_mode != "server":
+            if self.role.is_passive and not self.role.ready:
                 self._ready()
         elif settings.synchronous and self.task.name != framework_of(settings).chief:
             await server_answers(self.task)

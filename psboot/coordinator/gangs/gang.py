@@ -16,7 +16,7 @@ from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
 from psboot.coordinator.shared.state import KILL_SECONDS, SIGNAL_SPREAD_SECONDS, SharedState
 from psboot.plan.checkpoints import needs_checkpoint
-from psboot.plan.frameworks import framework_of, is_asynchronous
+from psboot.plan.frameworks import framework_of, is_asynchronous, task_title
 from psboot.plan.tasks import Checkpoints, Cluster, Task
 from psboot.protocol import events, messages
 
@@ -27,6 +27,7 @@ FREEZE_SECONDS = 5
 class Phase(enum.IntEnum):
     """Where a gang stands. It may skip phases, but it never goes back."""
 
+    PREPARING = enum.auto()  # The checkpoint is being found, and then the services start.
     GATED = enum.auto()  # The chief is held until the other tasks are ready.
     RUNNING = enum.auto()
     EVALUATING = enum.auto()  # The training has succeeded, and the evaluator still runs.
@@ -67,7 +68,7 @@ class Gang:
         self.tasks = {task.name: task for task in tasks}
         self.nodes = {task.node for task in tasks}
         self.held = chief if state.settings.synchronous else ""
-        self.phase, self._deadline = Phase.RUNNING, math.inf
+        self.phase, self._deadline = Phase.PREPARING, math.inf
         self.succeeded = False
         # The failure of a node that the run goes on without, if that has ended this gang.
         self.lost_node: events.Failure | None = None
@@ -79,8 +80,10 @@ class Gang:
         self._drivers = {name for name, role in roles.items() if role.drives}
         # The tasks whose readiness, freezing or exit will end the current phase.
         self._awaited: set[str] = set()
-        # The tasks that start once the node of the first has found its checkpoint.
-        self._locating: Sequence[Task] = ()
+        self._services = [task for task in tasks if roles[task.name].starts_first]
+        # The tasks that start once their checkpoint is found and the services are ready.
+        self._unstarted = [task for task in tasks if not roles[task.name].starts_first]
+        self._checkpoint: str | None = None
         self._locating_alone: set[str] = set()
         # The tasks that were stopped while the others go on, and until when each is waited for.
         # Their exit codes do not count.
@@ -90,8 +93,6 @@ class Gang:
         self._chief_alone_at = math.inf
         watched = [name for name, role in roles.items() if not role.is_passive]
         self._failures = FailureTracker(state, self.tasks, watched)
-        if self.held:
-            self._enter(Phase.GATED, state.settings.ready_timeout, self.alive - self._evaluators)
 
     @property
     def is_trained(self) -> bool:
@@ -101,13 +102,13 @@ class Gang:
     def start(self, found: Checkpoints | None = None) -> None:
         """Start the tasks. Unless checkpoints have been `found`, the chief's node first looks."""
         if not needs_checkpoint(self._settings):
-            self._start(self.tasks.values(), "")
+            self._start_services("")
+        elif found is None:
+            if self._settings.hang_timeout:
+                self._enter(Phase.PREPARING, self._settings.ready_timeout)
+            self._locate(self.tasks[self._chief])
         else:
-            self._locating = list(self.tasks.values())
-            if found is None:
-                self._locate(self.tasks[self._chief])
-            else:
-                self._resume(found)
+            self._resume(found)
         self._advance()
 
     def receive(self, message: messages.Message) -> None:
@@ -120,7 +121,7 @@ class Gang:
                 self._record(message)
             case events.TaskReady() if message.task in self.alive:
                 self._record(message)
-                if self.phase is Phase.GATED:
+                if self.phase <= Phase.GATED:
                     self._awaited.discard(message.task)
             case events.Progress():
                 self._failures.steps[message.task] = message.step
@@ -208,6 +209,8 @@ class Gang:
         if self.phase < Phase.SETTLING:
             for task, suspect in self._lone.due():
                 self._restart_alone(task, suspect.failure)
+        if self.phase is Phase.PREPARING and self._checkpoint is not None and not self._awaited:
+            self._start_others(self._checkpoint)
         if self.phase is Phase.GATED and not self._awaited:
             self._state.send(self.tasks[self._chief].node, messages.Release())
             self.alive.add(self._chief)
@@ -232,7 +235,10 @@ class Gang:
 
     def _time_out(self) -> None:
         match self.phase:
-            case Phase.GATED:
+            case Phase.PREPARING if self._checkpoint is None:
+                failure = blame.search_failure(self._settings, self.tasks[self._chief])
+                self._add_suspect(Suspect(self._state.now, failure))
+            case Phase.PREPARING | Phase.GATED:
                 late = [task for name, task in self.tasks.items() if name in self._awaited]
                 failure = blame.unready_failure(self._settings, late)
                 self._add_suspect(Suspect(self._state.now, failure))
@@ -248,8 +254,6 @@ class Gang:
         self._drivers -= {
             n for n, until in self._dismissed.items() if state.clock.has_passed(until)
         }
-        if self._locating and state.now < self.began + self._settings.ready_timeout:
-            self._failures.saw_activity([self._chief])  # No task has had a chance to print.
         # For the first minute after the chief has succeeded, silence is not a hang.
         may_hang = not self._lone.waiting and not (
             idle and (idle.is_new or self._drivers <= self._dismissed.keys())
@@ -277,7 +281,8 @@ class Gang:
             if unattended <= settings.breakpoint_timeout:
                 # Somebody at a prompt holds up all other tasks, so no timeout may run meanwhile.
                 self._failures.saw_activity([self._chief])
-                limits = {Phase.GATED: settings.ready_timeout, Phase.EVALUATING: settings.grace}
+                limits = dict.fromkeys((Phase.PREPARING, Phase.GATED), settings.ready_timeout)
+                limits[Phase.EVALUATING] = settings.grace
                 limit = limits.get(self.phase, math.inf) + 2 * settings.heartbeat_interval
                 self._deadline = self._state.now + limit
             elif self.is_trained:
@@ -288,7 +293,8 @@ class Gang:
 
     def _take_exit(self, task: Task, exited: messages.TaskExited) -> None:
         name, code = task.name, exited.exit_code
-        is_unready = self.phase is Phase.GATED and name in self._awaited
+        role = self._framework.role_of(task)
+        is_unready = self.phase <= Phase.GATED and name in self._awaited
         self._forget(name)
         self._record(exited.event())
         if name in self._exit_codes:
@@ -305,12 +311,12 @@ class Gang:
             if not (may_go_on and self._lone.plan(task, suspect)):
                 self._add_suspect(suspect)
                 return
-            if self._framework.role_of(task).drives:
+            if role.drives:
                 self._drivers.add(name)
             if is_unready:
                 self._awaited.add(name)
-        elif is_unready:
-            what = f"exited before it was ready (--ready={self._settings.ready})"
+        elif is_unready or role.must_stay_up:
+            what = blame.early_exit(self._settings, role, is_ready=not is_unready)
             self._add_suspect(self._failures.suspect_for(exited, what))
         elif name not in self._evaluators:
             self._failures.finished.append(task)
@@ -358,15 +364,34 @@ class Gang:
         if located.task in self._locating_alone:
             self._locating_alone.remove(located.task)
             self._start([self.tasks[located.task]], self._checkpoints.newest(located.checkpoints))
-        elif self._locating:
+        elif self._unstarted:
             self._resume(located.checkpoints)
 
     def _resume(self, found: Checkpoints) -> None:
         try:
-            self._start(self._locating, self._checkpoints.choose(found))
+            self._start_services(self._checkpoints.choose(found))
         except Refused as refusal:
             self._add_suspect(Suspect(self._state.now, events.Failure("setup", str(refusal))))
-        self._locating = ()
+
+    def _start_services(self, checkpoint: str) -> None:
+        if self.phase is Phase.PREPARING:
+            self._checkpoint, names = checkpoint, [task.name for task in self._services]
+            self._enter(Phase.PREPARING, self._settings.ready_timeout, names)
+            self._start(self._services, checkpoint)
+            for task in self._services:
+                title = task_title(self._settings, task)
+                self._record(events.Note(f"waiting for {title} to listen at {task.address}"))
+
+    def _start_others(self, checkpoint: str) -> None:
+        names = {task.name for task in self._unstarted}
+        self._start(self._unstarted, checkpoint)
+        self._unstarted = []
+        self._failures.saw_activity(names)
+        if self.held:
+            awaited = names - self._evaluators - {self.held}
+            self._enter(Phase.GATED, self._settings.ready_timeout, awaited)
+        else:
+            self._enter(Phase.RUNNING)
 
     def _start(self, tasks: Iterable[Task], checkpoint: str) -> None:
         def order(names: tuple[str, ...]) -> messages.Start:
@@ -378,10 +403,10 @@ class Gang:
         self._order(names, order)
 
     def _cancel_starts(self) -> None:
-        """Give up the tasks that wait for their checkpoint or for a lone restart."""
-        for name in [*(task.name for task in self._locating), *self._locating_alone]:
+        """Give up the tasks that wait for their checkpoint, a service or a lone restart."""
+        for name in [*(task.name for task in self._unstarted), *self._locating_alone]:
             self._forget(name)
-        self._locating = ()
+        self._unstarted = []
         waiting = self._lone.call_off()
         if self._failures.suspects:
             self._failures.suspects += [s for s in waiting if s.evidence is Evidence.FOLLOWER]

@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.base.text import counted, exit_words, listed, size
-from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import TRIAL
+from psboot.plan.frameworks import framework_of, task_title
+from psboot.plan.roles import TRIAL, Role
 from psboot.plan.tasks import Task
 from psboot.protocol.events import Failure
 from psboot.protocol.messages import NodeFailed, TaskExited
@@ -84,7 +84,9 @@ def with_early_exits(
 def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str = "") -> Failure:
     what = what or exit_words(exited.exit_code or 0)
     hint = hint_for(exited.last_lines, exited.exit_code)
-    if framework_of(settings).takes_cluster_flags and settings.append_flags:
+    framework = framework_of(settings)
+    gets_flags = framework.takes_cluster_flags and framework.role_of(task).is_in_framework
+    if gets_flags and settings.append_flags:
         hint = cluster_flags_hint(exited.last_lines, settings.likely_framework) or hint
     if _was_killed(exited) and not exited.asked:
         what, hint = _with_memory(exited, what, hint)
@@ -93,7 +95,7 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
         hint = gpu_fault_failure(task.node, exited.gpu_faults).hint
     return Failure(
         "task",
-        f"{task.name} on {task.node} {what}",
+        f"{task_title(settings, task)} on {task.node} {what}",
         task.node,
         task.role if task.trial is None else TRIAL.name,
         task.index if task.trial is None else task.trial,
@@ -178,17 +180,36 @@ def agent_ended(fate: str, *, had_joined: bool) -> str:
     return f"{'was lost' if had_joined else 'could not start'}: its agent ended ({fate})"
 
 
+def early_exit(settings: Settings, role: Role, *, is_ready: bool) -> str:
+    """Say why a task's exit with code 0 is a failure."""
+    if is_ready:
+        return "exited with code 0, while the others still needed it"
+    if role.ready == "port":
+        return "exited before its port accepted a connection; a service must stay in the foreground"
+    return "exited before it was ready" + ("" if role.ready else f" (--ready={settings.ready})")
+
+
 def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
-    names, first = listed(f"{task.name} on {task.node}" for task in late), late[0]
+    names, first = listed(f"{task_title(settings, task)} on {task.node}" for task in late), late[0]
+    how, hint = f" (--ready={settings.ready})", "Check that --ready suits this trainer"
+    if ready := framework_of(settings).role_of(first).ready:
+        how, hint = "", "See its log"
+    if ready == "port":
+        hint = f"It must listen on {{psboot.port}}, and not only on loopback: check {first.address}"
     return Failure(
         "task",
-        f"not ready within {settings.ready_timeout:g} s (--ready={settings.ready}): {names}",
+        f"not ready within {settings.ready_timeout:g} s{how}: {names}",
         first.node,
         first.role,
         first.index,
         log=RunPaths(settings.run_dir).task_log(first.name),
-        hint="Check that --ready suits this trainer, or raise --ready_timeout.",
+        hint=f"{hint}, or raise --ready_timeout.",
     )
+
+
+def search_failure(settings: Settings, task: Task) -> Failure:
+    reason = f"hung: {task.node} looked for a checkpoint for {settings.ready_timeout:g} s"
+    return Failure("hang", reason, task.node, hint="Narrow --checkpoint, or raise --ready_timeout.")
 
 
 def hang_failure(settings: Settings, task: Task, exited: TaskExited) -> Failure:

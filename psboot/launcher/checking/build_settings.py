@@ -114,10 +114,10 @@ def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     """Check the tasks' commands, the swept parameters and the values of the trainer's flags."""
     command, framework = invocation.command, framework_of(settings)
     gets_cluster_flags = framework.takes_cluster_flags and settings.append_flags
-    for other_command in filter(
-        None, (settings.ps_command, *(sidecar.command for sidecar in settings.sidecar))
-    ):
+    named = (each.command for each in (*settings.sidecar, *settings.service))
+    for other_command in filter(None, (settings.ps_command, *named)):
         checks.command(other_command, settings)
+    checks.service_placeholders(settings)
     if command:
         checks.command(command, settings)
     elif settings.container:

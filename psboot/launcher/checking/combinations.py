@@ -1,6 +1,6 @@
 """Refuses combinations of flags that conflict or would have no effect."""
 
-from psboot.base.errors import Refused
+from psboot.base.errors import Refused, suggestion
 from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.spec.arguments import Given
 from psboot.spec.grid import MAX_TRIALS
@@ -33,6 +33,7 @@ def check_combinations(given: Given, settings: Settings) -> None:
     if settings.after and not settings.detach:
         raise given.error("after", "--after waits in Slurm's queue, so it needs --detach.")
     _check_roles(given, settings)
+    _check_services(given, settings)
     _check_recovery(given, settings)
 
 
@@ -70,6 +71,22 @@ def _check_roles(given: Given, settings: Settings) -> None:
             f"{title(settings)} has no way to tell a task that it is the evaluator. "
             "Give its command as a --sidecar instead.",
         )
+
+
+def _check_services(given: Given, settings: Settings) -> None:
+    names = [service.name for service in settings.service]
+    if names and settings.trial_count:
+        raise given.error(
+            "service",
+            "--service starts and restarts with a cluster, and a sweep is many. Start the server "
+            "in each trial's command, or give it as a --sidecar.",
+        )
+    for name, _ in settings.service_gpus if given.on_command_line("service_gpus") else ():
+        if name not in names:
+            advice = suggestion(name, names) or f" Add --service {name}=COMMAND."
+            raise Refused(f"--service_gpus: no service is called {name}.{advice}")
+    if shared := [sidecar.name for sidecar in settings.sidecar if sidecar.name in names]:
+        raise Refused(f"a service and a sidecar are both called {shared[0]}. Rename one.")
 
 
 def _check_recovery(given: Given, settings: Settings) -> None:

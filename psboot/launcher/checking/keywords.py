@@ -70,8 +70,8 @@ def _flags_for_keyword(name: str, value: object, repeating: Collection[str]) -> 
 
 
 def _entry_text(name: str, value: object) -> str:
-    """Format the value of one mapping entry: a command line for a sidecar, otherwise as CSV."""
-    if name.removeprefix(PREFIX) == "sidecar" and _is_collection(value):
+    """Format the value of one mapping entry: as a command line if it is one, else as CSV."""
+    if name.removeprefix(PREFIX) in ("sidecar", "service") and _is_collection(value):
         return shlex.join(map(_text, value))  # type: ignore[call-overload]
     return _text(value, csv.QUOTE_NONNUMERIC)
 
