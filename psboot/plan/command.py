@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan import placeholders
+from psboot.plan.cluster_flags import MASTER, SPELLINGS, flag_words, flags_for, with_server
 from psboot.plan.container import contained
 from psboot.plan.frameworks import framework_of, master_of
 from psboot.plan.roles import PS, SERVICE, WORKER
@@ -20,7 +21,7 @@ from psboot.spec.settings import Settings
 
 # Linux refuses one argument or variable of this many bytes (MAX_ARG_STRLEN).
 ARGUMENT_LIMIT = 128 * 1024
-CLUSTER_FLAGS = ("job_name", "task", "ps_tasks", "ps_hosts", "worker_hosts", "train_dir")
+CLUSTER_FLAGS = SPELLINGS["task"]
 
 
 class Command(Struct, frozen=True):
@@ -43,6 +44,9 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         _staged(word, settings, context.stage_dir)
         for word in _command_words(settings, context, values)
     ]
+    starts_server = settings.cluster_flags == MASTER and not role.own_command(settings, task.index)
+    if starts_server:
+        argv = with_server(argv, role)
     # A trial gets Slurm variables of its own, or it would take the agent's rank for its rank.
     needs_slurm_variables = task.trial_number is not None and "SLURM_PROCID" in inherited
     variables = {
@@ -71,13 +75,13 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
             json.dumps(task.parameters) + "\n"
         )
     if framework.takes_cluster_flags and settings.append_flags and role.is_in_framework:
-        flags = _cluster_flags(values)
+        flags = [placeholders.fill(word, values) for word in flag_words(flags_for(settings, role))]
         if any(map(_too_long, flags)):
             path = os.path.join(context.scratch_dir, f"{task.name}.flags")
             files[path] = "\n".join(flags) + "\n"
             flags = [f"--flagfile={path}"]
         argv += flags
-        if _too_long("TF_CONFIG=" + variables["TF_CONFIG"]):
+        if _too_long("TF_CONFIG=" + variables["TF_CONFIG"]) and not starts_server:
             del variables["TF_CONFIG"]
     _check_sizes(argv, variables, context)
     dropped = OTHER_RANK_VARIABLES if needs_slurm_variables or framework.speaks_slurm else ()
@@ -164,11 +168,6 @@ def _task_values(settings: Settings, context: Context) -> dict[str, str]:
         "total_gpus": context.cluster.num_gpus or 1,
     }
     return {name: str(value) for name, value in values.items()}
-
-
-def _cluster_flags(values: Mapping[str, str]) -> list[str]:
-    named = {**values, "job_name": values["role"], "ps_tasks": values["num_ps"]}
-    return [f"--{flag}={named[flag]}" for flag in CLUSTER_FLAGS]
 
 
 def default_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -199,6 +199,11 @@ def _with_roles(
     return replace(framework, roles=(*framework.roles, *added))
 
 
+def is_tf_ps_by_default(settings: Settings) -> bool:
+    """Tell whether the run is a tf_ps cluster only because nobody has named a framework."""
+    return "framework" not in settings.asked and framework_of(settings).takes_cluster_flags
+
+
 def task_title(settings: Settings, task: Task) -> str:
     """Return a task's name for messages, such as `worker-1` or `service-0 (model)`."""
     alias = framework_of(settings).role_of(task).alias(settings, task.index)

@@ -2,9 +2,11 @@
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from psboot.plan.cluster_flags import FLAG_VALUES, MASTER, SPELLINGS, flag_words
 from psboot.protocol.events import Failure
+from psboot.spec.settings import Settings
 
 TRACEBACK = "Traceback (most recent call last)"
 _BAD_GPU = (
@@ -50,7 +52,8 @@ _HINTS = (
 )
 
 _CLUSTER_FLAG = (
-    r"(job_name|ps_tasks|ps_hosts|worker_hosts)\b|'(task|train_dir)'|--(task|train_dir)\b"
+    r"(job_name|task_index|ps_tasks|ps_hosts|worker_hosts)\b"
+    r"|'(task|train_dir|master)'|--(task|train_dir|master)\b"
 )
 _FLAG_REJECTED = (
     r"(?i)unknown|unrecogni[sz]ed|no such|not used|unexpected|invalid|could not (consume|override)"
@@ -74,16 +77,47 @@ def hint_for(lines: Sequence[str], exit_code: int | None = None) -> str | None:
     return _SIGKILL_HINT if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
 
 
-def cluster_flags_hint(lines: Sequence[str], likely_framework: str) -> str | None:
+def fitting_cluster_flags(defined: Collection[str]) -> str | None:
+    """Return the --cluster_flags that passes only flags that a trainer defines, if there is one."""
+    return next((name for name, flags in SPELLINGS.items() if set(flags) <= set(defined)), None)
+
+
+def cluster_flags_hint(lines: Sequence[str], settings: Settings) -> str | None:
     """Return a hint if the trainer rejected the cluster flags that tf_ps appends."""
-    if not any(
-        re.search(_CLUSTER_FLAG, line) and re.search(_FLAG_REJECTED, line) for line in lines[-12:]
-    ):
+    rejections = [
+        line
+        for line in lines[-12:]
+        if re.search(_FLAG_REJECTED, line) and re.search(_CLUSTER_FLAG, line)
+    ]
+    if not rejections:
         return None
-    fix = "use --noappend_flags, or another --framework"
-    if likely_framework not in ("", "tf_ps"):
-        fix = f"its imports suggest --framework {likely_framework} (or use --noappend_flags)"
-    return f"The trainer does not take the cluster flags: {fix}."
+    given = SPELLINGS[settings.cluster_flags]
+    rejected = set(given).intersection(
+        re.findall(r"\w+", re.split("(?i)did you", rejections[-1])[0])
+    )
+    in_usage = re.findall(r"--(\w+) [A-Z{]", " ".join(lines))
+    defined = {*settings.defined_flags, *in_usage} - rejected
+    if not defined and rejected == {"task"} and "job_name" in given:
+        # absl stops at the first unknown flag, so the trainer knows --job_name.
+        defined = set(SPELLINGS["task_index"])
+    return f"The trainer does not take the cluster flags: {_flags_fix(defined, settings)}."
+
+
+def _flags_fix(defined: Collection[str], settings: Settings) -> str:
+    if spelling := fitting_cluster_flags(defined):
+        return f"use --cluster_flags {spelling}"
+    names = [name for name in FLAG_VALUES if name in defined]
+    if {"job_name", "master"} & set(names) and {"task", "task_index"} & set(names):
+        server = "" if "job_name" in names else f"--cluster_flags {MASTER} "
+        return (
+            f"use {server}--noappend_flags, and end its command with {' '.join(flag_words(names))}"
+        )
+    if settings.likely_framework not in ("", "tf_ps"):
+        return (
+            f"its imports suggest --framework {settings.likely_framework} (or use --noappend_flags)"
+        )
+    others = " or ".join(name for name in SPELLINGS if name != settings.cluster_flags)
+    return f"use --cluster_flags {others}, --noappend_flags, or another --framework"
 
 
 def blames_the_node(lines: Sequence[str]) -> bool:

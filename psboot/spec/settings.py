@@ -170,6 +170,9 @@ class Settings(Resources, frozen=True):
         Option(NAMES, "Python modules that define the trainer's absl flags.", is_derived=True),
     ] = ()
     append_flags: Annotated[bool, Option(SWITCH, "Under tf_ps, append the cluster flags.")] = True
+    cluster_flags: Annotated[str, Option(TEXT, "Under tf_ps, how the trainer spells them.")] = (
+        "task"
+    )
     synchronous: Annotated[
         bool, Option(SWITCH, "Hold the chief until every other task is ready.")
     ] = False
@@ -314,6 +317,8 @@ class Settings(Resources, frozen=True):
     # The well-known libraries that the command's script imports, and the framework they point to.
     libraries: tuple[str, ...] = ()
     likely_framework: str = ""
+    # The cluster flags, of any spelling, that the script seems to define.
+    defined_flags: tuple[str, ...] = ()
     # The options that the user or the site has set, as opposed to those that psboot filled in.
     asked: tuple[str, ...] = ()
     # The host that the launcher ran on.

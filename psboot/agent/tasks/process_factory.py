@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.inventory import Inventory
-from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
@@ -24,6 +23,7 @@ from psboot.plan.binding import thread_variables
 from psboot.plan.command import Command, default_variables, task_command
 from psboot.plan.container import contained, forced_in, mount_option
 from psboot.plan.frameworks import framework_of
+from psboot.plan.hook import HOOK
 from psboot.plan.roles import Role
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
@@ -31,8 +31,6 @@ from psboot.spec.settings import MIN_PATIENCE_SECONDS
 
 if TYPE_CHECKING:
     from psboot.agent.preload.preloader import Preloader
-
-HOOK = os.path.join(PACKAGE_ROOT, "psboot", "agent", "python_hook")
 
 
 class ProcessFactory:

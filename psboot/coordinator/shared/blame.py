@@ -87,7 +87,7 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
     framework = framework_of(settings)
     gets_flags = framework.takes_cluster_flags and framework.role_of(task).is_in_framework
     if gets_flags and settings.append_flags:
-        hint = cluster_flags_hint(exited.last_lines, settings.likely_framework) or hint
+        hint = cluster_flags_hint(exited.last_lines, settings) or hint
     if _was_killed(exited) and not exited.asked:
         what, hint = _with_memory(exited, what, hint)
     if exited.gpu_faults:

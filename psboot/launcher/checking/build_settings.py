@@ -13,9 +13,11 @@ from psboot.launcher.checking import checks
 from psboot.launcher.checking.combinations import check_combinations, title
 from psboot.launcher.checking.invocation import SHARED, Invocation
 from psboot.plan.checkpoints import checkpoint_pattern
+from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
 from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
 from psboot.runs.folder import RunFolder
+from psboot.plan.roles import WORKER
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
@@ -24,7 +26,12 @@ from psboot.spec.trial_file import TrialTable
 from psboot.spec.value_types import with_node_range
 
 # These options' choices are defined in layers above `spec`, so `spec` cannot check them.
-CHOICES = {"backend": BACKEND_CHOICES, "framework": tuple(FRAMEWORKS), "role": ("launcher", "node")}
+CHOICES = {
+    "backend": BACKEND_CHOICES,
+    "framework": tuple(FRAMEWORKS),
+    "cluster_flags": tuple(SPELLINGS),
+    "role": ("launcher", "node"),
+}
 # The default --max_requeues for the reference trainer and sweeps, which resume after a requeue.
 _RESUMABLE_REQUEUES = 3
 
@@ -73,6 +80,7 @@ def settings_from(invocation: Invocation) -> Settings:
         command=invocation.command or (python, "-m", reference.__name__),
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
+    settings = replace(settings, cluster_flags=_cluster_flags(invocation, settings))
     _check_trainer(invocation, settings)
     settings = replace(settings, synchronous=_holds_chief(invocation, settings))
     check_combinations(given, settings)
@@ -110,6 +118,27 @@ def _trial_identity_flags(given: Given) -> list[str]:
     return [f"--{name}={given[name]}" for name in names if given.on_command_line(name)]
 
 
+def _cluster_flags(invocation: Invocation, settings: Settings) -> str:
+    """Check --cluster_flags. A site default that does not apply to this run is dropped."""
+    given, spelling = invocation.own, settings.cluster_flags
+    if not (framework_of(settings).takes_cluster_flags and invocation.command):
+        if spelling != "task" and given.on_command_line("cluster_flags"):
+            whose = title(settings) if invocation.command else "the reference trainer"
+            raise Refused(
+                f"--cluster_flags is for your own trainer under tf_ps, not for {whose}. Leave it out."
+            )
+        return "task"
+    if spelling == MASTER:
+        with_server(invocation.command, WORKER)
+        if settings.evaluator:
+            raise given.error(
+                "evaluator",
+                "--cluster_flags master has no flag that tells a task that it is the evaluator. "
+                "Give its command as a --sidecar instead.",
+            )
+    return spelling
+
+
 def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     """Check the tasks' commands, the swept parameters and the values of the trainer's flags."""
     command, framework = invocation.command, framework_of(settings)
@@ -140,7 +169,12 @@ def _check_trainer(invocation: Invocation, settings: Settings) -> None:
         if f"sweep.{name}" not in placeholders:
             swept += [(name, value) for value in dict.fromkeys(values) if value is not None]
     in_command = (word.lstrip("-").partition("=")[0] for word in command if word.startswith("-"))
-    set_later = [*CLUSTER_FLAGS, *in_command, *settings.swept_names]
+    set_later = [
+        *CLUSTER_FLAGS,
+        *SPELLINGS[settings.cluster_flags],
+        *in_command,
+        *settings.swept_names,
+    ]
     usage = Usage(invocation.trainer, swept, defined if "flagfile" in set_later else set_later)
     invocation.trainer_flags.check(usage)
 

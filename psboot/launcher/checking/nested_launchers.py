@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.launcher.checking.invocation import split_command
+from psboot.launcher.checking.script_hints import script_warnings
 from psboot.plan.frameworks import framework_of
 from psboot.spec.flag_files import flag_name
 from psboot.spec.settings import Settings
@@ -69,7 +70,8 @@ def check_nested_launcher(
     """Refuse a nested launcher whose copies would not connect to each other.
 
     `workers` is the worker count of each node. A shell script may call the launcher only
-    conditionally, so a script gets a warning, which is returned.
+    conditionally, so a script gets a warning, which is returned. A command without a launcher gets
+    the warnings about a forgotten --framework instead.
     """
     psboot_args, command = split_command(arguments)
     is_shell = len(command) > 1 and re.fullmatch(r"(.*/)?(ba|z|da)?sh", command[0])
@@ -113,7 +115,7 @@ def check_nested_launcher(
             f"{problem}. Run its script with --framework torch in place of {name}, or run this:\n"
             f"  {shlex.join(['psboot', *flags, '--', *corrected])}"
         )
-    return []
+    return script_warnings(settings)
 
 
 def _problem(

@@ -1,34 +1,82 @@
-"""Scans the trainer's source for its libraries and likely framework, which hints then mention."""
+"""Scans the trainer's source for its libraries, framework and flags, and warns of a mismatch."""
 
+import ast
+import re
 from collections.abc import Sequence
 
 from psboot.agent.preload.automatic import heavy_libraries
 from psboot.base.script_imports import ScriptImports
+from psboot.plan.cluster_flags import FLAG_VALUES, SPELLINGS
+from psboot.plan.frameworks import is_tf_ps_by_default
 from psboot.plan.python_command import parse_python
+from psboot.runs.hints import fitting_cluster_flags
+from psboot.spec.settings import Settings
 
 _MAX_FILES = 12
-# The likely framework is the first one with a marker that appears in the script.
-_FRAMEWORK_MARKERS = {
-    "tf_coordinator": {"ParameterServerStrategy"},
-    "tf_mirrored": {"MultiWorkerMirroredStrategy"},
+# The likely framework is that of the first of these names in the script, or else of the first of
+# these libraries that it imports.
+_NAMES = {
+    "ParameterServerStrategy": "tf_coordinator",
+    "MultiWorkerMirroredStrategy": "tf_mirrored",
+    "replica_device_setter": "tf_ps",
+}
+_LIBRARIES = {
+    "ray": {"ray"},
     "jax": {"jax", "flax"},
     "slurm": {"lightning", "pytorch_lightning", "submitit"},
     "torch": {"torch", "accelerate", "deepspeed", "transformers"},
     "tf_ps": {"tensorflow"},
 }
+_WRITTEN_FOR = {"ray": "Ray", "jax": "JAX", "slurm": "Lightning or srun", "torch": "PyTorch"}
+
+
+class _Script(ScriptImports):
+    """Also collects the cluster flags that the script's strings name."""
+
+    def __init__(self, kind: str, target: str) -> None:
+        self.flags: set[str] = set()
+        super().__init__(kind, target, _MAX_FILES)
+
+    def _visit(self, node: ast.AST, package: str) -> None:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words = [word.lstrip("-") for word in re.split(r"[ ,]+", node.value[:300])]
+            names = FLAG_VALUES.keys() & words
+            if 2 * len(names) > len(words):  # A help text may mention a task, too.
+                self.flags |= names
+        super()._visit(node, package)
 
 
 def read_script(command: Sequence[str]) -> dict[str, object]:
-    """Return values for the settings `libraries` and `likely_framework`, if there is a script."""
+    """Return the settings that describe the command's script, if there is one."""
     if python := parse_python(command):
-        imports = ScriptImports(python.kind, python.target, _MAX_FILES)
-    elif script := next((word for word in command if word.endswith(".py")), None):
-        imports = ScriptImports("script", script, _MAX_FILES)
+        script = _Script(python.kind, python.target)
+    elif path := next((word for word in command if word.endswith(".py")), None):
+        script = _Script("script", path)
     else:
         return {}
-    words = imports.words | {name.partition(".")[0] for name in imports.modules}
-    likely = next(
-        (name for name, markers in _FRAMEWORK_MARKERS.items() if markers & words), "plain"
-    )
-    libraries = tuple(heavy_libraries(imports)) if python else ()
-    return {"libraries": libraries, "likely_framework": likely}
+    imported = {name.partition(".")[0] for name in script.modules}
+    likely = [framework for name, framework in _NAMES.items() if name in script.words]
+    likely += ["tf_ps"] if "ps_hosts" in script.flags else []
+    likely += [framework for framework, names in _LIBRARIES.items() if names & imported]
+    return {
+        "libraries": tuple(heavy_libraries(script)) if python else (),
+        "likely_framework": next(iter(likely), "plain"),
+        "defined_flags": tuple(name for name in FLAG_VALUES if name in script.flags),
+    }
+
+
+def script_warnings(settings: Settings) -> list[str]:
+    """Warn if the user has left out a --framework or --cluster_flags that the script needs."""
+    if not is_tf_ps_by_default(settings) or "cluster_flags" in settings.asked:
+        return []
+    if library := _WRITTEN_FOR.get(settings.likely_framework):
+        return [
+            f"warning: the script seems written for {library}, but with no --framework it runs as "
+            f"tf_ps, where each copy would train alone; add --framework {settings.likely_framework}"
+        ]
+    # A parser that skips unknown flags, as TensorFlow's own does, would never complain.
+    spelling = fitting_cluster_flags(settings.defined_flags)
+    if settings.append_flags and spelling not in (None, settings.cluster_flags):
+        flags = " ".join(f"--{name}" for name in SPELLINGS[spelling or ""])
+        return [f"warning: the script seems to take {flags}; add --cluster_flags {spelling}"]
+    return []
