@@ -6,6 +6,7 @@ from psboot.base.errors import Refused
 from psboot.base.text import listed
 from psboot.coordinator import gpu_check
 from psboot.coordinator.cluster_policy import ClusterPolicy
+from psboot.coordinator.port_check import PortCheck
 from psboot.coordinator.shared.blame import (
     SET_DOWN,
     Suspect,
@@ -40,6 +41,7 @@ class Coordinator:
         self._past, self._facts = past, facts
         self._policy: Policy | None = None
         self._sidecars = Sidecars(self.state)
+        self._port_check = PortCheck(self.state)
         self._unprepared = set(names)
         self._join_deadline = now + settings.ready_timeout
         # The nodes that got a stop signal before the job did: when, and their messages since.
@@ -61,6 +63,7 @@ class Coordinator:
             return
         if isinstance(message, messages.Joined | messages.Heartbeat):
             state.compare_clocks(node, message.time)
+        self._port_check.take(message)
         match message:
             case messages.Joined():
                 self._join(node, message)
@@ -235,6 +238,7 @@ class Coordinator:
     def _finish(self, outcome: events.Outcome) -> None:
         if self.outcome is None:
             self.outcome = outcome
+            self._port_check.conclude(outcome)
             uses = tuple(use for report in self._gpus.values() for use in report.uses)
             self.state.record(events.GpuReport(uses))
             self.state.record(outcome)

@@ -104,6 +104,8 @@ class TaskExited(Tagged):
     # The job's memory limit on the node, and the out-of-memory kills while the task ran.
     memory_limit: int | None = None
     memory_kills: int = 0
+    # Whether the task ever listened on its port, or None if the agent did not watch for that.
+    has_served: bool | None = None
 
     def event(self) -> TaskEnded:
         if self.asked:

@@ -14,11 +14,11 @@ from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
-from psboot.agent.tasks.readiness import port_accepts, server_answers
+from psboot.agent.tasks.readiness import is_listening, port_accepts, server_answers
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import first_of, in_background, in_thread
-from psboot.plan.frameworks import framework_of, is_asynchronous
+from psboot.plan.frameworks import framework_of, is_asynchronous, is_tf_ps_by_default
 from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
 
@@ -88,6 +88,8 @@ class TaskRun:
             self._stop.set_result(None)
 
     def kill(self) -> None:
+        if self._exited.has_served is False:  # Its server may have started since the last look.
+            self._exited.has_served = is_listening(self.task)
         self.stop()
         if not self._kill.done():
             self._kill.set_result(None)
@@ -155,10 +157,12 @@ class TaskRun:
             in_background(self._probe()),
             in_background(self._obey_stop(child, processes)),
         )
+        watching = in_background(self._watch_port())
         exited = self._exited
         exited.exit_code = code = await child.exit_code
         exited.time, exited.asked = time.time(), self.asked
         probe.cancel()
+        watching.cancel()
         self.meter.close(child.usage[0])
         may_be_from_term = not self.asked and (code >= 0 or code == -signal.SIGTERM)
         if may_be_from_term and await self._reporter.is_step_stopping():
@@ -220,6 +224,16 @@ class TaskRun:
         elif settings.synchronous and self.task.name != framework_of(settings).chief:
             await server_answers(self.task)
             self._ready()
+
+    async def _watch_port(self) -> None:
+        """Find out whether the task serves its port, where that shows a forgotten --framework."""
+        is_member = self.role.is_in_framework and not self.role.is_observer
+        if is_member and is_tf_ps_by_default(self._settings):
+            self._exited.has_served, pause = False, 0.02
+            while not is_listening(self.task):
+                pause = min(1.1 * pause, 2)
+                await asyncio.sleep(pause)
+            self._exited.has_served = True
 
     async def _report(self) -> None:
         exited = self._exited
