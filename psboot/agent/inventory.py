@@ -59,7 +59,8 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
         visible = visible._replace(entries=(), missing=0)
     gpus = visible.entries
     slots = node_slots(settings, identity.rank, () if _lacks_gpus(config, visible) else gpus)
-    ports = Ports(port_requests(settings, identity.rank, slots))
+    extra_ports = sum(slot.role.extra_ports for slot in slots)
+    ports = Ports(port_requests(settings, identity.rank, slots), extra_ports)
     cards = [Card(entry, is_nvidia=not visible.other_variables) for entry in gpus]
     bindings = plan_bindings(read_topology(cards if settings.bind else ()), slots, sharers)
     # Which GPUs the services get is decided later, by the coordinator.

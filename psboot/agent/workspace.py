@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from typing import NamedTuple
 
-from psboot.spec.submission import Ownership, ownership
+from psboot.spec.submission import Ownership, ownership, short_link_prefix
 
 # Names in the stage folder: the finished copy, and the list of its files' sizes and mtimes.
 STAGED_DATA, STAGED_LIST = "data", "files.json"
@@ -35,6 +35,10 @@ class Workspace(NamedTuple):
 
     def remove(self) -> list[str]:
         """Remove the folders, and return notes for the user. Blocks."""
+        for link in glob.glob(f"{glob.escape(short_link_prefix(self.submission))}*"):
+            with contextlib.suppress(OSError):
+                if os.path.dirname(os.readlink(link)) == self.scratch:
+                    os.unlink(link)
         shutil.rmtree(self.scratch, ignore_errors=True)
         return self._clear_stage(self.stage)
 

@@ -44,6 +44,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         _staged(word, settings, context.stage_dir)
         for word in _command_words(settings, context, values)
     ]
+    argv += framework.arguments(settings, context)
     starts_server = settings.cluster_flags == MASTER and not role.own_command(settings, task.index)
     if starts_server:
         argv = with_server(argv, role)

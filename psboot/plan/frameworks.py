@@ -9,8 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.base.procfs import NO_JOB
+from psboot.plan.ray_cluster import RAY_WORKER, ray_arguments, ray_variables
 from psboot.plan.roles import (
     CHIEF,
+    DRIVER,
     EVALUATOR,
     PS,
     SERVICE,
@@ -106,8 +108,14 @@ class Framework(Struct, frozen=True):
     # Ordered as their slots are on a node. Task 0 of the first driver role is the chief.
     roles: tuple[Role, ...]
     environment: Callable[[Settings, Context], dict[str, str]] = _no_variables
+    # Returns the words to append to a task's command.
+    arguments: Callable[[Settings, Context], list[str]] = lambda _settings, _context: []
     # The tasks run servers whose readiness can be probed, so the chief can start after them.
     can_hold_chief: bool = False
+    # The chief always starts after the others are ready, and not only under --synchronous.
+    holds_chief: bool = False
+    # Each node has one worker, which divides the node's GPUs and CPUs by itself.
+    divides_nodes: bool = False
     takes_cluster_flags: bool = False
     can_share_gpus: bool = True
     fresh_ports_on_restart: bool = False
@@ -174,6 +182,16 @@ FRAMEWORKS = {
         is_lockstep=True,
         speaks_slurm=True,
         defaults=(("SLURM_JOB_ID", NO_JOB),),
+    ),
+    "ray": Framework(
+        (RAY_WORKER, DRIVER),
+        ray_variables,
+        ray_arguments,
+        holds_chief=True,
+        divides_nodes=True,
+        fresh_ports_on_restart=True,
+        is_lockstep=True,
+        defaults=(("RAY_USAGE_STATS_ENABLED", "0"),),
     ),
     "plain": Framework((WORKER,)),
 }

@@ -66,9 +66,13 @@ class Role(Struct, frozen=True):
     starts_first: bool = False
     # The attempt fails if one of its tasks ends, even with code 0.
     must_stay_up: bool = False
+    # Its tasks start the user's code as child processes, which must not inherit a blocked SIGTERM.
+    runs_trainer_code: bool = False
     # What ready means for its tasks, in place of --ready. It may also be "port".
     ready: str = ""
     ports: PortRange = WORKER_PORTS
+    # How many more ports a node reserves for its task of this role.
+    extra_ports: int = 0
     # Takes a task's index. Returns its command, or () if it runs the trainer's command.
     own_command: Callable[[Settings, int], Sequence[str]] = lambda _settings, _index: ()
     # Takes a task's index. Returns the name by which the user knows it, if it has one.
@@ -107,8 +111,12 @@ def _each_sidecar(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -
     return [] if node_rank else [()] * len(settings.sidecar)
 
 
-def _each_service(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return [()] * len(settings.service) if node_rank < settings.worker_nodes else []
+def _on_each_worker_node(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
+    return [()] if node_rank < settings.worker_nodes else []
+
+
+def _each_service(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
+    return _on_each_worker_node(settings, node_rank, shares) * len(settings.service)
 
 
 def _trials_on_each_share(
@@ -130,6 +138,9 @@ PS = Role(
     own_command=lambda settings, _index: settings.ps_command,
 )
 CHIEF = Role("chief", "chiefs", _on_the_first_node, Home.FIRST_NODE, drives=True)
+DRIVER = Role(
+    "driver", "drivers", home=Home.BESIDE_FIRST_WORKER, reserve=_on_each_worker_node, drives=True
+)
 EVALUATOR = Role(
     "evaluator",
     "evaluators",
@@ -167,7 +178,9 @@ SERVICE = Role(
 )
 TRIAL = Role("trial", "trials", _trials_on_each_share, drives=True, is_queued=True)
 
-_BY_NAME = {role.name: role for role in (WORKER, PS, CHIEF, EVALUATOR, SIDECAR, SERVICE, TRIAL)}
+_BY_NAME = {
+    role.name: role for role in (WORKER, PS, CHIEF, DRIVER, EVALUATOR, SIDECAR, SERVICE, TRIAL)
+}
 
 
 def within_trials(role: Role) -> Role:

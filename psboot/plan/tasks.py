@@ -100,6 +100,9 @@ class Context(Struct, frozen=True):
     scratch_dir: str = ""
     # The path of the checkpoint to resume from.
     checkpoint: str = ""
+    # The task's share of the CPUs, and all that the job may use on the node.
     cpus: int = 1
+    node_cpus: int = 1
+    extra_ports: tuple[int, ...] = ()
     # The container runtime, with its options for this node.
     runtime: tuple[str, ...] = ("apptainer", "exec")

@@ -42,6 +42,10 @@ _HINTS = (
         "A Python module is missing: install it for the interpreter that the nodes run.",
     ),
     (
+        r"When connecting to an existing cluster",
+        "psboot has started Ray with the job's resources: call ray.init() without arguments for them.",
+    ),
+    (
         _FULL_DISK,
         "A disk is full or over quota: free some space, or use another --base_folder.",
     ),
@@ -65,6 +69,7 @@ _LOST_PEER = (
     r"UnavailableError|\bAbortedError|UNAVAILABLE|Socket closed|[Cc]onnection (reset|closed|refused)"
     r"|Connection(Reset|Refused|Aborted)Error|BrokenPipeError|ncclRemoteError|remote process exited"
     r"|DistNetworkError|DistStoreError|NCCL communicator was aborted|collective operation timeout"
+    r"|LocalRayletDiedError|NodeDiedError|[Rr]aylet (has )?died|node (has )?died|connect to GCS"
 )
 
 

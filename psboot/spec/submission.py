@@ -31,6 +31,11 @@ def made_at(submission: str) -> float:
     return int(match[1], 16) / 1000 if match and match[1] else 0
 
 
+def short_link_prefix(submission: str) -> str:
+    """Return how the names begin under which a task may link to its agent's scratch folder."""
+    return f"/tmp/psboot-{submission[-12:]}-"  # noqa: S108 - $TMPDIR may be too long for a socket
+
+
 def owner_of(run_dir: str) -> str | None:
     """Return the submission that a folder belongs to, where that can be read."""
     try:

@@ -7,11 +7,13 @@ from psboot.base.errors import Refused
 from psboot.base.ports import hold
 from psboot.plan.layout import PortRequest
 
+_FIRST_EXTRA_PORT = 7300
+
 
 class Ports:
-    """The ports of one node's slots. They are held until the agent exits."""
+    """The ports of one node's slots, and some `extra` ones. They are held until the agent exits."""
 
-    def __init__(self, requests: Sequence[PortRequest]) -> None:
+    def __init__(self, requests: Sequence[PortRequest], extra: int = 0) -> None:
         self._requests = requests
         self._claims: list[socket.socket] = []
         self._holders: dict[int, socket.socket] = {}
@@ -19,6 +21,7 @@ class Ports:
         self.numbers = tuple(
             exact.get(request) or self._reserve_first_free(request.port) for request in requests
         )
+        self.extra = tuple(self._reserve_first_free(_FIRST_EXTRA_PORT) for _ in range(extra))
 
     def hand_over(self, slot: int) -> None:
         """Unbind a port for a server that may not set SO_REUSEADDR. Other agents still avoid it."""

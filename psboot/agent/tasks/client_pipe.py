@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Callable
 
-from psboot.protocol.events import Progress, TaskReady
+from psboot.protocol.events import Note, Progress, TaskReady
 
 _NOTICE = rb"(?m)^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$"
 _PAUSE = rb"(?m)^(\S+) \d+ (paused|attached|resumed) (\d{1,9})$"
+_WARNING = rb"(?m)^\S+ \d+ warning (.*)$"
 # A trainer may report thousands of steps a second; only the latest of them matters.
 _BATCH_SECONDS = 0.1
 
@@ -22,9 +23,10 @@ class ClientPipe:
         folder: str,
         deliver: Callable[[TaskReady | Progress, list[int]], object],
         pause: Callable[[str, int, str], object],
+        send: Callable[[Note], object],
     ) -> None:
         self._path = os.path.join(folder, "notices")
-        self._deliver, self._pause = deliver, pause
+        self._deliver, self._pause, self._send = deliver, pause, send
         os.mkfifo(self._path, 0o600)
         self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
         self._loop = asyncio.get_running_loop()
@@ -41,6 +43,8 @@ class ClientPipe:
                 (t, p): w for t, w, p in re.findall(_PAUSE, received)
             }.items():
                 self._pause(task.decode(errors="replace"), int(pid), change.decode())
+            for text in re.findall(_WARNING, received):
+                self._send(Note(f"warning: {text.decode(errors='replace')}", is_warning=True))
             for task, attempt, step, total in re.findall(_NOTICE, received):
                 steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
                 steps += [int(step)] if step else []

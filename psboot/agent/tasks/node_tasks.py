@@ -45,7 +45,9 @@ class NodeTasks:
         self._inventory = inventory
         self._workspace = workspace
         self._reporter = reporter
-        client_pipe = ClientPipe(workspace.scratch, self._take_notice, self._take_pause)
+        client_pipe = ClientPipe(
+            workspace.scratch, self._take_notice, self._take_pause, reporter.send
+        )
         self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
         samples = config.folder.samples(inventory.report.name)
         self._sampler = GpuSampler(inventory.report.name, inventory.cards, samples, reporter.send)

@@ -19,7 +19,7 @@ from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import in_background, in_thread
-from psboot.plan.binding import thread_variables
+from psboot.plan.binding import Binding, thread_variables
 from psboot.plan.command import Command, default_variables, task_command
 from psboot.plan.container import contained, forced_in, mount_option
 from psboot.plan.frameworks import framework_of
@@ -75,7 +75,7 @@ class ProcessFactory:
         env = {
             **inherited,
             **default_variables(self.settings, inherited),
-            **thread_variables(share, inherited),
+            **self._thread_variables(share),
             "CUDA_VISIBLE_DEVICES": ",".join(self._inventory.report.gpus),
             # The padding leaves room for a forked task to overwrite this with its marker.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
@@ -110,7 +110,14 @@ class ProcessFactory:
             "--rocm" if "ROCR_VISIBLE_DEVICES" in inventory.visible.other_variables else "--nv"
         )
         runtime = (*inventory.runtime, *([gpu_option] if context.task.gpus else []))
-        context = replace(context, cpus=binding.threads, runtime=(*runtime, mount_option(HOOK)))
+        sharers = self.settings.all_nodes if self.settings.is_local else 1
+        context = replace(
+            context,
+            cpus=binding.threads,
+            node_cpus=max(1, inventory.report.cpus // sharers),
+            extra_ports=inventory.ports.extra,
+            runtime=(*runtime, mount_option(HOOK)),
+        )
         command = task_command(self.settings, context, inherited)
         if instead:
             argv = (
@@ -119,7 +126,7 @@ class ProcessFactory:
             command = replace(command, argv=tuple(argv))
         dropped = (*command.dropped, "TF_CONFIG=")
         task_variables = {
-            **thread_variables(binding, inherited),
+            **self._thread_variables(binding),
             **command.variables,
             **self.client_pipe.variable(context.task.name, context.attempt),
             procfs.MARKER: self.marker(context),
@@ -135,6 +142,11 @@ class ProcessFactory:
         if self.settings.container:
             env |= forced_in(runtime[0], env, [*task_variables, *inventory.visible.other_variables])
         return command, env
+
+    def _thread_variables(self, binding: Binding) -> dict[str, str]:
+        if framework_of(self.settings).divides_nodes:
+            return {}
+        return thread_variables(binding, self._inventory.environment)
 
     def _start(self, context: Context, role: Role, out: int) -> int:
         (command, env), binding = self.command(context), self._inventory.bindings[context.task.slot]
@@ -165,4 +177,5 @@ def _shield(role: Role) -> set[int]:
     """Return the signals that a task must survive. A server stays up so that the chief can save."""
     if role.drives:
         return set()
-    return {*USER_SIGNALS} if role.is_observer else {signal.SIGTERM, *USER_SIGNALS}
+    takes_term = role.is_observer or role.runs_trainer_code
+    return {*USER_SIGNALS} if takes_term else {signal.SIGTERM, *USER_SIGNALS}

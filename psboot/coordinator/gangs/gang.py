@@ -67,7 +67,7 @@ class Gang:
         self.attempt, self.began = attempt, state.now
         self.tasks = {task.name: task for task in tasks}
         self.nodes = {task.node for task in tasks}
-        self.held = chief if state.settings.synchronous else ""
+        self.held = chief if state.settings.synchronous or framework.holds_chief else ""
         self.phase, self._deadline = Phase.PREPARING, math.inf
         self.succeeded = False
         # The failure of a node that the run goes on without, if that has ended this gang.

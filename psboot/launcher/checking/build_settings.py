@@ -17,6 +17,7 @@ from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
 from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
 from psboot.runs.folder import RunFolder
+from psboot.plan.ray_cluster import RAY_WORKER, ray_python
 from psboot.plan.roles import WORKER
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
@@ -94,6 +95,8 @@ def settings_from(invocation: Invocation) -> Settings:
         "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
         "preload": reference.PRELOAD if is_reference else (),
     }
+    if framework.divides_nodes:
+        settings = replace(settings, gpus_per_worker=None, workers_per_node=None, bind=False)
     return replace(
         settings,
         **{name: value for name, value in derived.items() if name not in given.assignments},
@@ -149,6 +152,8 @@ def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     checks.service_placeholders(settings)
     if command:
         checks.command(command, settings)
+        if RAY_WORKER in framework.roles:
+            checks.command([*ray_python(settings), "-m", "ray"], settings)
     elif settings.container:
         raise Refused("--container is for a trainer of your own. Give its command after `--`.")
     elif not (gets_cluster_flags or (settings.trial_count and not settings.has_cluster_trials)):

@@ -1,7 +1,7 @@
 """Refuses combinations of flags that conflict or would have no effect."""
 
 from psboot.base.errors import Refused, suggestion
-from psboot.plan.frameworks import framework_of, is_asynchronous
+from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
 from psboot.spec.arguments import Given
 from psboot.spec.grid import MAX_TRIALS
 from psboot.spec.settings import Settings
@@ -38,6 +38,12 @@ def check_combinations(given: Given, settings: Settings) -> None:
 
 
 def _check_sweep(given: Given, settings: Settings) -> None:
+    is_used = given.on_command_line("framework") or settings.has_cluster_trials
+    if is_used and FRAMEWORKS[settings.framework].divides_nodes:
+        raise Refused(
+            f"--framework={settings.framework} takes all nodes, so it cannot run a sweep's trials. "
+            "Run the trials from its driver."
+        )
     is_framework_typed = given.on_command_line("framework") and settings.framework != "plain"
     if is_framework_typed and not settings.has_cluster_trials:
         raise Refused(
@@ -60,6 +66,13 @@ def _check_roles(given: Given, settings: Settings) -> None:
     for name in _PS_FLAGS:
         if given.on_command_line(name) and given[name] and not framework.has_ps:
             raise Refused(f"{title(settings)} has no parameter servers. Leave --{name} out.")
+    counts = {
+        "gpus_per_worker": settings.gpus_per_worker,
+        "workers_per_node": settings.workers_per_node,
+    }
+    for name, count in counts.items():
+        if framework.divides_nodes and given.on_command_line(name) and count:
+            raise Refused(f"{title(settings)} divides the GPUs by itself. Leave --{name} out.")
     if given.on_command_line("ps_partition") and settings.ps_partition and not settings.ps_nodes:
         raise Refused("--ps_partition is where --ps_nodes come from. Add --ps_nodes 1.")
     if "num_ps" in given.assignments and framework.has_ps and settings.num_ps < settings.ps_nodes:

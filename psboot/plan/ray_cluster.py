@@ -1,0 +1,87 @@
+"""The roles, commands and variables of `--framework ray`.
+
+Each worker runs one Ray node, the first of them the head. The user's command is the driver.
+"""
+
+import os
+
+from msgspec.structs import replace
+
+from psboot.plan.hook import HOOK
+from psboot.plan.python_command import parse_python
+from psboot.plan.roles import SERVING_WORKER, WORKER
+from psboot.plan.tasks import Context
+from psboot.spec.paths import RunPaths
+from psboot.spec.settings import Settings
+from psboot.spec.submission import short_link_prefix
+
+# The options of `ray start` that get a reserved port. The head's own port is that of its task.
+_PORT_OPTIONS = (
+    "node-manager-port",
+    "object-manager-port",
+    "runtime-env-agent-port",
+    "dashboard-agent-grpc-port",
+    "dashboard-agent-listen-port",
+    "metrics-export-port",
+    "dashboard-port",
+)
+
+
+def ray_python(settings: Settings) -> tuple[str, ...]:
+    """Return the interpreter that runs Ray: the driver's, or else the first on the tasks' PATH."""
+    python = parse_python(settings.command)
+    return python.interpreter if python else ("python3",)
+
+
+RAY_WORKER = replace(
+    SERVING_WORKER,
+    is_passive=True,
+    must_stay_up=True,
+    runs_trainer_code=True,
+    ready="notify",
+    extra_ports=len(_PORT_OPTIONS),
+    own_command=lambda settings, _: (*ray_python(settings), os.path.join(HOOK, "ray_node.py")),
+    alias=lambda _, index: "" if index else "Ray's head",
+)
+
+
+def ray_variables(_settings: Settings, context: Context) -> dict[str, str]:
+    # The driver sees its node's GPUs too, since a script may ask whether there are any.
+    gpus = [gpu for share in context.node_workers for gpu in share]
+    return {
+        "RAY_ADDRESS": context.cluster.of(WORKER)[0],
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "",  # An inherited token would overrule the file.
+        "RAY_AUTH_TOKEN_PATH": _token_path(context),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+    }
+
+
+def ray_arguments(settings: Settings, context: Context) -> list[str]:
+    """Return the arguments of ray_node.py, which end with the options of `ray start`."""
+    if context.task.role != WORKER.name:
+        return []
+    head = context.cluster.of(WORKER)[0]
+    options = {
+        "num-cpus": context.node_cpus,
+        "num-gpus": len(context.task.gpus),
+        # Ray's default range is the same for every cluster. With 0, Linux picks free ports.
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+        "ray-client-server-port": 0,  # Nothing outside the job connects, so it stays off.
+        "dashboard-host": "127.0.0.1",
+        **dict(zip(_PORT_OPTIONS, context.extra_ports, strict=False)),
+    }
+    as_head = ["--head", f"--port={head.rpartition(':')[2]}"]
+    return [
+        RunPaths(settings.run_dir).credentials,
+        _token_path(context),
+        os.path.join(context.scratch_dir, "ray"),
+        short_link_prefix(settings.submission),
+        *([f"--address={head}"] if context.task.index else as_head),
+        *(f"--{name}={value}" for name, value in options.items()),
+    ]
+
+
+def _token_path(context: Context) -> str:
+    return os.path.join(context.scratch_dir, "ray-token")
