@@ -24,6 +24,7 @@ _PORT_OPTIONS = (
     "dashboard-agent-listen-port",
     "metrics-export-port",
     "dashboard-port",
+    "ray-client-server-port",
 )
 
 
@@ -68,7 +69,6 @@ def ray_arguments(settings: Settings, context: Context) -> list[str]:
         # Ray's default range is the same for every cluster. With 0, Linux picks free ports.
         "min-worker-port": 0,
         "max-worker-port": 0,
-        "ray-client-server-port": 0,  # Nothing outside the job connects, so it stays off.
         "dashboard-host": "127.0.0.1",
         **dict(zip(_PORT_OPTIONS, context.extra_ports, strict=False)),
     }

@@ -8,13 +8,15 @@ from psboot.spec.submission import short_link_prefix
 from tests.lab.hosts import pids_named
 
 DRIVER = """
-    import multiprocessing, subprocess
+    import subprocess
     import ray
     ray.init()
     @ray.remote(num_gpus=1, num_cpus=0)
     def look():
-        with multiprocessing.Pool(1):  # Leaving it takes a SIGTERM.
-            return os.environ["PSBOOT_RUN_DIR"], os.environ["OMP_NUM_THREADS"]
+        child = subprocess.Popen(["sleep", "99"])
+        child.terminate()
+        assert child.wait(30) == -signal.SIGTERM
+        return os.environ["PSBOOT_RUN_DIR"], os.environ["OMP_NUM_THREADS"]
     mark(f"up{ATTEMPT}", {
         "resources": ray.cluster_resources(),
         "ports": [node["NodeManagerPort"] for node in ray.nodes()],

@@ -159,6 +159,7 @@ def test_master_with_a_module_the_gate_preloading_and_a_lone_restart(slurm, lean
 
     assert (lone.code, gated.code) == (0, 0), lone.text + gated.text
     assert "restarting it alone" in lone.text
+    assert slurm.view().tasks["worker-1"].state == "succeeded"
     assert "the others are ready; worker-0 started" in gated.text
     for text in (lone.text, gated.text):
         assert "--preload auto has imported tensorflow" in text

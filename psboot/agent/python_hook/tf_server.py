@@ -16,9 +16,10 @@ def _start_server() -> object:
 
     config = json.loads(os.environ["TF_CONFIG"])
     job, index = config["task"]["type"], config["task"]["index"]
-    # Every session inherits these filters, so that no worker waits for another.
-    filters = tf.ConfigProto(device_filters=["/job:ps", f"/job:{job}/task:{index}"])
-    server = tf.train.Server(config["cluster"], job, index, "grpc", filters)
+    cluster = config["cluster"]
+    if job != "ps":  # A session waits for every task that its server knows, so leave out the others.
+        cluster[job] = {index: cluster[job][index]}
+    server = tf.train.Server(cluster, job, index, "grpc")
     if job == "ps":
         server.join()
     return server
