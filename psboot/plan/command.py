@@ -58,7 +58,11 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         **_proxy_exceptions(context, inherited),
         **(slurm_world(settings, context) if needs_slurm_variables else {}),
-        **(framework.environment(settings, _as_cuda_sees_it(context)) if role.is_in_framework else {}),
+        **(
+            framework.environment(settings, _as_cuda_sees_it(context))
+            if role.is_in_framework
+            else {}
+        ),
         **{
             name: _staged(placeholders.fill(value, values), settings, context.stage_dir)
             for name, value in settings.env

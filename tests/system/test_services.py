@@ -1,8 +1,12 @@
 """Services, trainers with other cluster flags, and a forgotten --framework."""
 
+import os
 import shlex
+import sys
 
 import pytest
+
+from tests.system.test_environments import in_container  # noqa: F401 - a fixture
 
 # This server does not set SO_REUSEADDR, and closes each connection first.
 SERVER = """
@@ -173,3 +177,15 @@ def test_master_in_trials(slurm, lean):
 
     assert result.code == 0, result.text
     assert [len(slurm.marks(f"opened{lr}")) for lr in (1, 2)] == [2, 2]
+
+
+def test_master_in_a_container(slurm, lean, in_container):  # noqa: F811
+    folders = {sys.prefix, sys.base_prefix, *filter(os.path.isdir, sys.path), lean["PYTHONPATH"]}
+    mounts = [f"--container_mount={folder}" for folder in sorted(folders) if "/usr/" not in folder]
+    flags = (*in_container, *mounts, "--framework=tf_ps", "--cluster_flags=master", "--gres=gpu:1")
+    script = slurm.probe(f"    assert os.path.exists('/etc/in-image'){COUNTER}")[2]
+
+    result = slurm.launch(*flags, "--", sys.executable, script, **lean).wait()
+
+    assert result.code == 0, result.text
+    assert list(slurm.marks("opened")) == ["worker-0"]

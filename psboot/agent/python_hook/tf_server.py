@@ -17,7 +17,9 @@ def _start_server() -> object:
     config = json.loads(os.environ["TF_CONFIG"])
     job, index = config["task"]["type"], config["task"]["index"]
     cluster = config["cluster"]
-    if job != "ps":  # A session waits for every task that its server knows, so leave out the others.
+    if (
+        job != "ps"
+    ):  # A session waits for every task that its server knows, so leave out the others.
         cluster[job] = {index: cluster[job][index]}
     server = tf.train.Server(cluster, job, index, "grpc")
     if job == "ps":

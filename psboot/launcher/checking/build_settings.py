@@ -16,9 +16,9 @@ from psboot.plan.checkpoints import checkpoint_pattern
 from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
 from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
-from psboot.runs.folder import RunFolder
 from psboot.plan.ray_cluster import RAY_WORKER, ray_python
 from psboot.plan.roles import WORKER
+from psboot.runs.folder import RunFolder
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
