@@ -12,7 +12,7 @@ from psboot.base.text import counted, duration
 from psboot.plan.layout import expected_gpus, node_slots
 from psboot.slurm import site as slurm_site
 from psboot.slurm.accounting import read_accounting
-from psboot.slurm.candidates import binding_caps, fitting
+from psboot.slurm.candidates import binding_caps, fitting, gpus_needed
 from psboot.slurm.commands import SlurmError, run
 from psboot.slurm.environment import (
     client_environment,
@@ -77,6 +77,10 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
             f"$SLURM_JOB_ID is {job}, which is no running job of yours, so this is a new job"
         )
     count = None if granted.has_unlisted_gpus else gpus_per_node(granted)
+    if count and granted.takes_all_gpus and granted.exclusive and any(granted.gpus_of_services):
+        # Some of the nodes may be larger than the request, and only a service's node has to be.
+        most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
+        count = max(count, min(most, gpus_needed(granted)))
     target = Target(granted, expected_gpus(granted, count), notes, site, grant.partitions)
     return negotiation, grant, replace(target, accounting=accounting)
 

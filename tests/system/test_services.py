@@ -68,6 +68,22 @@ def test_a_service_starts_first_restarts_with_the_attempt_and_outlasts_the_worke
     assert slurm.leftovers(2) == []
 
 
+def test_a_service_takes_the_one_node_that_is_large_enough(own_slurm):
+    slurm = own_slurm("2,1")
+    server = "--service=model=python -m http.server {psboot.port}"
+    flags = ("-N2", "--framework=torch", server, "--service_gpus=model=2")
+
+    result = slurm.launch(*flags, *slurm.probe("describe()")).wait()
+
+    assert result.code == 0, result.text
+    seen = slurm.marks("seen")["worker-0"]["env"]
+    assert [seen[name] for name in ("PSBOOT_NODE", "WORLD_SIZE", "GROUP_RANK")] == [
+        "gpu02",
+        "1",
+        "0",
+    ]
+
+
 def test_a_service_that_only_loopback_can_reach_is_never_ready(slurm):
     server = "--service=model=python -m http.server --bind 127.0.0.1 {psboot.port}"
 
