@@ -27,9 +27,10 @@ def main(_: list[str]) -> None:
         step = tf.train.get_or_create_global_step()
         train = tf.train.GradientDescentOptimizer(0.02).minimize(loss, step)
 
-    with tf.train.MonitoredTrainingSession(
-        FLAGS.master, FLAGS.task == 0, FLAGS.train_dir
-    ) as session:
+    supervisor = tf.train.Supervisor(
+        is_chief=FLAGS.task == 0, logdir=FLAGS.train_dir, recovery_wait_secs=1
+    )
+    with supervisor.managed_session(FLAGS.master) as session:
         losses = [float(session.run([loss, train])[0]) for _ in range(300)]
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.6f}")
 

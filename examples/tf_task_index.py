@@ -31,7 +31,8 @@ def main(_: list[str]) -> None:
         train = tf.train.GradientDescentOptimizer(0.02).minimize(loss)
 
     is_chief = FLAGS.task_index == 0
-    with tf.train.MonitoredTrainingSession(server.target, is_chief, config=config) as session:
+    supervisor = tf.train.Supervisor(is_chief=is_chief, recovery_wait_secs=1)
+    with supervisor.managed_session(server.target, config) as session:
         losses = [float(session.run([loss, train])[0]) for _ in range(300)]
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.6f}")
 

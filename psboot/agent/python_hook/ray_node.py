@@ -92,9 +92,20 @@ def main() -> None:
         _wait_for_head()
     host = os.environ["PSBOOT_ADDRESS"].rpartition(":")[0].strip("[]")
     options.append(f"--node-ip-address={socket.getaddrinfo(host, None)[0][4][0]}")
-    options.append(f"--temp-dir={_link_to(folder, link_prefix, rank)}")
-    # This returns once the node has joined, and leaves Ray's programs as our children.
-    start.main(options, "ray start", standalone_mode=False)
+    link = _link_to(folder, link_prefix, rank)
+    options.append(f"--temp-dir={link}")
+    # An older Ray, which has these options, gives the nodes on one host the same socket names.
+    known = {option for parameter in start.params for option in parameter.opts}
+    for name in ("raylet", "plasma-store"):
+        if f"--{name}-socket-name" in known:
+            options.append(f"--{name}-socket-name={link}/{name}-{os.getpid()}")
+    try:
+        # This returns once the node has joined, and leaves Ray's programs as our children.
+        start.main(options, "ray start", standalone_mode=False)
+    except Exception:
+        for program in _ESSENTIAL:
+            _print_logs(folder, program)
+        raise
     _tell_agent("ready")
     _wait_for_loss(folder)
 
