@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
 from psboot.base.errors import Refused
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup

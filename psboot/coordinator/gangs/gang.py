@@ -62,7 +62,7 @@ class Gang:
         self._checkpoints = checkpoints
         # The exit code of each driver, which is None until it has exited.
         self._exit_codes: dict[str, int | None] = {}
-        self._failed_at = self._grace = math.inf
+        self._trainers_began = self._failed_at = self._grace = math.inf
         self._lone = lone_restarts or LoneRestarts(state)
         self.attempt, self.began = attempt, state.now
         self.tasks = {task.name: task for task in tasks}
@@ -199,7 +199,9 @@ class Gang:
 
     @property
     def _has_failed_at_once(self) -> bool:
-        return self._failed_at < self.began + LOADING_SECONDS and not self._failures.steps
+        # A service that fails before the trainers start says nothing about their checkpoint.
+        is_early = self._trainers_began <= self._failed_at < self._trainers_began + LOADING_SECONDS
+        return is_early and not self._failures.steps
 
     def _enter(self, phase: Phase, seconds: float = math.inf, awaited: Iterable[str] = ()) -> None:
         self.phase, self._deadline, self._awaited = phase, self._state.now + seconds, set(awaited)
@@ -385,7 +387,7 @@ class Gang:
     def _start_others(self, checkpoint: str) -> None:
         names = {task.name for task in self._unstarted}
         self._start(self._unstarted, checkpoint)
-        self._unstarted = []
+        self._unstarted, self._trainers_began = [], self._state.now
         self._failures.saw_activity(names)
         if self.held:
             awaited = names - self._evaluators - {self.held}
