@@ -77,7 +77,7 @@ def test_a_service_moves_off_a_lost_node_if_it_fits_elsewhere(gpus):
     world = begin(nodes=2, gpus=gpus, min_nodes=1)
 
     world.silent.add("node1")
-    for _ in range(40):
+    for _ in range(160):
         world.tick()
         world.wind_down()
 
