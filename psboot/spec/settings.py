@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.spec.grid import Axis, grid_size, parse_axes
-from psboot.spec.named_commands import SERVICE_GPUS, SERVICES, SIDECARS, NamedCommand
 from psboot.spec.options import Option
+from psboot.spec.sidecars import SERVICE_GPUS, SERVICES, SIDECARS, Sidecar
 from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 from psboot.spec.value_types import (
     COMMAND,
@@ -136,10 +136,10 @@ class Settings(Resources, frozen=True):
     ] = ()
     evaluator: Annotated[bool, Option(SWITCH, "Add one CPU task of the role evaluator.")] = False
     sidecar: Annotated[
-        tuple[NamedCommand, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
+        tuple[Sidecar, ...], Option(SIDECARS, "NAME=COMMAND: a CPU task beside the whole run.")
     ] = ()
     service: Annotated[
-        tuple[NamedCommand, ...],
+        tuple[Sidecar, ...],
         Option(SERVICES, "NAME=COMMAND: a server on {psboot.port} that the workers need."),
     ] = ()
     service_gpus: Annotated[

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from psboot.protocol import events, messages
 from psboot.spec.grid import Axis
-from psboot.spec.named_commands import NamedCommand
 from psboot.spec.settings import Settings
+from psboot.spec.sidecars import Sidecar
 from tests.unit.coordinator.simulation import World
 
 GRID = (Axis("a", tuple("1234567")),)
@@ -18,7 +18,7 @@ KINDS = (
     {"max_worker_restarts": 1, "ps_nodes": 1, "evaluator": True},
     {"max_worker_restarts": 1, "framework": "tf_coordinator", "synchronous": True},
     {"max_worker_restarts": 1, "framework": "plain", "num_ps": 0, "hold": 2, "resume_arg": ("-r",)},
-    {"synchronous": True, "sidecar": (NamedCommand("board", ("true",)),)},
+    {"synchronous": True, "sidecar": (Sidecar("board", ("true",)),)},
     {"framework": "torch", "num_ps": 0, "resume_arg": ("-r",)},
     {"sweep": GRID, "num_ps": 0, "hold": 2},
     {"sweep": GRID, "has_cluster_trials": True, "workers_per_trial": 2, "resume_arg": ("-r",)},

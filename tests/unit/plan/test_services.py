@@ -7,13 +7,13 @@ import pytest
 from psboot.base.errors import Refused
 from psboot.plan.layout import expected_reports, place_tasks
 from psboot.plan.service_gpus import gpus_to_fit_services
-from psboot.spec.named_commands import NamedCommand
 from psboot.spec.settings import Settings
+from psboot.spec.sidecars import Sidecar
 from tests.unit.plan.test_plan import planned
 
 
 def services(**gpus):
-    commands = tuple(NamedCommand(name, ("serve", "{psboot.port}")) for name in gpus)
+    commands = tuple(Sidecar(name, ("serve", "{psboot.port}")) for name in gpus)
     return {"service": commands, "service_gpus": tuple(gpus.items())}
 
 

@@ -13,24 +13,24 @@ from psboot.spec.value_types import Kind, split_command
 _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
 
 
-class NamedCommand(Struct, frozen=True):
+class Sidecar(Struct, frozen=True):
     """One `NAME=COMMAND` of `--sidecar` or `--service`."""
 
     name: str
     command: tuple[str, ...]
 
 
-def _parse(text: str) -> NamedCommand:
+def _parse(text: str) -> Sidecar:
     name, _, line = text.partition("=")
     command = split_command(line)
     if not re.fullmatch(r"[A-Za-z][\w.\-]*", name) or not command:
         raise ValueError("it takes NAME=COMMAND, as in board='tensorboard --port {psboot.port}'")
     if _SHELL_WORDS.intersection(command):
         raise ValueError("no shell runs it, so for a pipe or a redirection use sh -c '...'")
-    return NamedCommand(name, command)
+    return Sidecar(name, command)
 
 
-def _collect(plural: str, commands: Sequence[NamedCommand]) -> tuple[NamedCommand, ...]:
+def _collect(plural: str, commands: Sequence[Sidecar]) -> tuple[Sidecar, ...]:
     names = [command.name for command in commands]
     if duplicates := [name for name in names if names.count(name) > 1]:
         raise Refused(f"two {plural} are called {duplicates[0]}. Give each a name of its own.")
