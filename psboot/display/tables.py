@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from psboot.base.text import printable, size
+from psboot.plan.frameworks import task_title
 from psboot.runs.results import Result
 from psboot.runs.stragglers import rate_words
 from psboot.runs.view import TaskView
@@ -34,7 +35,7 @@ def task_rows(settings: Settings, views: Iterable[TaskView]) -> list[list[str]]:
 def _cells(settings: Settings, view: TaskView) -> dict[str, str]:
     task, vitals = view.task, view.vitals
     cells = {
-        "task": task.name + (f" ({settings.sidecar[task.index].name})" if view.role.lasts else ""),
+        "task": task_title(settings, task),
         "node": task.node,
         "address": task.address,
         "gpu": ",".join(task.gpus),

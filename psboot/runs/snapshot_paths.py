@@ -28,6 +28,7 @@ def run_from_copy(snapshot: Snapshot, settings: Settings, earlier: Settings | No
         command=paths.command(settings.command),
         ps_command=paths.command(settings.ps_command),
         sidecar=tuple(replace(s, command=paths.command(s.command)) for s in settings.sidecar),
+        service=tuple(replace(s, command=paths.command(s.command)) for s in settings.service),
         trainer_flags=tuple(map(paths.word, settings.trainer_flags)),
         resume_arg=tuple(map(paths.word, settings.resume_arg)),
         env=tuple((name, paths.search_path(text)) for name, text in settings.env),

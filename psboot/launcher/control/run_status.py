@@ -17,7 +17,7 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     """One task of the current attempt, or one trial of the grid."""
 
     role: str
-    """`worker`, `ps`, `chief`, `evaluator`, `sidecar` or `trial`."""
+    """`worker`, `ps`, `chief`, `evaluator`, `driver`, `service`, `sidecar` or `trial`."""
     task: int
     """Its index within that role."""
     node: str | None

@@ -151,7 +151,8 @@ def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
 
 def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
     appends = settings.append_flags and framework_of(settings).takes_cluster_flags
-    if appends and any(word.partition("=")[0] == "--train_dir" for word in invocation.command):
+    has_train_dir = any(word.partition("=")[0] == "--train_dir" for word in invocation.command)
+    if appends and has_train_dir and settings.cluster_flags != "task_index":
         yield "psboot appends its own --train_dir, which overrules the one in the command"
     for name in ("max_requeues", "warn_before"):
         if invocation.own.on_command_line(name) and not settings.detach:
