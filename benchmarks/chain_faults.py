@@ -1,4 +1,4 @@
-"""More faults for benchmarks.faults: those of a chain of jobs, its saves and its handovers."""
+"""Faults for benchmarks.faults that hit a chain of jobs, also during a save or a handover."""
 
 import time
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from benchmarks.fault_kinds import NODES, Expected, Kind, LiveRun
 from tests.lab.hosts import Host, wait_for
 
-# Worker 0 saves all the time, in two halves, so that a kill mostly leaves half a checkpoint. Every
-# worker notes its attempt in a file of its own, which shows any second writer.
+# Worker 0 saves constantly and in two writes, so that a kill usually leaves half a checkpoint.
+# Every worker appends its attempt number to its own file. Numbers out of order show that two
+# attempts wrote at the same time.
 TRAINER = """
 if ROLE == "ps":
     forever()
@@ -33,11 +34,14 @@ _SHORT_JOBS = ("--time=1", "--warn_before=56")
 
 
 def has_two_writers(host: Host) -> bool:
+    """Tell whether a worker of an earlier attempt wrote after a later attempt had begun."""
     histories = (list(map(int, file.read_text().split())) for file in host.folder.glob("writes-*"))
     return any(attempts != sorted(attempts) for attempts in histories)
 
 
 def _once_saved(inject: Callable[[LiveRun], Expected], *flags: str) -> Kind:
+    """Return a fault that is injected after every worker has reached its second step."""
+
     def later(run: LiveRun) -> Expected:
         run.host.wait_for_marks("saved", len(NODES))
         return inject(run)
@@ -94,11 +98,12 @@ def _cancel(run: LiveRun) -> Expected:
 
 
 def _in_the_handover(inject: Callable[[LiveRun], Expected]) -> Kind:
+    """Return a fault that is injected between one job's time limit and the next job's start."""
+
     def at_the_limit(run: LiveRun) -> Expected:
         wait_for(lambda: (view := run.host.view()).interrupted or view.requeues)
-        time.sleep(
-            run.random.uniform(0, 3)
-        )  # The grace takes 2 s, and the next job starts after it.
+        # The grace period takes 2 s, and the next job starts after it.
+        time.sleep(run.random.uniform(0, 3))
         return inject(run)
 
     return _once_saved(at_the_limit, *_SHORT_JOBS)

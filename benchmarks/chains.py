@@ -1,6 +1,6 @@
-"""Times a chain of jobs beside submitit's and torchrun's requeues, under Slurm's default delays.
+"""Compares a chain of jobs with submitit's and torchrun's requeues, under Slurm's default delays.
 
-The requeued jobs mostly wait, so all run at once, each tool in a partition of its own.
+Requeued jobs spend most of their time waiting, so all tools run at once, each in its own partition.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _HANDOVERS = 3
 
 
 class Step(NamedTuple):
-    """One step that a trainer has taken. `job` differs for each start of a job."""
+    """One training step. `job` differs for each start of a job, even after a requeue."""
 
     job: str
     number: int
@@ -65,6 +65,7 @@ def _stop(host: Host, tool: str) -> None:
 
 
 def _handover_seconds(host: Host, tool: str) -> list[float]:
+    """Return the time from each job's last step to the next job's first step."""
     host.run(*COMMANDS[tool])
     jobs = _jobs(host, _HANDOVERS + 1)
     _stop(host, tool)
@@ -72,7 +73,11 @@ def _handover_seconds(host: Host, tool: str) -> list[float]:
 
 
 def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
-    """Kill a rank in jobs 1 and 2 and the first node in job 3. Four jobs reach their time limit."""
+    """Run through several faults, and return the seconds of kept training and the seconds lost.
+
+    A rank is killed in jobs 1 and 2, and the first node goes down in job 3. Four jobs reach their
+    time limit.
+    """
     began = time.time()
     host.run(*COMMANDS[tool])
     for job in (1, 2):

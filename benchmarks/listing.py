@@ -1,4 +1,4 @@
-"""Times `psboot list` on 2,000 ended runs, beside 20."""
+"""Compares the time of `psboot list` on 2,000 ended runs with its time on 20."""
 
 import shutil
 import time

@@ -1,1 +1,1 @@
-"""The ways to start agents, and to answer for them afterwards."""
+"""The backends, which start a run's agents and later find or stop the run."""

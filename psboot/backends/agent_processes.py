@@ -14,7 +14,7 @@ from psboot.slurm.jobs import Job
 def start_process(
     argv: Sequence[str], env: Mapping[str, str], before_exec: Callable[[], object] | None = None
 ) -> "subprocess.Popen[bytes]":
-    """Start srun or a local agent, out of the terminal's reach: Ctrl-C is ours to interpret."""
+    """Start srun or a local agent in its own session, so that only psboot gets a Ctrl-C."""
     return subprocess.Popen(
         argv,
         stdin=subprocess.PIPE,
@@ -28,7 +28,10 @@ def start_process(
 
 
 class AgentProcesses(abc.ABC):
-    """One srun, or an agent for each node. The first process leads to the coordinator."""
+    """The agents' processes: one srun, or one local agent for each node.
+
+    The stdin and stdout of the first process are connected to the coordinator.
+    """
 
     def __init__(self, processes: Sequence["subprocess.Popen[bytes]"]) -> None:
         self.processes = processes
@@ -37,19 +40,19 @@ class AgentProcesses(abc.ABC):
         self.step = ""
 
     def tell(self, instruction: Instruction) -> None:
-        """Instruct the coordinator, whose stdin this is."""
+        """Write an instruction to the coordinator's stdin, without blocking."""
         if stdin := self.processes[0].stdin:
             with contextlib.suppress(OSError):
                 os.set_blocking(stdin.fileno(), False)
                 stdin.write(codec.encode(instruction) + b"\n")
 
     def node_of(self, _process: int) -> str | None:
-        """Return the node whose agent a process is, if it is one."""
+        """Return the node of the process with this index, or None if the process is srun."""
         return None
 
     @abc.abstractmethod
     def ask_to_leave(self) -> None:
-        """Reach the agents without the coordinator."""
+        """Signal the agents to stop, without going through the coordinator."""
 
     @abc.abstractmethod
     def end(self) -> None:

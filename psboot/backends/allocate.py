@@ -1,7 +1,7 @@
-"""`--role allocate`: gets a job with salloc, and then becomes the srun of a step that fits it.
+"""`--role allocate`: gets a job with salloc, then execs an srun that is fitted to the job's nodes.
 
-To the launcher this is one srun, which waits in the queue and runs. salloc stays behind as its
-child, and gives the job up when that ends.
+To the launcher this looks like one srun, which waits in the queue and then runs. salloc remains a
+child of that srun, and releases the job when srun ends.
 """
 
 import os
@@ -19,12 +19,13 @@ from psboot.slurm.jobs import Job
 from psboot.slurm.step import StepSpec, fit_to_own_job
 from psboot.slurm.user_options import value_of
 
-# It hands us the job's environment, and waits until our end of its stdin closes.
+# salloc runs this command. It prints the job's environment, and then keeps the job alive until we
+# close its stdin.
 _HOLDER = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")
 
 
 def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
-    """`words` are salloc's command, `--`, and srun's."""
+    """Get the job and exec srun in it. `words` are salloc's command, `--`, and srun's command."""
     salloc, srun = words[: words.index("--")], words[words.index("--") + 1 :]
     holder = subprocess.Popen(
         [*salloc, *_HOLDER],

@@ -1,4 +1,4 @@
-"""A run inside the user's own salloc or sbatch job: it is one step of that."""
+"""The backend that runs as one step inside the user's own salloc or sbatch job."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from psboot.spec.value_types import ALL_NODES
 
 
 class AllocationBackend(SlurmBackend):
-    """The job is the user's, so only the step is ever cancelled."""
+    """Runs in an existing job. The job is the user's, so psboot only ever cancels the step."""
 
     def target(self, settings: Settings, own: Given) -> Target | None:
         if not job_in(os.environ) or settings.detach or not site.has_client():
@@ -102,7 +102,11 @@ def _step(settings: Settings, program: Sequence[str]) -> JobRequest:
 def _with_ps_component(
     settings: Settings, environ: Mapping[str, str]
 ) -> tuple[Settings, JobResources | None]:
-    """In a heterogeneous job, give the ps the part with the fewest GPUs, and the workers another."""
+    """Choose the ps nodes' component in a heterogeneous job, and return its resources too.
+
+    Unless the user names components, the workers get the one with the most GPUs, and the ps get the
+    one with the fewest.
+    """
     groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
     if not settings.ps_nodes or len(groups) < 2:
         return settings, None
@@ -130,7 +134,11 @@ def _with_ps_component(
 
 
 def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:
-    """Choose the part of a heterogeneous job: the one asked for, or else the one that we are on."""
+    """Return the job to run in, and the settings that select it.
+
+    In a heterogeneous job, that is the component named by --het-group, or else the one that this
+    shell runs on.
+    """
     group = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
     if group is None:
         for number in range(1, int(environ.get("SLURM_HET_SIZE", "0"))):
@@ -149,7 +157,10 @@ def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Setti
 
 
 def _is_ours(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bool:
-    """Tell whether the variables are of this live job: a shell can keep them for weeks."""
+    """Tell whether the SLURM_* variables describe a running job of this user.
+
+    They may be stale, because a shell can keep them for weeks after its job has ended.
+    """
     is_same_cluster = not cluster or environ.get("SLURM_CLUSTER_NAME", cluster) == cluster
     nodes = environ.get("SLURM_JOB_NODELIST")
     is_same_place = (
@@ -159,6 +170,7 @@ def _is_ours(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bo
 
 
 def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool) -> Settings:
+    """Return the settings with a node count that fits the job. Raises Refused."""
     order = host_file_order(os.environ)
     others = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
     is_all, room = settings.num_nodes == ALL_NODES, len(order or held.gpus) - others
@@ -171,7 +183,7 @@ def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: 
         )
     if (settings.min_nodes or 0) > count:
         raise Refused(f"--min_nodes is above the run's {counted(count, 'node')}. Lower it.")
-    # Inside a step, such as `srun --pty bash`, we would wait for that step for ever.
+    # Inside a step, such as `srun --pty bash`, our step needs --overlap or it waits for ever.
     is_in_step = int(os.environ.get("SLURM_STEP_ID", "-1")) in range(0xFFFFFFF0)
     return replace(
         settings,

@@ -1,4 +1,4 @@
-"""What a backend is: it turns checked settings into running agents, and answers for them."""
+"""The interface of a backend, which starts a run's agents and later finds or stops the run."""
 
 import abc
 import signal
@@ -20,24 +20,24 @@ from psboot.spec.settings import Settings
 
 
 class Target(Struct, frozen=True):
-    """Where a run goes."""
+    """Where a run will go, and what the backend will request for it."""
 
-    # With all that the backend has filled in.
+    # The user's settings, plus the values that the backend chose.
     settings: Settings
-    # What each node is expected to have.
+    # The GPUs that each node is expected to have.
     gpus: Sequence[Sequence[str]]
     notes: list[str]
     site: Site = Site()
-    # Where a new job is expected to land.
+    # The partitions in which a new job is expected to run.
     partitions: Sequence[str] = ()
-    # What is known of the nodes before they are asked for, and the step's options for them.
+    # What is known about the nodes in advance, and the srun options that fit the step to them.
     facts: NodeFacts | None = None
     step_options: Sequence[str] = ()
     accounting: Accounting = Accounting()
 
 
 class Liveness(Struct, frozen=True):
-    """Whether anything of a run is left, and what Slurm says of its job."""
+    """Whether a run is still queued or running, and what Slurm says about its job."""
 
     is_alive: bool
     job: JobInfo | None = None
@@ -46,7 +46,7 @@ class Liveness(Struct, frozen=True):
 
 
 class ExecOptions(Struct, frozen=True):
-    """What a program beside a run needs."""
+    """What a program needs when it is run on the nodes of a live run."""
 
     has_input: bool = False
     has_terminal: bool = False
@@ -65,23 +65,23 @@ class Backend(abc.ABC):
 
     # The value of --backend that allows it.
     name: str
-    # The launcher stays with the run, rather than handing it to `submit`.
+    # True if the launcher supervises the run itself. If False, it calls `submit` instead.
     is_attached = True
 
     @abc.abstractmethod
     def target(self, settings: Settings, own: Given) -> Target | None:
-        """Settle what to ask for, or return None if this is not the way. Raises Refused."""
+        """Decide what to request, or return None if this backend does not apply. Raises Refused."""
 
     @abc.abstractmethod
     def has_run(self, settings: Settings) -> bool:
-        """Tell whether these stored settings are from this backend's `target`."""
+        """Tell whether the run with these stored settings was started by this backend."""
 
     @abc.abstractmethod
     def request(self, target: Target, program: Sequence[str]) -> Request:
-        """Return what would run `program` once on each node."""
+        """Return the request that runs `program` once on each node."""
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
-        """Return the environment to carry out a request in."""
+        """Return the environment in which to run the request's command."""
         return environ
 
     @abc.abstractmethod
@@ -91,22 +91,22 @@ class Backend(abc.ABC):
         """Start the agents as children of this process."""
 
     def submit(self, settings: Settings, request: Request, env: Mapping[str, str]) -> Job:
-        """Hand the run over, where the backend is not attached. Raises Refused or Unreachable."""
+        """Submit a detached run and return its job. Raises Refused or Unreachable."""
         raise NotImplementedError
 
     def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
-        """Tell whether a launcher is sure to record the run's end, so that nobody need look."""
+        """Tell whether a launcher will record the run's end, so that `look` is not needed."""
         launcher = run.view.submitted.launcher.state_here() if run.view.submitted else None
         is_awake = launcher is not None and launcher not in "Tt"
         return is_awake or (is_locked and not run.view.job and not (launcher and run.view.launch))
 
     def may_return(self, _run: RunRecord) -> bool:
-        """Tell whether a run that has ended could come back."""
+        """Tell whether a run that has ended could still be requeued."""
         return False
 
     @abc.abstractmethod
     def look(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
-        """Look for the run, and put what is learnt in its view. Raises Unreachable."""
+        """Find out whether the run is alive, and update its view. Raises Unreachable."""
 
     @abc.abstractmethod
     def exec_on(
@@ -115,22 +115,25 @@ class Backend(abc.ABC):
         """Return how to run a program once on each of these nodes of a live run. Raises Refused."""
 
     def final_output(self, _run: RunRecord) -> list[str]:
-        """Return what may explain a run that left no last event."""
+        """Return the last lines of output that may explain a run with no Ended event."""
         return []
 
-    def check_can_stop(self, _run: RunRecord) -> None:  # noqa: B027 - most can from anywhere
+    def check_can_stop(self, _run: RunRecord) -> None:  # noqa: B027 - the default allows any host
         """Raise Refused if the run cannot be stopped from this host."""
 
     @abc.abstractmethod
     def ask_to_stop(self, run: RunRecord) -> bool:
-        """Begin an orderly stop. Returns False if there is nobody to ask. Raises SlurmError."""
+        """Ask the run to stop cleanly. Return False if nothing was reached. Raises SlurmError."""
 
     def force_stop(self, _run: RunRecord) -> bool:
-        """End the run from outside. Returns False if there is no way to. Raises SlurmError."""
+        """Cancel the run's job or step. Return False if there is none. Raises SlurmError."""
         return False
 
     def signal_launcher(self, run: RunRecord, *numbers: int) -> bool:
-        """Signal the launcher that stays with the run, if it is here, and wake it if stopped."""
+        """Signal the run's attached launcher if it is on this host, and tell whether it is.
+
+        SIGCONT follows the signals, in case the launcher is suspended.
+        """
         launcher = run.view.submitted.launcher if run.view.submitted else None
         if launcher is None or not self.is_attached or not launcher.runs_here():
             return False

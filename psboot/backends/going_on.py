@@ -1,4 +1,4 @@
-"""Finds out whether a site lets a detached run go on: in a next job, by a requeue, or not at all."""
+"""Finds out whether a site lets a detached run continue, by a requeue or in a successor job."""
 
 import os
 from typing import NamedTuple
@@ -15,14 +15,17 @@ from psboot.spec.settings import Settings
 
 
 class WaysToGoOn(NamedTuple):
-    """What stands in the way of a requeue and of a successor. Each is "" where nothing does."""
+    """Why a requeue cannot work, and why a successor job cannot. Each is "" if it can."""
 
     no_requeue: str
     no_successor: str
 
 
 def ways_to_go_on(settings: Settings, site: Site, job: Job) -> WaysToGoOn:
-    """Ask about a job that is in the queue, since only that shows what a submit filter has done."""
+    """Find out whether `job` can be requeued, and whether it can submit a successor.
+
+    The job must be in the queue, because only a real job shows what a submit filter has changed.
+    """
     info = job.info_if_known()
     no_requeue = (
         "this site or --no-requeue forbids requeues" if info and not info.may_requeue else ""
@@ -46,7 +49,7 @@ def ways_to_go_on(settings: Settings, site: Site, job: Job) -> WaysToGoOn:
 
 
 def warning_for(settings: Settings, site: Site, job: Job) -> str | None:
-    """Return a warning if the run that has just been submitted cannot go on as its flags ask."""
+    """Return a warning if --max_jobs or --max_requeues cannot work for this new job."""
     if not settings.further_jobs or ((info := job.info_if_known()) and info.may_requeue):
         return None
     ways = ways_to_go_on(settings, site, job)
@@ -58,7 +61,7 @@ def warning_for(settings: Settings, site: Site, job: Job) -> str | None:
 
 
 def try_with_held_job(settings: Settings, site: Site) -> WaysToGoOn:
-    """Submit a job that never starts, ask about it, and cancel it. Raises SlurmError."""
+    """Submit a held job, check it with `ways_to_go_on`, and cancel it. Raises SlurmError."""
     held = replace(
         settings, detach=True, slurm_arg=(*settings.slurm_arg, "--hold", "--output=/dev/null")
     )

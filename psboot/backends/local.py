@@ -41,7 +41,7 @@ class _LocalAgents(AgentProcesses):
 
 
 class LocalBackend(Backend):
-    """Divides this machine's GPUs among the nodes. It is the last resort of `--backend=auto`."""
+    """Divides this machine's GPUs among the nodes. `--backend=auto` tries it last."""
 
     name = "local"
 
@@ -132,6 +132,7 @@ def local_agents(submission: str) -> list[procfs.ProcessId]:
 
 
 def no_cluster(asked: str) -> Refused:
+    """Return the error for a flag that needs Slurm on a machine that has none."""
     return Refused(
         f"{asked} needs Slurm, and no cluster is configured here. "
         "Run this on a login node, or use --backend=local."

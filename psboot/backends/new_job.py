@@ -1,4 +1,4 @@
-"""Settling what a new job asks for, in the foreground and detached alike."""
+"""Decides what a new Slurm job requests, for both foreground and detached runs."""
 
 import os
 import time
@@ -34,7 +34,7 @@ from psboot.spec.value_types import ALL_NODES
 
 
 def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:
-    """Return the request that Slurm will take, or None where there is no cluster."""
+    """Find a request that Slurm accepts, or return None if there is no cluster."""
     settings, variables = with_choices(replace(asked, backend="slurm"), os.environ)
     if (site := _read_site(settings)) is None:
         return None
@@ -78,7 +78,8 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
         )
     count = None if granted.has_unlisted_gpus else gpus_per_node(granted)
     if count and granted.takes_all_gpus and granted.exclusive and any(granted.gpus_of_services):
-        # Some of the nodes may be larger than the request, and only a service's node has to be.
+        # Whole nodes may have more GPUs than were requested, and only a node that runs a service
+        # needs the extra ones.
         most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
         count = max(count, min(most, gpus_needed(granted)))
     target = Target(granted, expected_gpus(granted, count), notes, site, grant.partitions)
@@ -86,7 +87,11 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
 
 
 def _read_site(settings: Settings) -> Site | None:
-    """Return None only where there is no cluster. A login node must never train by accident."""
+    """Read the site's configuration, or return None if there is no cluster.
+
+    Any other problem raises Refused, because falling back to the local backend would start training
+    on a login node.
+    """
     configured = slurm_site.configuration(os.environ)
     if not slurm_site.has_client():
         if configured:
@@ -107,6 +112,7 @@ def _read_site(settings: Settings) -> Site | None:
 
 
 def _with_nodes(settings: Settings) -> Settings:
+    """Check --num_nodes, and take the order of the nodes from $SLURM_HOSTFILE."""
     if settings.num_nodes == ALL_NODES:
         raise Refused(
             "--num_nodes all is for use inside salloc or sbatch. A new job needs a number."
@@ -125,14 +131,19 @@ def _with_nodes(settings: Settings) -> Settings:
 
 
 def _with_gpus_left_open(settings: Settings) -> Settings:
-    """A --gres such as `nvme:10` says nothing of the GPUs that whole nodes come with."""
+    """Pass a --gres without GPUs, such as `nvme:10`, to Slurm as a plain option.
+
+    psboot then still requests the GPUs that whole nodes come with.
+    """
     if not settings.gres or not settings.exclusive or speaks_of_gpus(settings.gres):
         return settings
     return replace(settings, gres=None, slurm_arg=(f"--gres={settings.gres}", *settings.slurm_arg))
 
 
 def _test(settings: Settings) -> str:
-    # sbatch can try both components of a heterogeneous job, which srun gets through salloc.
+    """Try the request with --test-only, and return Slurm's answer. Raises SlurmError."""
+    # A heterogeneous job is tested with sbatch, which can test both components at once. A
+    # foreground run later gets that job through salloc.
     is_batch = settings.detach or settings.ps_options
     job = sbatch_job(settings) if is_batch else srun_job(settings, ["true"])
     script = sbatch_request(settings, ["true"]).script if is_batch else ""
@@ -144,7 +155,7 @@ def _test(settings: Settings) -> str:
 def _with_cpu_for_each_task(
     negotiation: Negotiation, grant: Grant, site: Site, cap: Cap | None
 ) -> Grant:
-    """On shared nodes, ask for CPUs only where the site's default is less than one for each task."""
+    """On shared nodes, request one CPU for each task if the site's default gives fewer."""
     settings = grant.settings
     if (
         settings.exclusive
@@ -178,6 +189,7 @@ def _taking(settings: Settings) -> str:
 
 
 def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap]) -> list[str]:
+    """Return the remarks that explain to the user what psboot chose to request."""
     granted, remarks = grant.settings, []
     kinds = fitting(granted, site.kinds_in(grant.partitions))
     binding = binding_caps(caps, kinds) if asked.exclusive else {}
@@ -213,7 +225,7 @@ def _within_limits(granted: Settings, binding: Mapping[str, Cap]) -> str:
 
 
 def _maintenance_notes(granted: Settings, grant: Grant) -> list[str]:
-    """Say so if the job would wait until after a maintenance that a shorter one could precede."""
+    """Return a note if the job must wait for a maintenance, which a shorter job might avoid."""
     if not grant.start or grant.start < time.time() + 60:
         return []
     begins = slurm_site.next_maintenance(grant.start, cluster_asked_for(granted))

@@ -1,4 +1,4 @@
-"""All backends, and choosing among them."""
+"""The list of backends, and the choice of one for a run."""
 
 from psboot.backends.allocation import AllocationBackend
 from psboot.backends.backend import Backend, Target
@@ -10,7 +10,7 @@ from psboot.slurm.user_options import checked
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
-# In the order in which they are offered a run.
+# `choose` tries them in this order.
 BACKENDS: tuple[Backend, ...] = (
     AllocationBackend(),
     SbatchBackend(),
@@ -21,7 +21,7 @@ BACKEND_CHOICES = ("auto", *dict.fromkeys(backend.name for backend in BACKENDS))
 
 
 def choose(settings: Settings, own: Given) -> tuple[Backend, Target]:
-    """Return the first backend that takes the run. Raises Refused."""
+    """Return the first backend that accepts the run, and its target. Raises Refused."""
     settings = checked(settings, own)
     for backend in BACKENDS:
         if settings.backend in ("auto", backend.name) and (target := backend.target(settings, own)):

@@ -1,4 +1,4 @@
-"""A detached run: sbatch queues a script, and that supervises srun on the first node."""
+"""The backend for detached runs: sbatch queues a script that supervises srun on the first node."""
 
 import os
 import time
@@ -23,13 +23,13 @@ from psboot.spec.settings import Settings
 _SBATCH_SECONDS = 120
 # A controller that is slow to answer sbatch may still be working on the request.
 _SEARCH_SECONDS = 10
-# Slurm may requeue a job whose batch script has already given up on it.
+# Slurm may still requeue a job after its batch script has recorded one of these states.
 _MAY_COME_BACK = ("failed", "preempted", "timed_out")
 _COMEBACK_SECONDS = 30 * 86400
 
 
 class SbatchBackend(SlurmBackend):
-    """The job outlives the launcher, and can be requeued."""
+    """Submits a batch job, which outlives the launcher and can be requeued."""
 
     is_attached = False
 
@@ -46,7 +46,7 @@ class SbatchBackend(SlurmBackend):
     def start(
         self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
     ) -> AgentProcesses:
-        """Start the agents from the batch script, which must live on to requeue the job."""
+        """Start the agents as a child of the batch script, which stays to requeue the job."""
         job = Job(env["SLURM_JOB_ID"])
         srun = JobRequest.parse(argv)
         srun, variables = fit_to_own_job(StepSpec.of(settings), srun, job, env)
@@ -66,7 +66,7 @@ class SbatchBackend(SlurmBackend):
             ) from None
 
     def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
-        # The launcher has a say only while it waits for sbatch.
+        # The launcher of a detached run watches it only until sbatch returns.
         view = run.view
         is_recent = time.time() - view.submitted_at < _SBATCH_SECONDS
         return not view.job and (
@@ -82,7 +82,7 @@ class SbatchBackend(SlurmBackend):
 
 
 def _search(settings: Settings, *, is_uncertain: bool) -> Job | None:
-    """Look for the job that a failed sbatch may have left."""
+    """Look for a job that Slurm may have accepted even though sbatch failed."""
     fingerprint = JobFingerprint(settings.submission, settings.run_name, os.geteuid())
     deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain
     while True:

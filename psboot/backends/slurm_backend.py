@@ -1,4 +1,4 @@
-"""What the three backends that use Slurm share: srun's process, and answering for a job."""
+"""What the three Slurm backends share: the srun process, and finding and stopping a run's job."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobFingerprint:
-    """Return what the run's job must match."""
+    """Return the details that identify the run's job, since Slurm can reuse a job id."""
     return JobFingerprint(
         settings.submission,
         settings.run_name,
@@ -67,24 +67,26 @@ def _on(nodes: Sequence[str]) -> list[str]:
 
 
 def on_parents_death(number: int) -> Callable[[], object]:
-    """Return what a new process calls to be sent a signal when its parent ends."""
+    """Return a `preexec_fn` that makes the child get signal `number` when its parent ends."""
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 class SrunAgents(AgentProcesses):
-    """One srun. `owns_job` says whether its job may be cancelled, or only its step."""
+    """Agents started by one srun. Without `owns_job`, only the step is ever cancelled."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], *, owns_job: bool) -> None:
-        # If we are killed, ALRM makes a waiting srun leave the queue. A running one ignores it, and
-        # the coordinator, whose stdin has closed, stops the run in good order. INT would not do:
-        # the signal can come once for each of our threads, and a second INT kills the tasks.
+        # If this process is killed, srun gets SIGALRM, which makes a waiting srun leave the queue.
+        # A running srun ignores it, and the coordinator stops the run cleanly when its stdin
+        # closes. SIGINT would be wrong: the signal can come once for each of our threads, and a
+        # second SIGINT kills the tasks.
         super().__init__([start_process(argv, env, on_parents_death(signal.SIGALRM))])
         self._owns_job = owns_job
 
     def ask_to_leave(self) -> None:
         if self.job and self.step:
-            # scancel would wait long for a node that is cut off, having reached the others.
+            # The timeout is short because scancel, after signalling the other nodes, waits a long
+            # time for one that is unreachable.
             with contextlib.suppress(SlurmError):
                 self.job.signal(str(int(CANCEL_SIGNAL)), self.step, timeout=2)
 
@@ -92,14 +94,14 @@ class SrunAgents(AgentProcesses):
         self.processes[0].terminate()  # srun then has Slurm kill them.
 
     def abandon(self) -> None:
-        super().abandon()  # srun would wait for ever on a node that is cut off.
+        super().abandon()  # srun would wait for ever for an unreachable node.
         if self.job and (self._owns_job or self.step):
             with contextlib.suppress(SlurmError):
                 self.job.cancel("" if self._owns_job else self.step)
 
 
 class SlurmBackend(Backend):
-    """A run in a job of its own, unless a subclass says otherwise."""
+    """The base of the Slurm backends. By default, the run has a job of its own."""
 
     name = "slurm"
 
@@ -110,7 +112,8 @@ class SlurmBackend(Backend):
         view = run.view
         try:
             config = listing.config() if listing else site.local_config()
-            # Clusters share home folders, and this one knows nothing of another's jobs.
+            # Clusters can share home folders, so the run may belong to another cluster, whose jobs
+            # this one does not know.
             home = view.submitted.site if view.submitted else ""
             if home and not (view.job and view.job.cluster) and config.get("ClusterName") != home:
                 raise Unreachable(
@@ -153,13 +156,16 @@ class SlurmBackend(Backend):
     def _ask_about_successor(
         self, run: RunRecord, last: JobInfo | None, listing: QueueListing | None
     ) -> Liveness:
-        """Look for a chain whose job has ended without handing over. Its successor will take it."""
+        """Check the successor of a job that ended without recording a handover.
+
+        The run is still alive if that successor is queued and will continue it.
+        """
         step = next_step(run.settings, run.view, infer_ending(run.view, last), "")
         successor = _successor_of(run, listing)
         info = successor.info() if successor and isinstance(step, events.Requeued) else None
         if info is None or info.over or not isinstance(step, events.Requeued):
             return Liveness(is_alive=False, job=last)
-        # The successor will log and count this itself.
+        # Only the view is updated, because the successor will log and count the requeue itself.
         run.view.apply(
             events.Record.now(events.Requeued(step.reason, counted=False, job_id=step.job_id))
         )
@@ -168,7 +174,10 @@ class SlurmBackend(Backend):
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], needs: ExecOptions
     ) -> list[NodeCommand]:
-        """Go through a step of the job: a login node can always do that, and only as its owner."""
+        """Return srun commands that run a program as an extra step of the run's job.
+
+        A step can always be started from a login node, and only by the job's owner.
+        """
         job, launch, settings = job_of(run), run.view.launch, run.settings
         try:
             info = job.info() if job else None
@@ -192,7 +201,7 @@ class SlurmBackend(Backend):
         )
         gres = [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
         if gpus and re.search("shard|mps", record.get("TresPerNode", "")):
-            gres = []  # The job holds no whole GPU, and a step takes after the job's request.
+            gres = []  # The job holds no whole GPU, so let the step inherit its request.
         options = [
             f"--jobid={record.get('HetJobId', job.id)}",
             *([f"--clusters={job.cluster}"] if job.cluster else []),
@@ -210,7 +219,7 @@ class SlurmBackend(Backend):
         ]
 
     def ask_to_stop(self, run: RunRecord) -> bool:
-        """Prefer our own signal: a plain scancel would cut the grace down to the site's KillWait."""
+        """Signal the launcher and the step. A plain scancel would limit the grace to KillWait."""
         launch, job = run.view.launch, job_of(run)
         has_launcher = self.signal_launcher(run, signal.SIGTERM)
         if not (launch and not launch.over and job):
@@ -220,11 +229,11 @@ class SlurmBackend(Backend):
         except SlurmError as error:
             if error.unanswered and not has_launcher:
                 raise
-            return error.unanswered  # Else the step has just ended, or is suspended.
+            return error.unanswered  # A refusal means the step has ended or is suspended.
         return True
 
     def force_stop(self, run: RunRecord) -> bool:
-        if successor := _successor_of(run):  # It goes first, or it would start.
+        if successor := _successor_of(run):  # Cancel it first, or it starts when the job ends.
             successor.cancel()
         if job := job_of(run):
             job.cancel()

@@ -1,4 +1,4 @@
-"""A new job in the foreground: the launcher runs srun, and stays with it."""
+"""The backend for a new job in the foreground: the launcher runs srun and supervises it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ from psboot.slurm.user_options import (
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
-# With one of these, a whole node's CPUs are not simply all that it has.
+# With any of these options, a job on a whole node may not get all of the node's CPUs.
 _CPU_SHAPES = (
     "-c",
     "--cpus-per",
@@ -37,10 +37,10 @@ _CPU_SHAPES = (
 
 
 class SrunBackend(SlurmBackend):
-    """The job ends with srun.
+    """Runs in a new job that ends when srun does.
 
-    `srun --exclusive` gives its step one CPU, unless told a number. Where that number or the GPUs
-    depend on which nodes come, salloc gets the job first: see `allocate`.
+    `srun --exclusive` gives its step only one CPU unless it is told a number. If that number or the
+    GPU count depends on which nodes Slurm picks, salloc gets the job first (see `allocate.py`).
     """
 
     def target(self, settings: Settings, own: Given) -> Target | None:
@@ -66,7 +66,11 @@ class SrunBackend(SlurmBackend):
 
 
 def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> Target | None:
-    """Return the target with all that is known of its nodes, if they are all alike."""
+    """Return a target that srun can request directly, or None if salloc must get the job first.
+
+    A direct request works only if the candidate nodes are alike, so that their CPUs, GPUs and
+    addresses are known in advance.
+    """
     settings = grant.settings
     kinds = fitting(settings, target.site.kinds_in(grant.partitions))
     # A node that is powered down may wake with another address.

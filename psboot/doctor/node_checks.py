@@ -24,6 +24,7 @@ _ROUND_SECONDS = 60
 
 
 def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Finding]:
+    """Run the probe on the target's nodes, and return their findings."""
     with _token_in(base_folder) as token:
         probes = _Probes(backend, target, token)
         try:
@@ -44,7 +45,10 @@ def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Fi
 
 @contextlib.contextmanager
 def _token_in(folder: str) -> Iterator[str]:
-    """Put a file in the base folder for the nodes to look for, and leave no trace."""
+    """Create a file in the base folder for the nodes to look for, and yield its path.
+
+    Afterwards, remove the file and any folders that were created for it.
+    """
     missing, path = [], folder
     while not os.path.exists(path):
         missing.append(path)
@@ -60,6 +64,8 @@ def _token_in(folder: str) -> Iterator[str]:
 
 
 class _Probes:
+    """The running probes, one on each node, and their answers so far."""
+
     def __init__(self, backend: Backend, target: Target, token: str) -> None:
         self.findings: list[Finding] = []
         self.output: list[str] = []
@@ -85,7 +91,7 @@ class _Probes:
                 return
             for line in self._streams.read(1):
                 self._read(line)
-            if self.findings:  # The queue may take as long as it likes; the nodes may not.
+            if self.findings:  # Time in the queue does not count towards the deadline.
                 deadline = min(deadline, time.monotonic() + _ROUND_SECONDS)
 
     def tell(self, line: str) -> None:

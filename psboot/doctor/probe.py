@@ -35,7 +35,7 @@ _TIMEOUT_SECONDS = 5
 
 
 class Listening(Tagged):
-    """Where a node can be reached."""
+    """Reports the address and ports on which a node's probe listens."""
 
     rank: int
     node: str

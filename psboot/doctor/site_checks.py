@@ -1,4 +1,4 @@
-"""What kind of site this is, and what psboot will ask for there."""
+"""Describes the Slurm site, its limits, and what psboot would request there."""
 
 import shlex
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def check_site(target: Target) -> Iterator[Finding]:
 
 
 def _long_runs(target: Target) -> Finding:
-    """Say whether a detached run can go on beyond its first job."""
+    """Check whether a detached run can continue after its first job."""
     try:
         no_requeue, no_successor = try_with_held_job(target.settings, target.site)
     except SlurmError as error:
@@ -52,7 +52,7 @@ def _long_runs(target: Target) -> Finding:
 
 
 def flag_file_lines(target: Target) -> list[str]:
-    """Return the flags that were given or worked out for this site, and are worth keeping."""
+    """Return flag file lines for the site's settings that are worth keeping between runs."""
     settings = target.settings
     values = {
         name: getattr(settings, name)
@@ -62,7 +62,7 @@ def flag_file_lines(target: Target) -> list[str]:
     values["control_ports"] = settings.control_ports and "-".join(map(str, settings.control_ports))
     lines = [f"--{name}={value}" for name, value in values.items() if value]
     lines += [f"--srun_arg={word}" for word in settings.srun_arg if not settings.in_allocation]
-    # The rest is worked out anew for each run, so it is better left out.
+    # Other settings are left out, because psboot works them out again for each run.
     return [] if settings.is_local else lines or ["# The defaults suit this site."]
 
 

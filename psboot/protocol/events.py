@@ -1,4 +1,4 @@
-"""What can happen in a run. Class and field names are the format of meta/events.jsonl."""
+"""The events of a run. Their class and field names are the format of meta/events.jsonl."""
 
 import os
 import time
@@ -37,7 +37,7 @@ class Failure(Struct):
 
 
 class Process(Struct):
-    """A process, told apart from a later one with the same id."""
+    """A process. Its start time distinguishes it from a later one with the same pid."""
 
     host: str
     pid: int
@@ -79,7 +79,7 @@ class Submitted(Tagged):
     # The Slurm cluster that the launcher's host belongs to.
     site: str = ""
     uid: int | None = None
-    # The flags that counted, one word each: from the command line, and from the default files.
+    # The flags in effect, one word each: those from the command line and from default flag files.
     flags: tuple[str, ...] = ()
     default_flags: tuple[str, ...] = ()
 
@@ -92,7 +92,7 @@ class Queued(Tagged):
     reason: str = ""
     # When Slurm expects the job to start, as a Unix time.
     expected_start: int | None = None
-    # The node whose prolog has failed, if Slurm holds it for that.
+    # The node whose prolog failed, if that is why Slurm holds the job.
     failed_on: str = ""
 
 
@@ -107,7 +107,7 @@ class Launched(Tagged):
 
 
 class NodeJoined(Tagged):
-    """An agent reported in."""
+    """An agent connected to the coordinator."""
 
     node: str
     gpus: int
@@ -118,7 +118,10 @@ class NodeJoined(Tagged):
 
 
 class NodeLeft(Tagged):
-    """A lost or unhealthy node is out, and the run goes on: with `spare`, or on `remaining`."""
+    """A lost or unhealthy node was removed from the run.
+
+    The run continues with the node `spare` in its place, or on the `remaining` nodes.
+    """
 
     failure: Failure
     spare: str = ""
@@ -136,7 +139,7 @@ class Staging(Tagged):
 
 
 class AttemptStarted(Tagged):
-    """All tasks were ordered to start, apart from the one that is `held`."""
+    """An attempt's tasks were ordered to start, except for the one named by `held`."""
 
     attempt: int
     tasks: tuple[Task, ...]
@@ -145,18 +148,21 @@ class AttemptStarted(Tagged):
 
 
 class CheckpointChosen(Tagged):
-    """An attempt resumes from `path`, or starts afresh if that is "". `trial` names a sweep's trial."""
+    """An attempt resumes from the checkpoint at `path`, or starts afresh if that is "".
+
+    In a sweep, `trial` names the trial.
+    """
 
     trial: str
     path: str
-    # The latest file time among all checkpoints. Whatever is later, this attempt has written.
+    # The newest modification time of any checkpoint. A newer one was written by this attempt.
     latest_time: int = 0
-    # The checkpoints that were the last of a killed attempt, and so may be cut off.
+    # Checkpoints that may be incomplete, because each was the last one of a killed attempt.
     doubtful: tuple[Checkpoint, ...] = ()
 
 
 class SidecarsStarted(Tagged):
-    """The tasks that last over all attempts were ordered to start."""
+    """The sidecars, which keep running across attempts, were ordered to start."""
 
     tasks: tuple[Task, ...]
 
@@ -170,7 +176,7 @@ class TrialAssigned(Tagged):
 
 
 class TaskStarted(Tagged):
-    """A task's process exists."""
+    """A task's process was started."""
 
     task: str
     attempt: int
@@ -185,7 +191,7 @@ class TaskReady(Tagged):
 
 
 class TaskPaused(Tagged):
-    """A task has come to a `breakpoint()`, or has left it."""
+    """A task stopped at a `breakpoint()`, or continued from it."""
 
     task: str
     node: str
@@ -202,28 +208,29 @@ class Progress(Tagged):
 
 
 class TaskVitals(Struct, omit_defaults=True):
-    """A task's pace and use of its node so far. At its end, the rate is over all of its steps."""
+    """A task's speed and resource use so far. Once it has ended, the rate covers all its steps."""
 
     task: str
     attempt: int
     step: int | None = None
     steps_per_second: float | None = None
-    # Steps of its own since it first reported, which a cluster's global step does not tell.
+    # The steps that this task took since its first report. `step` may be a global step, which
+    # counts the other workers' steps too.
     steps_taken: int = 0
     peak_memory: int | None = None
     cpu_seconds: float | None = None
-    # From its start to its first output or progress.
+    # The time from the task's start to its first output or progress report.
     quiet_seconds: float | None = None
 
 
 class Vitals(Tagged):
-    """The latest of some tasks. Sent live and kept in meta/vitals.json, but never logged."""
+    """The latest figures of some tasks. Sent live and kept in meta/vitals.json, never logged."""
 
     tasks: tuple[TaskVitals, ...]
 
 
 class TaskEnded(Tagged):
-    """A task's process is gone. Only trials carry a failure of their own."""
+    """A task's process ended. `failure` is set only for a trial."""
 
     task: str
     state: Literal["succeeded", "failed", "stopped"]
@@ -233,7 +240,7 @@ class TaskEnded(Tagged):
 
 
 class GpuUse(Struct):
-    """One card's latest sample, and its totals since the agent started."""
+    """One GPU's latest sample, and its totals since the agent started."""
 
     node: str
     gpu: str
@@ -248,7 +255,7 @@ class GpuUse(Struct):
 
 
 class GpuReport(Tagged):
-    """The use of some cards. Sent live after each sample, and logged once at the end."""
+    """The use of some GPUs. Sent live after each sample, and logged once at the end."""
 
     uses: tuple[GpuUse, ...]
 
@@ -286,33 +293,36 @@ class RestartAsked(Tagged):
 
 
 class Interrupted(Tagged):
-    """A stop from outside began: `state` is what the run will end as."""
+    """Something outside the run began to stop it. `state` is the state that it will end in."""
 
     state: Literal["cancelled", "preempted", "timed_out", "failed"]
     by: Literal["user", "slurm", "psboot"]
-    # The node whose failure it is due to.
+    # The failed node, if a node failure caused the stop.
     node: str = ""
 
 
 class Outcome(Tagged):
-    """The coordinator's last word. Only Slurm can tell why a run was "interrupted"."""
+    """The coordinator's final result. Only Slurm knows why a run was "interrupted"."""
 
     state: Literal["succeeded", "failed", "interrupted"]
     failure: Failure | None = None
 
 
 class Requeued(Tagged):
-    """The run is back in the queue. If that is `counted`, it uses up a requeue or a job."""
+    """The run is back in the queue. If `counted`, this counts towards its requeue or job limit."""
 
     reason: str
     counted: bool
     failure: Failure | None = None
-    # The job that it goes on in, unless that is the same one.
+    # The job in which the run continues, or "" if it is the same job.
     job_id: str = ""
 
 
 class JobStarted(Tagged):
-    """A job of a chain has started. `progress` changes when the run saves or finishes something."""
+    """A job of a chain started.
+
+    `progress` is a marker that changes whenever the run saves or finishes something.
+    """
 
     progress: str
 
@@ -328,18 +338,18 @@ class Ended(Tagged):
 
     state: str
     failure: Failure | None = None
-    # No supervisor was left, so a reader has worked it out from what Slurm said.
+    # True if no supervisor recorded the end, and a later command inferred it from Slurm's answer.
     is_inferred: bool = False
 
 
 class Output(Tagged):
-    """Output of the chief, sent live and never logged. An empty one is a sign of life."""
+    """Output of the chief task, sent live and never logged. Empty text is a heartbeat."""
 
     text: str
 
 
 class Unlogged(Tagged):
-    """Lines that the coordinator could not write to the log, sent live for the launcher to try."""
+    """Log lines that the coordinator could not write, sent live so that the launcher can try."""
 
     lines: str
 
@@ -379,7 +389,10 @@ Event = (
 
 
 class Record(NamedTuple):
-    """An event and its time. A coordinator signs with `launch`, and others with `submission`."""
+    """An event with its time and its source.
+
+    A coordinator's records set `launch`, and all others set `submission`.
+    """
 
     time: float
     launch: str
@@ -396,7 +409,7 @@ class Record(NamedTuple):
 
     @classmethod
     def parse(cls, line: bytes) -> "Record | None":
-        """Return None for a torn line, or for an event that this release does not know."""
+        """Parse a log line. Return None if it is incomplete, or its event type is unknown."""
         try:
             data = codec.parse(line)
             event = codec.convert(data, Event)

@@ -1,4 +1,4 @@
-"""`--ps_nodes`: the second component of a new, heterogeneous job."""
+"""Builds the second component of the heterogeneous job that `--ps_nodes` requests."""
 
 import re
 from collections.abc import Sequence
@@ -51,7 +51,8 @@ def with_ps_component(
         mem=None,
         cpus_per_node=None,
         node_order=(),
-        # Two components could otherwise share a node.
+        # Take whole nodes unless the ps and workers are on different kinds of node, because the two
+        # components could otherwise share one.
         exclusive=asked.exclusive or not (has_cpu_nodes and granted.use_gpus),
         slurm_arg=(*options, *([f"--exclude={','.join(excluded)}"] if excluded else [])),
         srun_arg=(),
@@ -60,9 +61,9 @@ def with_ps_component(
         settled = Negotiation(site, test, accounting, whole_job=asked).settle(candidate).settings
     except Refused as error:
         raise Refused(f"--ps_nodes: {error}") from None
-    if granted.mem and not settled.mem:  # Slurm would hand on the first component's.
+    if granted.mem and not settled.mem:  # Slurm would reuse the first component's --mem.
         settled = replace(settled, mem="0" if granted.mem == "0" else None)
-    if granted.detach and not granted.mem:  # sbatch would give ours to the first as well.
+    if granted.detach and not granted.mem:  # sbatch would apply it to the workers too.
         settled = replace(settled, mem=None)
     outlives = ["--no-kill"] if granted.survives_node_loss else []
     whole = replace(granted, ps_options=(*job_options(settled), *outlives))
@@ -79,6 +80,7 @@ def _partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[s
 
 
 def _check_together(whole: Settings, partitions: Sequence[str], site: Site, test: Test) -> None:
+    """Raise Refused if Slurm cannot grant both components in one job."""
     nodes = {name for kind in site.kinds_in(partitions) for name in hostlist.expand(kind.nodes)}
     is_all_shown = all(site.kinds_in([name]) for name in partitions)
     if is_all_shown and 0 < len(nodes) < whole.all_nodes:  # Slurm would queue it for ever.
@@ -89,7 +91,7 @@ def _check_together(whole: Settings, partitions: Sequence[str], site: Site, test
     try:
         test(whole)
     except SlurmError as error:
-        if not re.search("not available|busy", str(error)):  # Each part is sound, so it can wait.
+        if not re.search("not available|busy", str(error)):  # A valid job may wait for nodes.
             raise Refused(
                 f"Slurm will not grant the heterogeneous job that --ps_nodes needs: {error}. "
                 "Leave --ps_nodes out, and the ps share the workers' nodes."

@@ -1,4 +1,4 @@
-"""What srun and slurmstepd say on stderr."""
+"""Parses the messages that srun, salloc and slurmstepd print on stderr."""
 
 import re
 from typing import Literal
@@ -28,12 +28,13 @@ _STOP_CAUSES: dict[str, StopState] = {
 
 
 def queued_job(line: str) -> str | None:
+    """Return the id of the job that this line reports as queued or granted."""
     match = _QUEUED.match(line)
     return match[1] if match else None
 
 
 def failed_nodes(line: str) -> str | None:
-    """Return the host list of the nodes that Slurm has taken from the job as failed."""
+    """Return the host list of the nodes that this line reports as failed."""
     match = re.match(r"(?:srun|salloc): error: Node failure on (\S+)", line)
     return match[1] if match else None
 
@@ -45,22 +46,24 @@ def failed_prolog(line: str) -> str | None:
 
 
 def step_waits(line: str) -> bool:
+    """Tell whether the line says that srun cannot create its step yet."""
     return "step creation temporarily disabled" in line
 
 
 def is_routine(line: str) -> bool:
+    """Tell whether the line is a normal status message that the user need not see."""
     return bool(_ROUTINE.match(line))
 
 
 def ended_agents(line: str) -> list[tuple[str, str]]:
-    """Return the node and the fate of each agent that this line reports as ended badly."""
+    """Return the node and srun's reason for each agent that this line reports as failed."""
     match = _TASK_ENDED.match(line)
     return [(node, match[2]) for node in hostlist.expand(match[1])] if match else []
 
 
 def stop_cause(line: str, *, was_queued: bool = True) -> StopState | None:
-    """Return the run state that Slurm's notice of stopping the job stands for."""
-    if "has been revoked" in line:  # salloc says this also of a request that it was refused.
+    """Return the run's final state if this line says that Slurm is stopping the job."""
+    if "has been revoked" in line:  # salloc also prints this when Slurm refuses a request.
         return "cancelled" if was_queued else None
     match = _STOPPED.search(line)
     if not match:

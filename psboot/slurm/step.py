@@ -1,4 +1,4 @@
-"""Shaping the agents' step to what its job holds, once that is known."""
+"""Fits the agents' job step to the nodes and GPUs that the job was given."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -23,16 +23,16 @@ _SLOW_ANSWER_SECONDS = 3
 
 
 class StepSpec(Struct, frozen=True, omit_defaults=True):
-    """The part of the settings that shapes a step."""
+    """The settings that are needed to plan a step."""
 
     num_nodes: int
     use_gpus: bool = True
     takes_all_gpus: bool = False
     has_unlisted_gpus: bool = False
     node_order: tuple[str, ...] = ()
-    # In a second component of the job.
+    # The number of ps nodes in the second component of a heterogeneous job.
     ps_nodes: int = 0
-    # Set if the job was asked for as a range. The step then has all the nodes that came.
+    # Set if --num_nodes was a range. The step then uses all nodes that the job got.
     max_nodes: int | None = None
 
     @classmethod
@@ -44,10 +44,10 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Step(Struct, frozen=True):
-    """Options for srun, and what the agents are told."""
+    """A planned step: its srun options, and the facts that the agents get about their nodes."""
 
     options: list[str]
-    # The GPUs that each of its nodes will have, in rank order, where that is known.
+    # The GPU count of each node, in rank order. It is None where it is unknown.
     gpus: dict[str, int | None]
     facts: NodeFacts
 
@@ -55,7 +55,7 @@ class Step(Struct, frozen=True):
 def plan_step(
     spec: StepSpec, held: JobResources, srun: Sequence[str], job: Job | None = None
 ) -> Step:
-    """Plan a step for the command `srun`, whose own options come later, and win."""
+    """Choose the step's nodes and GPUs. The options already in `srun` override the planned ones."""
     spec = replace(spec, num_nodes=len(held.gpus)) if spec.max_nodes else spec
     nodes = _choose_nodes(spec, held, srun)
     counts = {node: held.gpus[node] for node in nodes}
@@ -91,7 +91,7 @@ def ps_step_options(held: JobResources, ps_nodes: int, group: int, *, no_kill: b
 
 
 def with_ps_nodes(step: Step, held: JobResources, ps_nodes: int, cluster: str = "") -> NodeFacts:
-    """Return the step's facts, with the nodes of the ps component last."""
+    """Return the step's node facts, with the ps component's nodes added at the end."""
     nodes = list(held.gpus)[:ps_nodes]
     of_workers, of_ps = step.facts.addresses, site.addresses_of(nodes, cluster)
     return replace(
@@ -105,10 +105,10 @@ def with_ps_nodes(step: Step, held: JobResources, ps_nodes: int, cluster: str = 
 def fit_to_own_job(
     spec: StepSpec, srun: JobRequest, job: Job, environ: Mapping[str, str]
 ) -> tuple[JobRequest, dict[str, str]]:
-    """Return the srun for a job that psboot submitted itself, and the agents' further variables."""
+    """Fit srun to a job that psboot submitted. Return it and extra variables for the agents."""
     if spec.ps_nodes:
         return _fit_to_both_components(spec, srun, job, environ)
-    # Without a plan, the step inherits the job's request.
+    # If no step can be planned, srun stays as it is and inherits the job's request.
     try:
         held = _resources_of(job)
     except SlurmError:
@@ -121,7 +121,7 @@ def fit_to_own_job(
 
 
 def _resources_of(job: Job) -> JobResources:
-    """Wait for the controller if it is away, since no step could start without it."""
+    """Return what the job holds. Wait if slurmctld is down, since no step can start without it."""
     asked_at = time.monotonic()
     line = through_outage(lambda: job.describe("--details"))
     if time.monotonic() > asked_at + _SLOW_ANSWER_SECONDS:
@@ -167,7 +167,7 @@ def _choose_nodes(spec: StepSpec, held: JobResources, srun: Sequence[str]) -> li
 def _eligible(
     spec: StepSpec, held: JobResources, srun: Sequence[str], nodes: list[str]
 ) -> list[str]:
-    """Return the nodes that would do as well, so that Slurm can put runs side by side."""
+    """Return all nodes that are as good as `nodes`, so that Slurm can place runs side by side."""
     counts = {held.gpus[node] for node in nodes}
     is_chosen = (
         spec.node_order or spec.ps_nodes or value_of(srun, "--nodelist", "-w", "--exclude", "-x")
@@ -180,7 +180,7 @@ def _eligible(
 def _gpus(
     spec: StepSpec, held: JobResources, counts: Mapping[str, int], srun: Sequence[str]
 ) -> tuple[list[str], dict[str, int], int]:
-    """Return the options, the GPUs asked for on each node, and those asked for in all."""
+    """Return the step's GPU options, and the GPU counts requested per node and in total."""
     least, total = min(counts.values()), sum(counts.values())
     if (own := value_of(srun, "--gres")) is not None:
         return [], dict.fromkeys(counts, gpu_count(own)), 0
@@ -188,7 +188,7 @@ def _gpus(
         return [], {}, 0
     if not spec.use_gpus:
         return ["--gres=none"], dict.fromkeys(counts, 0), 0
-    # A step with no options of its own takes after the job's request, with types and all.
+    # A step without GPU options inherits the job's request, including the GPU types.
     if held.asked_per_node and (
         not spec.takes_all_gpus or total == held.asked_per_node * len(counts)
     ):
@@ -201,7 +201,8 @@ def _gpus(
             f"{listed(bare, 3)} in this job has no GPU, and Slurm would then give a step none. "
             f"Use the {counted(len(counts) - len(bare), 'node')} with GPUs (--num_nodes), or --gres=none."
         )
-    # In an overlapping step, Slurm 22.05 leaves most of a total unassigned.
+    # Request GPUs per node in an overlapping step too, because there Slurm 22.05 leaves most of a
+    # --gpus total unassigned.
     if total == least * len(counts) or "--overlap" in srun:
         gres = ",".join((f"gpu:{least}", *held.other_gres))
         return [f"--gres={gres}"], dict.fromkeys(counts, least), 0
@@ -210,6 +211,7 @@ def _gpus(
 
 
 def _by_count(counts: Mapping[str, int]) -> dict[str, int]:
+    """Group the nodes that have the same count under one key, to keep the facts small."""
     nodes: dict[int, list[str]] = {}
     for node, count in counts.items():
         nodes.setdefault(count, []).append(node)

@@ -1,4 +1,4 @@
-"""Lines from several processes, and signals, in one wait."""
+"""Waits for output lines from several processes and for signals at the same time."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ _PIPE_BYTES = 1024 * 1024
 
 
 class Line(NamedTuple):
-    """A line from the process numbered `source`. `text` is None when its stderr has closed."""
+    """A line from the process with index `source`. `text` is None when its stderr has closed."""
 
     source: int
     is_stderr: bool
@@ -33,10 +33,11 @@ class Streams:
                     stream, selectors.EVENT_READ, (index, stream is process.stderr)
                 )
                 self._unfinished[stream.fileno()] = b""
-        # The coordinator's stream: how much of it has been read, and how much more the pipe holds.
+        # For flow control of the coordinator's stdout: the bytes read so far, and the bytes that it
+        # can write beyond those without blocking.
         self.live_bytes = self.live_room = 0
         for stream in filter(None, (processes[0].stderr, processes[0].stdout)):
-            with contextlib.suppress(OSError):  # Past the user's quota of pipe memory.
+            with contextlib.suppress(OSError):  # The user's pipe memory quota may be used up.
                 fcntl.fcntl(stream, _F_SETPIPE_SZ, _PIPE_BYTES)
             # Writes that do not fill a page can waste up to half of it.
             self.live_room = fcntl.fcntl(stream, _F_GETPIPE_SZ) // 2
@@ -46,6 +47,7 @@ class Streams:
         return bool(self._unfinished)
 
     def wake_on(self, descriptor: int) -> None:
+        """Make `read` also return when this descriptor becomes readable."""
         self._selector.register(descriptor, selectors.EVENT_READ)
 
     def read(self, timeout: float) -> Iterator[Line]:
@@ -66,7 +68,7 @@ class Streams:
 
 
 class Signals:
-    """Keeps signals for the main loop, since a handler can interrupt anything."""
+    """Queues signals in a pipe for the main loop, because a handler could interrupt any code."""
 
     def __init__(self) -> None:
         self.descriptor, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
