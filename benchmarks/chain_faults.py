@@ -42,11 +42,11 @@ def has_two_writers(host: Host) -> bool:
 def _once_saved(inject: Callable[[LiveRun], Expected], *flags: str) -> Kind:
     """Return a fault that is injected after every worker has reached its second step."""
 
-    def later(run: LiveRun) -> Expected:
+    def inject_after_save(run: LiveRun) -> Expected:
         run.host.wait_for_marks("saved", len(NODES))
         return inject(run)
 
-    return Kind(later, (*_CHAIN, *flags), ("running",), trainer="saving")
+    return Kind(inject_after_save, (*_CHAIN, *flags), ("running",), trainer="saving")
 
 
 def _kill_the_writer(run: LiveRun) -> Expected:
@@ -54,7 +54,7 @@ def _kill_the_writer(run: LiveRun) -> Expected:
     return Expected("succeeded", "worker-0")
 
 
-def _lose(nodes: tuple[str, ...], *, is_cut: bool) -> Callable[[LiveRun], Expected]:
+def _lose_node(nodes: tuple[str, ...], *, is_cut: bool) -> Callable[[LiveRun], Expected]:
     def inject(run: LiveRun) -> Expected:
         node = run.random.choice(nodes)
         if is_cut:
@@ -70,7 +70,7 @@ def _cut_a_worker_off(run: LiveRun) -> Expected:
     return Expected("succeeded", node)
 
 
-def _kill_the_script(run: LiveRun) -> Expected:
+def _kill_the_batch_script(run: LiveRun) -> Expected:
     job = run.host.view().launches[0].event.job_id
     for process in run.host.processes():
         if (
@@ -113,12 +113,12 @@ CHAIN_KINDS = {
     "writer killed in a save": _once_saved(_kill_the_writer, "--max_restarts=1"),
     "worker cut off from all but storage": _once_saved(_cut_a_worker_off, "--spare_nodes=1"),
     "chain, killed in a save at the limit": _in_the_handover(lambda _: Expected("succeeded")),
-    "chain, first node DOWN": _once_saved(_lose(NODES[:1], is_cut=False)),
-    "chain, first node cut off": _once_saved(_lose(NODES[:1], is_cut=True)),
-    "chain, other node cut off": _once_saved(_lose(NODES[1:], is_cut=True)),
+    "chain, first node DOWN": _once_saved(_lose_node(NODES[:1], is_cut=False)),
+    "chain, first node cut off": _once_saved(_lose_node(NODES[:1], is_cut=True)),
+    "chain, other node cut off": _once_saved(_lose_node(NODES[1:], is_cut=True)),
     "chain, preempted": _once_saved(_preempt),
-    "chain, script killed": _once_saved(_kill_the_script),
-    "chain, script killed in the handover": _in_the_handover(_kill_the_script),
+    "chain, script killed": _once_saved(_kill_the_batch_script),
+    "chain, script killed in the handover": _in_the_handover(_kill_the_batch_script),
     "chain, scancel in the handover": _in_the_handover(_scancel),
     "chain, psboot cancel in the handover": _in_the_handover(_cancel),
 }

@@ -13,16 +13,16 @@ from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, ta
 from tests.lab.hosts import Host, wait_for
 
 _PARTITIONS = {"torchrun": "gpu[01-03]", "ddp": "gpu[04-06]", "submitit": "gpu07", "steps": "gpu08"}
-_DEFAULTS = ("AuthInfo=cred_expire=120", "SchedulerParameters=sched_interval=60")
+_SLURM_DEFAULTS = ("AuthInfo=cred_expire=120", "SchedulerParameters=sched_interval=60")
 _JOB_SECONDS = 40
 _CHAIN = ("psboot", "--run_name=x", "--detach", "--max_jobs=9", "--time=1", "--gres=gpu:1")
-_STOP = f"--warn_before={60 - _JOB_SECONDS}"
+_WARN_BEFORE = f"--warn_before={60 - _JOB_SECONDS}"
 _DDP, _STEPPING = PROGRAMS / "resuming_ddp.py", PROGRAMS / "stepping.py"
 COMMANDS = {
     "torchrun": ("sbatch", "-ptorchrun", PROGRAMS / "requeued_torchrun.sh", _DDP, _JOB_SECONDS),
     "ddp": (
         *_CHAIN,
-        _STOP,
+        _WARN_BEFORE,
         "-pddp",
         "-N2",
         "--framework=torch",
@@ -32,7 +32,7 @@ COMMANDS = {
         _DDP,
     ),
     "submitit": ("python", _STEPPING, "submitit"),
-    "steps": (*_CHAIN, _STOP, "-psteps", "--framework=plain", "--", "python", _STEPPING),
+    "steps": (*_CHAIN, _WARN_BEFORE, "-psteps", "--framework=plain", "--", "python", _STEPPING),
 }
 _HANDOVERS = 3
 
@@ -46,7 +46,7 @@ class Step(NamedTuple):
     ended: float
 
 
-def _jobs(host: Host, count: int, steps: int = 1) -> list[list[Step]]:
+def _wait_for_jobs(host: Host, count: int, steps: int = 1) -> list[list[Step]]:
     """Wait until job number `count` has taken some steps, and return the steps of each job."""
 
     def read() -> list[list[Step]] | None:
@@ -67,7 +67,7 @@ def _stop(host: Host, tool: str) -> None:
 def _handover_seconds(host: Host, tool: str) -> list[float]:
     """Return the time from each job's last step to the next job's first step."""
     host.run(*COMMANDS[tool])
-    jobs = _jobs(host, _HANDOVERS + 1)
+    jobs = _wait_for_jobs(host, _HANDOVERS + 1)
     _stop(host, tool)
     return [later[0].began - earlier[-1].ended for earlier, later in itertools.pairwise(jobs)]
 
@@ -81,11 +81,11 @@ def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
     began = time.time()
     host.run(*COMMANDS[tool])
     for job in (1, 2):
-        _jobs(host, job, steps=30)
+        _wait_for_jobs(host, job, steps=30)
         host.process(int((host.folder / "pid1").read_text())).kill()
-    _jobs(host, 3, steps=30)
+    _wait_for_jobs(host, 3, steps=30)
     host.set_down(host.run("squeue", "-h", "-tR", f"-p{tool}", "-o%B").text.strip())
-    steps = list(itertools.chain(*_jobs(host, 6)))
+    steps = list(itertools.chain(*_wait_for_jobs(host, 6)))
     _stop(host, tool)
     last = {step.number: step for step in steps if step.number <= steps[-1].number}
     kept = sum(step.ended - step.began for step in last.values())
@@ -93,7 +93,10 @@ def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    lines = [*_DEFAULTS, *(f"PartitionName={n} Nodes={nodes}" for n, nodes in _PARTITIONS.items())]
+    lines = [
+        *_SLURM_DEFAULTS,
+        *(f"PartitionName={n} Nodes={nodes}" for n, nodes in _PARTITIONS.items()),
+    ]
     options = (word for line in lines for word in ("--conf", line))
     with lab(",".join("1" * 8), *options) as cluster, contextlib.ExitStack() as stack:
         hosts = {tool: stack.enter_context(fresh_host(cluster)) for tool in COMMANDS}
@@ -101,11 +104,11 @@ def main() -> None:
         with ThreadPoolExecutor(len(hosts)) as pool:
             gaps = [pool.submit(_handover_seconds, hosts[t], t) for t in ("steps", "submitit")]
             times = [pool.submit(_kept_and_lost_seconds, hosts[t], t) for t in ("ddp", "torchrun")]
-    own_gaps, other_gaps = (future.result() for future in gaps)
+    psboot_gaps, submitit_gaps = (future.result() for future in gaps)
     show(
         [f"median of {_HANDOVERS}", "last step to next job's first (s)"],
-        ["psboot", spread(own_gaps)],
-        ["submitit", spread(other_gaps)],
+        ["psboot", spread(psboot_gaps)],
+        ["submitit", spread(submitit_gaps)],
     )
     seconds = dict(zip(("psboot", "torchrun"), (future.result() for future in times), strict=True))
     show(
@@ -116,7 +119,7 @@ def main() -> None:
         ),
     )
     show(
-        target("handover, to submitit's", ratio(own_gaps, other_gaps), 0.1),
+        target("handover, to submitit's", ratio(psboot_gaps, submitit_gaps), 0.1),
         target("time lost, to torchrun's", seconds["psboot"][1] / seconds["torchrun"][1], 0.2),
     )
 

@@ -21,32 +21,36 @@ from psboot.slurm.user_options import value_of
 
 # salloc runs this command. It prints the job's environment, and then keeps the job alive until we
 # close its stdin.
-_HOLDER = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")
+_HOLD_JOB_COMMAND = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\\0'; exec cat")
 
 
 def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
     """Get the job and exec srun in it. `words` are salloc's command, `--`, and srun's command."""
     salloc, srun = words[: words.index("--")], words[words.index("--") + 1 :]
-    holder = subprocess.Popen(
-        [*salloc, *_HOLDER],
+    salloc_process = subprocess.Popen(
+        [*salloc, *_HOLD_JOB_COMMAND],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
         preexec_fn=on_parents_death(signal.SIGHUP),  # noqa: PLW1509 - there is no other thread
     )
-    said = b""
-    while holder.stdout and not said.endswith(b"\0\0") and (more := holder.stdout.read(65536)):
-        said += more
-    if not said.endswith(b"\0\0") or not holder.stdin:
-        sys.exit(holder.wait() or 1)
+    output = b""
+    while (
+        salloc_process.stdout
+        and not output.endswith(b"\0\0")
+        and (chunk := salloc_process.stdout.read(65536))
+    ):
+        output += chunk
+    if not output.endswith(b"\0\0") or not salloc_process.stdin:
+        sys.exit(salloc_process.wait() or 1)
     # A site's wrapper may have printed lines before the first variable.
-    entries = (os.fsdecode(entry).partition("=") for entry in said[:-2].split(b"\0"))
+    entries = (os.fsdecode(entry).partition("=") for entry in output[:-2].split(b"\0"))
     environ = {name.rpartition("\n")[2]: value for name, _, value in entries}
     job = Job(environ["SLURM_JOB_ID"], value_of(salloc, "--clusters", "--cluster", "-M") or "")
     step, variables = fit_to_own_job(
         codec.decode(spec, StepSpec), JobRequest.parse(srun), job, environ
     )
-    for pipe in filter(None, (holder.stdin, holder.stdout)):
+    for pipe in filter(None, (salloc_process.stdin, salloc_process.stdout)):
         os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvpe(step.command, step.words(), client_environment(environ, new_job=False) | variables)  # noqa: S606

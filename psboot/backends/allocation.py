@@ -43,32 +43,34 @@ class AllocationBackend(SlurmBackend):
         settings = replace(settings, **unset)
         try:
             settings, ps_resources = _with_ps_component(settings, os.environ)
-            settings, job = _in_component(settings, os.environ)
+            settings, job = _choose_component(settings, os.environ)
             held = parse_job_resources(job.describe("--details") or "")
-            here = site.read_site()
+            this_site = site.read_site()
         except SlurmError as error:
             raise Refused(
                 f"Slurm does not answer about job {job_in(os.environ)}: {error}. Try again later."
             ) from None
-        if not _is_ours(held, here.name, os.environ):
+        if not _is_current_job(held, this_site.name, os.environ):
             return None
-        settings = _fitted(settings, job, held, lists_no_gpus=here.lists_no_gpus)
-        settings = replace(settings, has_oom_kill_step=here.has_oom_kill_step)
-        step = plan_step(StepSpec.of(settings), held, _step(settings, ()).options, job)
-        one = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
-        gpus = [expected_gpus(one, count)[0] for count in step.gpus.values()]
+        settings = _fit_to_job(settings, job, held, lists_no_gpus=this_site.lists_no_gpus)
+        settings = replace(settings, has_oom_kill_step=this_site.has_oom_kill_step)
+        step = plan_step(StepSpec.of(settings), held, _srun_request(settings, ()).options, job)
+        one_node = replace(settings, num_nodes=1, spare_nodes=0, ps_nodes=0)
+        gpus = [expected_gpus(one_node, count)[0] for count in step.gpus.values()]
         facts = step.facts
         if ps_resources:
             facts = with_ps_nodes(step, ps_resources, settings.ps_nodes)
             gpus += [[]] * settings.ps_nodes
         facts = replace(facts, job_id=job.id)
-        return Target(settings, gpus, _notes(settings, job, held), here, (), facts, step.options)
+        return Target(
+            settings, gpus, _notes(settings, job, held), this_site, (), facts, step.options
+        )
 
     def has_run(self, settings: Settings) -> bool:
         return settings.in_allocation
 
     def request(self, target: Target, program: Sequence[str]) -> Request:
-        srun = _step(target.settings, program).with_defaults(*target.step_options)
+        srun = _srun_request(target.settings, program).with_defaults(*target.step_options)
         variables = target.facts.variables() if target.facts else {}
         return Request(srun.with_component(target.settings.ps_options).words(), variables=variables)
 
@@ -94,7 +96,7 @@ class AllocationBackend(SlurmBackend):
         return bool(job and launch)
 
 
-def _step(settings: Settings, program: Sequence[str]) -> JobRequest:
+def _srun_request(settings: Settings, program: Sequence[str]) -> JobRequest:
     options = [*options_for(settings, "gres", "mem", "time"), *settings.slurm_arg]
     return srun_step(settings, program, options)
 
@@ -110,30 +112,36 @@ def _with_ps_component(
     groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
     if not settings.ps_nodes or len(groups) < 2:
         return settings, None
-    lines = [
+    descriptions = [
         Job(environ[f"SLURM_JOB_ID_HET_GROUP_{n}"]).describe("--details") or "" for n in groups
     ]
-    parts = [parse_job_resources(line) for line in lines]
-    if not all(part.is_running for part in parts):
+    components = [parse_job_resources(line) for line in descriptions]
+    if not all(part.is_running for part in components):
         return settings, None
-    named = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
-    by_gpus = sorted(groups, key=lambda n: (sum(parts[n].gpus.values()), -n))
-    workers = named or str(by_gpus[-1])
-    offered = [n for n in by_gpus if str(n) != workers and len(parts[n].gpus) >= settings.ps_nodes]
-    if not offered:
+    named_group = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
+    by_gpus = sorted(groups, key=lambda n: (sum(components[n].gpus.values()), -n))
+    worker_group = named_group or str(by_gpus[-1])
+    candidates = [
+        n
+        for n in by_gpus
+        if str(n) != worker_group and len(components[n].gpus) >= settings.ps_nodes
+    ]
+    if not candidates:
         raise Refused(
             f"--ps_nodes is {settings.ps_nodes}, but no other component of this job has so many. Lower it."
         )
-    group = min(offered, key=lambda n: f" Partition={settings.ps_partition} " not in lines[n])
-    chosen = () if named else (f"--het-group={workers}",)
+    group = min(
+        candidates, key=lambda n: f" Partition={settings.ps_partition} " not in descriptions[n]
+    )
+    worker_options = () if named_group else (f"--het-group={worker_group}",)
     # With `--num_nodes all`, the workers are not counted yet, but --min_nodes may apply.
     no_kill = bool(settings.spare_nodes or settings.min_nodes)
-    options = ps_step_options(parts[group], settings.ps_nodes, group, no_kill=no_kill)
-    settings = replace(settings, srun_arg=(*chosen, *settings.srun_arg), ps_options=options)
-    return settings, parts[group]
+    options = ps_step_options(components[group], settings.ps_nodes, group, no_kill=no_kill)
+    settings = replace(settings, srun_arg=(*worker_options, *settings.srun_arg), ps_options=options)
+    return settings, components[group]
 
 
-def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:
+def _choose_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:
     """Return the job to run in, and the settings that select it.
 
     In a heterogeneous job, that is the component named by --het-group, or else the one that this
@@ -156,29 +164,35 @@ def _in_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Setti
     return settings, Job(job)
 
 
-def _is_ours(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bool:
+def _is_current_job(held: JobResources, cluster: str, environ: Mapping[str, str]) -> bool:
     """Tell whether the SLURM_* variables describe a running job of this user.
 
     They may be stale, because a shell can keep them for weeks after its job has ended.
     """
     is_same_cluster = not cluster or environ.get("SLURM_CLUSTER_NAME", cluster) == cluster
     nodes = environ.get("SLURM_JOB_NODELIST")
-    is_same_place = (
+    has_same_nodes = (
         not nodes or "SLURM_HET_SIZE" in environ or held.gpus.keys() & hostlist.expand(nodes)
     )
-    return held.is_running and held.uid == os.geteuid() and is_same_cluster and bool(is_same_place)
+    return held.is_running and held.uid == os.geteuid() and is_same_cluster and bool(has_same_nodes)
 
 
-def _fitted(settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool) -> Settings:
+def _fit_to_job(
+    settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool
+) -> Settings:
     """Return the settings with a node count that fits the job. Raises Refused."""
     order = host_file_order(os.environ)
-    others = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
-    is_all, room = settings.num_nodes == ALL_NODES, len(order or held.gpus) - others
-    count = max(1, room) if is_all else max(settings.num_nodes, min(settings.max_nodes or 0, room))
-    if count + others > len(held.gpus):
-        beside = f", with {others:,} more for the ps or as spares" if others else ""
+    extra_nodes = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
+    is_all, available = settings.num_nodes == ALL_NODES, len(order or held.gpus) - extra_nodes
+    count = (
+        max(1, available)
+        if is_all
+        else max(settings.num_nodes, min(settings.max_nodes or 0, available))
+    )
+    if count + extra_nodes > len(held.gpus):
+        extra_text = f", with {extra_nodes:,} more for the ps or as spares" if extra_nodes else ""
         raise Refused(
-            f"--num_nodes is {count}{beside}, but job {job.id}, which this shell is in, has "
+            f"--num_nodes is {count}{extra_text}, but job {job.id}, which this shell is in, has "
             f"{counted(len(held.gpus), 'node')}. Lower it, or submit a new job with --detach."
         )
     if (settings.min_nodes or 0) > count:

@@ -47,12 +47,12 @@ class LocalBackend(Backend):
 
     def target(self, settings: Settings, own: Given) -> Target:
         names = [name for name in options_of(Resources) if name != "num_nodes"]
-        for_slurm = [
+        slurm_flags = [
             f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)
         ]
-        for_slurm += ["--detach"] if settings.detach else []
-        if for_slurm and not settings.is_local:
-            raise no_cluster(for_slurm[0])
+        slurm_flags += ["--detach"] if settings.detach else []
+        if slurm_flags and not settings.is_local:
+            raise no_cluster(slurm_flags[0])
         if settings.detach:
             raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
         settings = replace(
@@ -72,8 +72,8 @@ class LocalBackend(Backend):
             f"using the local backend ({why}): {counted(len(shares), 'node')} on this machine, "
             f"with {counted(len(gpus), 'GPU')} in all"
         ]
-        if for_slurm:
-            notes.append(f"the local backend ignores {', '.join(for_slurm)}")
+        if slurm_flags:
+            notes.append(f"the local backend ignores {', '.join(slurm_flags)}")
         return Target(replace(settings, backend=self.name, local_gpus=shares), shares, notes)
 
     def has_run(self, settings: Settings) -> bool:
@@ -86,7 +86,7 @@ class LocalBackend(Backend):
     def start(
         self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
     ) -> AgentProcesses:
-        places = (
+        node_variables = (
             {
                 LOCAL_RANK_VARIABLE: f"{rank}/{settings.all_nodes}",
                 machine_variable(env): ",".join(gpus),
@@ -94,7 +94,9 @@ class LocalBackend(Backend):
             }
             for rank, gpus in enumerate(settings.local_gpus)
         )
-        return _LocalAgents([start_process(argv, {**env, **place}) for place in places])
+        return _LocalAgents(
+            [start_process(argv, {**env, **variables}) for variables in node_variables]
+        )
 
     def look(self, run: RunRecord, _listing: QueueListing | None) -> Liveness:
         launch = run.view.launch

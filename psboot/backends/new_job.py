@@ -38,37 +38,40 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
     settings, variables = with_choices(replace(asked, backend="slurm"), os.environ)
     if (site := _read_site(settings)) is None:
         return None
-    settings = _with_gpus_left_open(_with_nodes(settings))
+    settings = _with_non_gpu_gres_passed_on(_with_node_order(settings))
     settings = replace(settings, has_oom_kill_step=site.has_oom_kill_step)
     accounting = read_accounting(site, cluster_asked_for(settings))
-    negotiation = Negotiation(site, _test, accounting, must_be_whole="exclusive" in own.assignments)
-    high, settings = settings.max_nodes, replace(settings, max_nodes=None)
+    negotiation = Negotiation(
+        site, _test_request, accounting, must_be_whole="exclusive" in own.assignments
+    )
+    max_nodes, settings = settings.max_nodes, replace(settings, max_nodes=None)
     grant = negotiation.settle(settings)
     caps = negotiation.caps(settings, grant.partitions)
     grant = _with_cpu_for_each_task(negotiation, grant, site, caps.get(CPU))
     if site.enforces_limits:
         has_added = grant.settings.exclusive or grant.settings != settings
-        known = negotiation.limits(settings, grant.partitions).qos_flags is not None
+        knows_limits = negotiation.limits(settings, grant.partitions).qos_flags is not None
         grant = replace(
             grant,
             settings=replace(
                 grant.settings,
                 has_limits=True,
                 may_shrink=has_added and settings.limiting_qos is None,
-                knows_limits=known and not site.has_submit_filter,
+                knows_limits=knows_limits and not site.has_submit_filter,
             ),
         )
     granted = grant.settings
     if granted.ps_nodes:
-        granted = with_ps_component(grant, settings, site, accounting, _test)
+        granted = with_ps_component(grant, settings, site, accounting, _test_request)
     if (
-        high
-        and (most := negotiation.most_nodes(settings, grant.partitions, high)) > granted.num_nodes
+        max_nodes
+        and (most := negotiation.most_nodes(settings, grant.partitions, max_nodes))
+        > granted.num_nodes
     ):
         granted = replace(granted, max_nodes=most)
     grant = replace(grant, settings=granted)
     remarks = _remarks(settings, grant, site, caps)
-    notes = ["; ".join([f"using Slurm, and {_taking(granted)}", *remarks])]
+    notes = ["; ".join([f"using Slurm, and {_describe_nodes(granted)}", *remarks])]
     notes += _maintenance_notes(granted, grant)
     if variables:
         notes.append(f"following {', '.join(f'${name}' for name in variables)}")
@@ -111,7 +114,7 @@ def _read_site(settings: Settings) -> Site | None:
         ) from None
 
 
-def _with_nodes(settings: Settings) -> Settings:
+def _with_node_order(settings: Settings) -> Settings:
     """Check --num_nodes, and take the order of the nodes from $SLURM_HOSTFILE."""
     if settings.num_nodes == ALL_NODES:
         raise Refused(
@@ -130,7 +133,7 @@ def _with_nodes(settings: Settings) -> Settings:
     return replace(settings, node_order=order[: settings.worker_nodes])
 
 
-def _with_gpus_left_open(settings: Settings) -> Settings:
+def _with_non_gpu_gres_passed_on(settings: Settings) -> Settings:
     """Pass a --gres without GPUs, such as `nvme:10`, to Slurm as a plain option.
 
     psboot then still requests the GPUs that whole nodes come with.
@@ -140,7 +143,7 @@ def _with_gpus_left_open(settings: Settings) -> Settings:
     return replace(settings, gres=None, slurm_arg=(f"--gres={settings.gres}", *settings.slurm_arg))
 
 
-def _test(settings: Settings) -> str:
+def _test_request(settings: Settings) -> str:
     """Try the request with --test-only, and return Slurm's answer. Raises SlurmError."""
     # A heterogeneous job is tested with sbatch, which can test both components at once. A
     # foreground run later gets that job through salloc.
@@ -163,24 +166,26 @@ def _with_cpu_for_each_task(
         or passed_on(settings, *CPU_OPTIONS) is not None
     ):
         return grant
-    most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
+    most_gpus = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
     count = gpus_per_node(settings)
-    tasks = len(node_slots(settings, 0, ["?"] * (most if count is None else count)))
+    tasks = len(node_slots(settings, 0, ["?"] * (most_gpus if count is None else count)))
     tasks = min(tasks, max(1, cap.amount)) if cap and cap.limit else tasks
     defaults = [site.config, *(site.partitions.get(name, {}) for name in grant.partitions)]
     has_default = count != 0 and any(
-        "DefCpuPerGPU" in own.get("JobDefaults", "") for own in defaults
+        "DefCpuPerGPU" in config.get("JobDefaults", "") for config in defaults
     )
     if (grant.cpus >= tasks * settings.worker_nodes if grant.cpus else has_default) or tasks == 1:
         return grant
-    more = replace(settings, cpus_per_node=tasks)
+    with_cpus = replace(settings, cpus_per_node=tasks)
     answer = (
-        negotiation.tried(more, grant.partitions) if grant.cpus else replace(grant, settings=more)
+        negotiation.tried(with_cpus, grant.partitions)
+        if grant.cpus
+        else replace(grant, settings=with_cpus)
     )
     return grant if isinstance(answer, str) else answer
 
 
-def _taking(settings: Settings) -> str:
+def _describe_nodes(settings: Settings) -> str:
     most = settings.all_nodes - settings.num_nodes + (settings.max_nodes or settings.num_nodes)
     least = f"{settings.all_nodes:,} to " if settings.max_nodes else ""
     if not settings.exclusive:
@@ -196,8 +201,10 @@ def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap])
     if granted.partition != asked.partition:
         remarks.append(f"the default partition has no GPUs; using partition {granted.partition}")
     if granted.has_unlisted_gpus:
-        whose = "whole nodes come with theirs" if granted.exclusive else "shared nodes give none"
-        remarks.append(f"Slurm lists no GPUs here, so {whose}")
+        consequence = (
+            "whole nodes come with theirs" if granted.exclusive else "shared nodes give none"
+        )
+        remarks.append(f"Slurm lists no GPUs here, so {consequence}")
     elif granted.takes_all_gpus:
         count = gpus_per_node(granted) or 0
         most = max((kind.gpus for kind in kinds), default=0)
@@ -209,7 +216,7 @@ def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap])
     if asked.mem:
         binding.pop(MEMORY, None)
     if binding:
-        remarks.append(_within_limits(granted, binding))
+        remarks.append(_describe_limits(granted, binding))
     elif asked.exclusive and not granted.exclusive:
         remarks.append("the site does not give whole nodes, so these are shared")
     if grant.cpus is None:
@@ -217,7 +224,7 @@ def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap])
     return remarks
 
 
-def _within_limits(granted: Settings, binding: Mapping[str, Cap]) -> str:
+def _describe_limits(granted: Settings, binding: Mapping[str, Cap]) -> str:
     amounts = {CPU: granted.cpus_per_node, MEMORY: parse_megabytes(granted.mem or "")}
     taken = " and ".join(amount_words(name, amount) for name, amount in amounts.items() if amount)
     why = ", and ".join(dict.fromkeys(map(str, binding.values())))

@@ -24,8 +24,8 @@ _SBATCH_SECONDS = 120
 # A controller that is slow to answer sbatch may still be working on the request.
 _SEARCH_SECONDS = 10
 # Slurm may still requeue a job after its batch script has recorded one of these states.
-_MAY_COME_BACK = ("failed", "preempted", "timed_out")
-_COMEBACK_SECONDS = 30 * 86400
+_REQUEUEABLE_STATES = ("failed", "preempted", "timed_out")
+_REQUEUE_WINDOW_SECONDS = 30 * 86400
 
 
 class SbatchBackend(SlurmBackend):
@@ -58,7 +58,7 @@ class SbatchBackend(SlurmBackend):
         try:
             return Job.from_sbatch(call(request.argv, env, request.script, _SBATCH_SECONDS))
         except SlurmError as failure:
-            if job := _search(settings, is_uncertain=failure.unanswered):
+            if job := _find_submitted_job(settings, is_uncertain=failure.unanswered):
                 return job
             advice = policy_advice(str(failure))
             raise Refused(
@@ -74,14 +74,14 @@ class SbatchBackend(SlurmBackend):
         )
 
     def may_return(self, run: RunRecord) -> bool:
-        is_recent = time.time() - run.view.updated_at < _COMEBACK_SECONDS
-        return run.view.job is not None and is_recent and run.view.state in _MAY_COME_BACK
+        is_recent = time.time() - run.view.updated_at < _REQUEUE_WINDOW_SECONDS
+        return run.view.job is not None and is_recent and run.view.state in _REQUEUEABLE_STATES
 
     def final_output(self, run: RunRecord) -> list[str]:
         return last_lines(run.folder.batch_log, 10)
 
 
-def _search(settings: Settings, *, is_uncertain: bool) -> Job | None:
+def _find_submitted_job(settings: Settings, *, is_uncertain: bool) -> Job | None:
     """Look for a job that Slurm may have accepted even though sbatch failed."""
     fingerprint = JobFingerprint(settings.submission, settings.run_name, os.geteuid())
     deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain

@@ -62,7 +62,7 @@ def queued(job: Job, info: JobInfo) -> events.Queued:
     return events.Queued(job.id, job.cluster, info.reason, start, info.failed_prolog)
 
 
-def _on(nodes: Sequence[str]) -> list[str]:
+def _node_options(nodes: Sequence[str]) -> list[str]:
     return [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
 
 
@@ -114,10 +114,14 @@ class SlurmBackend(Backend):
             config = listing.config() if listing else site.local_config()
             # Clusters can share home folders, so the run may belong to another cluster, whose jobs
             # this one does not know.
-            home = view.submitted.site if view.submitted else ""
-            if home and not (view.job and view.job.cluster) and config.get("ClusterName") != home:
+            run_cluster = view.submitted.site if view.submitted else ""
+            if (
+                run_cluster
+                and not (view.job and view.job.cluster)
+                and config.get("ClusterName") != run_cluster
+            ):
                 raise Unreachable(
-                    f"its job is on the cluster {home}, which Slurm here does not answer for"
+                    f"its job is on the cluster {run_cluster}, which Slurm here does not answer for"
                 )
             liveness = self._ask_slurm(run, listing)
         except SlurmError as error:
@@ -172,7 +176,7 @@ class SlurmBackend(Backend):
         return self._ask_slurm(run, listing)
 
     def exec_on(
-        self, run: RunRecord, nodes: Sequence[str], needs: ExecOptions
+        self, run: RunRecord, nodes: Sequence[str], options: ExecOptions
     ) -> list[NodeCommand]:
         """Return srun commands that run a program as an extra step of the run's job.
 
@@ -187,7 +191,7 @@ class SlurmBackend(Backend):
         if not (job and launch and info and info.state == "RUNNING"):
             raise Refused(f"the job of {run.folder.name} is not running. See `psboot status`.")
         settings = settings.on_nodes(launch.event.nodes)
-        parts: dict[str | None, list[str]] = {}
+        nodes_by_group: dict[str | None, list[str]] = {}
         for node in nodes:
             is_ps = settings.ps_options and node in launch.event.nodes[settings.worker_nodes :]
             group = (
@@ -195,27 +199,33 @@ class SlurmBackend(Backend):
                 if is_ps
                 else record.get("HetJobOffset")
             )
-            parts.setdefault(group, []).append(node)
+            nodes_by_group.setdefault(group, []).append(node)
         gpus = launch.gpu_counts.get(nodes[0], 0) * (
-            needs.has_gpus and not settings.has_unlisted_gpus
+            options.has_gpus and not settings.has_unlisted_gpus
         )
         gres = [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
         if gpus and re.search("shard|mps", record.get("TresPerNode", "")):
             gres = []  # The job holds no whole GPU, so let the step inherit its request.
-        options = [
+        srun_options = [
             f"--jobid={record.get('HetJobId', job.id)}",
             *([f"--clusters={job.cluster}"] if job.cluster else []),
             *("--overlap", "--whole", "--quiet", "--job-name=psboot-visit"),
             f"--chdir={run.view.submitted.work_dir if run.view.submitted else '/'}",
             *gres,
-            *(["--pty"] if needs.has_terminal else []),
-            *(["--quit-on-interrupt"] if needs.has_input else ["--input=none"]),
+            *(["--pty"] if options.has_terminal else []),
+            *(["--quit-on-interrupt"] if options.has_input else ["--input=none"]),
         ]
         return [
             NodeCommand(
-                own, ["srun", *options, *([f"--het-group={group}"] if group else []), *_on(own)]
+                group_nodes,
+                [
+                    "srun",
+                    *srun_options,
+                    *([f"--het-group={group}"] if group else []),
+                    *_node_options(group_nodes),
+                ],
             )
-            for group, own in parts.items()
+            for group, group_nodes in nodes_by_group.items()
         ]
 
     def ask_to_stop(self, run: RunRecord) -> bool:

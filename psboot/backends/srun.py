@@ -24,7 +24,7 @@ from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
 # With any of these options, a job on a whole node may not get all of the node's CPUs.
-_CPU_SHAPES = (
+_CPU_LAYOUT_OPTIONS = (
     "-c",
     "--cpus-per",
     "--threads-per",
@@ -48,7 +48,7 @@ class SrunBackend(SlurmBackend):
         if found is None:
             return None
         negotiation, grant, target = found
-        return _in_one_request(negotiation, grant, target) or target
+        return _direct_srun_target(negotiation, grant, target) or target
 
     def has_run(self, settings: Settings) -> bool:
         return settings.backend == self.name and not (settings.detach or settings.in_allocation)
@@ -65,7 +65,7 @@ class SrunBackend(SlurmBackend):
         return SrunAgents(argv, env, owns_job=True)
 
 
-def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> Target | None:
+def _direct_srun_target(negotiation: Negotiation, grant: Grant, target: Target) -> Target | None:
     """Return a target that srun can request directly, or None if salloc must get the job first.
 
     A direct request works only if the candidate nodes are alike, so that their CPUs, GPUs and
@@ -74,9 +74,9 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
     settings = grant.settings
     kinds = fitting(settings, target.site.kinds_in(grant.partitions))
     # A node that is powered down may wake with another address.
-    is_settled = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
-    has_own_shape = settings.node_order or settings.ps_nodes or settings.max_nodes
-    if not is_settled or gpus_passed_on(settings) or has_own_shape:
+    is_predictable = kinds and not any("~" in kind.state for kind in kinds) and grant.cpus
+    has_special_layout = settings.node_order or settings.ps_nodes or settings.max_nodes
+    if not is_predictable or gpus_passed_on(settings) or has_special_layout:
         return None
     # Before Slurm 25.05.2, such an srun gets its job, and then fails to make its step.
     if site.has_step_manager(target.site.config) and passed_on(settings, "--exclude", "-x"):
@@ -84,8 +84,10 @@ def _in_one_request(negotiation: Negotiation, grant: Grant, target: Target) -> T
     asked = held = gpus_per_node(settings) or 0
     if settings.exclusive:
         held, cpus = kinds[0].gpus, kinds[0].cpus
-        is_shaped = any(name.startswith(_CPU_SHAPES) for name, _ in grouped(settings.slurm_arg))
-        if is_shaped or any((kind.gpus, kind.cpus) != (held, cpus) for kind in kinds):
+        has_cpu_layout = any(
+            name.startswith(_CPU_LAYOUT_OPTIONS) for name, _ in grouped(settings.slurm_arg)
+        )
+        if has_cpu_layout or any((kind.gpus, kind.cpus) != (held, cpus) for kind in kinds):
             return None
         if (
             settings.takes_all_gpus and asked != held

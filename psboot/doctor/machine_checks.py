@@ -13,7 +13,7 @@ from psboot.doctor.findings import Finding
 from psboot.launcher.checking import checks
 from psboot.runs.provenance import installed_packages
 
-_LOW_SPACE = 1024**3
+_LOW_SPACE_BYTES = 1024**3
 
 
 def check_machine(base_folder: str) -> Iterator[Finding]:
@@ -34,15 +34,15 @@ def check_machine(base_folder: str) -> Iterator[Finding]:
         fix = "Only the reference trainer needs it; install psboot with the [tensorflow] extra."
         yield Finding("warn", "TensorFlow", "not installed", fix)
     yield Finding("ok", "GPUs", f"{counted(len(machine_gpus(os.environ)), 'GPU')} on this machine")
-    yield _base_folder(base_folder)
+    yield _check_base_folder(base_folder)
 
 
-def _base_folder(path: str) -> Finding:
+def _check_base_folder(path: str) -> Finding:
     try:
         free = shutil.disk_usage(checks.writable_folder(path)).free
     except Refused as error:
         return Finding("FAIL", "base folder", str(error))
-    if free < _LOW_SPACE:
+    if free < _LOW_SPACE_BYTES:
         fix = "Free some space, or choose another --base_folder."
         return Finding(
             "warn" if free else "FAIL", "base folder", f"{path} has {size(free)} free", fix

@@ -25,7 +25,7 @@ _ROUND_SECONDS = 60
 
 def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Finding]:
     """Run the probe on the target's nodes, and return their findings."""
-    with _token_in(base_folder) as token:
+    with _token_file(base_folder) as token:
         probes = _Probes(backend, target, token)
         try:
             probes.wait_for(probes.listening, target.settings.num_nodes)
@@ -44,7 +44,7 @@ def check_cluster(backend: Backend, target: Target, base_folder: str) -> list[Fi
 
 
 @contextlib.contextmanager
-def _token_in(folder: str) -> Iterator[str]:
+def _token_file(folder: str) -> Iterator[str]:
     """Create a file in the base folder for the nodes to look for, and yield its path.
 
     Afterwards, remove the file and any folders that were created for it.

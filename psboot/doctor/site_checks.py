@@ -12,8 +12,8 @@ from psboot.slurm.gres import gpu_types
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
 
-_SHAPE = ("--job-name", "--comment", "--ntasks", "--chdir")
-_CAPS = ("MaxCPUsPerNode", "MaxMemPerCPU", "MaxMemPerNode", "MaxNodes")
+_UNSHOWN_OPTIONS = ("--job-name", "--comment", "--ntasks", "--chdir")
+_PARTITION_LIMITS = ("MaxCPUsPerNode", "MaxMemPerCPU", "MaxMemPerNode", "MaxNodes")
 
 
 def check_site(target: Target) -> Iterator[Finding]:
@@ -21,20 +21,20 @@ def check_site(target: Target) -> Iterator[Finding]:
     if settings.is_local:
         return
     version = site.config.get("SLURM_VERSION", "of unknown version")
-    yield Finding("ok", "site", "; ".join([f"{site.name}, Slurm {version}", *_traits(site)]))
+    yield Finding("ok", "site", "; ".join([f"{site.name}, Slurm {version}", *_describe_site(site)]))
     for name in target.partitions:
-        yield Finding("ok", f"partition {name}", "; ".join(_partition(site, name)))
-    yield from _accounting(target)
+        yield Finding("ok", f"partition {name}", "; ".join(_describe_partition(site, name)))
+    yield from _check_accounting(target)
     if settings.in_allocation:
         options = [f"--nodes={settings.num_nodes}", *target.step_options]
         yield Finding("ok", "request", f"a step with {shlex.join(options)}")
         return
-    options = [word for word in job_options(settings) if not word.startswith(_SHAPE)]
+    options = [word for word in job_options(settings) if not word.startswith(_UNSHOWN_OPTIONS)]
     yield Finding("ok", "request", shlex.join(options))
-    yield _long_runs(target)
+    yield _check_long_runs(target)
 
 
-def _long_runs(target: Target) -> Finding:
+def _check_long_runs(target: Target) -> Finding:
     """Check whether a detached run can continue after its first job."""
     try:
         no_requeue, no_successor = try_with_held_job(target.settings, target.site)
@@ -66,7 +66,7 @@ def flag_file_lines(target: Target) -> list[str]:
     return [] if settings.is_local else lines or ["# The defaults suit this site."]
 
 
-def _traits(site: Site) -> Iterator[str]:
+def _describe_site(site: Site) -> Iterator[str]:
     if site.lists_no_gpus:
         yield "no GPU GRES, so whole nodes come with their cards"
     elif not site.kinds:
@@ -81,7 +81,7 @@ def _traits(site: Site) -> Iterator[str]:
         yield "Slurm's signals reach every process"
 
 
-def _partition(site: Site, name: str) -> Iterator[str]:
+def _describe_partition(site: Site, name: str) -> Iterator[str]:
     shapes: dict[str, int] = {}
     for kind in site.kinds_in([name]):
         types = f" ({', '.join(sorted(found))})" if (found := gpu_types(kind.gres)) else ""
@@ -91,7 +91,7 @@ def _partition(site: Site, name: str) -> Iterator[str]:
         listed((f"{counted(n, 'node')} of {shape}" for shape, n in shapes.items()), 4)
         or "not shown"
     )
-    for key in _CAPS:
+    for key in _PARTITION_LIMITS:
         if cap := site.tightest([name], key):
             yield f"{key}={cap}"
     if seconds := site.tightest([name], "MaxTime"):
@@ -100,7 +100,7 @@ def _partition(site: Site, name: str) -> Iterator[str]:
         yield defaults
 
 
-def _accounting(target: Target) -> Iterator[Finding]:
+def _check_accounting(target: Target) -> Iterator[Finding]:
     """Show the user's accounts, and the limits of each QOS that they may use."""
     accounting, site = target.accounting, target.site
     if site.enforces_limits and not accounting.associations and not target.settings.in_allocation:
@@ -118,8 +118,8 @@ def _accounting(target: Target) -> Iterator[Finding]:
         ]
         yield Finding("ok", f"account {association.account}", "; ".join(traits))
     allowed = [name for association in accounting.associations for name in association.allowed_qos]
-    of_partitions = [site.partitions.get(name, {}).get("QoS", "") for name in target.partitions]
-    for name in dict.fromkeys([*(allowed or accounting.qos), *of_partitions]):
+    partition_qos = [site.partitions.get(name, {}).get("QoS", "") for name in target.partitions]
+    for name in dict.fromkeys([*(allowed or accounting.qos), *partition_qos]):
         if qos := accounting.qos.get(name):
             limits = [*qos.limits, *qos.limits_by_account[""]]
             words = (str(limit).removeprefix(f"{limit.holder} allows ") for limit in limits)

@@ -404,8 +404,8 @@ class Record(NamedTuple):
         return cls(round(time.time(), 4), launch, event, submission)
 
     def line(self) -> bytes:
-        signed = {"submission": self.submission} if self.submission else {}
-        return codec.encode(self.event, time=self.time, launch=self.launch, **signed) + b"\n"
+        source = {"submission": self.submission} if self.submission else {}
+        return codec.encode(self.event, time=self.time, launch=self.launch, **source) + b"\n"
 
     @classmethod
     def parse(cls, line: bytes) -> "Record | None":

@@ -17,7 +17,7 @@ from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.settings import Settings
 
 # The user's options that are about the whole job, rather than about the workers' nodes.
-_OF_THE_JOB = re.compile(
+_JOB_WIDE_OPTION = re.compile(
     r"--(account|qos|time|time-min|reservation|clusters?|comment|wckey)|-[AqtM]"
 )
 
@@ -27,14 +27,17 @@ def with_ps_component(
 ) -> Settings:
     """Return the granted settings, with the options of the ps nodes. Raises Refused."""
     granted, partitions = grant.settings, grant.partitions
-    own = (
+    ps_partitions = (
         granted.ps_partition.split(",")
         if granted.ps_partition
-        else _partitions(granted, partitions, site)
+        else _default_ps_partitions(granted, partitions, site)
     )
-    kinds = site.kinds_in(own)
+    kinds = site.kinds_in(ps_partitions)
     options = [
-        w for name, words in grouped(asked.slurm_arg) if _OF_THE_JOB.fullmatch(name) for w in words
+        w
+        for name, words in grouped(asked.slurm_arg)
+        if _JOB_WIDE_OPTION.fullmatch(name)
+        for w in words
     ]
     excluded = [text] if (text := passed_on(asked, "--exclude", "-x")) else []
     has_cpu_nodes = sum(kind.count for kind in kinds if not kind.gpus) >= granted.ps_nodes
@@ -45,7 +48,7 @@ def with_ps_component(
         num_nodes=granted.ps_nodes,
         spare_nodes=0,
         min_nodes=None,
-        partition=",".join(own) or None,
+        partition=",".join(ps_partitions) or None,
         gres="none",
         constraint=None,
         mem=None,
@@ -65,13 +68,13 @@ def with_ps_component(
         settled = replace(settled, mem="0" if granted.mem == "0" else None)
     if granted.detach and not granted.mem:  # sbatch would apply it to the workers too.
         settled = replace(settled, mem=None)
-    outlives = ["--no-kill"] if granted.survives_node_loss else []
-    whole = replace(granted, ps_options=(*job_options(settled), *outlives))
-    _check_together(whole, [*partitions, *own], site, test)
-    return whole
+    no_kill = ["--no-kill"] if granted.survives_node_loss else []
+    whole_job = replace(granted, ps_options=(*job_options(settled), *no_kill))
+    _check_whole_job(whole_job, [*partitions, *ps_partitions], site, test)
+    return whole_job
 
 
-def _partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[str]:
+def _default_ps_partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[str]:
     """Choose the workers' partition or the default one, whichever has nodes without GPUs."""
     for names in (workers, [site.default_partition or ""]):
         if sum(kind.count for kind in site.kinds_in(names) if not kind.gpus) >= granted.ps_nodes:
@@ -79,7 +82,7 @@ def _partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[s
     return list(workers)
 
 
-def _check_together(whole: Settings, partitions: Sequence[str], site: Site, test: Test) -> None:
+def _check_whole_job(whole: Settings, partitions: Sequence[str], site: Site, test: Test) -> None:
     """Raise Refused if Slurm cannot grant both components in one job."""
     nodes = {name for kind in site.kinds_in(partitions) for name in hostlist.expand(kind.nodes)}
     is_all_shown = all(site.kinds_in([name]) for name in partitions)

@@ -59,24 +59,28 @@ def plan_step(
     spec = replace(spec, num_nodes=len(held.gpus)) if spec.max_nodes else spec
     nodes = _choose_nodes(spec, held, srun)
     counts = {node: held.gpus[node] for node in nodes}
-    eligible = _eligible(spec, held, srun, nodes)
+    eligible = _eligible_nodes(spec, held, srun, nodes)
     others = [node for node in held.gpus if node not in eligible]
     is_pinned = spec.node_order or (others and eligible == nodes)
     options = [f"--nodelist={','.join(nodes)}"] if is_pinned else []
     # Slurm 22.05 refuses a step if any node that it could look at has too few GPUs.
     options += [f"--exclude={','.join(others)}"] if others else []
     options += [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"] if spec.max_nodes else []
-    asks, each, in_all = _gpus(spec, held, counts, srun)
+    gpu_options, per_node, in_all = _gpu_request(spec, held, counts, srun)
     facts = NodeFacts(
         site.addresses_of(eligible, job.cluster) if job else None,
         tuple(nodes) if spec.node_order else (),
-        gpus_held=_by_count(counts),
-        gpus_asked=_by_count(each),
+        gpus_held=_group_by_count(counts),
+        gpus_asked=_group_by_count(per_node),
         gpus_asked_in_all=in_all,
         owns_unlisted_gpus=spec.has_unlisted_gpus and held.has_whole_nodes,
     )
-    is_known = not (facts.owns_unlisted_gpus or in_all or (each == {} and any(counts.values())))
-    return Step([*options, *asks], {n: each.get(n, 0) if is_known else None for n in nodes}, facts)
+    is_known = not (facts.owns_unlisted_gpus or in_all or (per_node == {} and any(counts.values())))
+    return Step(
+        [*options, *gpu_options],
+        {n: per_node.get(n, 0) if is_known else None for n in nodes},
+        facts,
+    )
 
 
 def ps_step_options(held: JobResources, ps_nodes: int, group: int, *, no_kill: bool) -> Component:
@@ -93,10 +97,12 @@ def ps_step_options(held: JobResources, ps_nodes: int, group: int, *, no_kill: b
 def with_ps_nodes(step: Step, held: JobResources, ps_nodes: int, cluster: str = "") -> NodeFacts:
     """Return the step's node facts, with the ps component's nodes added at the end."""
     nodes = list(held.gpus)[:ps_nodes]
-    of_workers, of_ps = step.facts.addresses, site.addresses_of(nodes, cluster)
+    worker_addresses, ps_addresses = step.facts.addresses, site.addresses_of(nodes, cluster)
     return replace(
         step.facts,
-        addresses=None if of_workers is None or of_ps is None else of_workers | of_ps,
+        addresses=None
+        if worker_addresses is None or ps_addresses is None
+        else worker_addresses | ps_addresses,
         order=(*step.gpus, *nodes),
         gpus_held=step.facts.gpus_held | {node: held.gpus[node] for node in nodes},
     )
@@ -116,7 +122,7 @@ def fit_to_own_job(
     try:
         step = plan_step(spec, held, srun.options, job)
     except Refused:
-        return srun, NodeFacts(gpus_held=_by_count(held.gpus)).variables()
+        return srun, NodeFacts(gpus_held=_group_by_count(held.gpus)).variables()
     return srun.with_defaults(*step.options), step.facts.variables()
 
 
@@ -155,8 +161,8 @@ def _choose_nodes(spec: StepSpec, held: JobResources, srun: Sequence[str]) -> li
         where = "$SLURM_HOSTFILE" if unknown[0] in spec.node_order else "--nodelist"
         raise Refused(f"{where} names {listed(unknown, 3)}, which the job does not have.")
     with_gpus_first = sorted(held.gpus, key=lambda node: spec.use_gpus and not held.gpus[node])
-    offered = spec.node_order or dict.fromkeys([*named, *with_gpus_first])
-    nodes = [node for node in offered if node not in excluded][: spec.num_nodes]
+    candidates = spec.node_order or dict.fromkeys([*named, *with_gpus_first])
+    nodes = [node for node in candidates if node not in excluded][: spec.num_nodes]
     if len(nodes) < spec.num_nodes:
         raise Refused(
             f"the run needs {counted(spec.num_nodes, 'node')} (--num_nodes), but only {listed(nodes) or 'none'} can be used."
@@ -164,7 +170,7 @@ def _choose_nodes(spec: StepSpec, held: JobResources, srun: Sequence[str]) -> li
     return nodes if spec.node_order else [node for node in held.gpus if node in nodes]
 
 
-def _eligible(
+def _eligible_nodes(
     spec: StepSpec, held: JobResources, srun: Sequence[str], nodes: list[str]
 ) -> list[str]:
     """Return all nodes that are as good as `nodes`, so that Slurm can place runs side by side."""
@@ -177,13 +183,13 @@ def _eligible(
     return [node for node, count in held.gpus.items() if count in counts]
 
 
-def _gpus(
+def _gpu_request(
     spec: StepSpec, held: JobResources, counts: Mapping[str, int], srun: Sequence[str]
 ) -> tuple[list[str], dict[str, int], int]:
     """Return the step's GPU options, and the GPU counts requested per node and in total."""
     least, total = min(counts.values()), sum(counts.values())
-    if (own := value_of(srun, "--gres")) is not None:
-        return [], dict.fromkeys(counts, gpu_count(own)), 0
+    if (user_gres := value_of(srun, "--gres")) is not None:
+        return [], dict.fromkeys(counts, gpu_count(user_gres)), 0
     if not total or value_of(srun, *GPU_OPTIONS) is not None:
         return [], {}, 0
     if not spec.use_gpus:
@@ -196,10 +202,10 @@ def _gpus(
     if len(counts) == len(held.gpus) and 0 < held.asked_in_all < total:
         return [], {}, held.asked_in_all
     if not least:
-        bare = [node for node, count in counts.items() if not count]
+        without_gpus = [node for node, count in counts.items() if not count]
         raise Refused(
-            f"{listed(bare, 3)} in this job has no GPU, and Slurm would then give a step none. "
-            f"Use the {counted(len(counts) - len(bare), 'node')} with GPUs (--num_nodes), or --gres=none."
+            f"{listed(without_gpus, 3)} in this job has no GPU, and Slurm would then give a step none. "
+            f"Use the {counted(len(counts) - len(without_gpus), 'node')} with GPUs (--num_nodes), or --gres=none."
         )
     # Request GPUs per node in an overlapping step too, because there Slurm 22.05 leaves most of a
     # --gpus total unassigned.
@@ -210,9 +216,11 @@ def _gpus(
     return [f"--gpus={total}", *others], dict(counts), 0
 
 
-def _by_count(counts: Mapping[str, int]) -> dict[str, int]:
+def _group_by_count(counts: Mapping[str, int]) -> dict[str, int]:
     """Group the nodes that have the same count under one key, to keep the facts small."""
     nodes: dict[int, list[str]] = {}
     for node, count in counts.items():
         nodes.setdefault(count, []).append(node)
-    return {EVERY_NODE if len(nodes) == 1 else ",".join(own): count for count, own in nodes.items()}
+    return {
+        EVERY_NODE if len(nodes) == 1 else ",".join(names): count for count, names in nodes.items()
+    }
