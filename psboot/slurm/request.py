@@ -141,13 +141,14 @@ def _shape(settings: Settings, *, is_job: bool) -> list[str]:
     # In a job of one component, the ps nodes are simply the last nodes of the step.
     is_one_part = settings.in_allocation and not settings.ps_options
     nodes = settings.all_nodes if is_one_part else settings.worker_nodes
-    size = [f"--nodes={nodes}", f"--ntasks={nodes}"]
-    if settings.max_nodes:  # The step gets its size once the job's is known.
-        size = [f"--nodes={nodes}-{settings.max_nodes + settings.spare_nodes}"] if is_job else []
+    size = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    if settings.max_nodes and is_job:  # With any number of tasks, Slurm would give the low end.
+        size = [f"--nodes={nodes}-{settings.max_nodes + settings.spare_nodes}"]
+    elif settings.max_nodes:  # The step gets its size once the job's is known.
+        size = ["--ntasks-per-node=1"]
     return [
         f"--job-name={settings.run_name}",
         *([f"--chdir={settings.linked_folder}"] if settings.linked_folder else []),
         *(["--no-kill"] if settings.survives_node_loss else []),
         *size,
-        "--ntasks-per-node=1",
     ]

@@ -30,10 +30,8 @@ def hand_over(
         return None
     if _was_requeued(info):
         return _accept_requeue(supervision, job, ended)
-    if not may_go_on:
-        return ended
     if not reason_to_go_on(view, ended) or _was_cancelled(view, info):
-        return events.Ended("cancelled") if view.successor else ended
+        return events.Ended("cancelled") if may_go_on and view.successor else ended
     if needs_successor(settings, view):
         successor.queue(supervision)
     elif view.successor and successor.is_gone(view):
