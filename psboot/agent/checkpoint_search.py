@@ -51,9 +51,9 @@ def _defect(path: str, pattern: str, marker: str) -> str | None:
         status = os.stat(path)
     except OSError:
         return "is gone"
-    if not stat.S_ISDIR(status.st_mode):
-        return None if status.st_size else "is empty"
     if marker:
         return None if os.path.lexists(os.path.join(path, marker)) else f"has no {marker}"
+    if not stat.S_ISDIR(status.st_mode):
+        return None if status.st_size else "is empty"
     names = (name for _, _, files in os.walk(path) for name in files)
     return None if any(not is_temporary(name, "") for name in names) else "holds no finished file"

@@ -14,7 +14,11 @@ _TEMPORARY = re.compile(
 )
 _FRACTION = re.compile(r"[0-9]+\.[0-9]+(e-?[0-9]+)?|[0-9]+e-[0-9]+")
 _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)s?[-_=:.]?([0-9]+)")
-_STEP = re.compile(r"(?:step|(?<![a-z])(?:it|iter|iteration|update))s?[-_=:.]?([0-9]+)")
+_STEP_LABEL = r"(?:step|(?<![a-z])(?:it|iter|iteration|update))s?[-_=:.]?"
+_STEP = re.compile(rf"{_STEP_LABEL}([0-9]+)")
+# A step as people shorten or group it: 10k, 1.5m or 1_000.
+_SHORT_STEP = re.compile(rf"({_STEP_LABEL})([0-9]+(?:\.[0-9]+)?)([km])(?![a-z])")
+_GROUPED_STEP = re.compile(rf"({_STEP_LABEL})([0-9]{{1,3}}(?:[_,][0-9]{{3}})+)(?![0-9.]?[0-9])")
 # A number that stands alone or ends the word for a checkpoint, with the word before it.
 _NUMBER = re.compile(r"([a-z0-9]*?)(?:^|[-_=/.]+|(?<=checkpoint)|(?<=ckpt))([0-9]+)(?![a-z0-9])")
 _NO_STEP = re.compile(
@@ -31,7 +35,12 @@ def is_temporary(path: str, pattern: str) -> bool:
 
 def position_of(name: str) -> tuple[int, ...]:
     """Return the epoch and the step in a name, as far as it has them."""
-    text = _FRACTION.sub("x", name.lower())
+    text = _SHORT_STEP.sub(
+        lambda found: f"{found[1]}{round(float(found[2]) * (1e3 if found[3] == 'k' else 1e6))}",
+        name.lower(),
+    )
+    text = _GROUPED_STEP.sub(lambda found: found[1] + re.sub("[_,]", "", found[2]), text)
+    text = _FRACTION.sub("x", text)
     labelled = [found[-1] for label in (_EPOCH, _STEP) if (found := label.findall(text))]
     numbers = [number for word, number in _NUMBER.findall(text) if not _NO_STEP.fullmatch(word)]
     # Several numbers without a label could be a date, or anything else.

@@ -56,6 +56,10 @@ def test_psboot_never_falls_back_to_a_fresh_start(local):
     assert (result.code, len(resumed_from(local))) == (1, 3)
     assert "step-3 is empty, and there is no other" in result.text
 
+    (local.folder / "ck" / "step-3").rename(local.folder / "ck" / "step-4")
+    result = local.launch(*FLAGS, "--max_restarts=2", "--env=SKIP=2", *task).wait()
+    assert "step-4 is empty, and there is no other" in result.text
+
 
 @pytest.mark.parametrize("flags", [(), ("--sweep=a=1,2",)])
 def test_a_cut_off_worker_is_dead_before_its_replacement_starts(own_slurm, flags):

@@ -43,9 +43,10 @@ class CheckpointChoice:
     def choose(self, found: Checkpoints) -> str:
         """Return the path for a new attempt, or "" for a fresh start. Raises Refused."""
         last, path = self._last, self.newest(found)
-        if not path and last.path in found.ignored:
+        if not path and last.path and found.ignored:
+            left = last.path if last.path in found.ignored else next(iter(found.ignored))
             raise Refused(
-                f"the checkpoint {last.path} {found.ignored[last.path]}, and there is no other. "
+                f"the checkpoint {left} {found.ignored[left]}, and there is no other. "
                 "psboot does not start afresh by itself: restore it, or remove it to start again"
             )
         doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]

@@ -29,6 +29,10 @@ def newest(folder, names, pattern="*", marker=""):
     [
         "checkpoint-1000/w checkpoint-900/w",
         "step_10.pt step_9.pt",
+        "step-10k.pt step-900.pt",
+        "step-1.5M.pt step-800k.pt",
+        "step-1_000.pt step-900.pt",
+        "step_20_0.125.pt step_10_999.5.pt",
         "global_step200/w global_step100/w",
         "iter_0002000/w iter_0001000/w",
         "2000/w 1000/w",
@@ -77,4 +81,4 @@ def test_the_users_own_glob_is_no_temporary_name_and_no_step(tmp_path):
 
 
 def test_a_marker_tells_a_whole_folder(tmp_path):
-    assert newest(tmp_path, "c-1/done! c-2/done! c-3/w", marker="done") == "c-2"
+    assert newest(tmp_path, "c-1/done! c-2/done! c-3/w log.txt", marker="done") == "c-2"
