@@ -67,7 +67,14 @@ def read_agent_config(
 
 
 def read_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
-    """Return a submission's settings, key and pinned folder, waiting for NFS. Raises Refused."""
+    """Return a submission's settings, key and pinned folder. Raises Refused."""
+    settings, pem, folder = _wait_for_submission(run_dir, submission)
+    folder.require_mine("start")  # A colleague may have replaced `meta` while the job was queued.
+    return settings, pem, folder
+
+
+def _wait_for_submission(run_dir: str, submission: str) -> tuple[Settings, bytes, RunFolder]:
+    """Read the submission again and again, since NFS may show new files late."""
     folder, submitted_at = RunFolder(run_dir), made_at(submission)
     age = max(0, time.time() - submitted_at) if submitted_at else 0
     deadline, pause = time.monotonic() + max(_NFS_WAIT_SECONDS - age, _MIN_WAIT_SECONDS), 0.05

@@ -72,3 +72,12 @@ def test_a_run_inside_a_job_in_a_hidden_partition_is_seen(user_slurm):
     assert json.loads(user.psboot("list", "--json").text)[0]["state"] == "running"
     assert user.psboot("cancel", "x").text == "psboot: x is cancelled\n"
     assert user.queue() == ["RUNNING"]
+
+
+def test_a_queued_job_runs_nothing_from_another_users_settings(user):
+    user.launch("--framework=plain", "--detach", "--slurm_arg=--hold", "--", "touch", "ran").wait()
+    shutil.chown(user.path("meta", "settings.json"), "daemon")
+    user.run("scontrol", "release", user.view().job.job_id)
+    wait_for(lambda: not user.queue(), every=0.2)
+    assert "is another user's run" in user.path("logs", "batch.out").read_text()
+    assert not (user.folder / "ran").exists()
