@@ -108,6 +108,8 @@ class RunView:
         self.requeues = 0
         # The id of the job that waits to take over, in a chain.
         self.successor = ""
+        # No supervisor was left at the run's end, so a later process has worked out the ending.
+        self.is_end_inferred = False
         # The run's progress at the start of each job of a chain.
         self.progress_at_starts: list[str] = []
 
@@ -200,6 +202,7 @@ class RunView:
             case events.Ended() if self.live or not event.is_inferred:
                 self._end_launch(time, event.failure.reason if event.failure else event.state)
                 self.state, self.failure = event.state, event.failure
+                self.is_end_inferred = event.is_inferred
         self.updated_at = time
 
     def _begin_launch(self, name: str, event: events.Launched, time: float) -> None:

@@ -31,6 +31,15 @@ def test_cancel_runs_it_for_a_job_that_never_started(slurm):
     assert (slurm.folder / "ends").read_text() == "cancelled x \n"
 
 
+def test_wait_runs_it_after_status_has_found_that_the_job_is_gone(slurm):
+    slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", TELL, "--", "true").wait()
+    slurm.run("scancel", slurm.view().job.job_id)
+    assert (slurm.status()["state"], (slurm.folder / "ends").exists()) == ("cancelled", False)
+    for _ in range(2):
+        slurm.psboot("wait", "x")
+    assert (slurm.folder / "ends").read_text() == "cancelled x \n"
+
+
 def test_the_id_lasts_over_submissions_and_differs_between_runs_and_trials(local):
     def ids(*flags, name="x"):
         local.launch(

@@ -3,7 +3,7 @@
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say, write
 from psboot.display.summary import summary
-from psboot.launcher.control.end_command import run_end_command
+from psboot.launcher.control.end_command import run_missed_end_command
 from psboot.runs.conclusion import exit_status
 from psboot.spec.arguments import Given
 
@@ -13,7 +13,7 @@ def _wait(given: Given) -> int:
     while not run.wait(1):
         if doubt != (doubt := run.doubt) and doubt:
             say(doubt, descriptor=2)
-    if run.has_recorded_end and (problem := run_end_command(run.settings)):
+    if problem := run_missed_end_command(run):
         say(problem, descriptor=2)
     write("".join(f"{line}\n" for line in summary(run.settings, run.view)))
     return exit_status(run.view.state)

@@ -7,7 +7,7 @@ from psboot.backends.registry import backend_of
 from psboot.base import procfs
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
-from psboot.launcher.control.end_command import run_end_command
+from psboot.launcher.control.end_command import run_missed_end_command
 from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.protocol import events
 from psboot.runs.folder import DamagedRunError, RunFolder
@@ -31,7 +31,7 @@ def cancel(folder: RunFolder) -> str:
         what = "cannot be reached" if error.unanswered else "refused"
         message = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
         raise Unreachable(message) from None
-    problem = run_end_command(run.settings) if run.has_recorded_end else None
+    problem = run_missed_end_command(run)
     return f"{outcome}; {problem}" if problem else outcome
 
 
@@ -41,6 +41,8 @@ def _cancel(run: TrackedRun) -> str:
         raise Refused(f"{run.folder.path} is a copy. Cancel the run in {run.original}.")
     if not view.live and not run.no_answer:
         backend.signal_launcher(run)  # A suspended launcher still holds the run's lock.
+        if view.is_end_inferred and view.successor:
+            backend.force_stop(run)
         return f"{name} has already ended ({view.state})"
     backend.check_can_stop(run)
     # Record the cancel first, so that the job cannot requeue itself in between.

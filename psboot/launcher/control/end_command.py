@@ -39,6 +39,11 @@ def run_end_command(settings: Settings) -> str | None:
     return note if problem else None
 
 
+def run_missed_end_command(run: TrackedRun) -> str | None:
+    """Run the line for a run that has ended with no supervisor left to do so."""
+    return run_end_command(run.settings) if run.view.is_end_inferred else None
+
+
 def _claim(folder: RunFolder, submission: str) -> bool:
     try:
         os.close(os.open(folder.end_command_claim(submission), os.O_CREAT | os.O_EXCL, 0o644))

@@ -47,8 +47,6 @@ class TrackedRun(RunRecord):
         self.no_answer = ""
         # Why the pending job can never start, if that is so.
         self.obstacle: str | None = None
-        # No supervisor was left to record the run's end, so this object has.
-        self.has_recorded_end = False
         self._holds_lock, self._listing = holds_lock, listing
         self._opened_at = time.monotonic()
         self._next_poll = 0.0
@@ -140,10 +138,10 @@ class TrackedRun(RunRecord):
         records.append(events.Record(view.updated_at, "", ended, self.settings.submission))
         view.apply(records[-1])
         if is_stored:
-            self.has_recorded_end = True
             with contextlib.suppress(OSError):
                 EventLog(self.folder).append(records[-1].line())
-            if view.successor and not self._listing:
+            # With --on_end, the successor may be the only process left to run that line.
+            if view.successor and not (self._listing or self.settings.on_end):
                 with contextlib.suppress(SlurmError):
                     backend.force_stop(self)
         return records
@@ -151,8 +149,9 @@ class TrackedRun(RunRecord):
     def record(self, event: events.Event) -> bool:
         """Apply an event to the view and try to log it. Returns whether it was written."""
         log = EventLog(self.folder, self.settings.submission)
+        if isinstance(event, events.Ended):
+            event = replace(event, is_inferred=True)
         self.view.apply(log.record(event))
-        self.has_recorded_end |= isinstance(event, events.Ended)
         with contextlib.suppress(OSError):
             log.add(event)
         return not log.unwritten
