@@ -185,6 +185,10 @@ class Job(Struct, frozen=True):
         # From Slurm 24.05, the mark of a preemption outlasts a requeue.
         preempted_at = _time(record, "PreemptTime")
         preempted = preempted_at is not None and preempted_at >= (start or 0)
+        if preempted_at and preempted and not end and not self.listing:
+            # Slurm shows no end for a job without a time limit, even during its grace time.
+            partition = self._call("scontrol", "--oneliner", "show", "partition", record["Partition"])
+            end = preempted_at + int(fields(partition).get("GraceTime", 0))
         return JobInfo(
             state=record["JobState"],
             reason=_text(record, "Reason"),
