@@ -47,7 +47,7 @@ def wait_for(condition: Callable[[], T | None], seconds: float = 120, every: flo
 
 def pids_named(processes: list[psutil.Process], name: str) -> set[int]:
     """Return the pids of the processes called `name`, skipping any that exit meanwhile."""
-    matches = set()
+    matches: set[int] = set()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.name() == name:
@@ -277,7 +277,7 @@ class Host:
         return remains()
 
     def queue(self) -> list[str]:
-        return self.run("squeue", "--noheader", "--format=%T").text.split()
+        return self.run("squeue", "--all", "--noheader", "--format=%T").text.split()
 
     def set_link(self, node: str, state: str) -> None:
         if (result := self.run("ip", "-n", node, "link", "set", "eth0", state)).code:
@@ -307,7 +307,7 @@ class Host:
         wait_for(lambda: self.run("scontrol", "ping").code == 0, every=0.1)
 
     def close(self) -> None:
-        if self.cluster and (jobs := self.run("squeue", "-h", "--format=%i").text.split()):
+        if self.cluster and (jobs := self.run("squeue", "-ah", "--format=%i").text.split()):
             self.run("scancel", *jobs)
         for process in self.processes():
             with contextlib.suppress(psutil.Error):

@@ -18,7 +18,8 @@ mark("seen", [os.environ["PSBOOT_GPU"], os.environ["SLURM_CPUS_ON_NODE"], job])
 
 
 def drain(slurm, node):
-    slurm.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=repair")
+    change = (f"NodeName={node}", "State=DRAIN", "Reason=repair")
+    assert slurm.as_user().run("scontrol", "update", *change).code == 0
 
 
 def run_and_inspect(slurm, *flags):
@@ -44,7 +45,7 @@ def test_a_drained_gpu_node_is_waited_for(user_slurm, site):
     flags = (PLAIN, "--num_nodes=4", "--detach", *slurm.probe(RECORD_JOB))
     result = slurm.launch(*flags, **site.shell_of(slurm)).wait()
     assert (result.code, slurm.queue()) == (0, ["PENDING"]), result.text
-    slurm.run("scontrol", "update", "NodeName=gpu02", "State=RESUME")
+    slurm.as_user().run("scontrol", "update", "NodeName=gpu02", "State=RESUME")
     assert slurm.wait_for_end().state == "succeeded"
     assert sorted(gpu for gpu, *_ in slurm.marks("seen").values()) == [*"00001111"]
 

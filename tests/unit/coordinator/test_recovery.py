@@ -38,6 +38,12 @@ def lose(world, name):
     world.coordinator.instruct(world.now, messages.AgentGone(name, "Killed"))
 
 
+def wait_out_cut_off_nodes(world):
+    while world.coordinator.state.maybe_writing:
+        world.tick()
+        world.wind_down()
+
+
 def misbehave(world, rate):
     chance, names = world.random.random, list(world.nodes)
     name = world.random.choice(names)
@@ -165,6 +171,8 @@ def test_tasks_that_die_of_a_silent_node_use_up_no_restart():
     for _ in range(10):
         world.tick()
         world.wind_down()
+    assert "worker-3" not in running(world)  # The one on the silent node may still be writing.
+    wait_out_cut_off_nodes(world)
 
     assert not world.coordinator.outcome
     assert running(world)["worker-3"] == "node2"
@@ -297,6 +305,7 @@ def test_the_first_node_goes_on_alone_where_it_is_enough(shape):
     for _ in range(12):
         world.tick()
         world.wind_down()
+    wait_out_cut_off_nodes(world)
 
     assert running(world) == {"worker-0": "node0", "worker-1": "node0"}
     assert not world.coordinator.outcome
