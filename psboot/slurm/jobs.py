@@ -187,7 +187,9 @@ class Job(Struct, frozen=True):
         preempted = preempted_at is not None and preempted_at >= (start or 0)
         if preempted_at and preempted and not end and not self.listing:
             # Slurm shows no end for a job without a time limit, even during its grace time.
-            partition = self._call("scontrol", "--oneliner", "show", "partition", record["Partition"])
+            partition = self._call(
+                "scontrol", "--oneliner", "show", "partition", record["Partition"]
+            )
             end = preempted_at + int(fields(partition).get("GraceTime", 0))
         return JobInfo(
             state=record["JobState"],
