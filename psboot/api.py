@@ -14,6 +14,7 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.launcher.checking import keywords
+from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.control import cancelling
 from psboot.launcher.control.end_command import run_missed_end_command
 from psboot.launcher.control.run_status import Status, status_of
@@ -105,14 +106,18 @@ def submit(*, command: Iterable[object] | None = None, **flags: Any) -> Run:
 
     Without `detach=True`, the run ends with this process. Raises Refused, or Unreachable.
     """
-    warn = functools.partial(_log.warning, "%s")
     with keywords.read_keywords(flags, command) as invocation:
-        prepared = prepare(invocation)
-        if prepared.settings.dry_run:
-            raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
-        for note in prepared.notes:
-            _log.info("%s", note)
-        with_smaller_retry(invocation, prepared, lambda run: submit_in_background(run, warn), warn)
+        return submit_invocation(invocation)
+
+
+def submit_invocation(invocation: Invocation) -> Run:
+    warn = functools.partial(_log.warning, "%s")
+    prepared = prepare(invocation)
+    if prepared.settings.dry_run:
+        raise Refused("submit() cannot return a dry run. Call psboot.dry_run() instead.")
+    for note in prepared.notes:
+        _log.info("%s", note)
+    with_smaller_retry(invocation, prepared, lambda run: submit_in_background(run, warn), warn)
     return Run(prepared.settings.run_dir)
 
 

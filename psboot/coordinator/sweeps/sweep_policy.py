@@ -21,7 +21,7 @@ from psboot.runs.hints import blames_the_node, error_line
 from psboot.runs.view import RunView
 
 # A trial that failed this shortly before its node's last message is taken to have died with it.
-_DYING_NODE_SECONDS = 2
+DYING_NODE_SECONDS = 2
 
 
 class SweepPolicy:
@@ -87,7 +87,7 @@ class SweepPolicy:
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:  # noqa: ARG002
         node = suspect.failure.node or ""
         for when, number in self._last_failures.pop(node, ()):
-            if when > suspect.time - _DYING_NODE_SECONDS and number in self._failures:
+            if when > suspect.time - DYING_NODE_SECONDS and number in self._failures:
                 del self._failures[number]
                 self._unfinished.add(number)
                 self._queue.cancel_retry(self._trials[number])
@@ -131,6 +131,21 @@ class SweepPolicy:
             failure = None
         device = health.device_of(run.slot)
         state.record(run.end_event(failure))
+        self._take_end(run, failure, device)
+        for node, faults in run.gpu_faults():
+            self._pool.mark_sick(node, faults)
+            if state.nodes.spares and not self._pool.has_sound_gpus(node):
+                state.try_evict(blame.gpu_fault_failure(node, faults))
+                self._pool.take_in_new_nodes()
+        if run.has_left_processes:
+            self._discard_slot(run, device)
+        else:
+            self._pool.give_back(run.slot)
+        return True
+
+    def _take_end(self, run: TrialRun, failure: events.Failure | None, device: Device) -> None:
+        """Decide whether a trial that is over runs again."""
+        state, health = self._state, self._pool.health
         goes_back = run.gang.go_back_a_checkpoint(failure)
         if run.gang.succeeded:
             self._unfinished.discard(run.trial.number)
@@ -145,16 +160,6 @@ class SweepPolicy:
         else:
             health.stopped(run.trial.number)
             self._queue.restart(run.trial, state.now, run.gang.nodes)
-        for node, faults in run.gpu_faults():
-            self._pool.mark_sick(node, faults)
-            if state.nodes.spares and not self._pool.has_sound_gpus(node):
-                state.try_evict(blame.gpu_fault_failure(node, faults))
-                self._pool.take_in_new_nodes()
-        if run.has_left_processes:
-            self._discard_slot(run, device)
-        else:
-            self._pool.give_back(run.slot)
-        return True
 
     def _discard_slot(self, run: TrialRun, device: Device) -> None:
         self._pool.discard(run.slot)
