@@ -11,12 +11,14 @@ TYPE_CHECKING = False  # Importing `typing` would slow every trainer that import
 if TYPE_CHECKING:
     from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
+    from psboot.executor.executor import Executor
     from psboot.launcher.control.run_status import JobStatus, Status, TaskStatus, TrialStatus
     from psboot.protocol.events import Failure
 
 __version__ = VERSION
 __all__ = [
     "DryRun",
+    "Executor",
     "Failure",
     "JobStatus",
     "Refused",
@@ -30,7 +32,13 @@ __all__ = [
     "open_run",
     "submit",
 ]
-_DEFINING_MODULES = ("base.errors", "protocol.events", "launcher.control.run_status", "api")
+_DEFINING_MODULES = (
+    "base.errors",
+    "protocol.events",
+    "launcher.control.run_status",
+    "api",
+    "executor.executor",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -45,6 +45,10 @@ def main() -> None:
             from psboot.agent.control_client import visit
 
             sys.exit(visit(question, folders_by_node))
+        case ["--role", "worker"]:
+            from psboot.executor.worker import work
+
+            work()
         case ["--role", "flags", "--serve"]:
             from psboot.trainer_flags.in_subprocess import serve
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -29,11 +29,14 @@ from psboot.spec.paths import RunPaths
 from psboot.transport import wire
 from psboot.transport.client import Client
 
+if TYPE_CHECKING:
+    from psboot.agent.coordinator_host import CoordinatorHost
+
 
 class Connection:
     """Passes the coordinator's orders to the node's tasks, and sends their messages back.
 
-    `show` takes the chief's output on the first node. Other nodes send it to the coordinator.
+    Only the first node has a `host`, which takes the chief's output and an Executor's caller.
     """
 
     def __init__(
@@ -41,7 +44,7 @@ class Connection:
         config: AgentConfig,
         workspace: Workspace,
         children: Children,
-        show: Callable[[str], object] | None,
+        host: "CoordinatorHost | None",
     ) -> None:
         self._config = config
         self._settings = config.settings
@@ -50,7 +53,8 @@ class Connection:
         self._loop = loop = asyncio.get_running_loop()
         hello = messages.Hello(config.launch, config.identity.name)
         self._link = Client(hello, config.credentials, self._obey, self._settings.all_nodes)
-        show_here = show or (lambda text: self._link.send(events.Output(text)))
+        self._serve_caller = host.serve_caller if host else None
+        show_here = host.show if host else lambda text: self._link.send(events.Output(text))
         self._reporter = TaskReporter(
             send=lambda message: loop.call_soon_threadsafe(self._link.send, message),
             show=lambda text: loop.call_soon_threadsafe(show_here, text),
@@ -146,7 +150,10 @@ class Connection:
             self._link.send(note)
         self._tasks.begin()
         await ControlSocket(
-            workspace.scratch, self._tasks, lambda: self._link.send(messages.Restart())
+            workspace.scratch,
+            self._tasks,
+            lambda: self._link.send(messages.Restart()),
+            self._serve_caller,
         ).open()
 
     async def _set_up(self, environment: dict[str, str]) -> dict[str, str] | None:

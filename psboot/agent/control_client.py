@@ -6,10 +6,12 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Sequence
 
 from psboot.base import codec
+from psboot.base.signals import USER_SIGNALS
 from psboot.protocol.control_requests import (
     CONTROL_SOCKET,
     ControlReply,
@@ -18,6 +20,7 @@ from psboot.protocol.control_requests import (
 )
 
 _PROMPT_SECONDS = 2
+_RELAY_BYTES = 256 * 1024
 
 
 def visit(question: str, folders_by_node: Sequence[str]) -> int:
@@ -27,15 +30,18 @@ def visit(question: str, folders_by_node: Sequence[str]) -> int:
     """
     folders = dict(pair.split("=", 1) for pair in folders_by_node)
     node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
+    purpose = codec.decode(question, ControlRequest).purpose
     try:
         with _connect(folders[node], CONTROL_SOCKET) as agent, agent.makefile("rb") as replies:
             agent.sendall(question.encode() + b"\n")
+            if purpose == "calls":
+                return _relay_calls(agent)
             reply: ControlReply = codec.decode(replies.read(), ControlReply)
     except (OSError, ValueError):
         return _fail(f"the agent on {node} does not answer; the run may have just ended.")
     if reply.problem:
         return _fail(reply.problem)
-    match codec.decode(question, ControlRequest).purpose:
+    match purpose:
         case "stacks":
             _print_stacks(reply)
         case "exec":
@@ -77,6 +83,25 @@ def _exec_command(reply: ControlReply) -> int:
         os.execvpe(reply.argv[0], reply.argv, reply.env | terminal)  # noqa: S606
     except OSError as error:
         return _fail(f"cannot run {reply.argv[0]}: {error.strerror}.", 127)
+
+
+def _relay_calls(agent: socket.socket) -> int:
+    """Copy between the standard streams and the agent, until either side hangs up."""
+    for number in USER_SIGNALS:  # `scancel --signal` reaches every step of the job.
+        signal.signal(number, signal.SIG_IGN)
+
+    def copy_input() -> None:
+        with contextlib.suppress(OSError):
+            while received := os.read(0, _RELAY_BYTES):
+                agent.sendall(received)
+            agent.shutdown(socket.SHUT_WR)
+
+    threading.Thread(target=copy_input, daemon=True).start()
+    with contextlib.suppress(ConnectionError), open(1, "wb", closefd=False) as output:
+        while received := agent.recv(_RELAY_BYTES):
+            output.write(received)
+            output.flush()
+    return 0
 
 
 def _relay_prompt(folder: str, name: str) -> int:

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from psboot.agent.processes.stacks import live_stacks
 from psboot.agent.tasks.node_tasks import NodeTasks
 from psboot.base import codec
 from psboot.base.errors import Refused
 from psboot.base.threads import in_thread
+from psboot.protocol.calls import MAX_LINE_BYTES
 from psboot.protocol.control_requests import (
     CONTROL_SOCKET,
     ControlReply,
@@ -18,28 +19,45 @@ from psboot.protocol.control_requests import (
     short_path,
 )
 
+_Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
 
 class ControlSocket:
-    """Serves restart, stacks, exec and attach. The socket's 0700 folder is the access check."""
+    """Serves the verbs, and an Executor's caller and workers. Its 0700 folder is the access check."""
 
-    def __init__(self, scratch: str, tasks: NodeTasks, restart: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        scratch: str,
+        tasks: NodeTasks,
+        restart: Callable[[], object],
+        serve_caller: _Handler | None,
+    ) -> None:
         self._scratch, self._tasks, self._restart = scratch, tasks, restart
+        self._serve_caller = serve_caller
 
     async def open(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
         # A temp folder that cannot hold a socket is no reason to fail a run.
         with contextlib.suppress(OSError), short_path(self._scratch, CONTROL_SOCKET) as path:
             listener.bind(path)
-            self._server = await asyncio.start_server(self._serve, sock=listener)
+            self._server = await asyncio.start_server(
+                self._serve, sock=listener, limit=MAX_LINE_BYTES
+            )
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            try:
-                answer = await self._answer(codec.decode(await reader.readline(), ControlRequest))
-            except Refused as error:
-                answer = ControlReply(problem=str(error))
-            writer.write(codec.encode(answer))
-            await writer.drain()
+            request: ControlRequest = codec.decode(await reader.readline(), ControlRequest)
+            if request.purpose == "calls" and self._serve_caller:
+                await self._serve_caller(reader, writer)
+            elif request.purpose == "work":
+                await self._tasks.serve_worker(request.task, reader, writer)
+            else:
+                try:
+                    answer = await self._answer(request)
+                except Refused as error:
+                    answer = ControlReply(problem=str(error))
+                writer.write(codec.encode(answer))
+                await writer.drain()
 
     async def _answer(self, request: ControlRequest) -> ControlReply:
         runs = [

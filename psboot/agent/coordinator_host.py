@@ -44,6 +44,7 @@ class CoordinatorHost:
         self._runtime = CoordinatorRuntime(
             config.settings, identity.names, self._recorder, self._past, config.facts
         )
+        self.serve_caller = self._runtime.serve_caller
 
     async def listen(self) -> int:
         """Start serving, and return the port."""

@@ -65,7 +65,7 @@ async def _run_agent(config: AgentConfig, live: int, errors: int) -> str | None:
 
         host = CoordinatorHost(config, live)
         port = await host.listen()
-    connection = Connection(config, workspace, children, host.show if host else None)
+    connection = Connection(config, workspace, children, host)
     forward_signals(connection, children)
     in_thread(_log, f"agent {identity.rank} of {len(identity.names)}, launch {config.launch}")
 

@@ -6,11 +6,12 @@ import math
 import time
 from collections.abc import Sequence
 
+from psboot.base import codec
 from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.shared.state import TICK_SECONDS
 from psboot.coordinator.state_machine import Coordinator
 from psboot.plan.frameworks import framework_of
-from psboot.protocol import events, messages
+from psboot.protocol import calls, events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -35,7 +36,7 @@ class CoordinatorRuntime:
         self._training_roles = {
             role.name
             for role in framework_of(settings).roles
-            if (role.drives or role.is_ranked) and not settings.trial_count
+            if (role.drives or role.is_ranked) and not framework_of(settings).driver.is_queued
         }
         self._coordinator = Coordinator(settings, names, time.monotonic(), past, facts)
         self._concluded = asyncio.Event()
@@ -46,6 +47,7 @@ class CoordinatorRuntime:
         self._next_keepalive = self._next_vitals = 0.0
         self._vitals: dict[str, events.Vitals] = {}
         self._has_new_vitals = False
+        self._caller: asyncio.StreamWriter | None = None
         self._timer = asyncio.get_running_loop().call_soon(self._tick)
 
     @property
@@ -65,6 +67,19 @@ class CoordinatorRuntime:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self.server.hung_up(others), 5)
         await self.recorder.close()
+
+    async def serve_caller(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Exchange messages with an Executor's caller, until it hangs up. Raises ValueError."""
+        if self._caller or not self._settings.is_executor:
+            return
+        self._caller, first_node = writer, self._coordinator.state.nodes.names[0]
+        self._carry_out()
+        loop = asyncio.get_running_loop()
+        async for line in reader:
+            # Deliver through the event loop, which reports errors that the server would swallow.
+            loop.call_soon(self._receive, first_node, codec.decode(line, calls.FromCaller))
 
     def _receive(self, node: str, message: messages.Message) -> None:
         if isinstance(message, events.GpuReport | events.Output):
@@ -107,6 +122,12 @@ class CoordinatorRuntime:
             self.recorder.record(event)
         state.orders.clear()
         state.events.clear()
+        if self._caller and state.to_caller:
+            if not self._caller.is_closing():
+                self._caller.write(b"".join(map(calls.line, state.to_caller)))
+            state.to_caller.clear()
         if self._coordinator.outcome:
             self.concluded_at = min(self.concluded_at, time.monotonic())
             self._concluded.set()
+            if self._caller:
+                self._caller.close()

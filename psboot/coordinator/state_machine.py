@@ -24,9 +24,17 @@ from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
+
+def _executor_policy(state: SharedState, past: RunView) -> Policy:
+    from psboot.coordinator.sweeps.executor_policy import ExecutorPolicy
+
+    return ExecutorPolicy(state, past)
+
+
 POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
     Schedule.TOGETHER: ClusterPolicy,
     Schedule.QUEUED: SweepPolicy,
+    Schedule.ON_CALL: _executor_policy,
 }
 
 

@@ -10,6 +10,7 @@ from psboot.protocol.events import Failure, GpuUse
 from psboot.runs.costs import suggestions, time_line
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 from psboot.runs.hints import error_line
+from psboot.runs.progress import call_counts_line
 from psboot.runs.stragglers import straggler_line
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -24,6 +25,7 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     lines = _gpus(
         list(view.launch.gpus.values()) if view.launch else [], 1 if is_large else _MAX_GPU_ROWS
     )
+    lines += [call_counts_line(view.calls)] if settings.is_executor else []
     lines += [sweeps.count_line(trials)] if is_large else []
     lines += sweeps.trial_lines(settings, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
@@ -73,6 +75,8 @@ def how_to_go_on(settings: Settings, view: RunView) -> str | None:
     """Return advice on resuming after a time limit, a preemption or a lost node."""
     lost_node = view.failure is not None and view.failure.kind == "node"
     if not view.submitted or (view.state not in ("timed_out", "preempted") and not lost_node):
+        return None
+    if settings.is_executor:  # Its program decides which calls to make again.
         return None
     advice = f"To go on, run the same command again: {shlex.join(view.submitted.argv)}"
     if settings.detach and view.requeues >= settings.further_jobs and view.state != "preempted":

@@ -49,7 +49,8 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
     if starts_server:
         argv = with_server(argv, role)
     # A trial gets Slurm variables of its own, or it would take the agent's rank for its rank.
-    needs_slurm_variables = task.trial_number is not None and "SLURM_PROCID" in inherited
+    is_in_slot = role.is_queued or task.trial is not None
+    needs_slurm_variables = is_in_slot and "SLURM_PROCID" in inherited
     variables = {
         **default_variables(settings, inherited),
         **{f"PSBOOT_{name.upper()}": value for name, value in task_values.items()},

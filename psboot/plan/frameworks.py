@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from psboot.base.procfs import NO_JOB
 from psboot.plan.ray_cluster import RAY_WORKER, ray_arguments, ray_variables
 from psboot.plan.roles import (
+    CALL_WORKER,
     CHIEF,
     DRIVER,
     EVALUATOR,
@@ -100,6 +101,7 @@ class Schedule(enum.Enum):
 
     TOGETHER = enum.auto()
     QUEUED = enum.auto()
+    ON_CALL = enum.auto()
 
 
 class Framework(Struct, frozen=True):
@@ -138,6 +140,8 @@ class Framework(Struct, frozen=True):
 
     @property
     def schedule(self) -> Schedule:
+        if self.driver is CALL_WORKER:
+            return Schedule.ON_CALL
         return Schedule.QUEUED if self.driver.is_queued else Schedule.TOGETHER
 
     @property
@@ -196,12 +200,15 @@ FRAMEWORKS = {
     "plain": Framework((WORKER,)),
 }
 SWEEP = Framework((TRIAL,))
+EXECUTOR = Framework((CALL_WORKER,))
 
 
 def framework_of(settings: Settings) -> Framework:
     """Return the run's framework, with the roles that its flags add."""
     added = (EVALUATOR,) * settings.evaluator + (SIDECAR,) * bool(settings.sidecar)
     added += (SERVICE,) * bool(settings.service)
+    if settings.is_executor:
+        return _with_roles(EXECUTOR, added)
     if (settings.sweep or settings.sweep_file) and not settings.has_cluster_trials:
         return _with_roles(SWEEP, added)
     return _with_roles(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)

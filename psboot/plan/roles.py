@@ -177,6 +177,7 @@ SERVICE = Role(
     alias=lambda settings, index: settings.service[index].name,
 )
 TRIAL = Role("trial", "trials", _trials_on_each_share, drives=True, is_queued=True)
+CALL_WORKER = replace(TRIAL, name=WORKER.name, plural=WORKER.plural)
 
 _BY_NAME = {
     role.name: role for role in (WORKER, PS, CHIEF, DRIVER, EVALUATOR, SIDECAR, SERVICE, TRIAL)

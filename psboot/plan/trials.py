@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.base.text import counted
-from psboot.plan.frameworks import FRAMEWORKS
+from psboot.plan.frameworks import FRAMEWORKS, framework_of
 from psboot.plan.roles import TRIAL, WORKER
 from psboot.plan.tasks import Task
 from psboot.spec.settings import Settings
@@ -110,7 +110,7 @@ def worker_slots_of(settings: Settings, tasks: Sequence[Task]) -> list[WorkerSlo
         by_node.setdefault(task.node, {}).setdefault(task.role, []).append(task)
     worker_slots = []
     for roles in by_node.values():
-        trial_tasks = roles.pop(TRIAL.name, [])
+        trial_tasks = roles.pop(framework_of(settings).driver.name, [])
         for index, task in enumerate(trial_tasks):
             helpers = tuple(
                 helper

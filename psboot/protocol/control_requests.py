@@ -13,7 +13,8 @@ CONTROL_SOCKET = "door"
 class ControlRequest(Struct, frozen=True):
     """A request about one task or, if `task` is empty, about all tasks on the node."""
 
-    purpose: Literal["restart", "stacks", "exec", "attach"]
+    # With "calls" and "work", an Executor's caller or worker keeps the connection for its calls.
+    purpose: Literal["restart", "stacks", "exec", "attach", "calls", "work"]
     task: str = ""
     command: tuple[str, ...] = ()
 

@@ -207,6 +207,15 @@ class Progress(Tagged):
     total: int
 
 
+class CallCounts(Tagged):
+    """How many calls an Executor has been given, and how many of them have ended in each way."""
+
+    submitted: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
 class TaskVitals(Struct, omit_defaults=True):
     """A task's speed and resource use so far. Once it has ended, the rate covers all its steps."""
 
@@ -373,6 +382,7 @@ Event = (
     | TaskReady
     | TaskPaused
     | Progress
+    | CallCounts
     | TaskEnded
     | GpuReport
     | Note

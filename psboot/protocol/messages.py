@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from psboot.base import codec
 from psboot.base.codec import Tagged
 from psboot.plan.tasks import Checkpoints, Cluster, NodeReport, Task
+from psboot.protocol.calls import Calls, Close, Results, WorkerLeft, WorkerReady
 from psboot.protocol.events import (
+    CallCounts,
     GpuReport,
     Note,
     Output,
@@ -283,6 +285,12 @@ Message = (
     | Output
     | Frozen
     | Cleared
+    | WorkerReady
+    | Results
+    | WorkerLeft
+    | Calls
+    | CallCounts
+    | Close
 )
 Order = (
     PackedCluster
@@ -297,6 +305,7 @@ Order = (
     | Clear
     | PassOn
     | WatchWorkload
+    | Calls
     | Finish
 )
 Instruction = Interrupt | AgentGone | PassOn | Credit

@@ -104,10 +104,33 @@ def _trial_states(view: RunView) -> Counter[str]:
     return states
 
 
+class _CallProgress:
+    def phase(self, view: RunView) -> str:
+        workers = counted(sum(task.active for task in view.tasks.values()), "worker")
+        return f"{call_counts_line(view.calls)}; {workers}"
+
+    def bar(self, view: RunView) -> Bar:
+        done, total = view.calls.succeeded + view.calls.failed, view.calls.submitted
+        total -= view.calls.cancelled
+        return Bar(f"{done:,} of {counted(total, 'call')}", done, total)
+
+    def news(self, _view: RunView, event: events.Event) -> str | None:
+        failure = event.failure if isinstance(event, events.TaskEnded) else None
+        return failure.reason if failure else None
+
+
+def call_counts_line(calls: events.CallCounts) -> str:
+    counts = {"succeeded": calls.succeeded, "failed": calls.failed, "cancelled": calls.cancelled}
+    counts["unfinished"] = calls.submitted - sum(counts.values())
+    parts = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    return counted(calls.submitted, "call") + (f": {parts}" if parts else "")
+
+
 def progress_of(settings: Settings) -> Progress:
     kinds: dict[Schedule, Progress] = {
         Schedule.TOGETHER: _ClusterProgress(restarts_alone=settings.max_worker_restarts > 0),
         Schedule.QUEUED: _SweepProgress(settings.trial_count),
+        Schedule.ON_CALL: _CallProgress(),
     }
     return kinds[framework_of(settings).schedule]
 

@@ -100,6 +100,7 @@ class RunView:
         self.time_account = TimeAccount(time)
         self._unstarted: set[str] = set()
         self.progress: events.Progress | None = None
+        self.calls = events.CallCounts()
         self.failure: Failure | None = None
         self.earlier_failures: list[Failure] = []
         self.interrupted: events.Interrupted | None = None
@@ -251,6 +252,8 @@ class RunView:
                 self.checkpoint = "" if event.trial else event.path
             case events.Progress():
                 self.progress = event
+            case events.CallCounts():
+                self.calls = event
             case events.Note():
                 self.notes.append(event.text)
                 self.warnings += [event.text] if event.is_warning else []

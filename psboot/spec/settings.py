@@ -312,6 +312,8 @@ class Settings(Resources, frozen=True):
     linked_folder: str = ""
     # Each trial is a cluster of `framework`, rather than one process without framework variables.
     has_cluster_trials: bool = False
+    # The run is a `psboot.Executor`: each slot holds a worker that waits for calls.
+    is_executor: bool = False
     # At the time limit, trainers that handle this signal get it in place of the stop signal.
     deadline_signal: str = ""
     # The well-known libraries that the command's script imports, and the framework they point to.

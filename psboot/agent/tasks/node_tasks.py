@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import find_checkpoints
@@ -23,8 +24,11 @@ from psboot.base.threads import in_background, in_thread
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Checkpoints, Cluster, Context
-from psboot.protocol import events, messages
+from psboot.protocol import calls, events, messages
 from psboot.protocol.messages import PackedCluster
+
+if TYPE_CHECKING:
+    from psboot.agent.tasks.call_feeder import CallFeeder
 
 # How long a sidecar gets to flush. It is short, because the job's GPUs are idle meanwhile.
 _SIDECAR_SECONDS = 3
@@ -62,6 +66,7 @@ class NodeTasks:
         self._used_gpus: set[str] = set()
         # The latest task of each slot, for `psboot exec`.
         self._contexts: dict[int, Context] = {}
+        self._feeders: dict[str, CallFeeder] = {}
         self._is_first = config.identity.rank == 0
         self._log = config.log("out")
         usage = config.folder.task_samples(inventory.report.name)
@@ -103,6 +108,20 @@ class NodeTasks:
                     run.kill()
             case messages.Clear():
                 in_background(self._clear(order.attempt))
+            case calls.Calls() if feeder := self._feeders.get(order.worker):
+                feeder.add(order.parts)
+
+    async def serve_worker(
+        self, worker: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Give an Executor's worker its calls, until its task has ended."""
+        from psboot.agent.tasks.call_feeder import CallFeeder
+
+        runs = [run for run in self.runs if calls.worker_id(run.task.name, run.attempt) == worker]
+        if runs and self._settings.is_executor and worker not in self._feeders:
+            feeder = self._feeders[worker] = CallFeeder(worker, writer, self._reporter.send)
+            await feeder.serve(reader, runs[0].done)
+            del self._feeders[worker]
 
     def expect_exits(self) -> None:
         """Count all further exits as requested: the agent's signal may have reached the tasks."""

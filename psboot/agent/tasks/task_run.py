@@ -136,7 +136,8 @@ class TaskRun:
         await self._watch(child, processes)
         self.processes = None
         killing = in_thread(processes.kill)
-        if self.task.trial_number is not None:  # Its slot is given away as soon as we report.
+        # Its slot is given away as soon as we report.
+        if self.role.is_queued or self.task.trial is not None:
             self._exited.left_processes = bool(await killing)
         await self._report()
         await killing
@@ -202,7 +203,8 @@ class TaskRun:
     def _listen(self) -> None:
         settings = self._settings
         self.output.listeners.append(self.meter.showed_life)
-        if self.task.name == framework_of(settings).chief and not settings.trial_count:
+        framework = framework_of(settings)
+        if self.task.name == framework.chief and not framework.driver.is_queued:
             self.output.listeners.append(echo(self._reporter.show))
         if settings.ready.startswith("log:") and not self.role.is_passive:
             self.output.listeners.append(match_once(settings.ready[4:], self._ready))

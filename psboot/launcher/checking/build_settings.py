@@ -68,6 +68,7 @@ def settings_from(invocation: Invocation) -> Settings:
             given["workers_per_trial"] > 1
             or (given.on_command_line("workers_per_trial") and given.on_command_line("framework"))
         ),
+        is_executor=invocation.is_executor,
         asked=tuple(given.assignments),
         login=os.uname().nodename,
         python=python,

@@ -20,7 +20,7 @@ def check_combinations(given: Given, settings: Settings) -> None:
     """Refuse typed flags that conflict. A site default that does not apply is dropped later."""
     if settings.trial_count:
         _check_sweep(given, settings)
-    elif given.on_command_line("jobs_per_gpu"):
+    elif given.on_command_line("jobs_per_gpu") and not settings.is_executor:
         raise Refused("--jobs_per_gpu is for --sweep. To share GPUs, raise --workers_per_node.")
     elif given.on_command_line("workers_per_trial"):
         raise Refused(

@@ -32,6 +32,7 @@ class Invocation(Struct, frozen=True):
     command: tuple[str, ...]
     # Every use of a flag that counts, in order.
     assignments: Sequence[Assignment] = ()
+    is_executor: bool = False
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:

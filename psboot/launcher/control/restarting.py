@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from psboot.base.errors import Unreachable
+from psboot.base.errors import Refused, Unreachable
 from psboot.launcher.control import node_commands
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import events
@@ -17,6 +17,11 @@ _ACKNOWLEDGE_SECONDS = 70
 
 def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
     """Ask for a restart, and wait for the new attempt to begin. Raises Refused or Unreachable."""
+    if run.settings.is_executor:
+        raise Refused(
+            f"{run.folder.name} is the run of a psboot.Executor, whose code comes with its calls. "
+            "Run its program again instead."
+        )
     launch, name = node_commands.live_launch(run), run.folder.name
     update = PendingUpdate(run.folder)
     for note in _hand_over_code(run, update) if run.settings.snapshot else ():

@@ -26,7 +26,14 @@ def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> Track
         return None
     if run.view.live and not run.original:
         raise still_live(settings, f" ({run.doubt or run.view.state})")
-    if _has_files(folder.train) and run.settings.given != settings.given and not settings.resume:
+    if run.settings.is_executor != settings.is_executor:
+        kind = "a psboot.Executor" if run.settings.is_executor else "a command"
+        raise Refused(
+            f"{folder.name} is the run of {kind}, and only that can use its folder again. "
+            "Choose another --run_name."
+        )
+    has_changed = run.settings.given != settings.given and not settings.is_executor
+    if _has_files(folder.train) and has_changed and not settings.resume:
         lines = difflib.ndiff(_quoted_words(run.settings), _quoted_words(settings))
         changes = "\n".join(f"  {line}" for line in lines if line[0] in "+-")
         raise Refused(

@@ -92,6 +92,11 @@ def _open(base_folder: str, name: str) -> tuple[RunRecord, Submitted]:
             f"Hydra launched {folder.name}, and a rerun would write over its jobs' folders. "
             "Run the Hydra app again instead."
         )
+    if old.settings.is_executor:
+        raise Refused(
+            f"{folder.name} is the run of a psboot.Executor, whose calls are not recorded. "
+            "Run its program again instead."
+        )
     return old, old.view.submitted
 
 

@@ -1,0 +1,1 @@
+"""`psboot.Executor`: the caller's side, and the worker."""

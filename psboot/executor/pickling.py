@@ -1,0 +1,99 @@
+"""Turns calls and their outcomes into bytes and back. No other module of psboot unpickles."""
+
+import contextlib
+import pickle
+from typing import Any
+
+import cloudpickle
+
+from psboot.base.errors import Refused
+
+# The largest pickle of a call or of a result. The agents hold it in memory on its way.
+MAX_BYTES = 256 * 1024 * 1024
+
+
+class RemoteTraceback(Exception):  # noqa: N818 - it is only ever the cause of an error
+    """The text of an exception's traceback in the worker."""
+
+
+def dump(value: object, what: str) -> bytes:
+    """Pickle a value. Raises Refused if it is too large, or whatever pickling it raises."""
+    data: bytes = cloudpickle.dumps(value)
+    if len(data) > MAX_BYTES:
+        raise Refused(
+            f"{what} takes {-(-len(data) // 2**20):,} MiB when pickled, and the limit is "
+            f"{MAX_BYTES // 2**20} MiB. Save the data to a file, and pass its path."
+        )
+    return data
+
+
+def load(data: bytes | bytearray) -> Any:
+    return pickle.loads(data)  # noqa: S301 - only the run's owner can send it
+
+
+def dump_result(value: object) -> bytes:
+    return dump((value, None), "the result")
+
+
+def dump_error(error: BaseException, where: str) -> bytes:
+    import traceback
+
+    text = f"in {where}\n{''.join(traceback.format_exception(error)).rstrip()}"
+    # The error is pickled apart, so that its traceback arrives even if the caller lacks its class.
+    return dump((_pickled_error(error), text), "the exception")
+
+
+def load_outcome(data: bytes) -> tuple[Any, BaseException | None]:
+    """Return a call's result, or else its exception, or the one that unpickling raises."""
+    text = None
+    try:
+        value, text = load(data)
+        if text is None:
+            return value, None
+        error: BaseException = load(value)
+    except Exception as unpickling_error:  # noqa: BLE001 - it goes to the call's future
+        error = unpickling_error
+    if text:
+        error.__cause__ = RemoteTraceback(text)
+    return None, error
+
+
+def _pickled_error(error: BaseException) -> bytes:
+    """Pickle an exception in the first way that keeps its class and its message."""
+    attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    arguments = tuple(value if _can_pickle(value) else repr(value) for value in error.args)
+    with contextlib.suppress(Exception):
+        data = dump(error, "the exception")
+        # Pickle calls the class with `args`, which a custom __init__ may take for something else.
+        if str(load(data)) == str(error):
+            return data
+    with contextlib.suppress(Exception):
+        load(data := dump(_ErrorParts(type(error), arguments, attributes), "the exception"))
+        return data
+    stand_in = RuntimeError(f"the call raised {type(error).__name__}, which cannot be pickled")
+    return dump(stand_in, "the exception")
+
+
+def _can_pickle(value: object) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(dump(value, "the value"))
+    return False
+
+
+class _ErrorParts:
+    """Unpickles as an exception whose __init__ has not been called."""
+
+    def __init__(self, *parts: object) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _error_from, self._parts
+
+
+def _error_from(
+    kind: type[BaseException], arguments: tuple[object, ...], attributes: dict[str, object]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    vars(error).update(attributes)
+    return error

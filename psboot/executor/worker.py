@@ -1,0 +1,74 @@
+"""`--role worker`: the process in one slot of an Executor, which runs one call after another."""
+
+import io
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from psboot.executor import pickling
+from psboot.protocol.control_requests import CONTROL_SOCKET, short_path
+from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH
+
+
+def work() -> None:
+    name, _, pipe = os.environ.get("PSBOOT_NOTIFY", "").partition(":")
+    if not pipe:
+        sys.exit("psboot: --role worker is what an Executor starts inside a job. Leave --role out.")
+    with socket.socket(socket.AF_UNIX) as agent, agent.makefile("rwb") as stream:
+        with short_path(os.path.dirname(pipe), CONTROL_SOCKET) as path:
+            agent.connect(path)
+        stream.write(json.dumps({"purpose": "work", "task": name}).encode() + b"\n")
+        stream.flush()
+        worker, pid = _Worker(f"{name.split()[0]} on {os.environ['PSBOOT_NODE']}"), os.getpid()
+        while header := _await_header(stream):
+            call, length = HEADER.unpack(header)
+            if call < 0:
+                worker.keep(call, stream.read(length))
+                continue
+            outcome = worker.run(stream.read(length))
+            if os.getpid() != pid:  # The call has forked, and only the parent may answer.
+                os._exit(0)
+            stream.writelines([HEADER.pack(call, len(outcome)), outcome])
+            stream.flush()
+            del outcome
+
+
+def _await_header(stream: io.BufferedIOBase) -> bytes:
+    """Wait for a frame. A stop meanwhile is a normal exit, so that files and trackers are closed."""
+    during_calls = signal.signal(signal.SIGTERM, lambda _number, _frame: sys.exit(0))
+    try:
+        return stream.read(HEADER.size)
+    finally:
+        signal.signal(signal.SIGTERM, during_calls or signal.SIG_DFL)
+
+
+class _Worker:
+    def __init__(self, where: str) -> None:
+        self._where = where
+        # The function of the current `map`, which is unpickled by the first call that needs it.
+        self._pickled_function = b""
+        self._function: Callable[..., Any] | None = None
+
+    def keep(self, kind: int, data: bytes) -> None:
+        if kind == IMPORT_PATH:
+            sys.path[:] = dict.fromkeys([*pickling.load(data), *sys.path])
+        elif kind == FUNCTION:
+            self._pickled_function, self._function = data, None
+
+    def run(self, data: bytes) -> bytes:
+        """Run a pickled call, and return its pickled outcome."""
+        try:
+            call = pickling.load(data)
+            del data
+            if len(call) == 1:  # A call of a `map` has only its arguments.
+                if self._function is None:
+                    self._function = pickling.load(self._pickled_function)
+                call = self._function, *call, {}
+            function, arguments, keywords = call
+            return pickling.dump_result(function(*arguments, **keywords))
+        except BaseException as error:  # noqa: BLE001 - it goes to the call's future
+            return pickling.dump_error(error, self._where)
