@@ -1,7 +1,11 @@
 """Turns calls and their outcomes into bytes and back. No other module of psboot unpickles."""
 
 import contextlib
+import io
 import pickle
+import types
+from collections import ChainMap
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,9 +20,27 @@ class RemoteTraceback(Exception):  # noqa: N818 - it is only ever the cause of a
     """The text of an exception's traceback in the worker."""
 
 
+def _reduce_code(code: types.CodeType) -> tuple[object, ...]:
+    make, arguments = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
+    return _code_in_file, (code.co_filename, make, arguments)
+
+
+def _code_in_file(
+    path: str, make: Callable[..., types.CodeType], arguments: tuple[object, ...]
+) -> types.CodeType:
+    return make(*arguments).replace(co_filename=path)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the name of a function's file, which cloudpickle may drop and a traceback needs."""
+
+    dispatch_table = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)  # noqa: RUF012
+
+
 def dump(value: object, what: str) -> bytes:
     """Pickle a value. Raises Refused if it is too large, or whatever pickling it raises."""
-    data: bytes = cloudpickle.dumps(value)
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    data = buffer.getvalue()
     if len(data) > MAX_BYTES:
         raise Refused(
             f"{what} takes {-(-len(data) // 2**20):,} MiB when pickled, and the limit is "
