@@ -45,6 +45,7 @@ bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.recovery
 	"$(BIN)/python" -m benchmarks.agent_cost
 	"$(BIN)/python" -m benchmarks.scheduling
+	"$(BIN)/python" -m benchmarks.executor
 
 bench-chains: .venv/development lab
 	"$(BIN)/python" -m benchmarks.chains
