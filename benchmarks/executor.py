@@ -15,7 +15,7 @@ from tests.lab.hosts import Cluster
 
 _SLOTS = 8
 _SHORT, _UNEVEN = "2,000 calls of 10 ms", "200 calls of 0.05 to 2 s"
-_CHUNK_COUNTS = {_SHORT: (8, 16), _UNEVEN: (8, 16, 40, 100)}
+_CHUNK_COUNTS = {_SHORT: (8, 16), _UNEVEN: (16, 25, 40)}
 
 
 def _uneven_seconds() -> list[float]:
