@@ -12,12 +12,8 @@ from collections.abc import Sequence
 
 from psboot.base import codec
 from psboot.base.signals import USER_SIGNALS
-from psboot.protocol.control_requests import (
-    CONTROL_SOCKET,
-    ControlReply,
-    ControlRequest,
-    short_path,
-)
+from psboot.protocol.control_requests import ControlReply, ControlRequest
+from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
 
 _PROMPT_SECONDS = 2
 _RELAY_BYTES = 256 * 1024

@@ -12,12 +12,8 @@ from psboot.base import codec
 from psboot.base.errors import Refused
 from psboot.base.threads import in_thread
 from psboot.protocol.calls import MAX_LINE_BYTES
-from psboot.protocol.control_requests import (
-    CONTROL_SOCKET,
-    ControlReply,
-    ControlRequest,
-    short_path,
-)
+from psboot.protocol.control_requests import ControlReply, ControlRequest
+from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
 
 _Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 

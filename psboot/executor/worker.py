@@ -1,7 +1,6 @@
 """`--role worker`: the process in one slot of an Executor, which runs one call after another."""
 
 import io
-import json
 import os
 import signal
 import socket
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from psboot.executor import pickling
-from psboot.protocol.control_requests import CONTROL_SOCKET, short_path
+from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
 from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH
 
 
@@ -21,7 +20,8 @@ def work() -> None:
     with socket.socket(socket.AF_UNIX) as agent, agent.makefile("rwb") as stream:
         with short_path(os.path.dirname(pipe), CONTROL_SOCKET) as path:
             agent.connect(path)
-        stream.write(json.dumps({"purpose": "work", "task": name}).encode() + b"\n")
+        # This is a ControlRequest. Importing that class would add a third to a worker's start.
+        stream.write(b'{"purpose":"work","task":"%b"}\n' % name.encode())
         stream.flush()
         worker, pid = _Worker(f"{name.split()[0]} on {os.environ['PSBOOT_NODE']}"), os.getpid()
         while header := _await_header(stream):

@@ -1,13 +1,8 @@
 """The requests that verbs send to an agent's control socket, and the replies."""
 
-import contextlib
-import os
-from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
-
-CONTROL_SOCKET = "door"
 
 
 class ControlRequest(Struct, frozen=True):
@@ -30,13 +25,3 @@ class ControlReply(Struct, frozen=True):
     folder: str = ""
     # The name of the debugger's socket, in the same folder as the control socket.
     prompt: str = ""
-
-
-@contextlib.contextmanager
-def short_path(folder: str, name: str) -> Iterator[str]:
-    """Yield a path to a file in `folder` that fits the length limit of a Unix socket address."""
-    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{handle}/{name}"
-    finally:
-        os.close(handle)

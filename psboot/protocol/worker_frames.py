@@ -1,4 +1,4 @@
-"""The frames between an agent and an Executor's worker. A worker imports no more than this."""
+"""The frames between an agent and an Executor's worker."""
 
 import struct
 
