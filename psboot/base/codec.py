@@ -16,8 +16,14 @@ class Tagged(msgspec.Struct, tag=True):
     """A struct that is encoded with its class name as "type", so that it can be part of a union."""
 
 
+class Bulk(Tagged):
+    """A struct of bytes, numbers and valid text, which msgspec can encode five times as fast."""
+
+
 def encode(value: object, **extra: object) -> bytes:
     """Return a struct as one line of JSON, after the keys in `extra`."""
+    if isinstance(value, Bulk) and not extra:
+        return msgspec.json.encode(value)
     return json.dumps(extra | msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from psboot.base import codec
-from psboot.base.codec import Tagged
+from psboot.base.codec import Bulk, Tagged
 from psboot.protocol.events import CallCounts, Failure
 
 # A message is sent once it holds this much. Even twice as much fits the transport's limit.
@@ -32,7 +32,7 @@ class Part(Struct, array_like=True):
         return len(self.data) + _PART_OVERHEAD
 
 
-class Calls(Tagged):
+class Calls(Bulk):
     """From the caller: calls for one worker to run in this order."""
 
     worker: str
@@ -49,7 +49,7 @@ class WorkerReady(Tagged):
     worker: str
 
 
-class Results(Tagged):
+class Results(Bulk):
     """A worker's results, and the calls that it gives back because an earlier one takes long."""
 
     worker: str
