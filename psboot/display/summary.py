@@ -25,7 +25,7 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     lines = _gpus(
         list(view.launch.gpus.values()) if view.launch else [], 1 if is_large else _MAX_GPU_ROWS
     )
-    lines += [call_counts_line(view.calls)] if settings.is_executor else []
+    lines += [call_counts_line(view.calls)] if view.calls.submitted else []
     lines += [sweeps.count_line(trials)] if is_large else []
     lines += sweeps.trial_lines(settings, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
