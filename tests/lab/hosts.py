@@ -31,6 +31,7 @@ CPU_PARTITION = (
     *("--conf", "SchedulerParameters=bf_interval=1,batch_sched_delay=0"),
 )
 ACCOUNTING = ("--accounting", "limits,qos")
+_PLAIN_USER = "daemon"  # Slurm 26.05 gives `nobody` no account.
 _OWNER_VARIABLE = "LAB_OWNER"
 _NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
 _TOOLS = ("slurmctld", "slurmd", "srun", "munged", "ip", "gcc", "nsenter", "pgrep", "slurmdbd")
@@ -138,21 +139,21 @@ class Host:
 
     @classmethod
     def of_plain_user(cls, cluster: "Cluster") -> "Host":
-        """Return the login host as `nobody` sees it, in a new folder that other users can read."""
+        """Return the login host as a plain user sees it, in a new folder that others can read."""
         folder = Path(tempfile.mkdtemp(dir=cluster.env["CLUSTER_DIR"]))
         folder.chmod(0o755)
-        return cls(folder, cluster, user="nobody")
+        return cls(folder, cluster, user=_PLAIN_USER)
 
     def as_user(self, user: str = "") -> "Host":
         """Return the same folder and cluster for another user, or else for root."""
         return Host(self.folder, self.cluster, user=user)
 
     def set_qos(self, *limits: str) -> None:
-        """Give `nobody` a new QOS with these limits as their only one, in a lab with ACCOUNTING."""
+        """Make a new QOS with these limits the plain user's only one, in a lab with ACCOUNTING."""
         root, name = self.as_user(), f"site{uuid.uuid4().hex[:6]}"
         for change in (
             ("add", "qos", name, *limits),
-            ("modify", "user", "nobody", "set", f"qos={name}", f"defaultqos={name}"),
+            ("modify", "user", _PLAIN_USER, "set", f"qos={name}", f"defaultqos={name}"),
         ):
             if (result := root.run("sacctmgr", "-i", *change)).code:
                 raise RuntimeError(result.text)

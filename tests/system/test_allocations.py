@@ -124,7 +124,7 @@ def test_a_host_file_sets_the_order(uneven):
 def test_a_job_id_counts_only_if_the_job_is_alive_and_ours(slurm, stale):
     job = "4711"
     if stale != "unknown":
-        user = ("--uid=nobody", "--chdir=/") if stale != "over" else ()
+        user = ("--uid=daemon", "--chdir=/") if stale != "over" else ()
         job = slurm.run(
             "sbatch", "--parsable", "-o/dev/null", *user, "--wrap=sleep 300"
         ).text.strip()

@@ -184,7 +184,7 @@ def test_each_job_takes_as_many_nodes_as_are_free(user):
 
 def test_min_time_takes_a_gap_and_a_pending_run_shows_its_start(own_slurm):
     slurm = own_slurm("1", "--conf", "SchedulerParameters=bf_interval=1,bf_resolution=5")
-    gap = "reservationname=r users=nobody starttime=now+30minutes duration=60 nodes=ALL"
+    gap = "reservationname=r users=bin starttime=now+30minutes duration=60 nodes=ALL"
     slurm.run("scontrol", "create", "reservation", *gap.split())
     flags = ("--detach", "--framework=plain", "--time=120")
     slurm.launch(*flags, "--", "true", name="long").wait()

@@ -274,7 +274,7 @@ def test_each_gpu_has_one_warm_worker_and_large_arrays_pass_both_ways(user):
     wait_for(lambda: (user.folder / "began-a").exists() or running.popen.poll() is not None)
     node, joined = next(iter(user.view().launch.nodes.items()))
     visit = ("--role", "visit", '{"purpose": "calls"}', f"{node}={joined.scratch}")
-    colleague = user.as_user("daemon")
+    colleague = user.as_user("bin")
     refused, listing = colleague.psboot(*visit), colleague.run("ls", joined.scratch)
     (user.folder / "go").touch()
 

@@ -15,7 +15,7 @@ def start_in_team_folder(owner):
     owner.folder.chmod(0o2775)
     assert owner.run("sh", "-c", 'umask 002; exec psboot "$@"', "-", *LAUNCH).code == 0
     owner.wait_for_state("running")
-    return owner.as_user("daemon")
+    return owner.as_user("bin")
 
 
 def test_a_colleague_reads_a_run_and_cannot_change_it(user):
@@ -30,13 +30,13 @@ def test_a_colleague_reads_a_run_and_cannot_change_it(user):
         LAUNCH,
     ):
         result = colleague.psboot(*words)
-        assert (result.code, "only its owner, nobody," in result.text) == (2, True), result.text
+        assert (result.code, "only its owner, daemon," in result.text) == (2, True), result.text
     assert colleague.run("sh", "-c", "echo >> runs/x/meta/events.jsonl").code != 0
 
     assert colleague.status()["state"] == "running"
     assert wait_for(lambda: "hi" in colleague.psboot("logs", "x").text)
     assert colleague.psboot("report", "x").code == 0
-    assert (user.folder / "x.report.html").owner() == "daemon"
+    assert (user.folder / "x.report.html").owner() == "bin"
     assert user.path("meta", "events.jsonl").read_bytes() == before
     assert user.queue() == ["RUNNING"]
 
@@ -48,7 +48,7 @@ def test_no_program_from_another_users_file_is_run(user, replaced):
     program.write_text("#!/bin/sh\ntouch ran\n")
     program.chmod(0o755)
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"python": str(program)}))
-    shutil.chown(user.path("meta", replaced), "daemon")
+    shutil.chown(user.path("meta", replaced), "bin")
 
     assert user.psboot("stacks", "x").code == 2
     assert not (user.folder / "ran").exists()
@@ -76,7 +76,7 @@ def test_a_run_inside_a_job_in_a_hidden_partition_is_seen(user_slurm):
 
 def test_a_queued_job_runs_nothing_from_another_users_settings(user):
     user.launch("--framework=plain", "--detach", "--slurm_arg=--hold", "--", "touch", "ran").wait()
-    shutil.chown(user.path("meta", "settings.json"), "daemon")
+    shutil.chown(user.path("meta", "settings.json"), "bin")
     user.run("scontrol", "release", user.view().job.job_id)
     wait_for(lambda: not user.queue(), every=0.2)
     assert "is another user's run" in user.path("logs", "batch.out").read_text()
