@@ -33,6 +33,7 @@ py_test(
     ] + glob([
         "docs/*.md",
         "tests/unit/format1/**",
+        "tests/unit/slurm/recordings/*",
     ]),
     legacy_create_init = False,
     main = "bazel/run_pytest.py",

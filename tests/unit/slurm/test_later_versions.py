@@ -1,4 +1,4 @@
-"""Output in the forms of Slurm 23.02 to 25.x, which the lab cannot run.
+"""Forms of later Slurm releases that the recordings in test_recorded_releases.py do not have.
 
 The lines are the lab's own, changed where those versions' sources and manuals write them otherwise.
 """
