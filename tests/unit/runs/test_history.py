@@ -47,7 +47,10 @@ def test_rm_removes_old_and_damaged_runs_but_follows_no_link(psboot):
     assert [path.name for path in Path("runs").iterdir() if not path.suffix] == ["link"]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(
+    os.geteuid() != 0 or Path("/proc/self/uid_map").read_text().split()[2:] == ["1"],
+    reason="only root can give a file away, and not in a sandbox that has a single user",
+)
 @pytest.mark.parametrize(
     ("path", "arguments"),
     [("meta", ("rm", "--yes")), ("logs", ("rm", "--yes")), ("meta", ("rerun", "--run_name=new"))],
