@@ -1,4 +1,8 @@
-"""Collects a node's GPUs, slots, ports and task environment before its agent joins the run."""
+"""Inspects and prepares a node before its agent joins the run.
+
+It checks the GPUs, reserves ports, plans slots and CPU bindings, and builds the tasks' environment.
+It refuses a node that cannot run the tasks.
+"""
 
 import glob
 import os

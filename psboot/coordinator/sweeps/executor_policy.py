@@ -1,4 +1,8 @@
-"""The policy of a `psboot.Executor`: a sweep whose trials are workers that wait for calls."""
+"""Runs a `psboot.Executor` in the coordinator, as a sweep whose trials are long-lived workers.
+
+It keeps a worker in each slot, and relays calls and results between the workers and the caller.
+When a worker ends, it tells the caller whether the call is to blame.
+"""
 
 import signal
 from collections import Counter
