@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 
@@ -23,6 +23,8 @@ CHANNEL_OPTIONS = (
     *wire.QUIET_OPTIONS,
 )
 _DIALS_BEFORE_THE_NEXT_PORT = 3
+_REDIAL_MS_PER_NODE = 8
+_MAX_CHANNELS = 3
 
 
 class Client:
@@ -36,7 +38,10 @@ class Client:
         nodes: int = 1,
     ) -> None:
         # The longest wait between two dials. It grows with the job, to spare a late coordinator.
-        self._redial_ms = min(max(100, 8 * nodes), 1000)
+        wanted_ms = _REDIAL_MS_PER_NODE * nodes
+        self._redial_ms = min(max(100, wanted_ms), 1000)
+        # gRPC never waits less than 100 ms, so in a small job a few channels take turns to dial.
+        self._channel_count = min(max(1, self._redial_ms // wanted_ms), _MAX_CHANNELS)
         self.connected = False
         self.last_heard: float | None = None
         self._hello = hello
@@ -77,10 +82,9 @@ class Client:
 
     async def _connect_and_exchange(self, host: str) -> None:
         channels: list[grpc.aio.Channel] = []
-        stagger = _DIALS_BEFORE_THE_NEXT_PORT * self._redial_ms / 1000
         dials = [
-            asyncio.create_task(self._dial(host, port, index * stagger, channels))
-            for index, port in enumerate(self._ports)
+            asyncio.create_task(self._dial(host, port, delay, channels))
+            for port, delay in self._first_dials()
         ]
         try:
             port, channel = await next(asyncio.as_completed(dials))
@@ -95,6 +99,14 @@ class Client:
             for dial in dials:
                 dial.cancel()
             await asyncio.gather(*(channel.close() for channel in channels))
+
+    def _first_dials(self) -> Iterator[tuple[int, float]]:
+        """Yield each channel's port, and the seconds until it begins to dial."""
+        (likeliest, *others), interval = self._ports, self._redial_ms / 1000
+        for turn in range(self._channel_count):
+            yield likeliest, interval * turn / self._channel_count
+        for place, port in enumerate(others, 1):
+            yield port, interval * place * _DIALS_BEFORE_THE_NEXT_PORT
 
     async def _dial(
         self, host: str, port: int, delay: float, channels: list[grpc.aio.Channel]
