@@ -30,11 +30,11 @@ def main() -> None:
 
             run_node(run_dir, submission)
         case ["--role", "batch", "--run_dir", run_dir, "--submission", submission, "--", *srun]:
-            from psboot.cli.supervising import run_batch
+            from psboot.cli.batch_script import run_batch
 
             sys.exit(run_batch(run_dir, submission, srun))
         case ["--role", "supervisor", "--run_dir", run_dir, "--submission", submission]:
-            from psboot.cli.supervising import run_background_supervisor
+            from psboot.cli.background import run_background_supervisor
 
             sys.exit(run_background_supervisor(run_dir, submission))
         case ["--role", "allocate", spec, "salloc", *words]:
