@@ -7,3 +7,5 @@ CANCEL_SIGNAL = signal.SIGURG
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, CANCEL_SIGNAL}
 # psboot forwards these to the trainer.
 USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
+# The supervisor of an attached run acts on these.
+FOREGROUND_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS)

@@ -6,21 +6,21 @@ import sys
 from psboot.agent.agent_config import read_submission
 from psboot.backends.registry import backend_of
 from psboot.base import codec
-from psboot.cli.supervising import show_until_end
-from psboot.launcher.submitting.background_supervisor import Handover
-from psboot.launcher.submitting.submit import Submission
-from psboot.launcher.supervising import foreground
+from psboot.base.signals import FOREGROUND_SIGNALS
 from psboot.launcher.supervising.streams import Signals
+from psboot.protocol.handover import Handover
 
 
 def run_background_supervisor(run_dir: str, submission: str) -> int:
     signals = Signals()
-    signals.catch(foreground.SIGNALS)
+    signals.catch(FOREGROUND_SIGNALS)
     if not (text := sys.stdin.buffer.read()):
         return 2  # The submission failed after all.
     handover: Handover = codec.decode(text, Handover)
     settings, _, folder = read_submission(run_dir, submission)
     agents = backend_of(settings).start(settings, handover.argv, os.environ)
+    from psboot.cli.supervising import show_until_end  # Imported while the agents start.
+
     with open(handover.lock, "ab") as lock:
-        claimed = Submission(folder, lock, None)
-        return show_until_end(settings, claimed, agents, signals, handover.caller.runs_here)
+        is_wanted = handover.caller.runs_here
+        return show_until_end(settings, folder, lock, agents, signals, is_wanted=is_wanted)

@@ -5,14 +5,13 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
+from psboot.base.signals import FOREGROUND_SIGNALS
 from psboot.cli.names import VERBS, load_absl_flags
-from psboot.cli.supervising import show_until_end
 from psboot.display.console import say, write
 from psboot.launcher.checking.invocation import Invocation, read_invocation
 from psboot.launcher.submitting.admission import raise_if_given_up, with_smaller_retry
 from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.launcher.submitting.submit import submit
-from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.protocol.events import Process
 from psboot.runs.record import RunRecord
@@ -48,13 +47,16 @@ def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], obj
 
     def become_supervisor(_lock: BinaryIO) -> Process:
         # From here on, a Ctrl-C must be recorded in the event log.
-        signals.catch(foreground.SIGNALS)
+        signals.catch(FOREGROUND_SIGNALS)
         return Process.current()
 
     submission = submit(prepared, show_note, become_supervisor)
     if prepared.backend.is_attached:
         agents = prepared.backend.start(settings, prepared.request.argv, prepared.env)
-        return show_until_end(settings, submission, agents, signals, check=raise_if_given_up)
+        from psboot.cli.supervising import show_until_end  # Imported while the agents start.
+
+        folder, lock = submission.folder, submission.lock
+        return show_until_end(settings, folder, lock, agents, signals, check=raise_if_given_up)
     submission.lock.close()
     run = [settings.run_name]
     if options.on_command_line("base_folder"):

@@ -2,28 +2,30 @@
 
 import gc
 from collections.abc import Callable
+from typing import BinaryIO
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.display.console import PlainConsole
 from psboot.display.summary import summary
 from psboot.display.terminal import open_console
 from psboot.launcher.control.end_command import run_end_command
-from psboot.launcher.submitting.submit import Submission
 from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision
 from psboot.runs.conclusion import exit_status
+from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 
 def show_until_end(  # noqa: PLR0913
     settings: Settings,
-    submission: Submission,
+    folder: RunFolder,
+    lock: BinaryIO,
     agents: AgentProcesses,
     signals: Signals,
-    is_wanted: Callable[[], bool] = lambda: True,
     *,
+    is_wanted: Callable[[], bool] = lambda: True,
     check: Callable[[Settings, RunView], object] = lambda _settings, _view: None,
 ) -> int:
     """Supervise and show an attached run, and return the exit status.
@@ -31,8 +33,8 @@ def show_until_end(  # noqa: PLR0913
     `check` sees the run once it has ended. If it raises, no summary is shown.
     """
     with open_console(settings) as console:
-        supervision = Supervision(settings, submission.folder, agents, signals, console)
-        foreground.supervise_until_end(supervision, signals, submission.lock, is_wanted)
+        supervision = Supervision(settings, folder, agents, signals, console)
+        foreground.supervise_until_end(supervision, signals, lock, is_wanted)
         try:
             check(settings, supervision.view)
             sum_up(console, settings, supervision.view)

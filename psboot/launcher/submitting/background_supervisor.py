@@ -10,24 +10,14 @@ import threading
 from collections.abc import Callable
 from typing import BinaryIO
 
-from msgspec import Struct
-
 from psboot.base import codec
 from psboot.launcher.submitting.admission import watch_background_supervisor
 from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.launcher.submitting.submit import submit
 from psboot.protocol.events import Process
+from psboot.protocol.handover import Handover
 from psboot.slurm.request import role_command
 from psboot.spec.paths import RunPaths
-
-
-class Handover(Struct):
-    """What the supervisor reads from its stdin, once the run is recorded."""
-
-    caller: Process
-    argv: tuple[str, ...]
-    # The file descriptor of the run's lock, which the supervisor inherits.
-    lock: int
 
 
 def submit_in_background(

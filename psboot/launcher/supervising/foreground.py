@@ -14,7 +14,6 @@ from psboot.protocol.messages import PassOn
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.pending import reason_to_give_up
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS)
 _MAX_QUEUE_CHECK_SECONDS = 30
 
 
