@@ -1,5 +1,6 @@
 """Entry point of `psboot` and `python -m psboot`."""
 
+import gc
 import os
 import sys
 
@@ -34,6 +35,7 @@ def main() -> None:
 
             sys.exit(run_batch(run_dir, submission, srun))
         case ["--role", "supervisor", "--run_dir", run_dir, "--submission", submission]:
+            gc.set_threshold(50_000)  # Imports make many objects and no garbage.
             from psboot.cli.background import run_background_supervisor
 
             sys.exit(run_background_supervisor(run_dir, submission))
