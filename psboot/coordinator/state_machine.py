@@ -17,12 +17,17 @@ from psboot.coordinator.shared.blame import (
 from psboot.coordinator.shared.membership import NodeState
 from psboot.coordinator.shared.state import SIGNAL_SPREAD_SECONDS, Policy, SharedState
 from psboot.coordinator.sidecars import Sidecars
-from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
 from psboot.plan.frameworks import Schedule, framework_of
 from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
+
+
+def _sweep_policy(state: SharedState, past: RunView) -> Policy:
+    from psboot.coordinator.sweeps.sweep_policy import SweepPolicy
+
+    return SweepPolicy(state, past)
 
 
 def _executor_policy(state: SharedState, past: RunView) -> Policy:
@@ -33,7 +38,7 @@ def _executor_policy(state: SharedState, past: RunView) -> Policy:
 
 POLICIES: dict[Schedule, Callable[[SharedState, RunView], Policy]] = {
     Schedule.TOGETHER: ClusterPolicy,
-    Schedule.QUEUED: SweepPolicy,
+    Schedule.QUEUED: _sweep_policy,
     Schedule.ON_CALL: _executor_policy,
 }
 
