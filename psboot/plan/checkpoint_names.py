@@ -6,22 +6,22 @@ from collections.abc import Iterable
 
 from psboot.plan.tasks import Checkpoint
 
+# These patterns are compiled on first use, since every agent imports them and few need them.
 # `temp` before a number is a temperature, and `part` before one is a shard.
-_TEMPORARY = re.compile(
-    r"(?<![a-z])(tmp(?![a-z])|tmp\w{8}$|temp(?![a-z]|[-_=]?[0-9])|tempstate"
-    r"|partial(?![a-z])|incomplete|unfinished|in[-_]?progress)|\.(part|lock|swp)$|~$",
-    re.IGNORECASE,
+_TEMPORARY = (
+    r"(?i)(?<![a-z])(tmp(?![a-z])|tmp\w{8}$|temp(?![a-z]|[-_=]?[0-9])|tempstate"
+    r"|partial(?![a-z])|incomplete|unfinished|in[-_]?progress)|\.(part|lock|swp)$|~$"
 )
-_FRACTION = re.compile(r"[0-9]+\.[0-9]+(e-?[0-9]+)?|[0-9]+e-[0-9]+")
-_EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)s?[-_=:.]?([0-9]+)")
+_FRACTION = r"[0-9]+\.[0-9]+(e-?[0-9]+)?|[0-9]+e-[0-9]+"
+_EPOCH = r"(?<![a-z])(?:epoch|ep)s?[-_=:.]?([0-9]+)"
 _STEP_LABEL = r"(?:step|(?<![a-z])(?:it|iter|iteration|update))s?[-_=:.]?"
-_STEP = re.compile(rf"{_STEP_LABEL}([0-9]+)")
+_STEP = rf"{_STEP_LABEL}([0-9]+)"
 # A step as people shorten or group it: 10k, 1.5m or 1_000.
-_SHORT_STEP = re.compile(rf"({_STEP_LABEL})([0-9]+(?:\.[0-9]+)?)([km])(?![a-z])")
-_GROUPED_STEP = re.compile(rf"({_STEP_LABEL})([0-9]{{1,3}}(?:[_,][0-9]{{3}})+)(?![0-9.]?[0-9])")
+_SHORT_STEP = rf"({_STEP_LABEL})([0-9]+(?:\.[0-9]+)?)([km])(?![a-z])"
+_GROUPED_STEP = rf"({_STEP_LABEL})([0-9]{{1,3}}(?:[_,][0-9]{{3}})+)(?![0-9.]?[0-9])"
 # A number that stands alone or ends the word for a checkpoint, with the word before it.
-_NUMBER = re.compile(r"([a-z0-9]*?)(?:^|[-_=/.]+|(?<=checkpoint)|(?<=ckpt))([0-9]+)(?![a-z0-9])")
-_NO_STEP = re.compile(
+_NUMBER = r"([a-z0-9]*?)(?:^|[-_=/.]+|(?<=checkpoint)|(?<=ckpt))([0-9]+)(?![a-z0-9])"
+_NO_STEP = (
     r"\w*(loss|acc|accuracy|score|error|perplexity|reward|metric)|val|valid|test|err|ppl|bleu|rouge"
     r"|wer|cer|f1|map|m?iou|auc|mse|mae|rmse|psnr|fid|best|top|seed|lr|rank|shard|part|of|fold"
     r"|version|v|size|batch|bs|job|run|trial|worker"
@@ -30,19 +30,22 @@ _NO_STEP = re.compile(
 
 def is_temporary(path: str, pattern: str) -> bool:
     """Tell whether a name marks a save in progress. Words of the user's own glob do not count."""
-    return bool(_TEMPORARY.search(_varying_part(path, pattern, whole_names=False)))
+    return bool(re.search(_TEMPORARY, _varying_part(path, pattern, whole_names=False)))
 
 
 def position_of(name: str) -> tuple[int, ...]:
     """Return the epoch and the step in a name, as far as it has them."""
-    text = _SHORT_STEP.sub(
+    text = re.sub(
+        _SHORT_STEP,
         lambda found: f"{found[1]}{round(float(found[2]) * (1e3 if found[3] == 'k' else 1e6))}",
         name.lower(),
     )
-    text = _GROUPED_STEP.sub(lambda found: found[1] + re.sub("[_,]", "", found[2]), text)
-    text = _FRACTION.sub("x", text)
-    labelled = [found[-1] for label in (_EPOCH, _STEP) if (found := label.findall(text))]
-    numbers = [number for word, number in _NUMBER.findall(text) if not _NO_STEP.fullmatch(word)]
+    text = re.sub(_GROUPED_STEP, lambda found: found[1] + re.sub("[_,]", "", found[2]), text)
+    text = re.sub(_FRACTION, "x", text)
+    labelled = [found[-1] for label in (_EPOCH, _STEP) if (found := re.findall(label, text))]
+    numbers = [
+        number for word, number in re.findall(_NUMBER, text) if not re.fullmatch(_NO_STEP, word)
+    ]
     # Several numbers without a label could be a date, or anything else.
     return tuple(map(int, labelled or (numbers if len(numbers) == 1 else ())))
 
