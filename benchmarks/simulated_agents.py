@@ -66,8 +66,8 @@ class _Fleet:
 class _Agent:
     """Says all that a real agent would, at once."""
 
-    def __init__(self, name: str, launch: str, pem: bytes, fleet: _Fleet) -> None:
-        self.link = Client(messages.Hello(launch, name), pem, self._obey)
+    def __init__(self, name: str, launch: str, pem: bytes, fleet: _Fleet, nodes: int) -> None:
+        self.link = Client(messages.Hello(launch, name), pem, self._obey, nodes)
         self.tasks: list[str] = []
         self._report = NodeReport(name, name, _GPUS, tuple(range(2220, 2229)))
         self._fleet = fleet
@@ -117,7 +117,7 @@ async def measure(size: int) -> dict[str, float]:
         child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
         port = int(await child.stdout.readline() if child.stdout else 0)
         fleet = _Fleet()
-        agents = [_Agent(name, run_dir, pem, fleet) for name in _names(size)]
+        agents = [_Agent(name, run_dir, pem, fleet, size) for name in _names(size)]
         work = [asyncio.create_task(agent.run(port, _settings(run_dir, size))) for agent in agents]
         try:
             return await asyncio.wait_for(_phases(psutil.Process(child.pid), agents, fleet), 300)
