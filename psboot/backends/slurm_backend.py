@@ -184,8 +184,8 @@ class SlurmBackend(Backend):
         """
         job, launch, settings = job_of(run), run.view.launch, run.settings
         try:
-            info = job.info() if job else None
-            record = fields(job.describe() or "") if job and info else {}
+            record = fields(job.describe() or "") if job else {}
+            info = job.info_from(record) if job else None
         except SlurmError as error:
             raise Unreachable(f"Slurm gave no answer ({error}). Try again later.") from None
         if not (job and launch and info and info.state == "RUNNING"):

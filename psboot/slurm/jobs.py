@@ -179,6 +179,10 @@ class Job(Struct, frozen=True):
             record = self.listing.records(self.cluster).get(self.id, {})
         else:
             record = fields(self.describe(timeout=timeout) or "")
+        return self.info_from(record)
+
+    def info_from(self, record: dict[str, str]) -> JobInfo | None:
+        """Read the job's state from Slurm's record, unless that is empty or another job's."""
         if not record or (self.fingerprint and not self._matches(self.fingerprint, record)):
             return None
         start, end = _time(record, "StartTime"), _time(record, "EndTime")
