@@ -254,7 +254,7 @@ class Host:
         raise psutil.NoSuchProcess(pid or 0)
 
     def agents(self) -> dict[str, psutil.Process]:
-        matches = {}
+        matches: dict[str, psutil.Process] = {}
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 if process.cmdline()[1:5] == ["-m", "psboot", "--role", "node"]:

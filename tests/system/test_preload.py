@@ -11,7 +11,7 @@ import atexit, random, threading, __main__
 import numpy.random
 import heavy
 mark("random", [random.random(), numpy.random.random()])
-varying = ("PSBOOT_NOTIFY", "PSBOOT_OWNER", "PSBOOT_ADDRESS", "PSBOOT_RUN_DIR", "PSBOOT_TRAIN_DIR", "LAB_")
+varying = ("PSBOOT_NOTIFY", "PSBOOT_OWNER", "PSBOOT_ADDRESS", "PSBOOT_RUN_", "PSBOOT_TRAIN_DIR", "LAB_")
 mark("state", {
     "argv": sys.argv,
     "main": [__name__, globals().get("__file__"), __package__, __main__.NAME, sorted(vars(__main__))],

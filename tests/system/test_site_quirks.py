@@ -135,7 +135,7 @@ def test_gpus_that_no_task_uses_are_in_the_summary(slurm, flag, count):
 @MODES
 def test_no_agent_calls_slurm(own_slurm, how):
     slurm = own_slurm("0,0,0", "--by-address")
-    note = 'echo "$SLURM_STEP_ID" >> calls; exec REAL "$@"'
+    note = 'echo "$SLURM_STEP_ID" >> calls; exec $real "$@"'
     shell = Site(wrappers=tuple((name, note) for name in ("sinfo", "scontrol", "squeue"))).shell_of(
         slurm
     )
