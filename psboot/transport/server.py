@@ -56,6 +56,9 @@ class Server:
         for node in nodes:
             self._mailboxes[node].post(payload)
 
+    def is_connected(self, node: str) -> bool:
+        return node in self._streams
+
     async def hung_up(self, nodes: Sequence[str]) -> None:
         """Wait until these nodes have closed their streams."""
         for node in nodes:

@@ -53,6 +53,7 @@ def test_a_worker_restarts_alone_until_its_count_is_used_up(host):
 def test_a_spare_takes_over_and_then_the_cluster_shrinks(own_slurm, mode):
     slurm = own_slurm("1,1,1,1")
     flags = ("--num_nodes=3", "--spare_nodes=1", "--min_nodes=2", "--framework=torch")
+    flags += ("--grace=999",)  # Only a node that is cut off is waited for that long.
     run = launch_in(slurm, mode, "-N4 --gres=gpu:1 --no-kill", *flags, *slurm.probe(STEADY))
     slurm.wait_for_marks("up0.0", 3)
 
@@ -131,13 +132,19 @@ def test_a_sweep_runs_a_lost_nodes_trials_elsewhere(own_slurm):
     slurm.wait_for_marks("up0.0", 3)
 
     slurm.set_down("gpu02")
-    assert slurm.wait_for_marks("up1.0", 1)["trial-1"]["node"] == "gpu04"
+    # The spare takes a new trial at once, since the lost one must first be known to be dead.
+    assert slurm.wait_for_marks("up0.0", 4)["trial-3"]["node"] == "gpu04"
     slurm.set_down("gpu03")
     wait_for(lambda: "going on with 2 nodes" in run.text)
     finish(slurm)
 
     assert run.wait().code == 0
     assert [trial["state"] for trial in slurm.status()["trials"]] == ["succeeded"] * 6
+    again = {name: mark["node"] for name, mark in slurm.marks("up1.0").items()}
+    assert (list(again), set(again.values()) <= {"gpu01", "gpu04"}) == (
+        ["trial-1", "trial-2"],
+        True,
+    )
 
 
 def test_an_unhealthy_gpu_fails_a_run_unless_a_spare_or_a_sweep_can_avoid_it(own_slurm):
