@@ -41,8 +41,8 @@ class ListRow(msgspec.Struct):
 
 class _StoredRow(msgspec.Struct):
     row: ListRow
-    # The row holds only while the log and the settings have these sizes.
-    sizes: tuple[int, int]
+    # The row holds only while the log and the settings stay as this describes them.
+    stamp: tuple[int, int, int]
 
 
 _DECODER = msgspec.json.Decoder(_StoredRow)
@@ -52,7 +52,7 @@ def stored_row(folder: RunFolder) -> ListRow | None:
     """Return the row of a run that has ended, unless the run has changed since it was stored."""
     with contextlib.suppress(OSError, msgspec.DecodeError), open(folder.list_row, "rb", 0) as file:
         stored = _DECODER.decode(file.readall())
-        if stored.sizes == (os.stat(folder.events).st_size, os.stat(folder.settings).st_size):
+        if stored.stamp == _stamp(folder, os.stat(folder.events).st_size):
             return stored.row
     return None
 
@@ -60,9 +60,14 @@ def stored_row(folder: RunFolder) -> ListRow | None:
 def store_row(folder: RunFolder, settings: Settings, view: RunView, log_size: int) -> None:
     """Store the row of a run that has ended. `view` covers the log's first `log_size` bytes."""
     with contextlib.suppress(OSError):
-        sizes = log_size, os.stat(folder.settings).st_size
+        stamp = _stamp(folder, log_size)
         # A new submission takes the folder before it logs anything, so this must come last.
         is_latest = ownership(folder.path, settings.submission) is not Ownership.TAKEN
         if is_latest and not view.live and folder.is_mine:
-            stored = _StoredRow(ListRow.of(settings, view), sizes)
+            stored = _StoredRow(ListRow.of(settings, view), stamp)
             write_atomically(folder.list_row, codec.encode(stored), META_MODE)
+
+
+def _stamp(folder: RunFolder, log_size: int) -> tuple[int, int, int]:
+    settings = os.stat(folder.settings)
+    return log_size, settings.st_size, settings.st_mtime_ns
