@@ -189,7 +189,8 @@ class Supervisor:
 
     def conclude(self, info: JobInfo | None) -> events.Ended:
         """Return the last event, once all agents have ended. `info` is Slurm's word on the job."""
-        for loss in self._early_losses:  # No agent ever ran.
+        # No agent ever ran. srun reports the nodes in any order, and the first is to be named.
+        for loss in sorted(self._early_losses, key=lambda loss: loss.node):
             if loss.is_down:
                 self._end_for_down_node(loss.node)
             else:
