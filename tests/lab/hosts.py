@@ -278,7 +278,8 @@ class Host:
         return remains()
 
     def queue(self) -> list[str]:
-        return self.run("squeue", "--all", "--noheader", "--format=%T").text.split()
+        words = self.run("squeue", "--all", "--noheader", "--format=%T").text.split()
+        return list(filter(str.isupper, words))  # Under PrivateData, squeue also prints a warning.
 
     def set_link(self, node: str, state: str) -> None:
         if (result := self.run("ip", "-n", node, "link", "set", "eth0", state)).code:

@@ -146,7 +146,7 @@ def test_resume_args_are_added_only_with_a_checkpoint_and_are_the_same_for_all_t
     probe = slurm.probe("""
         mark(f"argv{ATTEMPT}", sys.argv[1:])
         if TASK == 0 and ATTEMPT:
-            open(f"step[{ATTEMPT}].pt", "w")
+            open(f"step[{ATTEMPT}].pt", "w").write("x")
         await_marks(f"argv{ATTEMPT}", 4)
         sys.exit(TASK == 0 and ATTEMPT < 3)
     """)
@@ -163,7 +163,7 @@ def test_each_trial_resumes_from_its_own_folder(local):
     probe = local.probe("""
         mark(f"argv{ATTEMPT}", sys.argv[2:])
         if TASK:
-            open(os.environ["PSBOOT_TRAIN_DIR"] + "/model", "w")
+            open(os.environ["PSBOOT_TRAIN_DIR"] + "/model", "w").write("x")
         sys.exit(not ATTEMPT)
     """)
     assert (
@@ -195,7 +195,7 @@ def test_under_snapshot_the_glob_follows_the_trainers_folder(local):
     (local.folder / "out").mkdir()
     (local.folder / ".gitignore").write_text("out\ntmp\n")
     probe = local.probe(
-        "mark(f'argv{ATTEMPT}', sys.argv[2:]); open(sys.argv[1] + '/a', 'w'); sys.exit(not ATTEMPT)"
+        "mark(f'argv{ATTEMPT}', sys.argv[2:]); open(sys.argv[1] + '/a', 'w').write('x'); sys.exit(not ATTEMPT)"
     )
     flags = (PLAIN, "--snapshot", "--max_restarts=1", "--checkpoint=out/**", "--resume_arg=resume")
 
