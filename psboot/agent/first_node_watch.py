@@ -12,6 +12,7 @@ from psboot.agent.agent_config import AgentConfig
 from psboot.base.threads import first_of, in_background, in_thread
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
+from psboot.runs.view import RunView
 from psboot.slurm import hostlist
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job
@@ -36,7 +37,12 @@ async def end_job_if_first_node_is_lost(config: AgentConfig, signalled: asyncio.
 
 
 def _end_if_lost(config: AgentConfig) -> bool:
-    """Return True once the job is over. Raises SlurmError."""
+    """Return True once the job is over, or has done without this node. Raises SlurmError."""
+    with contextlib.suppress(OSError):
+        view = RunView(EventLog(config.folder).read())
+        launch = next((each for each in view.launches if each.name == config.launch), None)
+        if launch and (launch.over or config.identity.name in launch.left):
+            return True
     job, first = Job(config.identity.job_id), config.identity.names[0]
     info = job.info()
     if info is None or info.state not in ("RUNNING", "SUSPENDED"):

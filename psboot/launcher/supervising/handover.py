@@ -24,7 +24,12 @@ def hand_over(
     """Put the run back in the queue where that can help. Otherwise return its last event."""
     settings, view = supervision.settings, supervision.view
     may_go_on = reason_to_go_on(view, ended)
-    info = info or (_info_after_outage(job) if may_go_on else job.info_if_known())
+    with contextlib.suppress(SlurmError):
+        # A script on a node that is cut off would otherwise wait for the controller in vain.
+        def ask() -> JobInfo | None:
+            return None if supervision.is_replaced else job.info()
+
+        info = info or (through_outage(ask) if may_go_on else ask())
     supervision.catch_up()  # A cancel may have come meanwhile.
     if supervision.is_replaced:
         return None

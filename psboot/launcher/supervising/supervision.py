@@ -85,6 +85,12 @@ class Supervision:
             self._give_credit()
         if self._log.unwritten and time.monotonic() > self._next_write:
             self._write()
+        if (
+            not lines
+            and (self.view.interrupted or self.supervisor.has_verdict)
+            and self.is_replaced
+        ):
+            self.supervisor.abandon()
         self.supervisor.tick(is_input_drained=not lines)
         self._carry_out()
 
@@ -94,7 +100,8 @@ class Supervision:
             process.wait()
         self.catch_up()
         job = self.agents.job
-        info = job.info_if_known() if job and needs_slurm(self.view) else None
+        must_ask = needs_slurm(self.view) and not self.is_replaced
+        info = job.info_if_known() if job and must_ask else None
         ended = self.supervisor.conclude(info)
         self._carry_out()
         return ended, info

@@ -109,6 +109,11 @@ class Supervisor:
         self.actions.append(Interrupt("kill"))
         self._kill_within(_SRUN_SECONDS)
 
+    def abandon(self) -> None:
+        """Stop waiting for the agents, as when this node is cut off and cannot reach them."""
+        self.has_abandoned = True
+        self.actions.append(Command.ABANDON_AGENTS)
+
     def set_time(self, now: float) -> None:
         """Take the monotonic time, which must come at least every TICK_SECONDS."""
         self._clock.advance(now)
@@ -125,8 +130,7 @@ class Supervisor:
             self._has_killed, self._abandon_at = True, clock.now + _SRUN_SECONDS
             self.actions.append(Command.KILL_AGENTS)
         elif clock.now > self._abandon_at and not self.has_abandoned:
-            self.has_abandoned = True
-            self.actions.append(Command.ABANDON_AGENTS)
+            self.abandon()
 
     def take_job_info(self, info: JobInfo | None) -> None:
         """Give up on a silent coordinator, unless its job is suspended or has just been resumed."""
