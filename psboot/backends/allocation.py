@@ -16,7 +16,7 @@ from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, host_file_order, job_in
 from psboot.slurm.job_request import JobRequest
-from psboot.slurm.job_resources import JobResources, parse_job_resources
+from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.request import Request, options_for, srun_step
@@ -44,7 +44,7 @@ class AllocationBackend(SlurmBackend):
         try:
             settings, ps_resources = _with_ps_component(settings, os.environ)
             settings, job = _choose_component(settings, os.environ)
-            held = parse_job_resources(job.describe("--details") or "")
+            held = read_job_resources(job)
             this_site = site.read_site()
         except SlurmError as error:
             raise Refused(
@@ -112,10 +112,7 @@ def _with_ps_component(
     groups = range(int(environ.get("SLURM_HET_SIZE", "0")))
     if not settings.ps_nodes or len(groups) < 2:
         return settings, None
-    descriptions = [
-        Job(environ[f"SLURM_JOB_ID_HET_GROUP_{n}"]).describe("--details") or "" for n in groups
-    ]
-    components = [parse_job_resources(line) for line in descriptions]
+    components = [read_job_resources(Job(environ[f"SLURM_JOB_ID_HET_GROUP_{n}"])) for n in groups]
     if not all(part.is_running for part in components):
         return settings, None
     named_group = value_of([*settings.slurm_arg, *settings.srun_arg], "--het-group")
@@ -130,9 +127,7 @@ def _with_ps_component(
         raise Refused(
             f"--ps_nodes is {settings.ps_nodes}, but no other component of this job has so many. Lower it."
         )
-    group = min(
-        candidates, key=lambda n: f" Partition={settings.ps_partition} " not in descriptions[n]
-    )
+    group = min(candidates, key=lambda n: components[n].partition != settings.ps_partition)
     worker_options = () if named_group else (f"--het-group={worker_group}",)
     # With `--num_nodes all`, the workers are not counted yet, but --min_nodes may apply.
     no_kill = bool(settings.spare_nodes or settings.min_nodes)

@@ -1,14 +1,19 @@
 """Reads from scontrol which GPUs and other resources a running job holds on each node."""
 
+import bisect
+import os
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.slurm import hostlist
-from psboot.slurm.commands import fields
+from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.gres import gpu_count, items
+from psboot.slurm.jobs import Job
 
 _NODES = re.compile(r" Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
+_MAX_GPUS_PER_NODE = 64
 
 
 class JobResources(Struct, frozen=True):
@@ -24,6 +29,29 @@ class JobResources(Struct, frozen=True):
     # The other GRES that it requested on each node, such as `nvme:100`.
     other_gres: tuple[str, ...]
     has_whole_nodes: bool
+    partition: str = ""
+
+
+def read_job_resources(job: Job) -> JobResources:
+    """Ask Slurm what a job holds. Raises SlurmError."""
+    try:
+        return parse_job_resources(job.describe("--details") or "")
+    except SlurmError as error:
+        if error.unanswered:
+            raise
+    # Slurm 22.05's scontrol crashes on the details where PrivateData hides the nodes.
+    held = parse_job_resources(job.describe() or "")
+    if not (held.is_running and held.uid == os.geteuid()):
+        return held
+    gpus = held.asked_per_node
+    if held.has_whole_nodes or not gpus:
+        size = (f"--nodes={len(held.gpus)}", f"--ntasks={len(held.gpus)}")
+        gpus += bisect.bisect_left(
+            range(gpus + 1, _MAX_GPUS_PER_NODE + 1),
+            True,  # noqa: FBT003
+            key=lambda count: not job.takes_step(*size, f"--gres=gpu:{count}"),
+        )
+    return replace(held, gpus=dict.fromkeys(held.gpus, gpus))
 
 
 def parse_job_resources(line: str) -> JobResources:
@@ -47,4 +75,5 @@ def parse_job_resources(line: str) -> JobResources:
         record["Exclusive"] in ("NODE", "TOPO")
         if "Exclusive" in record
         else record.get("OverSubscribe") == "NO",
+        record.get("Partition", ""),
     )

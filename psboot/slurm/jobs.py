@@ -287,11 +287,16 @@ class Job(Struct, frozen=True):
     def wait_until_it_takes_steps(self) -> None:
         """A restarted controller refuses steps for a while, and srun would retry only after a minute."""
         deadline = time.monotonic() + _STEPS_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(SlurmError):
-                self._call("srun", f"--jobid={self.id}", "--immediate=2", "--overlap", "true")
-                return
+        while time.monotonic() < deadline and not self.takes_step():
             time.sleep(1)
+
+    def takes_step(self, *options: str) -> bool:
+        """Try a step that does nothing, and tell whether Slurm has run it."""
+        try:
+            self._call("srun", f"--jobid={self.id}", "--immediate=2", "--overlap", *options, "true")
+        except SlurmError:
+            return False
+        return True
 
     def cancel(self, step: str = "") -> None:
         if self._is_safe_to_signal(step):

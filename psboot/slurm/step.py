@@ -13,7 +13,7 @@ from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError, through_outage
 from psboot.slurm.gres import gpu_count
 from psboot.slurm.job_request import Component, JobRequest
-from psboot.slurm.job_resources import JobResources, parse_job_resources
+from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
 from psboot.spec.settings import Settings
@@ -129,10 +129,10 @@ def fit_to_own_job(
 def _resources_of(job: Job) -> JobResources:
     """Return what the job holds. Wait if slurmctld is down, since no step can start without it."""
     asked_at = time.monotonic()
-    line = through_outage(lambda: job.describe("--details"))
+    held = through_outage(lambda: read_job_resources(job))
     if time.monotonic() > asked_at + _SLOW_ANSWER_SECONDS:
         job.wait_until_it_takes_steps()
-    return parse_job_resources(line or "")
+    return held
 
 
 def _fit_to_both_components(
