@@ -121,7 +121,9 @@ def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None
     if node := next(filter(None, map(failed_prolog, output)), job and job.failed_prolog):
         hint = "Slurm takes such a node out of service. Submit the run again, and tell your admins."
         return Failure("node", f"the site's prolog failed on {node}", node, hint=hint)
-    if job and job.over and job.reason == "JobLaunchFailure" and not output:
+    # Later releases report this as signal 53.
+    has_failed_to_launch = job and job.reason.startswith(("JobLaunchFailure", "RaisedSignal:53("))
+    if job and job.over and has_failed_to_launch and not output:
         where = f" on {job.batch_host}" if job.batch_host else ""
         return Failure(
             "setup",
