@@ -277,6 +277,9 @@ class Host:
             wait_for(lambda: not remains(), seconds)
         return remains()
 
+    def slurm_release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.run("sinfo", "--version").text.split()[-1].split(".")[:2]))
+
     def queue(self) -> list[str]:
         words = self.run("squeue", "--all", "--noheader", "--format=%T").text.split()
         return list(filter(str.isupper, words))  # Under PrivateData, squeue also prints a warning.

@@ -60,11 +60,14 @@ def workers(host, name="x"):
     ],
 )
 def test_all_gpus_are_used_under_any_sbatch_header(uneven, header, counts):
+    if "--ntasks-per-gpu" in header and uneven.slurm_release() >= (24, 11):
+        pytest.skip("this release's sbatch refuses that header on uneven nodes")
     output, per_node = in_job(uneven, f"{header} --nodelist=gpu0[1-2]", "--num_nodes=all")
     assert per_node == dict(zip(("gpu01", "gpu02"), counts, strict=True)), output
     assert ("succeeded" in output, "warning" in output, "unused" in output) == (True, False, False)
     env = uneven.marks("seen")["worker-0"]["env"]
-    assert ("SLURM_GPUS_PER_TASK" in env) == ("--gpus-per-task" in header)
+    is_per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    assert is_per_task == ("--gpus-per-task" in header)
 
 
 @pytest.mark.parametrize("header", ["-N3 --gpus=10", "-N4 --exclusive"])

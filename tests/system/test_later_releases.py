@@ -8,10 +8,6 @@ PLAIN = "--framework=plain"
 QUICK_SCHEDULER = ("--conf", "SchedulerParameters=batch_sched_delay=0,bf_interval=1")
 
 
-def release_of(slurm):
-    return tuple(map(int, slurm.run("sinfo", "--version").text.split()[-1].split(".")[:2]))
-
-
 def put_first_node_on_last_switch(slurm, others, *lines):
     switches = (f"a Nodes={others}", "b Nodes=gpu01", "top Switches=a,b")
     Path(slurm.env["CLUSTER_DIR"], "topology.conf").write_text(
@@ -34,7 +30,7 @@ def test_task_0_need_not_be_on_the_first_node(own_slurm):
 
 def test_ps_nodes_where_nodes_are_ranked_by_switch(own_slurm):
     slurm = own_slurm("2,2,0", *QUICK_SCHEDULER)
-    ranked = ["TopologyParam=SwitchAsNodeRank"] if release_of(slurm) >= (23, 2) else []
+    ranked = ["TopologyParam=SwitchAsNodeRank"] if slurm.slurm_release() >= (23, 2) else []
     put_first_node_on_last_switch(slurm, "gpu02,gpu03", *ranked)
     task = slurm.probe("ROLE == 'ps' and forever()")
     result = slurm.launch("--noappend_flags", "-N2", "--ps_nodes=1", *task).wait()
