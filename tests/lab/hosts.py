@@ -31,6 +31,8 @@ CPU_PARTITION = (
     *("--conf", "SchedulerParameters=bf_interval=1,batch_sched_delay=0"),
 )
 ACCOUNTING = ("--accounting", "limits,qos")
+# With these flags, a job stops at `Host.reach_time_limit`, and not after a fixed time.
+ON_CUE = ("--time=30", "--warn_before=59")
 _PLAIN_USER = "daemon"  # Slurm 26.05 gives `nobody` no account.
 _OWNER_VARIABLE = "LAB_OWNER"
 _NSENTER = shutil.which("nsenter") or "nsenter"  # Some tests empty PATH.
@@ -283,6 +285,12 @@ class Host:
     def queue(self) -> list[str]:
         words = self.run("squeue", "--all", "--noheader", "--format=%T").text.split()
         return list(filter(str.isupper, words))  # Under PrivateData, squeue also prints a warning.
+
+    def reach_time_limit(self, attempt: int) -> None:
+        """Cut the time limit of a detached run with ON_CUE, once the attempt has begun."""
+        job = self.wait_for_state("running", attempt=attempt).job_ids[0]
+        self.as_user().run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
+        self.run("scancel", "--batch", "--signal=USR1", job)
 
     def set_link(self, node: str, state: str) -> None:
         if (result := self.run("ip", "-n", node, "link", "set", "eth0", state)).code:

@@ -4,18 +4,16 @@ import json
 
 import pytest
 
-from tests.lab.hosts import ACCOUNTING, PREEMPTION, wait_for
+from tests.lab.hosts import ACCOUNTING, ON_CUE, PREEMPTION, wait_for
 
 CHAIN = ("--detach", "--framework=plain", "--max_jobs=4")
-# Each job is stopped after about 4 s.
-SHORT_JOBS = ("--time=1", "--warn_before=56")
 NO_REQUEUE = ("--job-submit", "job.requeue = 0")
 TELL = "--on_end=echo $PSBOOT_STATE >> ends"
 SAVES = """
-mark(f"up{ATTEMPT}", {name: os.environ[f"PSBOOT_{name}"] for name in ("NODE", "RUN_ID")})
 if TASK == 0:
     with open(f"step-{ATTEMPT}", "w") as file:
         file.write("saved")
+mark(f"up{ATTEMPT}", {name: os.environ[f"PSBOOT_{name}"] for name in ("NODE", "RUN_ID")})
 if ATTEMPT < int(os.environ.get("LAST", 1)):
     forever()
 """
@@ -35,11 +33,14 @@ def nodes_of(host, attempt):
 def test_a_chain_is_one_run_on_a_site_without_requeues(user_slurm):
     user = user_slurm("1,1,1", *NO_REQUEUE)
     flags = ("-N2", "--checkpoint=step-*", "--env=LAST=2", TELL)
-    assert "warning" not in user.launch(*CHAIN, *SHORT_JOBS, *flags, *user.probe(SAVES)).wait().text
+    assert "warning" not in user.launch(*CHAIN, *ON_CUE, *flags, *user.probe(SAVES)).wait().text
     user.wait_for_marks("up0", 2)
     assert sorted(user.queue()) == ["PENDING", "RUNNING"]
     later = ("--detach", "--framework=plain", "--after=x", "--", "test", "-e", "step-2")
     assert user.launch(*later, name="later").wait().code == 0
+    for attempt in range(2):
+        user.wait_for_marks(f"up{attempt}", 2)
+        user.reach_time_limit(attempt)
 
     status = ends(user)
     assert (status["state"], status["checkpoint"]) == ("succeeded", f"{user.folder}/step-1")
@@ -58,7 +59,7 @@ def test_a_chain_is_one_run_on_a_site_without_requeues(user_slurm):
 @pytest.mark.parametrize("how", ["cancel", "scancel", "scancel -s KILL -f", "bug", "successor"])
 def test_what_ends_a_chain_leaves_nothing_queued(user, how):
     task = user.probe("mark(f'up{ATTEMPT}'); await_file('fail'); sys.exit(3)")
-    user.launch(*CHAIN, *(SHORT_JOBS if how == "successor" else ()), TELL, *task).wait()
+    user.launch(*CHAIN, *ON_CUE, TELL, *task).wait()
     user.wait_for_marks("up0", 2)
     view = user.view()
     if how == "cancel":
@@ -67,6 +68,7 @@ def test_what_ends_a_chain_leaves_nothing_queued(user, how):
         (user.folder / "fail").touch()
     elif how == "successor":
         user.run("scancel", view.successor)
+        user.reach_time_limit(0)
     else:
         user.run(*how.split(), view.job.job_id)
 
@@ -76,7 +78,9 @@ def test_what_ends_a_chain_leaves_nothing_queued(user, how):
 
 
 def test_a_chain_ends_when_its_jobs_are_used_up(user):
-    user.launch(*CHAIN, *SHORT_JOBS, "--max_jobs=2", "--", "sleep", "999").wait()
+    user.launch(*CHAIN, *ON_CUE, "--max_jobs=2", "--", "sleep", "999").wait()
+    for attempt in range(2):
+        user.reach_time_limit(attempt)
     status = ends(user)
     assert (status["state"], len(status["jobs"])) == ("timed_out", 2)
     assert "No job is left (--max_jobs=2)" in user.psboot("status", "x").text
@@ -86,7 +90,9 @@ def test_a_chain_ends_when_its_jobs_are_used_up(user):
     ("flag", "why"), [("--checkpoint=*.pt", "saved no checkpoint"), ("--sweep=a=1", "no trial")]
 )
 def test_two_jobs_without_progress_end_the_chain(user, flag, why):
-    user.launch(*CHAIN, *SHORT_JOBS, flag, *user.probe("forever()")).wait()
+    user.launch(*CHAIN, *ON_CUE, flag, *user.probe("forever()")).wait()
+    for attempt in range(2):
+        user.reach_time_limit(attempt)
     status = ends(user)
     assert (status["state"], len(status["jobs"])) == ("failed", 2)
     assert why in status["failure"]["reason"]
@@ -94,7 +100,9 @@ def test_two_jobs_without_progress_end_the_chain(user, flag, why):
 
 def test_a_sweep_chains(user):
     task = user.probe("mark(f'ran{ATTEMPT}'); TASK > 1 and ATTEMPT == 0 and forever()")
-    user.launch(*CHAIN, *SHORT_JOBS, "--sweep=a=1,2,3,4", *task).wait()
+    user.launch(*CHAIN, *ON_CUE, "--sweep=a=1,2,3,4", *task).wait()
+    user.wait_for_marks("ran0", 4)
+    user.reach_time_limit(0)
     status = ends(user)
     assert (status["state"], len(status["jobs"])) == ("succeeded", 2)
     assert sorted(user.marks("ran1")) == ["trial-2", "trial-3"]
@@ -166,7 +174,9 @@ def test_a_chain_requeues_where_it_may_queue_no_second_job(user_slurm):
         assert f"{flag[:-2]} cannot work" in said
         user.psboot("cancel", "fixed")
 
-    user.launch(*CHAIN, *SHORT_JOBS, *user.probe(SAVES)).wait()
+    user.launch(*CHAIN, *ON_CUE, *user.probe(SAVES)).wait()
+    user.wait_for_marks("up0", 1)
+    user.reach_time_limit(0)
     status = ends(user)
     assert (status["state"], len({job["job_id"] for job in status["jobs"]})) == ("succeeded", 1)
     assert "the next job could not be queued" in user.psboot("status", "x").text
@@ -175,9 +185,11 @@ def test_a_chain_requeues_where_it_may_queue_no_second_job(user_slurm):
 def test_each_job_takes_as_many_nodes_as_are_free(user):
     other = user.run("sbatch", "--parsable", "-N2", "--exclusive", "--wrap=sleep 999").text.strip()
     wait_for(lambda: user.queue() == ["RUNNING"])
-    user.launch(*CHAIN, *SHORT_JOBS, "-N1-3", *user.probe(SAVES)).wait()
+    user.launch(*CHAIN, *ON_CUE, "-N1-3", *user.probe(SAVES)).wait()
     user.wait_for_marks("up0", 4)
     user.run("scancel", other)
+    wait_for(lambda: sorted(user.queue()) == ["PENDING", "RUNNING"], every=0.1)
+    user.reach_time_limit(0)
     assert [len(job["nodes"]) for job in ends(user)["jobs"]] == [2, 3]
     assert json.loads(user.psboot("list", "--json").text)[0]["num_nodes"] == 3
 

@@ -141,7 +141,8 @@ def test_no_agent_calls_slurm(own_slurm, how):
     )
     slurm.launch(PLAIN, "--num_nodes=3", *how, "--", "true", **shell).wait()
     assert slurm.wait_for_end().state == "succeeded"
-    assert set((slurm.folder / "calls").read_text()) == {"\n"}
+    # Slurm 26.05 gives the batch script the step id -5.
+    assert set((slurm.folder / "calls").read_text().splitlines()) - {"-5"} == {""}
 
 
 @MODES

@@ -3,10 +3,9 @@
 import json
 import re
 
-from tests.lab.hosts import REPOSITORY, wait_for
+from tests.lab.hosts import ON_CUE, REPOSITORY, wait_for
 
-# A job ends when the test cuts its limit to one minute, and not after a fixed time.
-CHAIN = ("--detach", "--max_jobs=6", "-N2", "--time=30", "--warn_before=59", "--max_restarts=1")
+CHAIN = ("--detach", "--max_jobs=6", "-N2", *ON_CUE, "--max_restarts=1")
 QUICK_TO_NOTICE = ("--node_timeout=10", "--grace=10")
 
 
@@ -20,8 +19,7 @@ def go_through_faults(slurm, saved_step, is_saving):
         return slurm.view()
 
     def reach_time_limit(view):
-        slurm.run("scontrol", "update", f"JobId={view.job.job_id}", "TimeLimit=1")
-        slurm.run("scancel", "--batch", "--signal=USR1", view.job.job_id)
+        slurm.reach_time_limit(view.attempt)
 
     def kill_in_mid_save(view):
         writer = slurm.process(view.tasks["worker-0"].pid)
