@@ -31,7 +31,10 @@ from psboot.spec.settings import Settings
 
 # Returns the output of `--test-only` for a request, or raises SlurmError.
 Test = Callable[[Settings], str]
-_START = re.compile(r"(?:at ([0-9]+) )?using ([0-9]+) processors on nodes .*? in partition (\S+)")
+# Slurm 26.05 prints a stray "a" after the time.
+_START = re.compile(
+    r"(?:at ([0-9]+) (?:a )?)?using ([0-9]+) processors on nodes .*? in partition (\S+)"
+)
 # Slurm also gives this error when the nodes are only drained for a while.
 _NO_NODES = "node configuration is not available"
 _TEMPORARILY_UNAVAILABLE = re.compile(
