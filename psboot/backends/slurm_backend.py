@@ -80,7 +80,14 @@ class SrunAgents(AgentProcesses):
         # A running srun ignores it, and the coordinator stops the run cleanly when its stdin
         # closes. SIGINT would be wrong: the signal can come once for each of our threads, and a
         # second SIGINT kills the tasks.
-        super().__init__([start_process(argv, env, on_parents_death(signal.SIGALRM))])
+        leave_queue_with_us = on_parents_death(signal.SIGALRM)
+
+        def before_exec() -> None:
+            leave_queue_with_us()
+            # Slurm 26.05's srun would kill the tasks as soon as its output has no reader.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+
+        super().__init__([start_process(argv, env, before_exec)])
         self._owns_job = owns_job
 
     def ask_to_leave(self) -> None:
