@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from psboot.agent.hardware.affinity import bind_this_thread
+from psboot.agent.preload.torch_store import await_store
 from psboot.base.procfs import MARKER
 from psboot.base.signals import USER_SIGNALS
 
@@ -45,6 +46,8 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     if signal.SIGTERM not in request["shield"]:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     signal.pthread_sigmask(signal.SIG_UNBLOCK, USER_SIGNALS)
+    if "torch" in sys.modules:
+        await_store(os.environ)
     _run_as_main(kind, target)
 
 
