@@ -32,7 +32,6 @@ from psboot.slurm.request import Request, role_command
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import gpus_per_node
 from psboot.spec.settings import Settings
-from psboot.transport import credentials
 
 
 class PreparedRun(Struct, frozen=True):
@@ -47,7 +46,6 @@ class PreparedRun(Struct, frozen=True):
     contexts: list[Context]
     notes: list[str]
     snapshot: Snapshot | None
-    key: bytes
     submitted: Submitted
     site: Site
 
@@ -62,7 +60,6 @@ def prepare(
     settings = replace(settings_from(invocation), limiting_qos=limiting_qos)
     # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
-        key = pool.submit(credentials.generate)
         submitted = pool.submit(
             describe_submission, settings, invocation.arguments, invocation.assignments, code_from
         )
@@ -97,7 +94,6 @@ def prepare(
         contexts,
         [*target.notes, *launcher_warnings, *_warnings(invocation, settings)],
         snapshot,
-        key.result(),
         replace(submitted.result(), site=target.site.name),
         target.site,
     )

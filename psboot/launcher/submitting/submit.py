@@ -22,6 +22,7 @@ from psboot.runs.snapshot import has_snapshot
 from psboot.runs.snapshot_copy import CodeFolder, Contents
 from psboot.runs.snapshot_links import TreeLinks
 from psboot.runs.snapshot_update import PendingUpdate
+from psboot.transport import credentials
 
 
 class Submission(Struct, frozen=True):
@@ -88,9 +89,10 @@ def _prepare_work_dir(prepared: PreparedRun, earlier_run: TrackedRun | None) -> 
 
 
 def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) -> EventLog:
-    settings = prepared.settings
+    # The key is made only now, while a background supervisor is busy starting.
+    settings, key = prepared.settings, credentials.generate()
     folder.write_settings(settings)
-    folder.write_key(settings.submission, prepared.key)
+    folder.write_key(settings.submission, key)
     log = EventLog(folder, settings.submission)
     log.add(replace(prepared.submitted, launcher=launcher))
     log.reserve_space()
