@@ -1,6 +1,7 @@
 """The backend for a new job in the foreground: the launcher runs srun and supervises it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -94,14 +95,17 @@ def _direct_srun_target(negotiation: Negotiation, grant: Grant, target: Target) 
         ) or grant.cpus != cpus * settings.worker_nodes:
             return None
         settings = replace(settings, cpus_per_node=settings.cpus_per_node or cpus)
-        answer = negotiation.tried(settings, grant.partitions)
-        if isinstance(answer, str) or (answer.partitions, answer.cpus) != (
-            grant.partitions,
-            grant.cpus,
-        ):
-            return None
+    with ThreadPoolExecutor() as pool:  # Slurm answers both questions at the same time.
+        selection = [f"--partition={','.join(grant.partitions)}"]
+        addresses = pool.submit(site.addresses, selection, cluster_asked_for(settings))
+        answer = negotiation.tried(settings, grant.partitions) if settings.exclusive else grant
+    if isinstance(answer, str) or (answer.partitions, answer.cpus) != (
+        grant.partitions,
+        grant.cpus,
+    ):
+        return None
     facts = NodeFacts(
-        site.addresses([f"--partition={','.join(grant.partitions)}"], cluster_asked_for(settings)),
+        addresses.result(),
         gpus_held={EVERY_NODE: held},
         gpus_asked={EVERY_NODE: asked},
         owns_unlisted_gpus=settings.has_unlisted_gpus and settings.exclusive,
