@@ -1,7 +1,6 @@
 """Defines `Option`, and collects the options that annotate a struct's fields."""
 
 import functools
-import typing
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,10 +26,9 @@ class Option(msgspec.Struct, frozen=True):
 @functools.cache
 def options_of(struct: type[msgspec.Struct]) -> Mapping[str, Option]:
     """Return the options that a struct's fields declare, by name."""
-    hints = typing.get_type_hints(struct, include_extras=True)
     options = {}
     for field in msgspec.structs.fields(struct):
-        for option in getattr(hints[field.name], "__metadata__", ()):
+        for option in getattr(field.type, "__metadata__", ()):
             default = None if field.required else field.default
             options[field.name] = msgspec.structs.replace(option, name=field.name, default=default)
     return options

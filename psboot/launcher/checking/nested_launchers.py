@@ -79,6 +79,9 @@ def check_nested_launcher(
     script = "" if line else _script_text(command[: 2 if is_shell else 1])
     text = " ".join([*command, script, *(name for name, _ in settings.env), *os.environ])
     for name, launcher in _LAUNCHERS.items():
+        # Compiling the patterns would slow every start.
+        if not any(word in text for word in (name, "torch.distributed")):
+            continue
         shell_call = re.search(_IN_A_SHELL.format(launcher.call), line or script, re.MULTILINE)
         end = None if line or script else _end_of_call(command, launcher)
         if not shell_call and end is None:
