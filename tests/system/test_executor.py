@@ -130,6 +130,20 @@ def test_calls_that_wait_behind_a_long_one_go_to_a_free_worker(local):
     succeeds(program(local, body))
 
 
+@pytest.mark.parametrize(("keywords", "seeds"), [("", 1), ("preload=''", 2)])
+def test_a_nodes_workers_are_forked_from_one_process(local, keywords, seeds):
+    body = f"""
+        def seed(name, other):
+            touch(name)
+            await_file(other)
+            return hash("the same in all forks of one process")
+
+        with executor(workers_per_node=2, {keywords}) as pool:
+            assert len(set(pool.map(seed, "ab", "ba"))) == {seeds}
+        """
+    succeeds(program(local, body))
+
+
 def test_cancel_timeout_and_shutdown_work_as_in_the_standard_library(local):
     body = """
         pool = executor()

@@ -94,7 +94,7 @@ def settings_from(invocation: Invocation) -> Settings:
     is_chain = settings.detach and not given.on_command_line("max_requeues")
     derived = {
         "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
-        "preload": reference.PRELOAD if is_reference else (),
+        "preload": _default_preload(invocation),
     }
     if framework.divides_nodes:
         settings = replace(settings, gpus_per_worker=None, workers_per_node=None, bind=False)
@@ -110,6 +110,12 @@ def settings_from(invocation: Invocation) -> Settings:
         container_mount=checks.container_mounts(settings),
         deadline_signal="" if "stop_signal" in given.assignments else framework.deadline_signal,
     )
+
+
+def _default_preload(invocation: Invocation) -> tuple[str, ...]:
+    if invocation.is_executor:
+        return ("psboot.executor.worker",)
+    return () if invocation.command else reference.PRELOAD
 
 
 def _trial_identity_flags(given: Given) -> list[str]:
