@@ -1,6 +1,7 @@
 """`--role visit`: runs on a node for a verb, and sends one request to the agent there."""
 
 import contextlib
+import json
 import os
 import select
 import signal
@@ -9,11 +10,13 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from psboot.base import codec
 from psboot.base.signals import USER_SIGNALS
-from psboot.protocol.control_requests import ControlReply, ControlRequest
 from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
+
+if TYPE_CHECKING:
+    from psboot.protocol.control_requests import ControlReply
 
 _PROMPT_SECONDS = 2
 _RELAY_BYTES = 256 * 1024
@@ -26,13 +29,13 @@ def visit(question: str, folders_by_node: Sequence[str]) -> int:
     """
     folders = dict(pair.split("=", 1) for pair in folders_by_node)
     node = os.environ["SLURMD_NODENAME"] if len(folders) > 1 else next(iter(folders))
-    purpose = codec.decode(question, ControlRequest).purpose
+    purpose = json.loads(question)["purpose"]
     try:
         with _connect(folders[node], CONTROL_SOCKET) as agent, agent.makefile("rb") as replies:
             agent.sendall(question.encode() + b"\n")
             if purpose == "calls":
                 return _relay_calls(agent)
-            reply: ControlReply = codec.decode(replies.read(), ControlReply)
+            reply = _decode_reply(replies.read())
     except (OSError, ValueError):
         return _fail(f"the agent on {node} does not answer; the run may have just ended.")
     if reply.problem:
@@ -45,6 +48,15 @@ def visit(question: str, folders_by_node: Sequence[str]) -> int:
         case "attach":
             return _relay_prompt(folders[node], reply.prompt)
     return 0
+
+
+def _decode_reply(data: bytes) -> "ControlReply":
+    # These are imported only here, since an Executor's first call waits for this process to start.
+    from psboot.base import codec
+    from psboot.protocol.control_requests import ControlReply
+
+    reply: ControlReply = codec.decode(data, ControlReply)
+    return reply
 
 
 def _fail(problem: str, status: int = 1) -> int:
@@ -62,7 +74,7 @@ def _connect(folder: str, name: str) -> socket.socket:
     return connection
 
 
-def _print_stacks(reply: ControlReply) -> None:
+def _print_stacks(reply: "ControlReply") -> None:
     """Print short lines that each name their task, because srun mixes the lines of all nodes."""
     for task, processes in reply.stacks.items():
         for number, text in enumerate(processes or [""]):
@@ -70,7 +82,7 @@ def _print_stacks(reply: ControlReply) -> None:
                 os.write(1, f"{task}\t{number}\t{line[:800]}\n".encode(errors="replace"))
 
 
-def _exec_command(reply: ControlReply) -> int:
+def _exec_command(reply: "ControlReply") -> int:
     terminal = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
         signal.signal(number, signal.SIG_DFL)
