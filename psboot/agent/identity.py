@@ -11,11 +11,10 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.plan.layout import local_node_name
 from psboot.protocol.agent_lines import AgentLine
-from psboot.protocol.node_facts import NodeFacts
+from psboot.protocol.node_facts import LOCAL_RANK_VARIABLE, NodeFacts
 from psboot.slurm import hostlist
 from psboot.spec.settings import Settings
 
-LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
 LOOPBACK = "127.0.0.1"
 
 

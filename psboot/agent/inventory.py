@@ -19,7 +19,7 @@ from psboot.agent.hardware.gpus import Card, read_cpu_list
 from psboot.agent.hardware.health import Health
 from psboot.agent.hardware.memory import JobMemory
 from psboot.agent.hardware.reserved_ports import Ports
-from psboot.agent.identity import LOCAL_RANK_VARIABLE, check_host
+from psboot.agent.identity import check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
 from psboot.base import procfs
 from psboot.base.errors import Refused
@@ -120,7 +120,12 @@ def _lacks_gpus(config: AgentConfig, visible: visibility.Visible) -> bool:
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the agent's environment without the variables that tasks must not inherit."""
     # With TF_GRPC_REUSE_PORT, two jobs could share a port without noticing.
-    dropped = (LOCAL_RANK_VARIABLE, procfs.MARKER, node_facts.VARIABLE, "TF_GRPC_REUSE_PORT")
+    dropped = (
+        node_facts.LOCAL_RANK_VARIABLE,
+        procfs.MARKER,
+        node_facts.VARIABLE,
+        "TF_GRPC_REUSE_PORT",
+    )
     environment = {
         name: value for name, value in with_hidden(environ).items() if name not in dropped
     }

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from psboot.base import codec
 
 VARIABLE = "PSBOOT_NODES"
+# Under the local backend, this gives an agent its place, as RANK/COUNT.
+LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
 EVERY_NODE = "*"
 # Linux allows 128 KiB for one variable.
 _MAX_BYTES = 100_000
