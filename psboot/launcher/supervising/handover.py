@@ -24,12 +24,7 @@ def hand_over(
     """Put the run back in the queue where that can help. Otherwise return its last event."""
     settings, view = supervision.settings, supervision.view
     may_go_on = reason_to_go_on(view, ended)
-    with contextlib.suppress(SlurmError):
-        # A script on a node that is cut off would otherwise wait for the controller in vain.
-        def ask() -> JobInfo | None:
-            return None if supervision.is_replaced else job.info()
-
-        info = info or (through_outage(ask) if may_go_on else ask())
+    info = info or _ask_slurm(supervision, job, waits=bool(may_go_on))
     supervision.catch_up()  # A cancel may have come meanwhile.
     if supervision.is_replaced:
         return None
@@ -81,7 +76,7 @@ def _requeue(
 ) -> events.Ended | None:
     supervision.record(event)
     try:
-        _insist_on_requeue(job)
+        _insist_on_requeue(supervision, job)
     except SlurmError as error:
         advice = "; --max_jobs needs none" if supervision.settings.max_jobs == 1 else ""
         supervision.record(events.Note(f"Slurm refused the requeue: {error}{advice}"))
@@ -97,14 +92,19 @@ def _was_requeued(info: JobInfo | None) -> bool:
     return info is not None and (info.restarts > restarts or info.waiting)
 
 
-def _info_after_outage(job: Job) -> JobInfo | None:
-    """Ask until the controller is back. Returns None if it stays away."""
+def _ask_slurm(supervision: Supervision, job: Job, *, waits: bool = True) -> JobInfo | None:
+    """Return what Slurm says of the job, or None. With `waits`, ask until the controller is back."""
+
+    def ask() -> JobInfo | None:
+        # A script on a node that is cut off would otherwise wait for the controller in vain.
+        return None if supervision.is_replaced else job.info()
+
     with contextlib.suppress(SlurmError):
-        return through_outage(job.info)
+        return through_outage(ask) if waits else ask()
     return None
 
 
-def _insist_on_requeue(job: Job) -> None:
+def _insist_on_requeue(supervision: Supervision, job: Job) -> None:
     """Requeue through an outage. A request that timed out may have been carried out."""
     deadline = time.monotonic() + OUTAGE_SECONDS
     while True:
@@ -114,7 +114,7 @@ def _insist_on_requeue(job: Job) -> None:
             if not error.unanswered or time.monotonic() > deadline:
                 raise
             time.sleep(RETRY_SECONDS)
-            info = _info_after_outage(job)
+            info = _ask_slurm(supervision, job)
             if info is None or info.state == "CANCELLED":
                 raise
             if not _was_requeued(info):

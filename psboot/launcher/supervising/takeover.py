@@ -54,6 +54,7 @@ class Takeover:
             return False
         self._fence()
         if settings.max_jobs > 1:
+            # Look again, since a task on a cut-off node may have saved until it was fenced.
             self.record(events.JobStarted(progress_mark(settings, view)))
         return True
 
