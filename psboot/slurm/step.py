@@ -114,16 +114,20 @@ def fit_to_own_job(
     """Fit srun to a job that psboot submitted. Return it and extra variables for the agents."""
     if spec.ps_nodes:
         return _fit_to_both_components(spec, srun, job, environ)
-    # If no step can be planned, srun stays as it is and inherits the job's request.
     try:
         held = _resources_of(job)
-    except SlurmError:
+    except SlurmError:  # The step then inherits the job's request.
         return srun, {}
-    try:
-        step = plan_step(spec, held, srun.options, job)
-    except Refused:
-        return srun, NodeFacts(gpus_held=_group_by_count(held.gpus)).variables()
+    step = _plan_or_inherit(spec, held, srun, job)
     return srun.with_defaults(*step.options), step.facts.variables()
+
+
+def _plan_or_inherit(spec: StepSpec, held: JobResources, srun: JobRequest, job: Job) -> Step:
+    """Plan the step, or else let it inherit the job's request. The coordinator names any lack."""
+    try:
+        return plan_step(spec, held, srun.options, job)
+    except Refused:
+        return Step([], dict.fromkeys(held.gpus), NodeFacts(gpus_held=_group_by_count(held.gpus)))
 
 
 def _resources_of(job: Job) -> JobResources:
@@ -146,7 +150,7 @@ def _fit_to_both_components(
             nodes = hostlist.expand(environ[f"SLURM_JOB_NODELIST_HET_GROUP_{group}"])
             return JobResources(True, None, dict.fromkeys(nodes, 0), 0, 0, (), False)  # noqa: FBT003
 
-    step, ps = plan_step(spec, resources_of(0), srun.options, job), resources_of(1)
+    step, ps = _plan_or_inherit(spec, resources_of(0), srun, job), resources_of(1)
     ps_options = ps_step_options(ps, spec.ps_nodes, 1, no_kill="--no-kill" in srun.options)
     fitted = srun.with_defaults("--het-group=0", *step.options).with_component(ps_options)
     return fitted, with_ps_nodes(step, ps, spec.ps_nodes, job.cluster).variables()
