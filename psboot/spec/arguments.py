@@ -90,6 +90,7 @@ def match_flags(
                 if following is None or word.source != COMMAND_LINE:
                     raise word.error(f"--{name} needs a value.")
                 value = following.text
+            name = flag.name if flag.is_ours and len(name) == 1 else name
             yield Assignment(flag.name, value, f"--{name}={value}", word, flag.is_ours)
         elif (
             name[:2] == "no" and (flag := spellings.get(name[2:])) and flag.is_switch and not equals

@@ -13,6 +13,7 @@ def test_dashes_short_forms_and_the_latest_run(slurm):
 
     assert result.code == 0, result.text
     assert "taking whole nodes (2;" in result.text.splitlines()[0]
+    assert "--num_nodes=2" in slurm.psboot("--run_name=y", "-N", "2", "--dry_run").text
     joined = slurm.psboot("logs", "-fn", "1")
     assert (joined.code, "unknown flag --fn" in joined.text) == (2, True), joined.text
     assert slurm.psboot("logs", "-f", "-n1").text == "psboot: the latest run is x\ntwo\n"
