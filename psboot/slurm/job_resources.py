@@ -39,7 +39,8 @@ def read_job_resources(job: Job) -> JobResources:
     except SlurmError as error:
         if error.unanswered:
             raise
-    # Slurm 22.05's scontrol crashes on the details where PrivateData hides the nodes.
+    # Without the details, find the GPU count by trying steps. Slurm 22.05's scontrol crashes on
+    # them where PrivateData hides the nodes.
     held = parse_job_resources(job.describe() or "")
     if not (held.is_running and held.uid == os.geteuid()):
         return held
