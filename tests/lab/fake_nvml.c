@@ -3,7 +3,7 @@
  *
  * Device count: $FAKE_NVML_COUNT, else what $FAKE_NVML_COUNT_FILE holds, else 0.
  * $FAKE_NVML_IDLE=1 makes device 1 sit idle.
- * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power and temperature answer
+ * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power, temperature and the later memory call answer
  * NOT_SUPPORTED, as MIG devices and some consumer cards do.
  * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
  * Beside $FAKE_NVML_COUNT_FILE, a file with one of these endings sets the state of device N:
@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
+enum { RESERVED = 1 << 29 };
 typedef void *Device;
 
 static unsigned count(void) {
@@ -93,8 +94,17 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned i, Device *instance) 
 }
 int nvmlDeviceGetMemoryInfo(Device d, unsigned long long *m) {
   if (is_lost(d)) return GPU_IS_LOST;
-  m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull + 4 * has(d, "held")) << 30; m[1] = m[0] - m[2];
+  m[0] = 32ull << 30; m[2] = (index_of(d) + 1ull + 4 * has(d, "held")) << 30;
+  m[2] += RESERVED; m[1] = m[0] - m[2];
   return OK;
+}
+/* After its version, the later struct has total, reserved, free and used. */
+int nvmlDeviceGetMemoryInfo_v2(Device d, unsigned long long *m) {
+  if (getenv("FAKE_NVML_UNSUPPORTED")) return NOT_SUPPORTED;
+  unsigned long long first[3];
+  int error = nvmlDeviceGetMemoryInfo(d, first);
+  m[1] = first[0]; m[2] = RESERVED; m[3] = first[1]; m[4] = first[2] - RESERVED;
+  return error;
 }
 int nvmlDeviceGetUtilizationRates(Device d, unsigned *u) {
   u[1] = 10;

@@ -11,6 +11,7 @@ _MASK_WORDS = 64
 # NVML constants, given by value because older pynvml releases lack their names.
 _RECOVERY_ACTION, _GPU_IS_LOST, _RESET_REQUIRED = 230, 15, 16
 _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 1, 0
+_MEMORY_VERSION_2 = 0x02000028
 _RESET, _REBOOT = "asks for a reset", "asks for a reboot of its node"
 _FATAL_ACTIONS = {1: _RESET, 2: _REBOOT, 4: _RESET, 6: _RESET, 7: _REBOOT}
 
@@ -117,7 +118,12 @@ class Card:
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
 
     def memory_used(self) -> int:
-        return int(getattr(_call_nvml("nvmlDeviceGetMemoryInfo", self._handle), "used", 0))
+        return int(getattr(self._memory(), "used", 0))
+
+    def _memory(self) -> Any:
+        # Only the later version leaves out what the driver reserves for itself, as nvidia-smi does.
+        later = _call_nvml("nvmlDeviceGetMemoryInfo", self._handle, _MEMORY_VERSION_2)
+        return later or _call_nvml("nvmlDeviceGetMemoryInfo", self._handle)
 
     def _error(self) -> int:
         if self._handle or not self._is_nvidia:
@@ -147,7 +153,7 @@ class Card:
 
     def read(self) -> dict[str, Any]:
         """Return percent, bytes, watts and degrees Celsius, each None where the driver has none."""
-        memory = _call_nvml("nvmlDeviceGetMemoryInfo", self._handle)
+        memory = self._memory()
         milliwatts = _call_nvml("nvmlDeviceGetPowerUsage", self._handle)
         return {
             "utilization": getattr(
