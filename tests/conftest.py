@@ -89,9 +89,19 @@ def driver(public_folder):
     """The variables under which pynvml finds the stand-in driver on this machine."""
     folder = public_folder / "driver"
     folder.mkdir()
-    library, source = folder / "libnvidia-ml.so.1", hosts.HERE / "fake_nvml.c"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    _compile("fake_nvml.c", folder / "libnvidia-ml.so.1")
     return {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML_COUNT": "8"}
+
+
+@pytest.fixture
+def libcuda(tmp_path):
+    """The stand-in for CUDA's driver, which a task can load as ./libcuda.so.1."""
+    _compile("fake_cuda.c", tmp_path / "libcuda.so.1")
+
+
+def _compile(source, library):
+    options = ("-shared", "-fPIC", f"-Wl,-soname,{library.name}")
+    subprocess.run(["gcc", *options, "-o", library, hosts.HERE / source], check=True)
 
 
 @pytest.fixture(scope="session")

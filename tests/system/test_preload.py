@@ -1,7 +1,6 @@
 """A task forked by `--preload` must behave like one that was started fresh."""
 
 import signal
-import subprocess
 
 import pytest
 
@@ -87,19 +86,8 @@ def test_restarts_reuse_the_preloaded_modules(local):
         ("import os; os._exit(1)", "the preloading process ended"),
     ],
 )
+@pytest.mark.usefixtures("libcuda")
 def test_what_cannot_be_forked_starts_the_plain_way(local, module, why):
-    driver = "int up; int cuInit(int f) { up = 1; return 0; } int cuDeviceGetCount(int *n) { return up ? 0 : 3; }"
-    build = [
-        "gcc",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libcuda.so.1",
-        "-o",
-        "libcuda.so.1",
-        "-xc",
-        "-",
-    ]
-    subprocess.run(build, input=driver, text=True, cwd=local.folder, check=True)
     (local.folder / "heavy.py").write_text(module)
     probe = local.probe("mark('warm', 'heavy' in sys.modules)")
     result = local.launch(*PLAIN, "--preload=heavy", *probe).wait()

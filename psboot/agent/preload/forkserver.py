@@ -4,7 +4,6 @@ It runs in the trainer's interpreter, so it uses the standard library alone.
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -18,6 +17,7 @@ from typing import Any
 
 from psboot.agent.preload import forked_task
 from psboot.agent.preload.automatic import AUTO, heavy_libraries
+from psboot.base import cuda_driver
 from psboot.base.script_imports import ScriptImports
 from psboot.base.signals import USER_SIGNALS
 
@@ -103,24 +103,12 @@ def _fork_orphan() -> int:
         return 0
 
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
-
-
 def _why_fork_is_unsafe() -> str | None:
-    if _driver_initialised() or _device_open() or _torch_initialised():
+    if cuda_driver.is_initialised() or _device_open() or _torch_initialised():
         return "importing the modules initialised CUDA, which does not survive a fork"
     if threading.active_count() > 1:
         return "importing the modules started a Python thread, which does not survive a fork"
     return None
-
-
-def _driver_initialised() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-        result = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
-    except (OSError, AttributeError):
-        return False
-    return bool(result != _CUDA_ERROR_NOT_INITIALIZED)
 
 
 def _device_open() -> bool:
