@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from psboot.base import cuda_driver
 from psboot.executor import pickling
 from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
-from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH
+from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH, LEAVING
 
 
 def work() -> None:
@@ -32,8 +33,12 @@ def work() -> None:
             outcome = worker.run(stream.read(length))
             if os.getpid() != pid:  # The call has forked, and only the parent may answer.
                 os._exit(0)
+            if worker.is_broken:
+                stream.write(HEADER.pack(LEAVING, 0))
             stream.writelines([HEADER.pack(call, len(outcome)), outcome])
             stream.flush()
+            if worker.is_broken:
+                sys.exit("psboot: a call has left CUDA unusable here, so a new worker takes over")
             del outcome
 
 
@@ -49,6 +54,7 @@ def _await_header(stream: io.BufferedIOBase) -> bytes:
 class _Worker:
     def __init__(self, where: str) -> None:
         self._where = where
+        self.is_broken = False
         # The function of the current `map`, which is unpickled by the first call that needs it.
         self._pickled_function = b""
         self._function: Callable[..., Any] | None = None
@@ -71,4 +77,5 @@ class _Worker:
             function, arguments, keywords = call
             return pickling.dump_result(function(*arguments, **keywords))
         except BaseException as error:  # noqa: BLE001 - it goes to the call's future
+            self.is_broken = cuda_driver.is_broken()
             return pickling.dump_error(error, self._where)

@@ -115,6 +115,35 @@ def test_a_crash_costs_one_call_even_among_short_ones(local):
     succeeds(program(local, body))
 
 
+@pytest.mark.usefixtures("libcuda")
+def test_a_call_that_breaks_cuda_gets_its_error_and_the_others_a_new_worker(local):
+    body = """
+        import ctypes
+
+        def work(n):
+            cuda = ctypes.CDLL("./libcuda.so.1")
+            if cuda.cuStreamQuery(None) == 710:
+                raise ValueError("CUDA is still broken")
+            cuda.cuInit(0)
+            with open("calls", "a") as file:
+                print(n, os.getpid(), file=file)
+            if n == 150:
+                cuda.fail_kernel(710)
+            return 1 / (n not in (100, 150))
+
+        with executor() as pool:
+            futures = [pool.submit(work, n) for n in (99, 100, 101, 150, 151)]
+            errors = [type(future.exception()) for future in futures]
+            assert errors == [type(None), ZeroDivisionError] * 2 + [type(None)]
+            results = pool.map(work, range(101, 300))
+        numbers, pids = zip(*map(str.split, open("calls")))
+        assert list(map(int, numbers[5:])) == list(range(101, 300))
+        # Only the errors that leave CUDA broken end a worker.
+        assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [4, 51, 149]
+        """
+    succeeds(program(local, body))
+
+
 def test_calls_that_wait_behind_a_long_one_go_to_a_free_worker(local):
     body = """
         def work(n):

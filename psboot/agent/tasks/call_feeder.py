@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from psboot.base.threads import in_background
 from psboot.protocol.calls import PART_BYTES, Part, Results, ToCaller, WorkerLeft, WorkerReady
-from psboot.protocol.worker_frames import HEADER
+from psboot.protocol.worker_frames import HEADER, LEAVING
 
 # While calls wait, results are sent together at this interval.
 _BATCH_SECONDS = 0.05
@@ -30,7 +30,7 @@ class CallFeeder:
         self._results: list[Part] = []
         self._result_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._has_hung_up = False
+        self._is_leaving = False
 
     async def serve(self, reader: asyncio.StreamReader, ended: "asyncio.Future[None]") -> None:
         """Read results until the worker's task has `ended`, and then report its unfinished call."""
@@ -51,18 +51,21 @@ class CallFeeder:
         self._feed()
 
     def _feed(self) -> None:
-        while self._waiting and self._running is None and not self._has_hung_up:
+        while self._waiting and self._running is None and not self._is_leaving:
             call, pieces = self._waiting.popleft()
             self._writer.writelines([HEADER.pack(call, sum(map(len, pieces))), *pieces])
             if call >= 0:
                 self._running, self._began = call, self._loop.time()
-        if self._waiting and not (self._timer or self._has_hung_up):
+        if self._waiting and not (self._timer or self._is_leaving):
             self._timer = self._loop.call_later(_BATCH_SECONDS, self._check_waiting)
 
     async def _read_results(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError, asyncio.IncompleteReadError):
             while True:
                 call, left = HEADER.unpack(await reader.readexactly(HEADER.size))
+                if call == LEAVING:
+                    self._is_leaving = True
+                    continue
                 while left > PART_BYTES:
                     self._collect(Part(call, await reader.readexactly(PART_BYTES), is_last=False))
                     left -= PART_BYTES
@@ -72,7 +75,7 @@ class CallFeeder:
                 self._feed()
                 if not self._waiting:
                     self._flush()
-        self._has_hung_up = True
+        self._is_leaving = True
 
     def _collect(self, part: Part) -> None:
         self._results.append(part)
