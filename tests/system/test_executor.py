@@ -173,6 +173,19 @@ def test_a_nodes_workers_are_forked_from_one_process(local, keywords, seeds):
     succeeds(program(local, body))
 
 
+def test_files_in_the_working_folder_replace_no_standard_module(local):
+    (local.folder / "work").mkdir()
+    for name in ("copy", "json", "logging", "select"):
+        (local.folder / "work" / f"{name}.py").write_text("open('imported', 'w')")
+    body = """
+        os.chdir("work")
+        with executor() as pool:
+            assert pool.submit(lambda: __import__("copy").deepcopy([1])).result() == [1]
+        assert not os.path.exists("imported")
+        """
+    succeeds(program(local, body))
+
+
 def test_cancel_timeout_and_shutdown_work_as_in_the_standard_library(local):
     body = """
         pool = executor()

@@ -15,11 +15,13 @@ from psboot.base.procfs import MARKER
 from psboot.base.signals import USER_SIGNALS
 
 
-def set_import_path(kind: str, target: str) -> None:
+def extend_import_path(kind: str, target: str) -> None:
+    """Add the folder that Python would add when it starts with this script, module or code."""
     if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
         return
-    first = {"-c": "", "-m": os.getcwd()}.get(kind, os.path.dirname(os.path.realpath(target)))
-    sys.path[0] = first
+    folder = {"-c": "", "-m": os.getcwd()}.get(kind, os.path.dirname(os.path.realpath(target)))
+    # An Executor's worker puts it last, as psboot's own `main` does.
+    sys.path.insert(len(sys.path) if (kind, target) == ("-m", "psboot") else 0, folder)
 
 
 def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) -> None:
@@ -40,7 +42,8 @@ def become_task(request: dict[str, Any], out: int, first_env: dict[str, str]) ->
     sys.argv[:] = [target if kind == "script" else kind, *request["arguments"]]
     sys.orig_argv = request["argv"]
     if kind == "script" and "{psboot." in sys.path[0]:
-        set_import_path(kind, target)
+        del sys.path[0]
+        extend_import_path(kind, target)
     for number in request["shield"]:
         signal.signal(number, signal.SIG_IGN)
     if signal.SIGTERM not in request["shield"]:

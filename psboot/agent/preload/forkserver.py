@@ -32,7 +32,7 @@ def main() -> None:
     agent = socket.socket(fileno=_AGENT_DESCRIPTOR)
     agent.set_inheritable(False)
     first_env = dict(os.environ)
-    forked_task.set_import_path(kind, target)
+    forked_task.extend_import_path(kind, target)
     sys.argv[:] = [target]
     guessed = heavy_libraries(ScriptImports(kind, target)) if AUTO in modules else []
     problem = _import([name for name in modules if name != AUTO], guessed) or _why_fork_is_unsafe()
