@@ -103,3 +103,12 @@ def test_a_command_that_is_not_python_starts_the_plain_way(local):
     assert result.code == 0
     assert "tasks start the plain way: the command is not `python" in result.text
     assert "hello\n" in result.text
+
+
+def test_a_task_with_its_own_variable_for_python_starts_the_plain_way(local):
+    probe = local.probe("mark('hash', hash('text'))")
+    flags = ("--preload=json", "--env=PYTHONHASHSEED={psboot.task}")
+
+    assert local.launch(*PLAIN, *flags, *probe).wait().code == 0
+    fresh = [local.run("python", "-c", "print(hash('text'))", PYTHONHASHSEED=n) for n in "01"]
+    assert list(local.marks("hash").values()) == [int(result.text) for result in fresh]

@@ -29,7 +29,7 @@ class Preloader:
         self._children, self._note, self._seconds = children, note, seconds
         self._server: Child | None = None
         self._command: PythonCommand | None = None
-        self._python_path: str | None = None
+        self._startup_variables: dict[str, str] = {}
         self._socket, self._server_end = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class Preloader:
             raise OSError(reply["problem"])
         if reply["guessed"]:
             self._note(f"--preload auto has imported {reply['guessed']}")
-        self._command, self._python_path = python, env.get("PYTHONPATH")
+        self._command, self._startup_variables = python, _read_at_startup(env)
 
     def fork(
         self,
@@ -78,7 +78,7 @@ class Preloader:
         python = parse_python(argv)
         if not (python and self._command and python.interpreter == self._command.interpreter):
             return None
-        if env.get("PYTHONPATH") != self._python_path:  # It is read only when Python starts.
+        if _read_at_startup(env) != self._startup_variables:
             return None
         request = {
             **asdict(python),
@@ -124,3 +124,9 @@ class Preloader:
     def _give_up(self, why: str) -> None:
         self._note(f"--preload is off, and tasks start the plain way: {why}")
         self.close()
+
+
+def _read_at_startup(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that Python and the C library read only when a process starts."""
+    prefixes = ("PYTHON", "LD_", "MALLOC_", "LC_")
+    return {name: value for name, value in env.items() if name.startswith(prefixes)}
