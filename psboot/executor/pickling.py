@@ -76,13 +76,16 @@ def load_outcome(data: bytes) -> tuple[Any, BaseException | None]:
     except Exception as unpickling_error:  # noqa: BLE001 - it goes to the call's future
         error = unpickling_error
     if text:
-        error.__cause__ = RemoteTraceback(text)
+        _set(error, "__cause__", RemoteTraceback(text))
     return None, error
 
 
 def _pickled_error(error: BaseException) -> bytes:
     """Pickle an exception in the first way that keeps its class and its message."""
     attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    if isinstance(error, OSError):  # It keeps these apart from its other attributes.
+        names = ("errno", "strerror", "filename")
+        attributes |= {name: value for name in names if (value := getattr(error, name))}
     arguments = tuple(value if _can_pickle(value) else repr(value) for value in error.args)
     with contextlib.suppress(Exception):
         data = dump(error, "the exception")
@@ -116,6 +119,11 @@ def _error_from(
     kind: type[BaseException], arguments: tuple[object, ...], attributes: dict[str, object]
 ) -> BaseException:
     error = kind.__new__(kind)
-    error.args = arguments
-    vars(error).update(attributes)
+    for name, value in {"args": arguments, **attributes}.items():
+        _set(error, name, value)
     return error
+
+
+def _set(error: BaseException, name: str, value: object) -> None:
+    """Set an attribute, even of an exception that is a frozen dataclass."""
+    BaseException.__setattr__(error, name, value)

@@ -93,6 +93,30 @@ def test_results_and_exceptions_come_back_as_themselves(local):
     assert local.leftovers(10) == []
 
 
+def test_exceptions_that_pickle_cannot_rebuild_come_back_as_themselves(local):
+    body = """
+        import dataclasses
+
+        @dataclasses.dataclass(frozen=True)
+        class Diverged(Exception):
+            step: int
+
+        class Missing(OSError):
+            def __init__(self, path):
+                super().__init__(2, "no data", path)
+
+        def throw(kind, argument):
+            raise kind(argument)
+
+        with executor() as pool:
+            frozen = pool.submit(throw, Diverged, 7).exception()
+            missing = pool.submit(throw, Missing, "a.npy").exception()
+        assert (frozen, "raise kind" in str(frozen.__cause__)) == (Diverged(7), True)
+        assert (type(missing), str(missing)) == (Missing, "[Errno 2] no data: 'a.npy'")
+        """
+    succeeds(program(local, body))
+
+
 def test_a_crash_costs_one_call_even_among_short_ones(local):
     body = """
         def work(n):
