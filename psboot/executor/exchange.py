@@ -42,9 +42,11 @@ class Exchange:
         self._has_connected = threading.Event()
         self._hung_up_at: float | None = None
         self._is_over = threading.Event()
-        # The parts of each worker's next result, and the batch whose function each worker has.
+        # For each worker: the parts of its next result, the batch whose function it has, and the
+        # import path that it was last given.
         self._parts: dict[str, list[bytes]] = {}
-        self._functions: dict[str, weakref.ref[Batch] | None] = {}
+        self._functions: dict[str, weakref.ref[Batch]] = {}
+        self._import_paths: dict[str, list[str]] = {}
         self._threads = [self._start(work) for work in (self._watch, self._send, self._receive)]
 
     def add(self, batch: Batch) -> None:
@@ -189,11 +191,11 @@ class Exchange:
 
     def _pickles(self, worker: str, given: list[Call]) -> Iterator[tuple[int, bytes]]:
         """Yield the calls' pickles, each after what the worker still needs for it."""
-        if worker not in self._functions:
-            self._functions[worker] = None
-            yield IMPORT_PATH, pickling.dump(sys.path, "the import path")
+        if self._import_paths.get(worker) != sys.path:
+            path = self._import_paths[worker] = sys.path.copy()
+            yield IMPORT_PATH, pickling.dump(path, "the import path")
         for call in given:
-            batch, known = call.batch, self._functions[worker]
+            batch, known = call.batch, self._functions.get(worker)
             if batch.function and not (known and known() is batch):
                 self._functions[worker] = weakref.ref(batch)
                 yield FUNCTION, batch.function

@@ -50,9 +50,6 @@ def test_results_and_exceptions_come_back_as_themselves(local):
     (local.folder / "lib").mkdir()
     (local.folder / "lib" / "helper.py").write_text("def double(n): return 2 * n")
     body = """
-        sys.path.append("lib")
-        import helper
-
         class Odd(Exception):
             def __init__(self, a, b):
                 super().__init__(f"{a} and {b}")
@@ -65,6 +62,8 @@ def test_results_and_exceptions_come_back_as_themselves(local):
             assert isinstance(pool, cf.Executor)
             factor = 3
             assert list(pool.map(lambda a, b: a * factor + b, range(500), iter(int, 1))) == [3 * n for n in range(500)]
+            sys.path.append("lib")  # The workers have had calls by now.
+            import helper
             assert pool.submit(helper.double, n=4).result() == 8
             assert list(pool.map(abs, [])) == []
 
