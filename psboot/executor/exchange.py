@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ _COUNTS_SECONDS = 0.5
 _WATCH_SECONDS, _ENDING_WATCH_SECONDS = 0.5, 0.02
 # How long the run's log gets to show why the link has ended.
 _EXPLAIN_SECONDS = 5
+_log = logging.getLogger("psboot")
 
 
 class Exchange:
@@ -129,8 +131,11 @@ class Exchange:
             self._is_over.set()
 
     def _follow(self, run: TrackedRun) -> None:
-        view, submission = run.view, run.settings.submission
+        view, submission, logged = run.view, run.settings.submission, 0
         while view.live and run.settings.submission == submission:
+            for note in view.notes[logged:]:
+                _log.log(logging.WARNING if note in view.warnings else logging.INFO, "%s", note)
+            logged = len(view.notes)
             is_stopping = view.interrupted or (view.launch and view.launch.outcome)
             is_cut_off = self._hung_up_at and time.monotonic() > self._hung_up_at + _EXPLAIN_SECONDS
             if self._link and is_cut_off and not is_stopping:

@@ -209,6 +209,19 @@ def test_files_in_the_working_folder_replace_no_standard_module(local):
     succeeds(program(local, body))
 
 
+def test_the_runs_notes_go_to_the_logger(local):
+    body = """
+        import logging
+        logging.basicConfig(level=logging.INFO)
+        with executor(preload="nunpy") as pool:
+            await_file("go")
+        """
+    running = program(local, body)
+    wait_for(lambda: "importing nunpy raised ModuleNotFoundError" in running.text)
+    (local.folder / "go").touch()
+    succeeds(running)
+
+
 def test_cancel_timeout_and_shutdown_work_as_in_the_standard_library(local):
     body = """
         pool = executor()
