@@ -82,7 +82,9 @@ class Executor(concurrent.futures.Executor):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        # Under asyncio.run, Ctrl-C arrives as the cancelling of the main task.
+        cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", KeyboardInterrupt)
+        if isinstance(error, KeyboardInterrupt | cancelled):
             self._interrupt()
         self.shutdown()
 

@@ -321,6 +321,24 @@ def test_ctrl_c_or_the_callers_death_frees_the_nodes(host, number):
     assert not host.cluster or wait_for(lambda: not host.queue())
 
 
+def test_ctrl_c_under_asyncio_stops_the_calls(local):
+    body = """
+        import asyncio
+
+        async def main():
+            with executor() as pool:
+                await asyncio.get_running_loop().run_in_executor(pool, block)
+
+        asyncio.run(main())
+        """
+    running = program(local, body)
+    await_file(local, "began-a")
+    running.process.send_signal(signal.SIGINT)
+
+    assert "KeyboardInterrupt" in running.wait().text
+    assert local.wait_for_end().state == "cancelled"
+
+
 def test_a_long_map_needs_little_more_memory_than_its_inputs_and_results(local):
     body = """
         def resident(key):
