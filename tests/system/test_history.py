@@ -42,12 +42,15 @@ def test_a_rerun_keeps_all_but_what_is_given_and_diff_names_that(local):
     for arguments, problem in {
         ("rerun", "x"): "name the new run",
         ("rerun", "x", "--run_name=x"): "makes a new run",
+        ("rerun", "x", "--run_name=z"): "there is a run z already",
         ("rerun", "--run_name=x"): "name the old run first",
         ("rerun", "x", "--run_name=w", "--num_node=2"): "unknown flag",
         ("diff", "x"): "name two runs",
     }.items():
         result = local.psboot(*arguments)
         assert (result.code, problem in result.text) == (2, True), result.text
+    assert local.result(name="z") == {"loss": 0.25}
+    assert local.psboot("rerun", "x", "--run_name=y", "--resume").code == 0
     assert "there is no run" in below(local, "rm", "x", "--yes").text
 
 

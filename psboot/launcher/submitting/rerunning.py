@@ -11,7 +11,7 @@ from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.launcher.checking.invocation import SHARED, Invocation, read_invocation, split_command
 from psboot.protocol.events import Submitted
-from psboot.runs.folder import DamagedRunError, find_run
+from psboot.runs.folder import DamagedRunError, RunFolder, find_run
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshot import has_snapshot
 from psboot.spec.flag_files import Word, flag_name, with_defaults
@@ -65,6 +65,11 @@ def read_rerun(name: str, arguments: Sequence[str], load: Loader) -> Rerun:
     new_path = os.path.join(base_folder, invocation.own["run_name"])
     if os.path.realpath(new_path) == os.path.realpath(old.folder.path):
         raise Refused(f"rerun makes a new run. Give a --run_name other than {old.folder.name}.")
+    if RunFolder(new_path).exists() and not invocation.own["resume"]:
+        raise Refused(
+            f"rerun makes a new run, and there is a run {invocation.own['run_name']} already. "
+            "Choose another --run_name, or add --resume to continue that run."
+        )
     has_code = has_snapshot(old) and os.path.isdir(old.folder.code)
     if invocation.own["snapshot"] and not has_code:
         notes.append(f"{old.folder.name} has kept no code, so the working tree is copied")
