@@ -155,6 +155,8 @@ class Given:
 
 
 def _parse(option: Option, assignment: Assignment) -> Any:
+    if assignment.word.parsed is not None:
+        return assignment.word.parsed
     if assignment.value.startswith("--") and not option.kind.takes_options:
         raise assignment.word.error(f"--{option.name} needs a value.")
     try:

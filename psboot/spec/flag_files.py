@@ -19,6 +19,8 @@ class Word(NamedTuple):
     text: str
     source: str = COMMAND_LINE
     layer: int = 2
+    # The flag's value as an earlier run has read it, where reading it again could give another.
+    parsed: object = None
 
     @property
     def is_default(self) -> bool:

@@ -1,11 +1,13 @@
 """Runs can be looked up, compared, run again, cancelled together and removed."""
 
+import itertools
 import json
 import os
 import re
 
 import pytest
 
+from psboot.runs.folder import RunFolder
 from tests.lab.hosts import wait_for
 
 PLAIN = "--framework=plain"
@@ -64,8 +66,9 @@ def test_a_rerun_takes_the_old_snapshot_and_the_old_trials(local):
         (local.folder / name).write_text(text)
 
     assert local.psboot("rerun", "x", "--run_name=same").code == 0
-    assert local.psboot("rerun", "x", "--run_name=live", "--nosnapshot").code == 0
     assert local.launch(*flags, name="fresh").wait().code == 0
+    (local.folder / "trials.csv").unlink()
+    assert local.psboot("rerun", "x", "--run_name=live", "--nosnapshot").code == 0
 
     logs = [local.psboot("logs", name).text for name in ("same", "live", "fresh")]
     assert logs == ["old --a=1\n", "new --a=1\n", "new --a=2\n"]
@@ -74,6 +77,16 @@ def test_a_rerun_takes_the_old_snapshot_and_the_old_trials(local):
     difference = words(local.psboot("diff", "x", "fresh").text)
     assert difference.endswith("changed: model, trials.csv only in fresh: added.py")
     assert "--sweep_file has a=2 none yes" in difference
+
+
+@pytest.mark.parametrize(("old", "new"), itertools.permutations(["max_jobs", "max_requeues"]))
+def test_a_reruns_way_to_go_on_replaces_the_old_one(slurm, old, new):
+    slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", f"--{old}=2", "--", "true").wait()
+    result = slurm.psboot("rerun", "x", "--run_name=y", f"--{new}=3")
+
+    assert result.code == 0, result.text
+    settings = RunFolder(str(slurm.path(name="y"))).read_settings()
+    assert (getattr(settings, new), settings.max_jobs > 1) == (3, new == "max_jobs")
 
 
 def test_rm_spares_live_runs_and_cancel_takes_several(slurm):

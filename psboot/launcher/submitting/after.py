@@ -16,7 +16,10 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
     """Return settings whose job starts once the `--after` run has succeeded. Raises Refused."""
     if not settings.after:
         return settings
-    run = TrackedRun(find_run(absolute(settings.base_folder), settings.after))
+    try:
+        run = TrackedRun(find_run(absolute(settings.base_folder), settings.after))
+    except Refused as error:
+        raise Refused(f"--after: {error} To wait for no run, give --after=''.") from None
     name, view = run.folder.name, run.view
     if os.path.realpath(run.folder.path) == os.path.realpath(settings.run_dir):
         raise Refused("--after names this very run. Give another run, or another --run_name.")

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from psboot.spec.trainer_flags import Loader
 HYDRA_BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 # The layers of words above the old run's own, each of which overrides the one before.
 _RESET, _NEW, _FIXED = 3, 4, 5
+_ALTERNATIVES = ("max_jobs", "max_requeues")
 _DEFAULT_BASE_FOLDER: str = options_of(Settings)["base_folder"].default
 
 
@@ -41,7 +42,8 @@ def read_rerun(name: str, arguments: Sequence[str], load: Loader) -> Rerun:
         raise Refused("nothing follows `--`. Put the new command there, or leave it out.")
     words = with_defaults(flags)
     new_words = [word._replace(layer=_NEW) for word in words if not word.is_default]
-    if not any(flag_name(word.text) == "run_name" for word in new_words):
+    new_names = {flag_name(word.text) for word in new_words}
+    if "run_name" not in new_names:
         raise Refused(f"name the new run, as in `psboot rerun {shlex.quote(name)} --run_name NEW`.")
     base_folder = absolute(_base_folder(words))
     old, submitted = _open(base_folder, name)
@@ -57,11 +59,12 @@ def read_rerun(name: str, arguments: Sequence[str], load: Loader) -> Rerun:
     if command and not old_command:  # The reference trainer's flags go with it.
         dropped = {flag for flag in old.settings.trainer_flags if SHARED not in flag_name(flag)}
         words = [word for word in words if word.text not in dropped]
+    words = [_carried_over(word, old, new_names) for word in words]
     words += [Word("--noresume", layer=_RESET)] if old.settings.resume else []
     words += new_words
     if absolute(_base_folder(words)) != base_folder:
         words.append(Word(f"--base_folder={base_folder}", layer=_FIXED))
-    invocation = _invocation(words, command or old_command, load, old)
+    invocation = _invocation(words, command or old_command, load)
     new_path = os.path.join(base_folder, invocation.own["run_name"])
     if os.path.realpath(new_path) == os.path.realpath(old.folder.path):
         raise Refused(f"rerun makes a new run. Give a --run_name other than {old.folder.name}.")
@@ -117,14 +120,19 @@ def _enter_folder(old: RunRecord, submitted: Submitted) -> list[str]:
     return [f"working in {folder}, as {name} did"]
 
 
-def _invocation(
-    words: Sequence[Word], command: Sequence[str], load: Loader, old: RunRecord
-) -> Invocation:
+def _carried_over(word: Word, old: RunRecord, new_names: Collection[str]) -> Word:
+    """Return one of the old run's words as it counts in the new run."""
+    name = flag_name(word.text)
+    if name == "sweep_file":  # The file may have changed since, or be gone.
+        return word._replace(parsed=old.settings.sweep_file)
+    if name in _ALTERNATIVES and any(other in new_names for other in _ALTERNATIVES):
+        return word._replace(layer=1)  # As a default, it gives way to the new flag.
+    return word
+
+
+def _invocation(words: Sequence[Word], command: Sequence[str], load: Loader) -> Invocation:
     """Parse the words. The invocation's arguments are what the user would have had to type."""
     command_words = ("--", *command) if command else ()
     invocation = read_invocation(command_words, load, words=words)
-    trial_file = invocation.own.assignments.get("sweep_file")
-    if trial_file and trial_file.word.layer < _NEW:  # The file may have changed since.
-        invocation.own.values["sweep_file"] = old.settings.sweep_file
     typed = (a.argument for a in invocation.assignments if not a.word.is_default)
     return replace(invocation, arguments=(*typed, *command_words))
