@@ -3,13 +3,14 @@
 import json
 import os
 import shlex
+from collections import deque
 from collections.abc import Iterator, Mapping
 
 from psboot.base.text import listed, printable
-from psboot.display.tables import number, table
+from psboot.display.tables import table
 from psboot.runs.provenance import commit_words, typed_command
 from psboot.runs.record import RunRecord
-from psboot.runs.results import run_result, trial_results
+from psboot.runs.results import Result, run_result, trial_results
 from psboot.runs.snapshot import has_snapshot
 from psboot.runs.snapshot_copy import CodeFolder
 from psboot.spec.grid import Axis
@@ -19,7 +20,7 @@ from psboot.spec.sidecars import Sidecar
 from psboot.spec.trial_file import TrialTable
 
 _UNKNOWN, _ABSENT = "unknown", "none"
-_MAX_ROWS, _MAX_CELL = 30, 40
+_MAX_ROWS, _MAX_CELL, _MAX_LONG_CELL = 30, 40, 2000
 # These say where a run is kept, not what it is.
 _NOT_COMPARED = ("run_name", "base_folder")
 
@@ -55,7 +56,7 @@ def _section(title: str, names: list[str], rows: list[tuple[str, str, str]]) -> 
     for name, *values in long:
         lines += [
             f"  {name}",
-            *table([(f"    {n}:", v) for n, v in zip(names, values, strict=True)]),
+            *table([(f"    {n}:", v[:_MAX_LONG_CELL]) for n, v in zip(names, values, strict=True)]),
         ]
     return lines + ([f"  and {len(rows) - _MAX_ROWS:,} more"] if len(rows) > _MAX_ROWS else [])
 
@@ -124,22 +125,34 @@ def _package_rows(first: RunRecord, second: RunRecord) -> list[tuple[str, str, s
 
 
 def _results(run: RunRecord) -> dict[str, str]:
-    """Return the result's numbers. A trial's are named by its parameters, since its number may differ."""
-    values = {name: number(value) for name, value in run_result(run.folder).numbers.items()}
+    """Return the result's values. A trial's are named by its parameters, since its number may differ."""
+    values = dict(_values_of(run_result(run.folder)))
     trials = run.view.all_trials(run.settings)
     results = trial_results(run.folder, trials)
     for trial in trials:
-        for name, value in results[trial.task.index].numbers.items():
-            values[f"{name} with {trial.task.parameter_words}"] = number(value)
+        for name, value in _values_of(results[trial.task.index]):
+            values[f"{name} with {trial.task.parameter_words}"] = value
     return values
+
+
+def _values_of(result: Result) -> Iterator[tuple[str, str]]:
+    """Yield each value with all its digits, and that of a nested object under a dotted name."""
+    waiting = deque(((result.whole or {}) | result.numbers).items())
+    while waiting:
+        name, value = waiting.popleft()
+        if isinstance(value, dict):
+            waiting += ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, json.dumps(value, ensure_ascii=False)
 
 
 def _code_lines(first: RunRecord, second: RunRecord) -> list[str]:
     runs = (first, second)
     if missing := [run.folder.name for run in runs if not has_snapshot(run)]:
-        is_dirty = any(r.view.submitted and r.view.submitted.uncommitted_changes for r in runs)
+        records = [run.view.submitted for run in runs]
+        are_committed = all(s and s.commit and not s.uncommitted_changes for s in records)
         reason = f"there is no --snapshot of {' or '.join(dict.fromkeys(missing))}"
-        return [f"code: {_UNKNOWN}, since {reason}"] if len(missing) == 1 or is_dirty else []
+        return [] if len(missing) == 2 and are_committed else [f"code: {_UNKNOWN}, since {reason}"]
     ours, theirs = (CodeFolder(run.folder, run.view.submitted_at).digests() for run in runs)
     groups = {
         "changed": [name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]],

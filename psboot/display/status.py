@@ -54,7 +54,10 @@ def _what_ran(run: TrackedRun) -> list[str]:
         lines.append(f"resumed from: {run.view.checkpoint}")
     if len(jobs := [launch for launch in run.view.launches if launch.event.job_id]) > 1:
         lines.append(f"jobs: {len(jobs):,} so far, the first being {jobs[0].event.job_id}")
-    if numbers := run_result(run.folder).numbers:
+    numbers, problem, whole = run_result(run.folder)
+    if problem and whole is None:
+        lines.append(f"result: train/result.json {problem}")
+    elif numbers:
         lines.append(f"result: {listed(f'{name}={number(n)}' for name, n in numbers.items())}")
     return lines
 

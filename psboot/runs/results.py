@@ -14,8 +14,9 @@ from psboot.runs.view import TaskView
 
 MAX_BYTES = 16 * 1024 * 1024
 _MAX_DEPTH = 32
+# The exponent is short, so that a hash such as "1234e567" is not taken for a number.
 _NUMBER = re.compile(
-    r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?\s*|nan|-?inf", re.IGNORECASE
+    r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]+|e\+?[0-9]{1,2})?\s*|nan|-?inf", re.IGNORECASE
 )
 # Text such as "0,5", "93%" or "tensor(0.5)", which is meant as a number but is ambiguous.
 _ALMOST_A_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,_ ]*%?\s*|\w+(\.\w+)?\([-+]?[0-9].*\)")
@@ -26,7 +27,7 @@ class Result(NamedTuple):
 
     numbers: dict[str, float]
     problem: str = ""
-    # The whole JSON object, with its top-level numeric strings converted to numbers.
+    # The whole JSON object. In a trial's, the top-level numeric strings have become numbers.
     whole: dict[str, Any] | None = None
 
 
@@ -35,7 +36,8 @@ def run_result(folder: RunFolder) -> Result:
 
 
 def trial_result(folder: RunFolder, trial: int) -> Result:
-    return _read(os.path.join(folder.trial(trial), "result.json"))
+    result = _read(os.path.join(folder.trial(trial), "result.json"))
+    return result._replace(whole=result.whole and result.whole | _as_json(result.numbers))
 
 
 def trial_results(folder: RunFolder, trials: Iterable[TaskView]) -> dict[int, Result]:
@@ -56,7 +58,7 @@ def _read(path: str) -> Result:
             content = json.load(file)
         result = _numbers_in(content)
         is_object = isinstance(content, dict)
-        return result._replace(whole=_as_json(content | result.numbers) if is_object else None)
+        return result._replace(whole=_as_json(content) if is_object else None)
     except OSError as error:
         return Result({}, f"cannot be read: {error.strerror}")
     except RecursionError:

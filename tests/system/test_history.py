@@ -35,9 +35,14 @@ def test_a_rerun_keeps_all_but_what_is_given_and_diff_names_that(local):
     assert below(local, "rerun", "y", *again).code == 0
 
     assert [local.psboot("logs", name).text for name in "yz"] == ["small 2 old\n"] * 2
-    assert words(local.psboot("diff", "x", "y").text) == "flags x y --num_nodes 1 2"
+    unknown = "code: unknown, since there is no --snapshot of"
+    assert (
+        words(local.psboot("diff", "x", "y").text) == f"flags x y --num_nodes 1 2 {unknown} x or y"
+    )
     difference = words(below(local, "diff", "y", "z").text)
-    assert re.fullmatch(r"run command y: .* 0.5 z: .* 0.25 results y z loss 0.5 0.25", difference)
+    assert re.fullmatch(
+        r"run command y: .* 0.5 z: .* 0.25 results y z loss 0.5 0.25 code: .*", difference
+    )
     status = json.loads(below(local, "status", "z", "--json").text)
     assert (status["command"][-1], status["result"]) == ("0.25", {"loss": 0.25})
     assert "result: loss=0.25" in below(local, "status").text
@@ -54,6 +59,24 @@ def test_a_rerun_keeps_all_but_what_is_given_and_diff_names_that(local):
     assert local.result(name="z") == {"loss": 0.25}
     assert local.psboot("rerun", "x", "--run_name=y", "--resume").code == 0
     assert "there is no run" in below(local, "rm", "x", "--yes").text
+
+
+@pytest.mark.quick
+def test_results_are_shown_and_compared_as_they_were_written(local):
+    common = {"epoch": 3, "step": 9, "seed": 1, "id": "00123", "commit": "1234e567"}
+    results = {
+        "x": {**common, "val_loss": 0.12345671, "eval": {"best": "a"}},
+        "y": {**common, "val_loss": 0.12345679, "eval": {"best": "b"}},
+    }
+    for name, result in results.items():
+        local.launch(PLAIN, "--", "true", name=name).wait()
+        local.path("train", "result.json", name=name).write_text(json.dumps(result))
+
+    assert local.status()["result"] == results["x"]
+    difference = words(local.psboot("diff", "x", "y").text)
+    assert 'results x y val_loss 0.12345671 0.12345679 eval.best "a" "b"' in difference
+    local.path("train", "result.json").write_text("{loss: 1")
+    assert "result.json is not valid JSON" in local.psboot("status", "x").text
 
 
 def test_a_rerun_takes_the_old_snapshot_and_the_old_trials(local):
