@@ -12,6 +12,7 @@ from psboot.protocol.events import GpuUse
 from psboot.runs.gpu_usage import latest_use
 from psboot.runs.progress import phase
 from psboot.runs.provenance import commit_words, typed_command
+from psboot.runs.ranking import metrics_first
 from psboot.runs.results import run_result
 from psboot.runs.stragglers import straggler_line
 
@@ -58,7 +59,8 @@ def _what_ran(run: TrackedRun) -> list[str]:
     if problem and whole is None:
         lines.append(f"result: train/result.json {problem}")
     elif numbers:
-        lines.append(f"result: {listed(f'{name}={number(n)}' for name, n in numbers.items())}")
+        shown = (f"{name}={number(numbers[name])}" for name in metrics_first(numbers))
+        lines.append(f"result: {listed(shown)}")
     return lines
 
 

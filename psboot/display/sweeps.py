@@ -9,7 +9,7 @@ from psboot.display.tables import measures_of, result_problems, table, trial_row
 from psboot.protocol.events import Failure
 from psboot.runs.folder import RunFolder
 from psboot.runs.hints import error_line
-from psboot.runs.ranking import ranking_of
+from psboot.runs.ranking import metrics_first, ranking_of
 from psboot.runs.results import trial_results
 from psboot.runs.view import TaskView
 from psboot.spec.settings import Settings
@@ -34,7 +34,9 @@ def trial_lines(
     if not ranking:
         return problems
     best = [trial for trial in ordered if ranking.key in results[trial.task.index].numbers][:_BEST]
-    measures = list(dict.fromkeys([ranking.key, *measures_of(results)]))[:_MAX_MEASURES]
+    measures = list(dict.fromkeys([ranking.key, *metrics_first(measures_of(results))]))[
+        :_MAX_MEASURES
+    ]
     advice = "" if sort else " (`psboot status --sort KEY` ranks by another number)"
     heading = f"the {counted(len(best), 'trial')} with the {ranking}{advice}:"
     return [heading, *table(trial_rows(settings, best, results, measures)), *problems]
@@ -60,7 +62,7 @@ def failure_lines(trials: Sequence[TaskView]) -> list[str]:
         shared = set.intersection(*(set(t.task.parameters.items()) for t, _ in group))
         values = " ".join(f"{name}={value}" for name, value in sorted(shared))
         lines += [
-            f"{len(group):,} failed as {example}",
+            f"{len(group):,} failed{' like this' * (len(group) > 1)}: {example}",
             f"  trial{'s' * (len(group) > 1)} {listed((str(t.task.index) for t, _ in group), 6)}"
             + (f"; with {values}" if values else ""),
         ]

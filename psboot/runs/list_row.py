@@ -1,7 +1,9 @@
 """A run's row in `psboot list`, which is stored once the run has ended, so that listing is quick."""
 
 import contextlib
+import math
 import os
+import sys
 import time
 
 import msgspec
@@ -9,6 +11,8 @@ import msgspec
 from psboot.base import codec
 from psboot.runs.folder import META_MODE, RunFolder, write_atomically
 from psboot.runs.provenance import typed_command
+from psboot.runs.ranking import ranking_of
+from psboot.runs.results import trial_results
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.spec.submission import Ownership, ownership
@@ -23,6 +27,8 @@ class ListRow(msgspec.Struct):
     submitted: float | None = None
     seconds: float | None = None
     command: tuple[str, ...] | None = None
+    # For the table alone: a sweep's best trial, as the metric's name, its value and the parameters.
+    best: tuple[str, float, str] | None = None
 
     @classmethod
     def of(cls, settings: Settings, view: RunView) -> "ListRow":
@@ -36,7 +42,18 @@ class ListRow(msgspec.Struct):
             view.submitted_at,
             round(seconds, 3),
             tuple(typed_command(settings, view)),
+            _best_trial(settings, view),
         )
+
+
+def _best_trial(settings: Settings, view: RunView) -> tuple[str, float, str] | None:
+    results = trial_results(RunFolder(settings.run_dir), view.trials.values())
+    if ranking := ranking_of(results):
+        best = ranking.order(results)[0]
+        value = results[best].numbers.get(ranking.key, math.nan)
+        if abs(value) < sys.float_info.max:  # JSON holds no NaN or infinity.
+            return ranking.key, value, view.trials[best].task.parameter_words
+    return None
 
 
 class _StoredRow(msgspec.Struct):

@@ -1,9 +1,10 @@
 """Orders a sweep's trials by a number in their results."""
 
+import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from psboot.base.errors import Refused, suggestion
@@ -49,9 +50,18 @@ def ranking_of(results: Mapping[int, Result], sort: str | None = None) -> Rankin
                 f"They have: {listed(names)}."
             )
         return Ranking(key, sort.startswith("-"))
-    known = [name for name in names if _has(name, f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}")]
-    key = min(known or names, key=lambda name: not _has(name, _HELD_OUT))
+    key = metrics_first(names)[0]
     return Ranking(key, _has(key, _HIGHER_IS_BETTER) and not _has(key, _LOWER_IS_BETTER))
+
+
+def metrics_first(names: Iterable[str]) -> list[str]:
+    """Order a result's names: known metrics before others, and of each the held-out ones first."""
+    return sorted(names, key=_place_of)
+
+
+@functools.cache
+def _place_of(name: str) -> tuple[bool, bool]:
+    return not _has(name, f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}"), not _has(name, _HELD_OUT)
 
 
 def _has(name: str, words: str) -> bool:

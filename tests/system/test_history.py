@@ -75,6 +75,7 @@ def test_results_are_shown_and_compared_as_they_were_written(local):
     assert local.status()["result"] == results["x"]
     difference = words(local.psboot("diff", "x", "y").text)
     assert 'results x y val_loss 0.12345671 0.12345679 eval.best "a" "b"' in difference
+    assert "val_loss=0.123457 epoch=3 step=9 ..." in local.psboot("list").text
     local.path("train", "result.json").write_text("{loss: 1")
     assert "result.json is not valid JSON" in local.psboot("status", "x").text
 
@@ -165,12 +166,13 @@ def test_a_large_sweep_fits_a_screen(local):
     assert len(text.splitlines()) <= 24, text
     assert "40 trials: 35 succeeded, 5 failed" in text
     assert re.search(
-        r"4 failed as .*batch 3 is bad\n  trials 3, 13, 23, 33\n1 failed .* code 7", text
+        r"4 failed like this: .*batch 3 is bad\n  trials 3, 13, 23, 33\n1 failed: .* code 7", text
     )
     assert ranked() == ranked("--sort", "-loss") == [39, 38, 37, 36, 35, 34, 32, 31]
     assert ranked("--sort=loss") == [0, 1, 2, 4, 5, 6, 8, 9]
     trials = json.loads(local.psboot("status", "x", "--json", "--sort=-loss").text)["trials"]
     assert [trials[place]["trial"] for place in (0, 34, 35)] == [39, 0, 3]
+    assert "best val_acc=39 with n=39" in local.psboot("list").text
     assert "Did you mean loss" in local.psboot("status", "x", "--sort=los").text
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import time
+from textwrap import shorten
 from typing import Annotated
 
 from msgspec import Struct
@@ -20,6 +21,7 @@ from psboot.display.tables import number, table
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, runs_in
 from psboot.runs.list_row import ListRow, store_row, stored_row
+from psboot.runs.ranking import metrics_first
 from psboot.runs.results import Result, run_result
 from psboot.runs.view import LIVE_STATES
 from psboot.slurm.queue_listing import QueueListing
@@ -27,7 +29,7 @@ from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, Kind
 
-_MAX_NUMBERS, _MAX_COMMAND_CHARACTERS = 3, 60
+_MAX_NUMBERS, _MAX_PARAMETER_CHARACTERS, _MAX_COMMAND_CHARACTERS = 3, 40, 60
 _STATES = (*LIVE_STATES, "succeeded", "failed", "cancelled", "preempted", "timed_out", "unreadable")
 
 
@@ -50,11 +52,8 @@ def _list(given: Given) -> int:
     rows.sort(key=lambda row: row[1].submitted or 0)
     runs = [(folder.name, row, run_result(folder)) for folder, row in rows]
     if given["json"]:
-        objects = [
-            {"run_name": n, **asdict(row), "result": result.whole} for n, row, result in runs
-        ]
         # An indent would make `json` use its slow encoder, so each run gets one line.
-        print("[" + ",\n ".join(map(json.dumps, objects)) + "]")
+        print("[" + ",\n ".join(itertools.starmap(_json_line, runs)) + "]")
     elif not runs:
         print(f"There are no {' or '.join(states)}{' ' * bool(states)}runs in {base}.")
     else:
@@ -83,12 +82,22 @@ def _read_row(folder: RunFolder, listing: QueueListing) -> ListRow:
     return ListRow.of(run.settings, run.view)
 
 
+def _json_line(name: str, row: ListRow, result: Result) -> str:
+    fields = {"run_name": name, **asdict(row), "result": result.whole}
+    del fields["best"]
+    return json.dumps(fields)
+
+
 def _cells(name: str, row: ListRow, result: Result) -> tuple[object, ...]:
     times = ("", "")
     if row.submitted:
         times = time.strftime("%F %R", time.localtime(row.submitted)), duration(row.seconds or 0)
-    numbers = itertools.islice(result.numbers.items(), _MAX_NUMBERS)
-    shown = " ".join(f"{key}={number(value)}" for key, value in numbers)
+    names = metrics_first(result.numbers)
+    shown = " ".join(f"{key}={number(result.numbers[key])}" for key in names[:_MAX_NUMBERS])
+    shown += " ..." * (len(names) > _MAX_NUMBERS)
+    if row.best:
+        key, value, parameters = row.best
+        shown = f"best {key}={number(value)} with {shorten(parameters, _MAX_PARAMETER_CHARACTERS)}"
     return name, row.state, row.job_id, row.num_nodes, *times, shown, _short(row.command or ())
 
 
