@@ -33,9 +33,9 @@ def test_completion(local, shell):
     }[shell]
     (local.folder / "script").write_text(local.psboot("completion", shell).text)
 
-    def offered(*words):
+    def offered(*words, folder="."):
         return local.run(
-            shell, "-c", f"compdef() {{ :; }}; . ./script; {call}", "-", *words
+            shell, "-c", f"compdef() {{ :; }}; . ./script; cd {folder}; {call}", "-", *words
         ).text.splitlines()
 
     assert {"status", "stacks"} <= set(offered("sta"))
@@ -44,6 +44,8 @@ def test_completion(local, shell):
     assert "--num_nodes" in offered("rerun", "first", "--num")
     assert all("first" in offered(verb, "first", "") for verb in ("diff", "rm", "cancel"))
     assert "jax" in offered("--framework", "")
+    assert "timed_out" in offered("list", "--state", "")
+    assert "first" in offered("logs", "", folder="tmp")
     assert sorted(offered("logs", "")) == [
         "a\\ \\$\\(b\\)" if shell == "bash" else "a $(b)",
         "first",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from psboot.base.errors import Refused
 from psboot.cli.names import VERBS
+from psboot.cli.verbs.list import STATES
 from psboot.cli.verbs.verb import Verb
 from psboot.launcher.checking.build_settings import CHOICES
 from psboot.spec.arguments import Given
@@ -14,7 +15,7 @@ from psboot.spec.settings import Settings
 # A function for both bash and zsh. It prints the completions of its last argument, one a line.
 _CANDIDATES = r"""
 _psboot_candidates() {
-  local verb=$1 word= before= base= runs= choices= each file
+  local verb=$1 word= before= base= runs= choices= folder=$PWD each file
   for each in "$@"; do
     [[ $word == -- ]] && return 1
     [[ $each == = ]] && continue
@@ -40,7 +41,8 @@ _psboot_candidates() {
       [[ -z $base && -r $file ]] && base=$(sed -n 's/^--base[-_]folder[= ] *//p' "$file" | tr -d '\r"' | tail -n 1)
     done
     [[ $base == '~'* ]] && base=$HOME${base#?}
-    find -L "${base:-runs}" -mindepth 2 -maxdepth 2 -name meta 2>/dev/null | sed 's|/meta$||; s|.*/||'
+    while [[ -z $base && -n $folder && ! -e $folder/runs ]]; do folder=${folder%/*}; done
+    find -L "${base:-$folder/runs}" -mindepth 2 -maxdepth 2 -name meta 2>/dev/null | sed 's|/meta$||; s|.*/||'
   fi
   [[ -n $choices$runs ]]
 }
@@ -84,7 +86,8 @@ def _completion(given: Given) -> int:
         choices = " ".join(_SHELLS) if verb is VERB else _flags(options)
         verbs.append(f"        {name}) choices='{choices}' runs={1 if verb.takes_run else ''} ;;")
     values = (
-        f"    --{name}) choices='{' '.join(choices)}' ;;" for name, choices in CHOICES.items()
+        f"    --{name}) choices='{' '.join(choices)}' ;;"
+        for name, choices in {**CHOICES, "state": STATES}.items()
     )
     parts = {
         "@VALUES@": "\n".join(values),

@@ -30,12 +30,12 @@ from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, Kind
 
 _MAX_NUMBERS, _MAX_PARAMETER_CHARACTERS, _MAX_COMMAND_CHARACTERS = 3, 40, 60
-_STATES = (*LIVE_STATES, "succeeded", "failed", "cancelled", "preempted", "timed_out", "unreadable")
+STATES = (*LIVE_STATES, "succeeded", "failed", "cancelled", "preempted", "timed_out", "unreadable")
 
 
 def _state(text: str) -> str:
-    if text not in _STATES:
-        raise ValueError(f"it takes one of <{'|'.join(_STATES)}>")
+    if text not in STATES:
+        raise ValueError(f"it takes one of <{'|'.join(STATES)}>")
     return text
 
 
