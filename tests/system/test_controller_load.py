@@ -24,6 +24,16 @@ def count_calls(host):
     return list_runs
 
 
+def test_list_does_not_end_a_run_whose_job_is_newer_than_its_look_at_the_queue(slurm):
+    for name in "ax":
+        slurm.launch(*HELD, "--", "true", name=name).wait()
+    # This listing shows the queue as it was before the last job came.
+    slurm.stand_in(squeue=f'"$real" "$@" | grep -v "^{slurm.view().job.job_id}[^0-9]"')
+    states = [run["state"] for run in json.loads(slurm.psboot("list", "--json").text)]
+
+    assert (states, slurm.view().state) == (["pending", "pending"], "pending")
+
+
 def test_list_asks_at_most_three_times_and_not_at_all_about_ended_runs(user):
     user.launch(PLAIN, "--detach", "--", "false", name="failed").wait()
     for name in ("held", "gone"):
@@ -43,7 +53,7 @@ def test_list_asks_at_most_three_times_and_not_at_all_about_ended_runs(user):
     ]
     assert calls <= 3
     assert list_runs("--state=cancelled")[0] == {"gone": "cancelled"}
-    for name in ("held", "commented", "inside"):
+    for name in ("held", "commented", "inside", "gone"):
         user.psboot("cancel", name)
     states, calls = list_runs()
     assert (set(states.values()), calls) == ({"failed", "cancelled"}, 0)

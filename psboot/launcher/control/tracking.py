@@ -112,8 +112,13 @@ class TrackedRun(RunRecord):
 
     def _conclude_dead_run(self, job: JobInfo | None, *, is_locked: bool) -> list[events.Record]:
         """End a dead run, unless its last event has reached the log meanwhile."""
+        jobs_asked_about = self.view.job_ids
         records, view = self.read(), self.view
-        if not view.live:
+        # The answer is out of date if the run has got a job since, or gone back to the queue.
+        is_requeued = any(isinstance(record.event, events.Requeued) for record in records)
+        may_be_stale = self._listing is not None and self._listing.may_predate(view.updated_at)
+        is_job_new = view.job_ids != jobs_asked_about or (may_be_stale and view.job and not job)
+        if not view.live or is_requeued or is_job_new:
             return records
         if view.submitted is None:
             raise DamagedRunError(self.folder, "events.jsonl holds no submission")
@@ -133,7 +138,7 @@ class TrackedRun(RunRecord):
         # Slurm soon forgets the job, so keep what it says. A local run may be alive on another host.
         is_certain = view.job is not None or time.time() > view.submitted_at + _SUBMITTING_SECONDS
         is_unsure = is_locked or self.is_log_damaged or self.settings.is_local or self.moved_from
-        is_stored = is_certain and not is_unsure and self.folder.is_mine
+        is_stored = is_certain and not (is_unsure or may_be_stale) and self.folder.is_mine
         ended = replace(ended, is_inferred=True)
         records.append(events.Record(view.updated_at, "", ended, self.settings.submission))
         view.apply(records[-1])
