@@ -114,12 +114,16 @@ def progress_mark(settings: Settings, view: RunView) -> str:
     """Return text that changes when the run saves a checkpoint or finishes a trial, or "" if unknown."""
     if settings.max_jobs == 1 or not (settings.checkpoint or settings.trial_count):
         return ""
-    ends = (task for task in view.history if task.state in ("succeeded", "failed"))
-    finished = {task.task.index for task in ends if task.role.is_queued}
-    unfinished = [trial.task for number, trial in view.trials.items() if number not in finished]
+    ends = {
+        (task.task.index, task.state)
+        for task in view.history
+        if task.role.is_queued and task.state in ("succeeded", "failed")
+    }
+    # A trial that has failed may run again, and save or succeed then.
+    unfinished = [trial.task for trial in view.trials.values() if trial.state != "succeeded"]
     saved = [
         checkpoint
         for trial in (unfinished if settings.trial_count else [None])
         for checkpoint in (find_checkpoints(settings, trial).usable if settings.checkpoint else ())
     ]
-    return hashlib.sha256(repr((len(finished), saved)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((len(ends), saved)).encode()).hexdigest()[:16]
