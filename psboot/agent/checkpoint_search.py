@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import stat
 
@@ -13,6 +14,8 @@ from psboot.spec.settings import Settings
 
 # psboot goes back by one checkpoint at most, but some that it knows to be broken may come first.
 _MAX_REPORTED = 8
+# These limit the load on a shared file system.
+_MAX_OPENED, _MAX_FILES_IN_EACH = 16, 200
 
 
 def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoints:
@@ -33,7 +36,10 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
                 matches.append(Checkpoint(os.path.normpath(path), os.stat(path).st_mtime_ns))
     usable: list[Checkpoint] = []
     ignored: dict[str, str] = {}
-    for match in newest_first(matches, pattern):
+    ordered = newest_first(matches, pattern)
+    if settings.checkpoint or settings.checkpoint_marker:  # Otherwise a folder may hold only logs.
+        ordered[:_MAX_OPENED] = map(_with_time_of_its_files, ordered[:_MAX_OPENED])
+    for match in newest_first(ordered, pattern):
         if not (defect := _defect(match.path, pattern, settings.checkpoint_marker)):
             usable.append(match)
         elif not usable and len(ignored) < _MAX_REPORTED:
@@ -41,6 +47,16 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
         if len(usable) == _MAX_REPORTED:
             break
     return Checkpoints(tuple(usable), ignored)
+
+
+def _with_time_of_its_files(match: Checkpoint) -> Checkpoint:
+    """Give a folder the time of its newest file, since saving over a file leaves the folder's."""
+    paths = (os.path.join(top, name) for top, _, names in os.walk(match.path) for name in names)
+    modified = match.modified
+    for path in itertools.islice(paths, _MAX_FILES_IN_EACH):
+        with contextlib.suppress(OSError):
+            modified = max(modified, os.stat(path).st_mtime_ns)
+    return Checkpoint(match.path, modified)
 
 
 def _defect(path: str, pattern: str, marker: str) -> str | None:

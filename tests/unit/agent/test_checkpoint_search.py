@@ -82,3 +82,9 @@ def test_the_users_own_glob_is_no_temporary_name_and_no_step(tmp_path):
 
 def test_a_marker_tells_a_whole_folder(tmp_path):
     assert newest(tmp_path, "c-1/done! c-2/done! c-3/w log.txt", marker="done") == "c-2"
+
+
+def test_a_folder_is_as_new_as_the_file_that_was_last_saved_over(tmp_path):
+    assert newest(tmp_path, "last/model/w best/model/w") == "best"
+    os.utime(tmp_path / "last" / "model" / "w", (9, 9))
+    assert newest(tmp_path, "") == "last"
