@@ -23,19 +23,14 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
     if not needs_checkpoint(settings):
         return Checkpoints()
     pattern = checkpoint_pattern(settings, trial)
-    # Opening a folder clears NFS's cached "no such file" answers for it.
-    for folder in glob.iglob(os.path.dirname(pattern), recursive=True):
-        with contextlib.suppress(OSError):
-            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    ignored = _unreadable_folders(pattern)
     trial_folder = RunPaths(settings.run_dir).trial(trial.trial_number or 0) if trial else ""
     matches = []
     for path in glob.iglob(pattern, recursive=True):
-        with contextlib.suppress(OSError):
-            is_folder_itself = path.endswith("/") and pattern.endswith("**")
-            if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
-                matches.append(Checkpoint(os.path.normpath(path), os.stat(path).st_mtime_ns))
+        is_folder_itself = path.endswith("/") and pattern.endswith("**")
+        if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
+            matches.append(Checkpoint(os.path.normpath(path), _time_of(path)))
     usable: list[Checkpoint] = []
-    ignored: dict[str, str] = {}
     ordered = newest_first(matches, pattern)
     if settings.checkpoint or settings.checkpoint_marker:  # Otherwise a folder may hold only logs.
         ordered[:_MAX_OPENED] = map(_with_time_of_its_files, ordered[:_MAX_OPENED])
@@ -49,14 +44,33 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
     return Checkpoints(tuple(usable), ignored)
 
 
+def _unreadable_folders(pattern: str) -> dict[str, str]:
+    """Return what is wrong with each folder that `glob` would take for an empty one.
+
+    Opening the folders also clears NFS's cached "no such file" answers for them.
+    """
+    problems = {}
+    for folder in glob.iglob(os.path.join(os.path.dirname(pattern), ""), recursive=True):
+        try:
+            with os.scandir(folder) as entries:
+                next(entries, None)
+        except OSError as error:
+            problems[os.path.normpath(folder)] = f"cannot be read ({error.strerror})"
+    return dict(itertools.islice(problems.items(), _MAX_REPORTED))
+
+
 def _with_time_of_its_files(match: Checkpoint) -> Checkpoint:
     """Give a folder the time of its newest file, since saving over a file leaves the folder's."""
     paths = (os.path.join(top, name) for top, _, names in os.walk(match.path) for name in names)
-    modified = match.modified
-    for path in itertools.islice(paths, _MAX_FILES_IN_EACH):
-        with contextlib.suppress(OSError):
-            modified = max(modified, os.stat(path).st_mtime_ns)
-    return Checkpoint(match.path, modified)
+    times = map(_time_of, itertools.islice(paths, _MAX_FILES_IN_EACH))
+    return Checkpoint(match.path, max([match.modified, *times]))
+
+
+def _time_of(path: str) -> int:
+    """Return a file's time, or 0 if it cannot be read."""
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0
 
 
 def _defect(path: str, pattern: str, marker: str) -> str | None:
@@ -65,8 +79,8 @@ def _defect(path: str, pattern: str, marker: str) -> str | None:
         return "has a temporary name"
     try:
         status = os.stat(path)
-    except OSError:
-        return "is gone"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
     if marker:
         return None if os.path.lexists(os.path.join(path, marker)) else f"has no {marker}"
     if not stat.S_ISDIR(status.st_mode):

@@ -1,5 +1,6 @@
 """Which of the files that match --checkpoint is the newest whole checkpoint."""
 
+import errno
 import os
 
 import pytest
@@ -88,3 +89,14 @@ def test_a_folder_is_as_new_as_the_file_that_was_last_saved_over(tmp_path):
     assert newest(tmp_path, "last/model/w best/model/w") == "best"
     os.utime(tmp_path / "last" / "model" / "w", (9, 9))
     assert newest(tmp_path, "") == "last"
+
+
+def test_what_cannot_be_read_is_named_and_not_taken_for_absent(tmp_path, monkeypatch):
+    def fail(_path):
+        raise OSError(errno.EIO, "I/O error")
+
+    (tmp_path / "last.ckpt").symlink_to("on-a-disk-that-is-away")
+    settings = Settings("x", "/x", work_dir=str(tmp_path), checkpoint="*.ckpt")
+    assert list(find_checkpoints(settings).ignored) == [str(tmp_path / "last.ckpt")]
+    monkeypatch.setattr(os, "scandir", fail)
+    assert find_checkpoints(settings).ignored == {str(tmp_path): "cannot be read (I/O error)"}
