@@ -21,12 +21,12 @@ def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
         if "SLURM_JOB_ID" not in os.environ:
             raise Refused("it is not in a Slurm job")  # noqa: TRY301
         settings, _, folder = read_submission(run_dir, submission)
+        console = PlainConsole(settings, shows_output=False)
+        view, status = batch.run_batch(settings, folder, srun, signals, console)
     except Refused as error:
         if ownership(run_dir, submission) is not Ownership.TAKEN:  # Or the log is another run's.
             print(f"psboot: the batch script cannot start: {error}", file=sys.stderr)
         return 2
-    console = PlainConsole(settings, shows_output=False)
-    view, status = batch.run_batch(settings, folder, srun, signals, console)
     if not view.live:
         sum_up(console, settings, view)
         if problem := run_end_command(settings):

@@ -5,6 +5,7 @@ import hashlib
 import time
 
 from psboot.agent.checkpoint_search import find_checkpoints
+from psboot.base.errors import Refused
 from psboot.launcher.control.tracking import awaited_jobs, unmet_predecessor
 from psboot.launcher.supervising.successor import own_job, submit_after
 from psboot.protocol import events
@@ -13,12 +14,13 @@ from psboot.runs.conclusion import infer_ending
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
-from psboot.slurm.commands import SlurmError, through_outage
+from psboot.slurm.commands import RETRY_SECONDS, SlurmError, through_outage
 from psboot.slurm.jobs import Job
 from psboot.spec.settings import Settings
 
 # Beyond two heartbeats, the time in which an agent that is cut off sees that it has been replaced.
 _FENCING_SECONDS = 3
+_DISK_SECONDS = 300
 
 
 class Takeover:
@@ -32,7 +34,17 @@ class Takeover:
         self.has_ended_run = False
 
     def record(self, event: events.Event) -> None:
-        self._log.add(event)
+        """Log an event. The agents must find it there, so wait a while for a full disk."""
+        lines, deadline = self._log.record(event).line(), time.monotonic() + _DISK_SECONDS
+        while True:
+            try:
+                self._log.append(lines)
+                break
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise Refused(f"cannot write the event log: {error.strerror}") from None
+            lines = b""  # The log keeps what it could not write.
+            time.sleep(RETRY_SECONDS)
         self.view.update(self._log.read())
         self.has_ended_run |= isinstance(event, events.Ended)
 
