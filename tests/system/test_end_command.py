@@ -24,6 +24,12 @@ def test_its_failure_is_only_a_note(local):
     assert local.path("logs", "on_end.out").read_text() == "no mail\n"
 
 
+def test_it_runs_although_its_log_cannot_be_written(local):
+    block_log = 'mkdir "$PSBOOT_RUN_DIR/logs/on_end.out"'
+    assert local.launch(PLAIN, TELL, "--", "sh", "-c", block_log).wait().code == 0
+    assert (local.folder / "ends").read_text() == "succeeded x \n"
+
+
 def test_cancel_runs_it_for_a_job_that_never_started(slurm):
     slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", TELL, "--", "true").wait()
     for _ in range(2):

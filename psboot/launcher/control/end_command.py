@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from typing import BinaryIO
 
 from psboot.base.errors import Refused
 from psboot.base.text import exit_words
@@ -57,7 +58,7 @@ def _claim(folder: RunFolder, submission: str) -> bool:
 def _run(run: TrackedRun) -> str | None:
     """Return what went wrong with the line, if anything did."""
     work_dir = run.view.submitted.work_dir if run.view.submitted else "."
-    with tempfile.TemporaryFile("w+") as status, open(run.folder.end_command_log, "ab") as log:
+    with tempfile.TemporaryFile("w+") as status, _open_log(run.folder) as log:
         print(json.dumps(status_of(run).as_dict(), indent=1), file=status)
         status.seek(0)
         shell = subprocess.Popen(
@@ -79,6 +80,14 @@ def _run(run: TrackedRun) -> str | None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
             shell.wait()
+
+
+def _open_log(folder: RunFolder) -> BinaryIO:
+    """Open the line's log. If the disk is full, the line runs without one."""
+    try:
+        return open(folder.end_command_log, "ab")
+    except OSError:
+        return open(os.devnull, "ab")
 
 
 def _environment(run: TrackedRun) -> dict[str, str]:
