@@ -62,9 +62,7 @@ def conclude(
         node = view.interrupted.node
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
     if failure is None and job and job.lost_batch_host:
-        node = job.lost_batch_host
-        hint = "No spare can stand in for the first node. With --max_jobs, a run outlives it."
-        failure = Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
+        failure = _lost_first_node(job.lost_batch_host)
     failure = failure or _unexplained_failure(view, job, node_failed=stopped_as is not None)
     if (
         refusal := next((line for line in output if _REFUSAL.search(line)), None)
@@ -92,9 +90,13 @@ def infer_ending(
     # cut off takes the other nodes for lost.
     is_unclear = ended.failure and ended.failure.kind == "node" and not view.interrupted
     if is_unclear and job and job.state == "NODE_FAIL" and launch and not launch.over:
-        node = job.batch_host or launch.event.nodes[0]
-        ended.failure = Failure("node", f"node {node} was lost, with the batch script", node)
+        ended.failure = _lost_first_node(job.batch_host or launch.event.nodes[0])
     return replace(ended, is_inferred=True)
+
+
+def _lost_first_node(node: str) -> Failure:
+    hint = "No spare can stand in for the first node. Only a further job (--max_jobs) outlives it."
+    return Failure("node", f"node {node} was lost, with the batch script", node, hint=hint)
 
 
 def _outcome(view: RunView) -> Outcome | None:

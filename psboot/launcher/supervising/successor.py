@@ -122,4 +122,5 @@ def keep_off(settings: Settings, run: Recording, job: Job, nodes: Sequence[str])
     # Where it cannot keep off all, the one that was lost last matters most.
     tries = dict.fromkeys((tuple(nodes), tuple(nodes[-1:])))
     if nodes and not (info and any(job.avoid(own, info, settings.worker_nodes) for own in tries)):
-        run.record(events.Note(f"the job cannot avoid {nodes[-1]}: too few other nodes"))
+        why = "too few other nodes" if info else "Slurm does not answer"
+        run.record(events.Note(f"the job cannot avoid {nodes[-1]}: {why}"))
