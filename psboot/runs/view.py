@@ -187,6 +187,7 @@ class RunView:
                 self.warnings += [event.text] if event.is_warning else []
             case events.Interrupted() if not self.cancel_requested:
                 self.interrupted = event
+            # Slurm may requeue a run that has ended, but that never undoes the user's cancel.
             case events.Requeued() if self.live or not self.cancel_requested:
                 self._end_launch(time, event.reason)
                 self.state, self.failure = "pending", None
@@ -200,6 +201,7 @@ class RunView:
                 self.progress_at_starts.append(event.progress)
             case events.SuccessorQueued():
                 self.successor = event.job_id
+            # An end that was only inferred never overrides an earlier one.
             case events.Ended() if self.live or not event.is_inferred:
                 self._end_launch(time, event.failure.reason if event.failure else event.state)
                 self.state, self.failure = event.state, event.failure

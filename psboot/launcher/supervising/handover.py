@@ -21,7 +21,7 @@ def hand_over(
     ended: events.Ended,
     info: JobInfo | None,
 ) -> events.Ended | None:
-    """Put the run back in the queue where that can help. Otherwise return its last event."""
+    """Queue the run again where that can help. Returns its last event, or None if it goes on."""
     settings, view = supervision.settings, supervision.view
     may_go_on = reason_to_go_on(view, ended)
     info = info or _ask_slurm(supervision, job, waits=bool(may_go_on))

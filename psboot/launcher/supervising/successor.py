@@ -32,7 +32,7 @@ class Recording(Protocol):
     def record(self, event: events.Event) -> None: ...
 
 
-def own_job(settings: Settings, job_id: str) -> Job:
+def job_of_submission(settings: Settings, job_id: str) -> Job:
     """Return another job of this submission, which is never mistaken for a later one of that id."""
     return Job(
         job_id, fingerprint=JobFingerprint(settings.submission, settings.run_name, os.geteuid())
@@ -80,12 +80,14 @@ class Successor:
         lost = [f.node for f in failures if f and f.node and f.kind == "node"]
         if run.view.successor and lost != self._avoided:
             self._avoided = lost
-            keep_off(self._settings, run, own_job(self._settings, run.view.successor), lost)
+            keep_off(
+                self._settings, run, job_of_submission(self._settings, run.view.successor), lost
+            )
 
     def is_gone(self, view: RunView) -> bool:
         """Tell whether somebody has cancelled the successor."""
         with contextlib.suppress(SlurmError):
-            info = own_job(self._settings, view.successor).info()
+            info = job_of_submission(self._settings, view.successor).info()
             return info is None or info.over
         return False
 
@@ -93,7 +95,7 @@ class Successor:
         """If this fails, the successor finds that the run has ended, and exits at once."""
         with contextlib.suppress(SlurmError):
             job = (
-                own_job(self._settings, view.successor)
+                job_of_submission(self._settings, view.successor)
                 if view.successor
                 else self._find_unrecorded()
             )
@@ -102,7 +104,7 @@ class Successor:
 
     def _find_unrecorded(self) -> Job | None:
         """Return the job that an sbatch which timed out may have left."""
-        fingerprint = own_job(self._settings, "").fingerprint
+        fingerprint = job_of_submission(self._settings, "").fingerprint
         if not (self._problem and self._problem.unanswered and fingerprint):
             return None
         others = (job for job in Job.find_all(fingerprint) if job.id != self._job.id)

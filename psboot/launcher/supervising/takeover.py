@@ -7,7 +7,7 @@ import time
 from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.base.errors import Refused
 from psboot.launcher.control.tracking import awaited_jobs, unmet_predecessor
-from psboot.launcher.supervising.successor import own_job, submit_after
+from psboot.launcher.supervising.successor import job_of_submission, submit_after
 from psboot.protocol import events
 from psboot.runs.chain import next_step
 from psboot.runs.conclusion import infer_ending
@@ -62,7 +62,7 @@ class Takeover:
             return False
         if view.job is None:
             self.record(events.Queued(self._job.id))
-        if view.live and not view.launch and not self._is_predecessor_done():
+        if view.live and not view.launch and not self._check_predecessor():
             return False
         self._fence()
         if settings.max_jobs > 1:
@@ -76,7 +76,7 @@ class Takeover:
         if view.successor not in ("", self._job.id):
             return False
         try:
-            info = through_outage(own_job(settings, job_id).info)
+            info = through_outage(job_of_submission(settings, job_id).info)
         except SlurmError:
             return False
         if info and not info.over:
@@ -87,8 +87,8 @@ class Takeover:
         self.record(step := next_step(settings, view, ended, progress_mark(settings, view)))
         return isinstance(step, events.Requeued)
 
-    def _is_predecessor_done(self) -> bool:
-        """Check the `--after` run. If it has gone on in a further job, wait for that one too."""
+    def _check_predecessor(self) -> bool:
+        """Tell whether the `--after` run has succeeded. If not, queue this run again, or end it."""
         if awaited := awaited_jobs(self._settings):
             self._wait_for(awaited)
         elif unmet := unmet_predecessor(self._settings):
