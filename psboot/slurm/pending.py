@@ -2,11 +2,12 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 from psboot.slurm.accounting import read_accounting
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.jobs import Job, JobInfo
-from psboot.slurm.limits import CPU, GPU, MEMORY, NODE, TIME, parse_megabytes
+from psboot.slurm.limits import CPU, GPU, MEMORY, NODE, TIME, Limit, parse_megabytes
 from psboot.slurm.site import read_site
 from psboot.spec.settings import Settings
 
@@ -14,8 +15,17 @@ _FOR_GOOD = re.compile(
     r"(QOS|Assoc)\w*(PerJob|PerJobLimit|PerNode)|QOSMin\w+|PartitionTimeLimit|MaxMemPerLimit"
     r"|DependencyNeverSatisfied"
 )
-_SIZE_LIMIT = re.compile(r"\b(?:QOS|Assoc|MaxTRES|Max)(?:Max|Grp)?(?i:(cpu|mem|gres|billing))\w*")
+_SIZE_LIMIT = re.compile(
+    r"\b(?:QOS|Assoc|MaxTRES|Max)(?:Max|Grp)?(?i:(cpu|mem|gres|billing))(?!\w*Minutes)"
+)
 _RESOURCES = {"cpu": CPU, "mem": MEMORY, "gres": GPU, "node": NODE, "wall": TIME}
+# For a reason that matches a pattern, the names of the limits that can be behind it.
+_LIMIT_KINDS = (
+    (_FOR_GOOD.pattern, ("MaxTRESPerJob", "MaxTRESPerNode", "MaxWall")),
+    (r"(QOS|Assoc)Grp", ("GrpTRES",)),
+    (r"(QOS|Assoc)\w*PerUser", ("MaxTRESPerUser",)),
+    (r"Max\w+PerAccount", ("MaxTRESPerAccount",)),
+)
 _RELEASE = "`scontrol release {id}` frees it"
 # The first pattern that matches a reason explains it.
 _EXPLANATIONS = (
@@ -60,19 +70,19 @@ def is_given_up(reason: str) -> bool:
 
 def why_never(info: JobInfo, cluster: str = "") -> str | None:
     """Say why a pending job can never start, if that is so. This may ask Slurm for the limits."""
-    is_for_good = bool(_FOR_GOOD.fullmatch(info.reason))
-    may_be = is_for_good or re.match(r"(QOS|Assoc)\w*(Grp|PerUser)|Max\w+PerAccount", info.reason)
     # With several partitions, the reason is that of only one.
-    if not (info.waiting and may_be) or "," in info.partition:
-        return None
-    place = cluster, info.account, info.qos, info.partition
-    limit = _limit_behind(info.reason, place, info.resources, info.limit or 0)
-    if not (limit or is_for_good):
+    if not info.waiting or "," in info.partition:
         return None
     if info.reason == "DependencyNeverSatisfied":
         return f"the job can never start ({info.reason}): a job that it waits for has failed"
+    limits = _limits_behind(info, cluster)
+    if not _FOR_GOOD.fullmatch(info.reason):
+        limits = _exceeded_alone(info, limits)[:1]
+        if not limits:
+            return None
+    what = ", and ".join(map(str, limits)) or "it does not fit the limits"
     return (
-        f"the job can never start ({info.reason}): {limit or 'it does not fit the limits'}. "
+        f"the job can never start ({info.reason}): {what}. "
         "Change the request, or its --qos or --account; `psboot doctor` shows your limits"
     )
 
@@ -81,24 +91,40 @@ def reason_to_give_up(settings: Settings, job: Job, info: JobInfo) -> str | None
     """Say why a job that was just submitted should not wait: it never starts, or a smaller may."""
     may_be_ours = settings.may_shrink and not settings.knows_limits and info.waiting
     if may_be_ours and names_a_size_limit(info.reason):
-        return f"the job is over a limit ({info.reason})"
+        limits = [] if _FOR_GOOD.fullmatch(info.reason) else _limits_behind(info, job.cluster)
+        if not limits or _exceeded_alone(info, limits):  # Otherwise it only waits for other jobs.
+            return f"the job is over a limit ({info.reason})"
     return why_never(info, job.cluster)
 
 
+def _limits_behind(info: JobInfo, cluster: str) -> list[Limit]:
+    """Return the job's limits on the resource and of the kind that Slurm's reason names."""
+    names = next((names for pattern, names in _LIMIT_KINDS if re.match(pattern, info.reason)), ())
+    if not names:
+        return []
+    resource = next((n for word, n in _RESOURCES.items() if word in info.reason.lower()), None)
+    return [
+        limit
+        for limit in _limits_of(cluster, info.account, info.qos, info.partition)
+        if limit.resource.partition(":")[0] == resource and limit.name in names
+        # A QOS and an account can each have a group limit.
+        if limit.name != "GrpTRES"
+        or limit.holder.startswith("QOS") == info.reason.startswith("QOS")
+    ]
+
+
+def _exceeded_alone(info: JobInfo, limits: Sequence[Limit]) -> list[Limit]:
+    """Return those limits on several jobs together that this job is over even by itself."""
+    items = (item.partition("=") for item in info.resources.split(","))
+    asked = {resource: parse_megabytes(amount) for resource, _, amount in items}
+    return [limit for limit in limits if asked.get(limit.resource, 0) > limit.value]
+
+
 @functools.cache
-def _limit_behind(reason: str, place: tuple[str, ...], resources: str, seconds: int) -> str:
-    """Describe the limit that the job is over even by itself. A job is asked about many times."""
-    cluster, account, qos, partition = place
+def _limits_of(cluster: str, account: str, qos: str, partition: str) -> Sequence[Limit]:
+    """Read the limits only once, since a pending job is asked about many times."""
     try:
         site = read_site(cluster)
     except SlurmError:
-        return ""
-    limits = read_accounting(site, cluster).limits(site, account, qos, [partition])
-    kind = next((name for word, name in _RESOURCES.items() if word in reason.lower()), None)
-    asked = {n: parse_megabytes(v) for n, _, v in (i.partition("=") for i in resources.split(","))}
-    asked[TIME] = seconds
-    blamed = [limit for limit in limits.all if limit.resource.partition(":")[0] == kind]
-    if _FOR_GOOD.fullmatch(reason):
-        per_job = [limit for limit in blamed if limit.name.endswith(("Job", "Node", "Wall"))]
-        return ", and ".join(map(str, per_job))
-    return next((str(limit) for limit in blamed if asked.get(limit.resource, 0) > limit.value), "")
+        return ()
+    return read_accounting(site, cluster).limits(site, account, qos, [partition]).all

@@ -148,6 +148,32 @@ def test_a_job_waits_where_that_helps_and_says_what_for(site):
     assert len(site.status()["tasks"]) == 2
 
 
+@pytest.mark.parametrize(
+    ("limits", "unreadable", "flags"),
+    [
+        (
+            ("MaxTRESPerNode=gres/gpu=2", "MaxTRESPerUser=gres/gpu=4"),
+            {},
+            ("--noexclusive", "--gres=gpu:2"),
+        ),
+        (("MaxTRESPerUser=gres/gpu=4",), NO_SACCTMGR, ()),
+    ],
+    ids=["beside a limit for each node", "where the limits were unknown"],
+)
+def test_a_job_that_fits_by_itself_waits_as_it_is(site, limits, unreadable, flags):
+    site.set_qos(*limits)
+    other = site.run("sbatch", "--parsable", "--gres=gpu:1", "--wrap=sleep 999").text.strip()
+    wait_for(lambda: site.queue() == ["RUNNING"])
+    site.stand_in(**unreadable)
+    result = site.launch(PLAIN, "--detach", "-N2", *flags, "--", "true").wait()
+    wait_for(lambda: "your other jobs use up a limit" in site.status()["phase"], 20, every=0.2)
+    site.run("scancel", other)
+
+    assert (result.code, "asks again" in result.text) == (0, False), result.text
+    assert site.psboot("wait", "x").code == 0
+    assert len(site.status()["tasks"]) == 4
+
+
 def test_doctor_shows_accounts_and_limits(site):
     site.set_qos("MaxWall=90", "MaxTRESPerUser=gres/gpu=3")
     text = site.psboot("doctor").text

@@ -9,7 +9,7 @@ from psboot.spec.settings import Settings
 
 def test_a_trial_that_has_failed_makes_progress_when_it_saves_or_succeeds(tmp_path):
     sweep, glob = (Axis("a", ("1",)),), "{psboot.train_dir}/*.pt"
-    settings = Settings("x", str(tmp_path), max_jobs=9, checkpoint=glob, sweep=sweep, trial_count=1)
+    settings = Settings("x", str(tmp_path), max_jobs=9, checkpoint=glob, sweep=sweep)
     view, marks = RunView(), []
 
     def run_trial(state):
