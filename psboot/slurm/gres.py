@@ -20,4 +20,5 @@ def speaks_of_gpus(gres: str) -> bool:
 
 
 def gpu_types(gres: str) -> set[str]:
-    return {item[1] for item in items(gres) if item[0] == "gpu" and len(item) > 2}
+    gpus = (rest for name, *rest in items(gres) if name == "gpu" and rest)
+    return {rest[0] for rest in gpus if len(rest) > 1 or not rest[0].isdecimal()}

@@ -27,6 +27,7 @@ _LIMIT_KINDS = (
     (r"Max\w+PerAccount", ("MaxTRESPerAccount",)),
 )
 _RELEASE = "`scontrol release {id}` frees it"
+_NODES_ARE_DOWN = "too few of its nodes are up"
 # The first pattern that matches a reason explains it.
 _EXPLANATIONS = (
     ("launch_failed", f"Slurm holds it after a failed launch; {_RELEASE}"),
@@ -36,8 +37,9 @@ _EXPLANATIONS = (
         "(?i)maintenance",
         "it would not end before a maintenance begins; a shorter --time may let it start sooner",
     ),
+    ("Nodes_required", _NODES_ARE_DOWN),  # This reason speaks of reservations too.
     ("(?i)reserv", "its nodes are reserved; a shorter --time may let it start before that"),
-    ("NodeNotAvail|NodeDown|Nodes_required|PartitionNodeLimit", "too few of its nodes are up"),
+    ("NodeNotAvail|NodeDown|PartitionNodeLimit", _NODES_ARE_DOWN),
     ("Partition(Down|Inactive)", "its partition takes no jobs for now"),
     (f"^({_FOR_GOOD.pattern})$", "it can never start; `psboot cancel` ends it"),
     (r"Grp\w*(?<!Run)Minutes|GrpWall", "its account has used up its time; ask your admins"),

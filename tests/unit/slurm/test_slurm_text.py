@@ -7,8 +7,9 @@ import pytest
 from psboot.slurm import hostlist, srun_messages
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.durations import parse_duration, warning_seconds
-from psboot.slurm.gres import gpu_count
+from psboot.slurm.gres import gpu_count, gpu_types
 from psboot.slurm.jobs import Job
+from psboot.slurm.pending import explanation
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,12 @@ def test_a_command_that_hangs_is_given_up(recorded):
 
     with pytest.raises(SlurmError, match="no answer from sinfo"):
         call(["sinfo"], timeout=0.1)
+
+
+def test_nodes_that_are_down_are_not_explained_as_reserved():
+    reason = "Nodes_required_for_job_are_DOWN,_DRAINED_or_reserved_for_jobs_in_higher_priority"
+    assert explanation(reason, "7") == "too few of its nodes are up"
+
+
+def test_a_gpus_type_needs_no_count():
+    assert gpu_types("gpu:a100,gpu:3090:2,gpu:4,gpu,nvme:fast") == {"a100", "3090"}
