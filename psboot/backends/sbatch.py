@@ -17,6 +17,7 @@ from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.refusals import policy_advice
 from psboot.slurm.request import Request, sbatch_request
 from psboot.slurm.step import StepSpec, fit_to_own_job
+from psboot.slurm.user_options import job_name
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -83,7 +84,7 @@ class SbatchBackend(SlurmBackend):
 
 def _find_submitted_job(settings: Settings, *, is_uncertain: bool) -> Job | None:
     """Look for a job that Slurm may have accepted even though sbatch failed."""
-    fingerprint = JobFingerprint(settings.submission, settings.run_name, os.geteuid())
+    fingerprint = JobFingerprint(settings.submission, job_name(settings), os.geteuid())
     deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain
     while True:
         is_last = time.monotonic() >= deadline

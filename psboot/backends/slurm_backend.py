@@ -25,7 +25,7 @@ from psboot.slurm.environment import client_environment
 from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
 from psboot.slurm.pending import why_never
 from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.user_options import value_of
+from psboot.slurm.user_options import job_name, value_of
 from psboot.spec.settings import Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -35,7 +35,7 @@ def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobF
     """Return the details that identify the run's job, since Slurm can reuse a job id."""
     return JobFingerprint(
         settings.submission,
-        settings.run_name,
+        job_name(settings),
         folder.owner,
         not_before=0 if settings.in_allocation else view.submitted_at,
         not_after=view.queued_at if view.job else time.time(),

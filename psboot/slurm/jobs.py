@@ -139,7 +139,7 @@ class Job(Struct, frozen=True):
         for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
             job = cls(line.partition("|")[0], fingerprint=fingerprint)
             # A --comment from the user replaces the tag, so check the name and the script.
-            if f"|{tag(fingerprint.submission)}|" in line or (
+            if tag(fingerprint.submission) in line.rpartition("|")[0] or (
                 line.endswith(f"|{fingerprint.name}")
                 and job._runs_submission(fingerprint.submission)
             ):
@@ -229,8 +229,8 @@ class Job(Struct, frozen=True):
 
     def _matches(self, fingerprint: JobFingerprint, record: dict[str, str]) -> bool:
         comment, is_batch = _text(record, "Comment"), record.get("BatchFlag", "0") != "0"
-        if not fingerprint.is_enclosing and comment.startswith(_TAG):
-            return comment == tag(fingerprint.submission)
+        if not fingerprint.is_enclosing and re.search(f"{_TAG}[0-9a-f]{{11}}", comment):
+            return tag(fingerprint.submission) in comment  # A site's filter may have added to it.
         if not record.get("UserId", "").endswith(f"({fingerprint.uid})"):
             return False
         may_be_requeued = is_batch and not fingerprint.is_enclosing  # That changes the submit time.

@@ -52,6 +52,12 @@ def passed_on(resources: Resources, *options: str) -> str | None:
     return value_of(resources.slurm_arg, *options)
 
 
+def job_name(settings: Settings) -> str:
+    """Return the name of the run's job or, inside an allocation, of its step."""
+    words = (*settings.slurm_arg, *(() if settings.detach else settings.srun_arg))
+    return value_of(words, "--job-name", "-J") or settings.run_name
+
+
 def gpus_passed_on(resources: Resources) -> bool:
     """Tell whether a `--slurm_arg` specifies the GPUs."""
     typed = (passed_on(resources, option) or "" for option in ("--gres", "--tres-per-task"))

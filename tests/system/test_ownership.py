@@ -169,3 +169,21 @@ def test_the_lab_never_runs_outside_its_namespaces(own_slurm):
     )
     assert inner == (0, "in01\n")
     assert slurm.run("cat", "/proc/self/mountinfo").text == before
+
+
+def test_a_job_is_known_although_the_site_adds_to_its_comment(own_slurm):
+    site = own_slurm("1", "--job-submit", 'job.comment = (job.comment or "") .. ",project=x"')
+    site.launch("--framework=plain", "--detach", "--", "sleep", "999").wait()
+    site.wait_for_state("running")
+
+    assert site.status()["state"] == "running"
+    assert "x is cancelled" in site.psboot("cancel", "x").text
+
+
+def test_a_step_is_known_under_the_name_that_the_user_gives_it(slurm):
+    command = "psboot --run_name=x --framework=plain --slurm_arg=--job-name=mine -- sleep 999"
+    slurm.run("sbatch", f"--wrap={command}")
+    slurm.wait_for_state("running")
+
+    assert slurm.status()["state"] == "running"
+    assert "x is cancelled" in slurm.psboot("cancel", "x").text

@@ -14,7 +14,7 @@ from psboot.slurm.environment import client_environment
 from psboot.slurm.hidden_variables import with_hidden
 from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.request import role_command, sbatch_request
-from psboot.slurm.user_options import grouped
+from psboot.slurm.user_options import grouped, job_name
 from psboot.spec.settings import Settings
 
 # These say when the run may begin, which it has by now.
@@ -35,7 +35,7 @@ class Recording(Protocol):
 def job_of_submission(settings: Settings, job_id: str) -> Job:
     """Return another job of this submission, which is never mistaken for a later one of that id."""
     return Job(
-        job_id, fingerprint=JobFingerprint(settings.submission, settings.run_name, os.geteuid())
+        job_id, fingerprint=JobFingerprint(settings.submission, job_name(settings), os.geteuid())
     )
 
 
