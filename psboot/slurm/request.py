@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
+from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import tag
 from psboot.slurm.step import StepSpec
@@ -117,7 +118,8 @@ def job_options(settings: Settings) -> list[str]:
         options.append(f"--nodelist={','.join(settings.node_order)}")
     options += [*options_for(settings, "mem"), *settings.slurm_arg]
     others = passed_on(settings, "--gres")
-    if others and others != "none" and settings.takes_all_gpus:  # Only the last --gres counts.
+    if others and not speaks_of_gpus(others) and settings.gres not in (None, "none"):
+        # Only the last --gres counts.
         options.append(f"--gres={settings.gres},{others}")
     return options
 

@@ -12,6 +12,7 @@ from psboot.slurm.hidden_variables import with_hidden
 from psboot.slurm.negotiation import Negotiation
 from psboot.slurm.request import job_options, role_command, sbatch_request
 from psboot.slurm.site import parse_site
+from psboot.slurm.user_options import value_of
 from psboot.spec.settings import Settings
 
 CPU = "cpu*|(null)|64|256000|9|idle|c[1-9]\n"
@@ -104,3 +105,8 @@ def test_choices_in_the_environment_count_in_every_mode_and_yield_to_flags():
     assert set(foreground.slurm_arg) == {"--gpus-per-node=2", "--mem-per-cpu=1G"}
     detached = with_choices(Settings("x", "/x", detach=True, gres="gpu:1", mem="2G"), shell)[0]
     assert (detached.partition, detached.slurm_arg) == ("a", ())
+
+
+def test_another_gres_does_not_replace_the_gpus_that_were_asked_for():
+    settings = Settings("x", "/x", gres="gpu:2", slurm_arg=("--gres=nvme:10",), exclusive=False)
+    assert value_of(job_options(settings), "--gres") == "gpu:2,nvme:10"
