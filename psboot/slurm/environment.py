@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from psboot.base.errors import Refused
 from psboot.slurm import hostlist
+from psboot.slurm.durations import parse_duration
 from psboot.slurm.hidden_variables import HIDDEN_VARIABLE
 from psboot.slurm.user_options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
 from psboot.spec.settings import Settings
@@ -103,6 +104,8 @@ def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settin
         if name is None or _is_already_set(settings, key):
             continue
         used.append(name)
+        if key == "TIMELIMIT":
+            _check_time(name, environ[name])
         if key in _FIELDS:
             settings = replace(settings, **{_FIELDS[key]: environ[name]})
         else:
@@ -110,6 +113,13 @@ def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settin
                 settings, slurm_arg=(f"{_option(key)}={environ[name]}", *settings.slurm_arg)
             )
     return replace(settings, use_gpus=settings.gres != "none"), used
+
+
+def _check_time(variable: str, text: str) -> None:
+    try:
+        parse_duration(text)
+    except ValueError as error:
+        raise Refused(f"${variable}: {error}. Mend or unset it, or give --time.") from None
 
 
 def _option(key: str) -> str:

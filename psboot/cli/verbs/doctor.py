@@ -57,7 +57,8 @@ def _findings(given: Given) -> Iterator[Finding]:
             finding.level != "FAIL" for finding in machine_findings
         ):
             if not given.on_command_line("time") and not target.settings.in_allocation:
-                target = replace(target, settings=replace(target.settings, time=_JOB_MINUTES))
+                short = replace(target.settings, time=_JOB_MINUTES, min_time=None)
+                target = replace(target, settings=short)
             yield from check_cluster(backend, target, base_folder)
         if lines := flag_file_lines(target):
             yield Finding("ok", "flag file", "for ~/.config/psboot/flags:", "\n      ".join(lines))

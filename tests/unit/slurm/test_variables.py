@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from psboot.base.errors import Refused
 from psboot.slurm import commands
 from psboot.slurm.environment import is_hidden, with_choices
 from psboot.spec.settings import Settings
@@ -72,3 +73,8 @@ def test_asking_commands(command, monkeypatch):
     }
     assert len(names) > 5
     assert {name for name in seen & names if name.partition("_")[2] not in HONOURED} == set()
+
+
+def test_a_time_limit_that_cannot_be_read_names_its_variable():
+    with pytest.raises(Refused, match="SBATCH_TIMELIMIT"):
+        with_choices(Settings("x", "/x"), {"SBATCH_TIMELIMIT": "2h"})
