@@ -17,7 +17,7 @@ from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.refusals import policy_advice
 from psboot.slurm.request import Request, sbatch_request
 from psboot.slurm.step import StepSpec, fit_to_own_job
-from psboot.slurm.user_options import job_name
+from psboot.slurm.user_options import cluster_asked_for, job_name
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 
@@ -89,7 +89,8 @@ def _find_submitted_job(settings: Settings, *, is_uncertain: bool) -> Job | None
     while True:
         is_last = time.monotonic() >= deadline
         try:
-            if (job := Job.find(fingerprint)) or is_last:
+            job = next(Job.find_all(fingerprint, cluster_asked_for(settings)), None)
+            if job or is_last:
                 return job
         except SlurmError:
             if not is_uncertain:

@@ -131,13 +131,13 @@ class Job(Struct, frozen=True):
         return next(cls.find_all(fingerprint), None)
 
     @classmethod
-    def find_all(cls, fingerprint: JobFingerprint) -> "Iterator[Job]":
+    def find_all(cls, fingerprint: JobFingerprint, cluster: str = "") -> "Iterator[Job]":
         """Yield each of a submission's jobs that is in the queue. Raises SlurmError."""
         query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
         # Sort by id, because a heterogeneous job is addressed by its first component.
-        lines = ask(["squeue", *query]).splitlines()
+        lines = ask(["squeue", *query], cluster=cluster).splitlines()
         for line in sorted(lines, key=lambda line: line.partition("|")[0].zfill(12)):
-            job = cls(line.partition("|")[0], fingerprint=fingerprint)
+            job = cls(line.partition("|")[0], cluster, fingerprint)
             # A --comment from the user replaces the tag, so check the name and the script.
             if tag(fingerprint.submission) in line.rpartition("|")[0] or (
                 line.endswith(f"|{fingerprint.name}")

@@ -8,7 +8,7 @@ from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import find_run
-from psboot.slurm.user_options import passed_on
+from psboot.slurm.user_options import cluster_asked_for, passed_on
 from psboot.spec.settings import Predecessor, Settings
 
 
@@ -34,6 +34,8 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
             f"--after needs a run with a Slurm job of its own, and {name} has none. "
             f"Use `psboot wait {name} && psboot ...`."
         )
+    if cluster_asked_for(settings) != cluster_asked_for(run.settings):
+        raise Refused(f"--after cannot wait for {name}, which has another --clusters.")
     # A requeued job keeps its id, so the dependency survives requeues.
     user_dependency = passed_on(settings, "--dependency", "-d")
     if user_dependency and "?" in user_dependency:
