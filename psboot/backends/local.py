@@ -105,15 +105,11 @@ class LocalBackend(Backend):
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], _options: ExecOptions
     ) -> list[NodeCommand]:
-        host = run.view.submitted.launcher.host if run.view.submitted else None
-        if host not in (None, Process.current().host):
-            raise Refused(f"{run.folder.name} runs on {host}. Do this there.")
+        _require_this_host(run, "Do this there.")
         return [NodeCommand([node]) for node in nodes]
 
     def check_can_stop(self, run: RunRecord) -> None:
-        host = run.view.submitted.launcher.host if run.view.submitted else None
-        if host not in (None, Process.current().host):
-            raise Refused(f"{run.folder.name} runs on {host}. Cancel it there.")
+        _require_this_host(run, "Cancel it there.")
 
     def ask_to_stop(self, run: RunRecord) -> bool:
         has_launcher = self.signal_launcher(run, signal.SIGTERM)
@@ -121,6 +117,12 @@ class LocalBackend(Backend):
         for agent in agents:
             procfs.send(agent, CANCEL_SIGNAL)
         return has_launcher or bool(agents)
+
+
+def _require_this_host(run: RunRecord, advice: str) -> None:
+    host = run.view.submitted.launcher.host if run.view.submitted else None
+    if host not in (None, Process.current().host):
+        raise Refused(f"{run.folder.name} runs on {host}. {advice}")
 
 
 def local_agents(submission: str) -> list[procfs.ProcessId]:

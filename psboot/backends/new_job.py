@@ -27,7 +27,11 @@ from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.ps_component import with_ps_component
 from psboot.slurm.request import sbatch_job, sbatch_request, srun_job
 from psboot.slurm.site import Site
-from psboot.slurm.user_options import CPU_OPTIONS, cluster_asked_for, gpus_per_node, passed_on
+from psboot.slurm.user_options import (
+    cluster_asked_for,
+    gpus_per_node,
+    has_cpus,
+)
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES
@@ -160,11 +164,7 @@ def _with_cpu_for_each_task(
 ) -> Grant:
     """On shared nodes, request one CPU for each task if the site's default gives fewer."""
     settings = grant.settings
-    if (
-        settings.exclusive
-        or settings.cpus_per_node
-        or passed_on(settings, *CPU_OPTIONS) is not None
-    ):
+    if settings.exclusive or has_cpus(settings):
         return grant
     most_gpus = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
     count = gpus_per_node(settings)

@@ -15,10 +15,10 @@ from psboot.slurm.gres import gpu_types
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap
 from psboot.slurm.site import NodeKind, Site
 from psboot.slurm.user_options import (
-    CPU_OPTIONS,
     MEMORY_OPTIONS,
     gpus_passed_on,
     gpus_per_node,
+    has_cpus,
     passed_on,
 )
 from psboot.spec.settings import Settings
@@ -118,10 +118,6 @@ def _allowed_kinds(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeK
     required = named if len(named) >= asked.worker_nodes else None
     nodes = ((kind, set(hostlist.expand(kind.nodes)) - excluded) for kind in kinds)
     return [kind for kind, names in nodes if names & (required or names)] or kinds
-
-
-def has_cpus(settings: Settings) -> bool:
-    return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
 
 
 def _with_gpus(

@@ -64,7 +64,7 @@ def run(
             env=env,
             timeout=timeout,
             check=False,
-            start_new_session=True,  # Ctrl-C must not interrupt a submission or a cancel.
+            start_new_session=True,  # The terminal's Ctrl-C is for psboot alone to act on.
         )
     except subprocess.TimeoutExpired:
         raise SlurmError(f"no answer from {argv[0]} in {timeout:g} s") from None

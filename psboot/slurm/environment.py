@@ -16,7 +16,12 @@ from psboot.base.errors import Refused
 from psboot.slurm import hostlist
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.hidden_variables import HIDDEN_VARIABLE
-from psboot.slurm.user_options import CPU_OPTIONS, MEMORY_OPTIONS, gpus_passed_on, passed_on
+from psboot.slurm.user_options import (
+    MEMORY_OPTIONS,
+    gpus_passed_on,
+    has_cpus,
+    passed_on,
+)
 from psboot.spec.settings import Settings
 
 # Slurm sets these when it grants GPUs. Inherited values would point at another job's GPUs.
@@ -133,7 +138,7 @@ def _is_already_set(settings: Settings, key: str) -> bool:
     if key.startswith("MEM_"):
         return settings.mem is not None or passed_on(settings, *MEMORY_OPTIONS) is not None
     if key == "CPUS_PER_GPU":
-        return bool(settings.cpus_per_node) or passed_on(settings, *CPU_OPTIONS) is not None
+        return has_cpus(settings)
     is_set = key in _FIELDS and getattr(settings, _FIELDS[key]) is not None
     return is_set or passed_on(settings, _option(key)) is not None
 

@@ -18,7 +18,6 @@ from psboot.slurm.candidates import (
     candidates,
     fitting,
     gpus_needed,
-    has_cpus,
     leaves_gpus_open,
 )
 from psboot.slurm.commands import SlurmError
@@ -26,7 +25,7 @@ from psboot.slurm.demand import caps_for, least_seconds, why_over_limit
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap, Limits
 from psboot.slurm.refusals import FlagNames, refusal
 from psboot.slurm.site import Site
-from psboot.slurm.user_options import passed_on
+from psboot.slurm.user_options import has_cpus, passed_on
 from psboot.spec.settings import Settings
 
 # Returns the output of `--test-only` for a request, or raises SlurmError.
@@ -229,14 +228,16 @@ class Negotiation:
         The flags of a QOS can lift the node and time limits.
         """
         site, name = self._site, ",".join(partitions)
-        totals = site.limits(partitions, "TotalNodes")
+        totals = site.partition_limits(partitions, "TotalNodes")
         if all(total and total < candidate.worker_nodes for total in totals) and len(totals) == 1:
             return f"partition {name} has {counted(totals[0] or 0, 'node')}"
         flags = self.limits(candidate, partitions).qos_flags
         has_qos = "qos" in site.config.get("AccountingStorageEnforce", "")
         if has_qos and (flags is None or site.has_submit_filter):
             return None
-        max_nodes, max_time = (site.limits(partitions, key) for key in ("MaxNodes", "MaxTime"))
+        max_nodes, max_time = (
+            site.partition_limits(partitions, key) for key in ("MaxNodes", "MaxTime")
+        )
         nodes = 0 if "PartitionMaxNodes" in (flags or ()) else candidate.worker_nodes
         seconds = 0 if "PartitionTimeLimit" in (flags or ()) else least_seconds(candidate)
         if all(limit and limit < nodes for limit in max_nodes):

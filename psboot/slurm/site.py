@@ -89,7 +89,7 @@ class Site(Struct, frozen=True):
     def kinds_in(self, partitions: Sequence[str]) -> list[NodeKind]:
         return [kind for kind in self.kinds if kind.partition in partitions]
 
-    def limits(self, partitions: Sequence[str], key: str) -> list[int | None]:
+    def partition_limits(self, partitions: Sequence[str], key: str) -> list[int | None]:
         """Return each partition's limit `key`, or else the cluster's. None means no limit."""
         limits: list[int | None] = []
         for name in partitions or [""]:
@@ -119,7 +119,7 @@ class Site(Struct, frozen=True):
         return per_cpu, per_node
 
     def tightest(self, partitions: Sequence[str], key: str) -> int | None:
-        return min(filter(None, self.limits(partitions, key)), default=None)
+        return min(filter(None, self.partition_limits(partitions, key)), default=None)
 
 
 def _positive(text: str) -> int | None:

@@ -58,6 +58,11 @@ def job_name(settings: Settings) -> str:
     return value_of(words, "--job-name", "-J") or settings.run_name
 
 
+def has_cpus(resources: Resources) -> bool:
+    """Tell whether a flag or a `--slurm_arg` specifies the CPUs."""
+    return bool(resources.cpus_per_node) or passed_on(resources, *CPU_OPTIONS) is not None
+
+
 def gpus_passed_on(resources: Resources) -> bool:
     """Tell whether a `--slurm_arg` specifies the GPUs."""
     typed = (passed_on(resources, option) or "" for option in ("--gres", "--tres-per-task"))

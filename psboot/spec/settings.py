@@ -293,8 +293,9 @@ class Settings(Resources, frozen=True):
     use_gpus: bool = True
     # psboot set `gres` only to get nodes with GPUs, so the run uses all GPUs that the job holds.
     takes_all_gpus: bool = False
-    # The site enforces limits on jobs, and psboot could read the user's.
+    # The site enforces limits on jobs.
     has_limits: bool = False
+    # psboot could read the job's limits, and no submit filter can change them.
     knows_limits: bool = False
     # psboot has added to the request, and will take that back if the job is over a limit.
     may_shrink: bool = False
