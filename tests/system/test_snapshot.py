@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from setuptools.command.editable_wheel import _finder_template
 
 FLAGS = ("--framework=plain", "--snapshot")
 
@@ -46,6 +47,21 @@ def test_editable_installs_import_the_copy(local, preload):
         "old old old\n"
     )
     assert "edited" in (local.folder / modules[0]).read_text()
+
+
+def test_installs_by_link_and_by_setuptools_import_the_copy(local):
+    local.run(sys.executable, "-m", "venv", "--without-pip", ".venv")
+    (site,) = local.folder.glob(".venv/lib/*/site-packages")
+    write(local.folder, {f"lib/{name}/__init__.py": "AGE = 'old'" for name in ("linked", "moved")})
+    (site / "linked").symlink_to(local.folder / "lib" / "linked")
+    finder = _finder_template("project", {"moved": str(local.folder / "lib" / "moved")}, {})
+    name = "__editable___project_finder"
+    write(site, {f"{name}.py": finder, "a.pth": f"import {name}; {name}.install()"})
+    train = "import linked, moved; print(linked.AGE, moved.AGE)"
+    write(local.folder, {"train.py": train, ".gitignore": "tmp"})
+    edit = f"--setup=(cd {local.folder}/lib; sed -i s/old/edited/ linked/*.py; mv moved away)"
+
+    assert output(local, edit, "--", ".venv/bin/python", "train.py").endswith("old old\n")
 
 
 def test_words_stay_as_typed_and_paths_name_the_same_files(local):

@@ -32,14 +32,23 @@ class _CopyFinder:
             spec = find(name, path, target) if find else None
             if spec is None:
                 continue
-            if spec.has_location and _redirected(spec.origin) != spec.origin:
-                from importlib.util import spec_from_file_location
+            # Some installs consist of links. The submodules then follow their package.
+            origin = spec.origin if spec.has_location else ""
+            for file in (origin, os.path.realpath(origin) if origin and path is None else ""):
+                if _redirected(file) != file:
+                    from importlib.util import spec_from_file_location
 
-                return spec_from_file_location(name, _redirected(spec.origin)) or spec
+                    return spec_from_file_location(name, _redirected(file)) or spec
             return spec
         return None
 
 
 def import_from_copy() -> None:
     sys.path[:] = map(_redirected, sys.path)
+    # setuptools' finder looks in the tree, where a package may have been renamed since.
+    for module in [module for name, module in sys.modules.items() if "__editable___" in name]:
+        for name, folder in getattr(module, "MAPPING", {}).items():
+            module.MAPPING[name] = _redirected(folder)
+        for folders in getattr(module, "NAMESPACES", {}).values():
+            folders[:] = map(_redirected, folders)
     sys.meta_path.insert(0, _CopyFinder())  # type: ignore[arg-type]
