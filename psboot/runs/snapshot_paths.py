@@ -41,7 +41,11 @@ def environment_for_copy(snapshot: Snapshot, environ: Mapping[str, str]) -> dict
     """Return the environment in which programs and modules come from the copy."""
     paths = _Paths(snapshot, (), None)
     # `uv run` would otherwise install the copy into the working tree's own virtualenv.
-    has_venv = os.path.isdir(os.path.join(snapshot.root, ".venv")) or os.path.isdir(".venv")
+    projects = [name for name in snapshot.contents.names if name.endswith("pyproject.toml")]
+    folders = (".", *(os.path.join(snapshot.root, os.path.dirname(n)) for n in ("", *projects)))
+    has_venv = "UV_PROJECT_ENVIRONMENT" in environ or any(
+        os.path.isdir(os.path.join(folder, ".venv")) for folder in folders
+    )
     return {
         **({"UV_NO_SYNC": "1"} if has_venv else {}),
         **environ,

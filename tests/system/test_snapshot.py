@@ -64,6 +64,17 @@ def test_installs_by_link_and_by_setuptools_import_the_copy(local):
     assert output(local, edit, "--", ".venv/bin/python", "train.py").endswith("old old\n")
 
 
+@pytest.mark.parametrize(
+    ("venv", "env", "value"),
+    [("sub/.venv", {}, "1"), ("", {"UV_PROJECT_ENVIRONMENT": "/env"}, "1"), ("", {}, "unset")],
+)
+def test_uv_is_kept_from_changing_any_virtualenv_of_the_user(local, venv, env, value):
+    write(local.folder, {".gitignore": "tmp", "sub/pyproject.toml": ""})
+    (local.folder / venv).mkdir(exist_ok=True)
+    shown = output(local, "--", "sh", "-c", "echo ${UV_NO_SYNC:-unset}", **env)
+    assert shown.split()[-1] == value
+
+
 def test_words_stay_as_typed_and_paths_name_the_same_files(local):
     files = ("wandb/w", "data/a", "data/b", "outside", "project/data/c", "project/conf/tracked")
     write(local.folder, {name: name for name in files})
