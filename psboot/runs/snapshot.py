@@ -65,6 +65,10 @@ class Snapshot:
     def is_copied(self, name: str) -> bool:
         return name in self._copied
 
+    def is_newer_than_source(self, name: str) -> bool:
+        """Tell whether git lists a file that the copy of the `source` run lacks."""
+        return name in self._listed and not self.is_copied(name)
+
     def in_copy(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.folder.code, name))
 

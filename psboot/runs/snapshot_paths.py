@@ -70,7 +70,7 @@ class _Paths:
         return ":".join(map(self.word, text.split(":")))
 
     def word(self, word: str) -> str:
-        """Adjust a word such as PATH, NAME=PATH or NAME=PATH,PATH."""
+        """Adjust a word such as PATH, NAME=PATH or NAME=[PATH,PATH]."""
         for prefix, value in _splits(word):
             original = os.path.normpath(os.path.join(self._here, value))
             if original in self._staged:  # `--stage` knows its files by their original paths.
@@ -79,7 +79,7 @@ class _Paths:
                 return earlier
             if copy := self._in_copy(value):
                 return prefix + copy
-        return re.sub(r"[^=,]+", lambda part: self._path(part[0]), word)
+        return re.sub(r"[^=,\[\]]+", lambda part: self._path(part[0]), word)
 
     def pattern(self, pattern: str, words: Iterable[str]) -> str:
         """Adjust the --checkpoint glob like the word that names its folder, if there is one."""
@@ -120,7 +120,11 @@ class _Paths:
         return False
 
     def _as_before(self, prefix: str, value: str, original: str) -> str | None:
-        """Return the word as the last submission had it, if the run may have saved there."""
+        """Return the word as the last submission had it, if the run may have saved there.
+
+        For example, an earlier release may have made `--out=models` into `--out=/tree/models`. The
+        run must go on there, although the word would now stay as it is.
+        """
         if not self._earlier_words:
             return None
         snapshot, name = self._snapshot, self._snapshot.name_of(original)

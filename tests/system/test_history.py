@@ -97,6 +97,8 @@ def test_a_rerun_takes_the_old_snapshot_and_the_old_trials(local):
     logs = [local.psboot("logs", name).text for name in ("same", "live", "fresh")]
     assert logs == ["old --a=1\n", "new --a=1\n", "new --a=2\n"]
     assert not local.path("code", "added.py", name="same").exists()
+    refused = local.psboot("rerun", "x", "--run_name=no", "--", "python", "added.py")
+    assert (refused.code, "not in the old run's code" in refused.text) == (2, True)
     assert "differ in nothing" in local.psboot("diff", "x", "same").text
     difference = words(local.psboot("diff", "x", "fresh").text)
     assert difference.endswith("changed: model, trials.csv only in fresh: added.py")

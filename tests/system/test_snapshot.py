@@ -94,6 +94,25 @@ def test_words_stay_as_typed_and_paths_name_the_same_files(local):
     assert local.status()["trials"][1]["parameters"] == {"in": "../data/a"}
 
 
+def test_what_escapes_the_copy_gets_a_warning(local):
+    scripts = {
+        "bad.sh": "export PYTHONPATH=.",
+        "good.sh": "PYTHONPATH=.:$PYTHONPATH\n# PYTHONPATH=",
+    }
+    write(local.folder, {".gitignore": "tmp\ndata", "data/a": "", "models/net.py": "", **scripts})
+
+    def notes(*command):
+        text = local.launch(*FLAGS, "--dry_run", "--", *command).wait().text
+        return text.partition("Settings")[0].partition("\n")[2]
+
+    assert "bad.sh replaces PYTHONPATH" in notes("sh", "bad.sh")
+    assert "net.py, which is not frozen" in notes(
+        "sh", "-c", f"python {local.folder}/models/net.py"
+    )
+    assert "reads and writes its copy" in notes("true", f"--out={local.folder}/models")
+    assert notes("sh", f"{local.folder}/good.sh", f"{local.folder}/data") == ""
+
+
 def test_files_made_after_the_submission_are_found_but_not_new_code(slurm):
     write(slurm.folder, {".gitignore": "tmp", "models/load.py": "", "model.py": "AGE = 'old'"})
     command = "cat models/final new/final runs/first/train/final; python -c 'import model; print(model.AGE)'"

@@ -27,6 +27,7 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshot import Snapshot, has_snapshot
+from psboot.runs.snapshot_checks import check_copy
 from psboot.runs.snapshot_paths import environment_for_copy, run_from_copy
 from psboot.slurm.request import Request, role_command
 from psboot.slurm.site import Site
@@ -68,12 +69,14 @@ def prepare(
         if earlier_run and not earlier_run.original:  # A copy goes on as a run of its own.
             settings = replace(settings, first_id=earlier_run.settings.run_id)
         backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
-        snapshot = None
+        snapshot, snapshot_warnings = None, []
         if settings.snapshot:
             earlier = earlier_run.settings if earlier_run and has_snapshot(earlier_run) else None
             earlier_root = earlier.snapshot_root if earlier else ""
             snapshot = Snapshot(RunFolder(settings.run_dir), ".", earlier_root, code_from)
-            target = replace(target, settings=run_from_copy(snapshot, target.settings, earlier))
+            adjusted = run_from_copy(snapshot, target.settings, earlier)
+            snapshot_warnings = check_copy(snapshot, target.settings, adjusted)
+            target = replace(target, settings=adjusted)
         settings = replace(target.settings, **(script.result() if script else {}))
         contexts = _expected_contexts(target)
         launcher_warnings = check_nested_launcher(
@@ -92,7 +95,7 @@ def prepare(
         request,
         {**backend.environment(environ), **request.variables},
         contexts,
-        [*target.notes, *launcher_warnings, *_warnings(invocation, settings)],
+        [*target.notes, *launcher_warnings, *snapshot_warnings, *_warnings(invocation, settings)],
         snapshot,
         replace(submitted.result(), site=target.site.name),
         target.site,
