@@ -1,6 +1,5 @@
 """Runs can be looked up, compared, run again, cancelled together and removed."""
 
-import itertools
 import json
 import os
 import re
@@ -105,7 +104,9 @@ def test_a_rerun_takes_the_old_snapshot_and_the_old_trials(local):
     assert "--sweep_file has a=2 none yes" in difference
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(["max_jobs", "max_requeues"]))
+@pytest.mark.parametrize(
+    ("old", "new"), [("max_jobs", "max_requeues"), ("max_requeues", "max_jobs")]
+)
 def test_a_reruns_way_to_go_on_replaces_the_old_one(slurm, old, new):
     slurm.launch(PLAIN, "--detach", "--slurm_arg=--hold", f"--{old}=2", "--", "true").wait()
     result = slurm.psboot("rerun", "x", "--run_name=y", f"--{new}=3")
