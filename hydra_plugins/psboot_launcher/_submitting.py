@@ -19,6 +19,7 @@ from psboot.launcher.submitting.background_supervisor import submit_in_backgroun
 from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
+from psboot.spec.flag_files import flag_name, with_defaults
 
 _SET_BY_HYDRA = {
     "run_name": "each batch gets a new name, which begins with hydra.job.name",
@@ -59,8 +60,16 @@ def read_batch(
         yield invocation
 
 
-def prepare_and_show(invocation: Invocation) -> PreparedRun:
-    prepared = prepare(invocation)
+def prepare_and_show(invocation: Invocation, first_batch: str) -> PreparedRun:
+    """Check a batch's run. Under --snapshot, it gets the code of the `first_batch`'s run folder."""
+    code_from = None
+    if first_batch and invocation.own["snapshot"]:
+        code_from = RunRecord(RunFolder(first_batch))
+        code_from.read()
+    prepared = prepare(invocation, code_from=code_from)
+    has_default = any(flag_name(word.text) == "detach" for word in with_defaults([]))
+    if has_default and not prepared.settings.detach:
+        say("a default --detach does not apply to Hydra; set hydra.launcher.detach=true for that")
     for note in prepared.notes:
         say(note)
     if prepared.settings.dry_run:

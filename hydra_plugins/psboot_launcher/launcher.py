@@ -28,6 +28,8 @@ class PsbootLauncher(Launcher):
 
     def __init__(self, flags: Sequence[str] = (), **keywords: object) -> None:
         self._keywords, self._flags = keywords, list(flags)
+        # The run folder of the first batch, whose snapshot the later ones share.
+        self._first_batch = ""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -80,6 +82,7 @@ class PsbootLauncher(Launcher):
 
     def _run_sweep(self, name: str, batch: dict[str, Any]) -> Settings:
         from hydra_plugins.psboot_launcher import _submitting
+        from psboot.runs.snapshot_paths import words_for_copy
 
         record = os.path.join(batch["sweep_dir"], ".psboot", name)
         numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))
@@ -97,13 +100,18 @@ class PsbootLauncher(Launcher):
             _submitting.errors_as_exit(),
             _submitting.read_batch(name, numbers, keywords, self._flags, app) as invocation,
         ):
-            prepared = _submitting.prepare_and_show(invocation)
+            prepared = _submitting.prepare_and_show(invocation, self._first_batch)
             if prepared.settings.detach and not sweeper.endswith(".BasicSweeper"):
                 raise Refused(
                     f"the sweeper {sweeper.rpartition('.')[2]} needs each job's return value, so "
                     "it cannot go with detach. Leave hydra.launcher.detach out."
                 )
             if not prepared.settings.dry_run:
+                self._first_batch = self._first_batch or prepared.settings.run_dir
+                if prepared.snapshot:
+                    batch["jobs"] = [
+                        words_for_copy(prepared.snapshot, job) for job in batch["jobs"]
+                    ]
                 os.makedirs(os.path.dirname(record), exist_ok=True)
                 with open(f"{record}.json", "w", encoding="utf-8") as file:
                     json.dump(batch, file)

@@ -37,6 +37,11 @@ def run_from_copy(snapshot: Snapshot, settings: Settings, earlier: Settings | No
     )
 
 
+def words_for_copy(snapshot: Snapshot, words: Iterable[str]) -> list[str]:
+    """Adjust words that reach the trainer in another way than through its command."""
+    return list(map(_Paths(snapshot, (), None).word, words))
+
+
 def environment_for_copy(snapshot: Snapshot, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the environment in which programs and modules come from the copy."""
     paths = _Paths(snapshot, (), None)

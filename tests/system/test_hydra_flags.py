@@ -53,3 +53,35 @@ def test_no_flag_is_dropped(local, flag, code, expected):
 
     assert (result.code, expected in result.text) == (code, True), result.text
     assert not (local.folder / "runs").exists()
+
+
+def test_a_default_detach_is_not_dropped_in_silence(local):
+    (local.folder / "psboot.flags").write_text("--detach")
+    result = multirun(local, "hydra.launcher.backend=local")
+
+    assert result.code == 0, result.text
+    assert "set hydra.launcher.detach=true" in result.text
+
+
+def test_every_batch_gets_the_first_snapshot_and_finds_data_outside_it(local):
+    project = local.folder / "project"
+    project.mkdir()
+    (local.folder / "data").write_text("read")
+    (project / ".gitignore").write_text("multirun")
+    (project / "app.py").write_text(f"""
+import hydra, pathlib
+@hydra.main(version_base="1.3")
+def main(config):
+    pathlib.Path({str(project / "app.py")!r}).write_text("raise SystemExit('edited')")
+    return pathlib.Path(config.data).read_text()
+main()
+""")
+    result = local.run(
+        *("env", "-C", project, "python", "app.py", "-m", "hydra/launcher=psboot"),
+        *("hydra.launcher.backend=local", "hydra.launcher.snapshot=true"),
+        *("hydra.sweeper.max_batch_size=1", "+a=1,2", "+data=../data"),
+    )
+
+    assert result.code == 0, result.text
+    jobs = [json.loads(path.read_text()) for path in project.glob("runs/**/hydra_job.json")]
+    assert [job["value"] for job in jobs] == ["read", "read"]
