@@ -27,11 +27,7 @@ from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.ps_component import with_ps_component
 from psboot.slurm.request import sbatch_job, sbatch_request, srun_job
 from psboot.slurm.site import Site
-from psboot.slurm.user_options import (
-    cluster_asked_for,
-    gpus_per_node,
-    has_cpus,
-)
+from psboot.slurm.user_options import cluster_asked_for, gpus_per_node, has_cpus
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES

@@ -34,9 +34,8 @@ def trial_lines(
     if not ranking:
         return problems
     best = [trial for trial in ordered if ranking.key in results[trial.task.index].numbers][:_BEST]
-    measures = list(dict.fromkeys([ranking.key, *metrics_first(measures_of(results))]))[
-        :_MAX_MEASURES
-    ]
+    others = (name for name in metrics_first(measures_of(results)) if name != ranking.key)
+    measures = [ranking.key, *others][:_MAX_MEASURES]
     advice = "" if sort else " (`psboot status --sort KEY` ranks by another number)"
     heading = f"the {counted(len(best), 'trial')} with the {ranking}{advice}:"
     return [heading, *table(trial_rows(settings, best, results, measures)), *problems]
