@@ -89,8 +89,10 @@ def infer_ending(
     # A supervisor on a sound node would have ended the job before Slurm did. A coordinator that is
     # cut off takes the other nodes for lost.
     is_unclear = ended.failure and ended.failure.kind == "node" and not view.interrupted
-    if is_unclear and job and job.state == "NODE_FAIL" and launch and not launch.over:
-        ended.failure = _lost_first_node(job.batch_host or launch.event.nodes[0])
+    # Slurm forgets a job within minutes, and then the batch script's silence is the only evidence.
+    has_lost_script = job.state == "NODE_FAIL" if job else is_detached
+    if is_unclear and has_lost_script and launch and not launch.over:
+        ended.failure = _lost_first_node((job and job.batch_host) or launch.event.nodes[0])
     return replace(ended, is_inferred=True)
 
 

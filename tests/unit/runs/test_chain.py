@@ -94,3 +94,20 @@ def test_a_job_that_is_cancelled_while_it_waits_is_not_judged_by_the_one_before(
     chain.apply(events.Outcome("failed", GOES_ON["node"].failure), chain.view.launch.name)
     chain.apply(events.Requeued("lost", counted=True))
     assert infer_ending(chain.view, JobInfo("CANCELLED"), ()).state == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("job", "is_detached", "lost"),
+    [
+        (JobInfo("NODE_FAIL", batch_host="n1"), True, "n1"),
+        # Slurm forgets a job after some minutes, and its successor may wait for longer.
+        (None, True, "n1"),
+        # A run in the foreground has no batch script on its first node.
+        (None, False, "n2"),
+    ],
+)
+def test_a_first_node_that_was_cut_off_cannot_blame_a_sound_node(job, is_detached, lost):
+    chain = Chain(0)
+    chain.run_job("node")
+    chain.apply(events.Outcome("failed", GOES_ON["node"].failure), chain.view.launch.name)
+    assert infer_ending(chain.view, job, is_detached=is_detached).failure.node == lost
