@@ -58,8 +58,9 @@ def _lose_node(nodes: tuple[str, ...], *, is_cut: bool) -> Callable[[LiveRun], E
     def inject(run: LiveRun) -> Expected:
         node = run.random.choice(nodes)
         if is_cut:
-            run.host.set_link(node, "down")
-        run.host.set_down(node)
+            run.host.lose_node(node)
+        else:
+            run.host.set_down(node)
         return Expected("succeeded", node)
 
     return inject

@@ -299,6 +299,13 @@ class Host:
     def set_down(self, node: str) -> None:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
 
+    def lose_node(self, node: str) -> None:
+        """Cut a node off, and have Slurm give it up for good."""
+        self.set_link(node, "down")
+        # Slurm 26.05 may count the node's last answer late, and would then give it the next job.
+        self.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=fault")
+        self.set_down(node)
+
     def set_card(self, node: str, state: str, *, is_on: bool = True) -> None:
         """Set or clear a GPU state that fake_nvml.c defines, such as `sick_1`."""
         self.run_on(node, "touch" if is_on else "rm", f"{self.env['FAKE_NVML_COUNT_FILE']}.{state}")

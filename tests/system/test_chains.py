@@ -130,8 +130,7 @@ def test_a_first_node_that_is_cut_off_stops_writing_before_the_next_job_starts(o
     """)
     slurm.launch(*CHAIN, *flags, "--node_timeout=4", "--grace=3", *task).wait()
     slurm.wait_for_state("running")
-    slurm.set_link("gpu01", "down")
-    slurm.set_down("gpu01")
+    slurm.lose_node("gpu01")
 
     status = ends(slurm)
     assert status["state"] == "succeeded", status
@@ -144,8 +143,7 @@ def test_without_a_chain_a_lost_first_node_ends_the_run_and_frees_the_rest(own_s
     flags = ("--detach", "--framework=plain", "-N2", "--spare_nodes=1", "--node_timeout=3")
     slurm.launch(*flags, "--", "sleep", "999").wait()
     slurm.wait_for_state("running")
-    slurm.set_link("gpu01", "down")
-    slurm.set_down("gpu01")
+    slurm.lose_node("gpu01")
     wait_for(lambda: "RUNNING" not in slurm.queue(), 60, every=0.2)
     slurm.psboot("wait", "x")
     status = slurm.status()

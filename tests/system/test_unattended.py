@@ -35,8 +35,7 @@ def go_through_faults(slurm, saved_step, is_saving):
         writer.kill()
 
     def lose_first_node(view):
-        slurm.set_link(first := view.launch.event.nodes[0], "down")
-        slurm.set_down(first)
+        slurm.lose_node(view.launch.event.nodes[0])
 
     faults = (reach_time_limit, kill_in_mid_save, lose_first_node, reach_time_limit)
     for attempt, fault in enumerate(faults):
