@@ -299,11 +299,15 @@ class Host:
     def set_down(self, node: str) -> None:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=fault")
 
+    def drain(self, node: str) -> None:
+        change = (f"NodeName={node}", "State=DRAIN", "Reason=repair")
+        assert self.as_user().run("scontrol", "update", *change).code == 0
+
     def lose_node(self, node: str) -> None:
         """Cut a node off, and have Slurm give it up for good."""
         self.set_link(node, "down")
         # Slurm 26.05 may count the node's last answer late, and would then give it the next job.
-        self.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=fault")
+        self.drain(node)
         self.set_down(node)
 
     def set_card(self, node: str, state: str, *, is_on: bool = True) -> None:

@@ -17,11 +17,6 @@ mark("seen", [os.environ["PSBOOT_GPU"], os.environ["SLURM_CPUS_ON_NODE"], job])
 """
 
 
-def drain(slurm, node):
-    change = (f"NodeName={node}", "State=DRAIN", "Reason=repair")
-    assert slurm.as_user().run("scontrol", "update", *change).code == 0
-
-
 def run_and_inspect(slurm, *flags):
     """Return each worker's GPU and its node's CPUs, and the job's record."""
     result = slurm.launch(PLAIN, *flags, *slurm.probe(RECORD_JOB)).wait()
@@ -41,7 +36,7 @@ def run_and_inspect(slurm, *flags):
 )
 def test_a_drained_gpu_node_is_waited_for(user_slurm, site):
     slurm = user_slurm(site.gpus, *site.options)
-    drain(slurm, "gpu02")
+    slurm.drain("gpu02")
     flags = (PLAIN, "--num_nodes=4", "--detach", *slurm.probe(RECORD_JOB))
     result = slurm.launch(*flags, **site.shell_of(slurm)).wait()
     assert (result.code, slurm.queue()) == (0, ["PENDING"]), result.text
@@ -54,7 +49,7 @@ def test_a_request_that_slurm_rejects_on_submission_is_not_reported_as_cancelled
     slurm = user_slurm("2,2", *MEMORY, "--partition", "MaxTime=60")
     result = slurm.launch(PLAIN, "--slurm_arg=--time=120", "--", "true").wait(60)
     assert (result.code, "allows a job 1 h" in result.text) == (2, True), result.text
-    drain(slurm, "gpu02")
+    slurm.drain("gpu02")
     result = slurm.launch(PLAIN, "--num_nodes=2", "--mem=99G", "--", "true").wait(60)
     assert (result.code, "Memory specification" in result.text) == (1, True), result.text
     wait_for(lambda: not slurm.queue())

@@ -63,7 +63,7 @@ def test_slurm_variables_in_the_users_shell_do_not_affect_psboots_calls(slurm, h
 @MODES
 def test_a_drained_node_means_waiting_and_a_limit_means_a_refusal(own_slurm, how):
     slurm = own_slurm("2,2", "--partition", "MaxTime=60")
-    slurm.run("scontrol", "update", "NodeName=gpu02", "State=DRAIN", "Reason=repair")
+    slurm.drain("gpu02")
     for flag, why in (
         ("--num_nodes=3", "not grant 3"),
         ("--time=61", "allows a job 1 h"),
@@ -181,7 +181,7 @@ def test_the_sites_grace_time_is_used_to_save(own_slurm):
 
 def test_a_requeued_job_avoids_a_node_only_if_enough_others_can_run(own_slurm):
     slurm = own_slurm("1,1,1,0")
-    slurm.run("scontrol", "update", "NodeName=gpu03", "State=DRAIN", "Reason=repair")
+    slurm.drain("gpu03")
     slurm.launch(
         PLAIN, "--detach", "--num_nodes=2", "--max_requeues=1", "--", "sleep", "300"
     ).wait()
