@@ -12,7 +12,10 @@ from psboot.slurm.jobs import Job
 
 
 def start_process(
-    argv: Sequence[str], env: Mapping[str, str], before_exec: Callable[[], object] | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    before_exec: Callable[[], object] | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
     """Start srun or a local agent in its own session, so that only psboot gets a Ctrl-C."""
     return subprocess.Popen(
@@ -23,6 +26,7 @@ def start_process(
         bufsize=0,
         env=env,
         start_new_session=True,
+        pass_fds=pass_fds,
         preexec_fn=before_exec,  # noqa: PLW1509 - it takes no lock that a thread could hold
     )
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from psboot.backends.slurm_backend import on_parents_death
+from psboot.backends.exit_signal import ExitSignal
 from psboot.base import codec
 from psboot.slurm.environment import client_environment
 from psboot.slurm.job_request import JobRequest
@@ -27,12 +27,14 @@ _HOLD_JOB_COMMAND = ("/bin/sh", "-c", "trap '' TERM USR1 USR2; env -0; printf '\
 def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
     """Get the job and exec srun in it. `words` are salloc's command, `--`, and srun's command."""
     salloc, srun = words[: words.index("--")], words[words.index("--") + 1 :]
+    hang_up = ExitSignal(signal.SIGHUP)
     salloc_process = subprocess.Popen(
         [*salloc, *_HOLD_JOB_COMMAND],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
-        preexec_fn=on_parents_death(signal.SIGHUP),  # noqa: PLW1509 - there is no other thread
+        pass_fds=[hang_up.reader.fileno()],
+        preexec_fn=hang_up.arm,  # noqa: PLW1509 - there is no other thread
     )
     output = b""
     while (
@@ -50,7 +52,7 @@ def allocate_and_run(spec: str, words: Sequence[str]) -> NoReturn:
     step, variables = fit_to_own_job(
         codec.decode(spec, StepSpec), JobRequest.parse(srun), job, environ
     )
-    for pipe in filter(None, (salloc_process.stdin, salloc_process.stdout)):
+    for pipe in filter(None, (salloc_process.stdin, salloc_process.stdout, hang_up.writer)):
         os.set_inheritable(pipe.fileno(), True)  # noqa: FBT003
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvpe(step.command, step.words(), client_environment(environ, new_job=False) | variables)  # noqa: S606

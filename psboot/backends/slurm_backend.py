@@ -1,16 +1,16 @@
 """What the three Slurm backends share: the srun process, and finding and stopping a run's job."""
 
 import contextlib
-import ctypes
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
 from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand
+from psboot.backends.exit_signal import ExitSignal
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.protocol import events
@@ -27,8 +27,6 @@ from psboot.slurm.pending import why_never
 from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.user_options import job_name, value_of
 from psboot.spec.settings import Settings
-
-_PR_SET_PDEATHSIG = 1
 
 
 def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobFingerprint:
@@ -66,28 +64,22 @@ def _node_options(nodes: Sequence[str]) -> list[str]:
     return [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
 
 
-def on_parents_death(number: int) -> Callable[[], object]:
-    """Return a `preexec_fn` that makes the child get signal `number` when its parent ends."""
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
-
-
 class SrunAgents(AgentProcesses):
     """Agents started by one srun. Without `owns_job`, only the step is ever cancelled."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], *, owns_job: bool) -> None:
         # If this process is killed, srun gets SIGALRM, which makes a waiting srun leave the queue.
         # A running srun ignores it, and the coordinator stops the run cleanly when its stdin
-        # closes. SIGINT would be wrong: the signal can come once for each of our threads, and a
-        # second SIGINT kills the tasks.
-        leave_queue_with_us = on_parents_death(signal.SIGALRM)
+        # closes. A second SIGALRM could kill a waiting srun before it has withdrawn its job.
+        self._exit_signal = ExitSignal(signal.SIGALRM)
 
         def before_exec() -> None:
-            leave_queue_with_us()
+            self._exit_signal.arm()
             # Slurm 26.05's srun would kill the tasks as soon as its output has no reader.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
-        super().__init__([start_process(argv, env, before_exec)])
+        srun = start_process(argv, env, before_exec, [self._exit_signal.reader.fileno()])
+        super().__init__([srun])
         self._owns_job = owns_job
 
     def ask_to_leave(self) -> None:
