@@ -135,7 +135,8 @@ class ClusterPolicy:
         gang = self._gang
         if gang.phase >= Phase.KILLING and not self._cleanup:
             self._cleanup = NodeCleanup(self._state, gang.attempt, gang.nodes)
-        if self._cleanup and self._cleanup.is_complete and not (self._pause or self.outcome):
+        is_clean = self._cleanup and self._cleanup.is_complete
+        if is_clean and gang.phase is not Phase.SEARCHING and not (self._pause or self.outcome):
             self._conclude_attempt()
         if self._pause and not self.outcome:
             self._advance_pause(self._pause)

@@ -182,7 +182,7 @@ class Check(Tagged):
 
 
 class Locate(Tagged):
-    """Find the checkpoint for a trial or a lone restart, and answer with Located."""
+    """List the checkpoints that a task could resume from, and answer with Located."""
 
     task: Task
     attempt: int

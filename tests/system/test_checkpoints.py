@@ -33,6 +33,22 @@ def test_a_save_that_was_cut_off_costs_one_checkpoint_and_no_restart(local, flag
     assert (local.folder / "ck" / "step-3").read_text() == "wh"
 
 
+@pytest.mark.parametrize("flags", [(), ("--sweep=a=1",)])
+def test_an_attempt_that_has_saved_does_not_blame_the_checkpoint_it_began_from(local, flags):
+    task = local.probe("""
+        mark(f"from{ATTEMPT}", os.path.basename(os.environ["PSBOOT_CHECKPOINT"]))
+        os.makedirs("ck", exist_ok=True)
+        for step in (2 * ATTEMPT + 1, 2 * ATTEMPT + 2):
+            time.sleep(0.02)
+            with open(f"ck/step-{step}", "w") as file:
+                file.write("whole")
+        sys.exit(1) if ATTEMPT else os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    result = local.launch(*FLAGS, *flags, "--max_restarts=1", *task).wait()
+    assert (result.code, resumed_from(local)) == (1, ["", "step-2"]), result.text
+    assert ("going back" in result.text, "may be cut off" in result.text) == (False, False)
+
+
 def test_the_next_submission_knows_that_the_writer_was_killed(local):
     task = local.probe(KILLED_IN_SAVE)
     assert [local.launch(*FLAGS, *task).wait().code for _ in range(2)] == [1, 0]

@@ -36,6 +36,15 @@ class CheckpointChoice:
         self._broken: set[Checkpoint] = set()
         self._has_gone_back = False
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Tell whether an early failure of the current attempt would change the next choice."""
+        return self._has_gone_back or self._chosen in self._last.doubtful
+
+    def has_saved(self, found: Checkpoints) -> bool:
+        """Tell whether any checkpoint was written after the current attempt's was chosen."""
+        return any(checkpoint.modified > self._last.latest_time for checkpoint in found.usable)
+
     def newest(self, found: Checkpoints) -> str:
         """Return the newest checkpoint's path. A broken one is still better than a fresh start."""
         return next((c.path for c in (*self._sound(found), *found.usable)), "")
@@ -51,7 +60,7 @@ class CheckpointChoice:
             )
         doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]
         latest = max(found.usable, key=lambda checkpoint: checkpoint.modified, default=None)
-        if self._was_killed and latest and latest.modified > last.latest_time:
+        if self._was_killed and latest and self.has_saved(found):
             doubtful.append(latest)
         self._chosen, self._older = (*self._sound(found), None, None)[:2]
         self._last = events.CheckpointChosen(

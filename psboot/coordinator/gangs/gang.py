@@ -22,6 +22,8 @@ from psboot.protocol import events, messages
 
 # How long a slow node may keep the others from saving their stacks.
 FREEZE_SECONDS = 5
+# How long slow storage may delay the verdict on a checkpoint that may be cut off.
+SEARCH_SECONDS = 10
 
 
 class Phase(enum.IntEnum):
@@ -35,6 +37,7 @@ class Phase(enum.IntEnum):
     FREEZING = enum.auto()  # The gang has hung, and its tasks are being paused for their stacks.
     STOPPING = enum.auto()  # Tasks were asked to end, and have the grace to do so.
     KILLING = enum.auto()
+    SEARCHING = enum.auto()  # It failed early, so the chief's node looks whether it had saved.
     OVER = enum.auto()
 
 
@@ -84,6 +87,7 @@ class Gang:
         # The tasks that start once their checkpoint is found and the services are ready.
         self._unstarted = [task for task in tasks if not roles[task.name].starts_first]
         self._checkpoint: str | None = None
+        self._has_saved = False
         self._locating_alone: set[str] = set()
         # The tasks that were stopped while the others go on, and until when each is waited for.
         # Their exit codes do not count.
@@ -201,7 +205,7 @@ class Gang:
     def _has_failed_at_once(self) -> bool:
         # A service that fails before the trainers start says nothing about their checkpoint.
         is_early = self._trainers_began <= self._failed_at < self._trainers_began + LOADING_SECONDS
-        return is_early and not self._failures.steps
+        return is_early and not (self._failures.steps or self._has_saved)
 
     def _enter(self, phase: Phase, seconds: float = math.inf, awaited: Iterable[str] = ()) -> None:
         self.phase, self._deadline, self._awaited = phase, self._state.now + seconds, set(awaited)
@@ -233,6 +237,8 @@ class Gang:
         if self.phase is Phase.STOPPING and not self._awaited:
             self._kill()
         if self.phase is Phase.KILLING and not self._awaited:
+            self._search_for_saves()
+        if self.phase is Phase.SEARCHING and not self._awaited:
             self._enter(Phase.OVER)
 
     def _time_out(self) -> None:
@@ -362,8 +368,20 @@ class Gang:
     def _locate(self, task: Task) -> None:
         self._state.send(task.node, messages.Locate(task, self.attempt))
 
+    def _search_for_saves(self) -> None:
+        """Look for a new checkpoint, which would show that the one in doubt was loaded."""
+        self._enter(Phase.SEARCHING, SEARCH_SECONDS)
+        chief = self.tasks[self._chief]
+        may_be_blamed = self._has_failed_at_once and self._checkpoints.is_in_doubt
+        if may_be_blamed and chief.node in self._state.nodes.heard:
+            self._awaited.add(chief.name)
+            self._locate(chief)
+
     def _take_checkpoint(self, located: messages.Located) -> None:
-        if located.task in self._locating_alone:
+        if self.phase is Phase.SEARCHING:
+            self._has_saved = self._checkpoints.has_saved(located.checkpoints)
+            self._awaited.discard(located.task)
+        elif located.task in self._locating_alone:
             self._locating_alone.remove(located.task)
             self._start([self.tasks[located.task]], self._checkpoints.newest(located.checkpoints))
         elif self._unstarted:
