@@ -21,3 +21,8 @@ trainer = Trainer(
 )
 trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
 trainer.save_metrics("eval", {**trainer.evaluate(), "steps": trainer.state.global_step})
+
+# Gloo's threads can abort an exiting process. They end only once nothing holds their group.
+del trainer
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()
