@@ -287,10 +287,14 @@ class Host:
         return list(filter(str.isupper, words))  # Under PrivateData, squeue also prints a warning.
 
     def reach_time_limit(self, attempt: int) -> None:
-        """Cut the time limit of a detached run with ON_CUE, once the attempt has begun."""
-        job = self.wait_for_state("running", attempt=attempt).job_ids[0]
+        """Cut the time limit of a detached run with ON_CUE, until the attempt begins to stop."""
+        before = self.wait_for_state("running", attempt=attempt)
+        job = before.job_ids[0]
         self.as_user().run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
         self.run("scancel", "--batch", "--signal=USR1", job)
+        wait_for(lambda: (now := self.view()).interrupted or now.requeues > before.requeues)
+        # A requeued job would keep the short limit, and be stopped again within a second.
+        self.as_user().run("scontrol", "update", f"JobId={job}", "TimeLimit=30")
 
     def set_link(self, node: str, state: str) -> None:
         if (result := self.run("ip", "-n", node, "link", "set", "eth0", state)).code:
