@@ -75,7 +75,7 @@ def test_a_node_that_is_set_down_is_named(own_slurm, node):
     slurm = own_slurm("0,0")
     run = slurm.launch(PLAIN, "--num_nodes=2", "--", "sleep", "300")
     slurm.wait_for_state("running")
-    slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=dead")
+    slurm.set_down(node)
     assert run.wait(60).code == 1
     assert f"root cause: node {node} was lost: Slurm set it DOWN" in run.text
     assert slurm.status()["failure"]["node"] == node

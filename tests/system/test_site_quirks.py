@@ -235,9 +235,7 @@ def test_a_job_from_salloc_ends_like_any_other(own_slurm, ending, moment):
         "Ctrl-C": lambda: run.process.send_signal(signal.SIGINT),
         "launcher killed": lambda: run.process.kill(),  # noqa: PLW0108
         "scancel": lambda: slurm.run("scancel", job),
-        "node down": lambda: slurm.run(
-            "scontrol", "update", "NodeName=gpu02", "State=DOWN", "Reason=x"
-        ),
+        "node down": lambda: slurm.set_down("gpu02"),
         "node cut off": lambda: slurm.set_link("gpu02", "down"),
     }[ending]()
 
