@@ -82,7 +82,7 @@ class PsbootLauncher(Launcher):
 
     def _run_sweep(self, name: str, batch: dict[str, Any]) -> Settings:
         from hydra_plugins.psboot_launcher import _submitting
-        from psboot.runs.snapshot_paths import words_for_copy
+        from psboot.runs.snapshots.paths import words_for_copy
 
         record = os.path.join(batch["sweep_dir"], ".psboot", name)
         numbers = range(batch["first"], batch["first"] + len(batch["jobs"]))

@@ -129,7 +129,7 @@ class Connection:
             if config.identity.job_id:
                 await self._signal_probe.start()
             if self._settings.snapshot_root and config.identity.rank == 0:
-                from psboot.runs.snapshot_update import update_copy
+                from psboot.runs.snapshots.update import update_copy
 
                 notes += await in_thread(lambda: update_copy(self._settings, is_first=True))
             environment = await self._set_up(inherited(config.environ))

@@ -14,7 +14,7 @@ from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage, training_share
 from psboot.runs.hints import error_line
 from psboot.runs.record import RunRecord
 from psboot.runs.results import trial_results
-from psboot.runs.snapshot import has_snapshot
+from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.stragglers import straggler_line
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."

@@ -251,7 +251,7 @@ class NodeTasks:
         self._reporter.send(messages.Checked(order.attempt, faults, found))
 
     async def _update_snapshot(self, *, is_restart: bool) -> None:
-        from psboot.runs.snapshot_update import update_copy
+        from psboot.runs.snapshots.update import update_copy
 
         for note in await in_thread(
             lambda: update_copy(self._settings, is_first=self._is_first, is_restart=is_restart)

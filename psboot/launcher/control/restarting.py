@@ -8,8 +8,8 @@ from psboot.launcher.control import node_commands
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import events
 from psboot.protocol.control_requests import ControlRequest
-from psboot.runs.snapshot import Snapshot
-from psboot.runs.snapshot_update import FAILED, PendingUpdate
+from psboot.runs.snapshots.snapshot import Snapshot
+from psboot.runs.snapshots.update import FAILED, PendingUpdate
 
 # NFS may take a minute to show the coordinator's RestartAsked event.
 _ACKNOWLEDGE_SECONDS = 70

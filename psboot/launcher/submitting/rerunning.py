@@ -13,7 +13,7 @@ from psboot.launcher.checking.invocation import SHARED, Invocation, read_invocat
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import DamagedRunError, RunFolder, find_run
 from psboot.runs.record import RunRecord
-from psboot.runs.snapshot import has_snapshot
+from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings

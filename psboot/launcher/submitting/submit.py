@@ -18,10 +18,10 @@ from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshot import has_snapshot
-from psboot.runs.snapshot_copy import CodeFolder, Contents
-from psboot.runs.snapshot_links import TreeLinks
-from psboot.runs.snapshot_update import PendingUpdate
+from psboot.runs.snapshots.snapshot import has_snapshot
+from psboot.runs.snapshots.copy import CodeFolder, Contents
+from psboot.runs.snapshots.links import TreeLinks
+from psboot.runs.snapshots.update import PendingUpdate
 from psboot.transport import credentials
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from psboot.base.errors import Refused
-from psboot.runs.snapshot import Snapshot
+from psboot.runs.snapshots.snapshot import Snapshot
 from psboot.spec.settings import Settings
 
 _MAX_SCRIPT_CHARACTERS = 100_000

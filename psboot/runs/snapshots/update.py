@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from psboot.base import codec, locks
 from psboot.runs.folder import RunFolder, write_atomically
-from psboot.runs.snapshot_copy import CodeFolder, Contents
-from psboot.runs.snapshot_links import TreeLinks
+from psboot.runs.snapshots.copy import CodeFolder, Contents
+from psboot.runs.snapshots.links import TreeLinks
 from psboot.spec.settings import Settings
 
 # The start of the note with which an agent reports a failed update.

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from psboot.base.linked_paths import current_folder
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshot import Snapshot
+from psboot.runs.snapshots.snapshot import Snapshot
 from psboot.spec.settings import Settings
 
 

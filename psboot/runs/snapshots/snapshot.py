@@ -14,8 +14,8 @@ from psboot.base.linked_paths import through_user_links
 from psboot.base.text import listed
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
-from psboot.runs.snapshot_copy import CodeFolder, Contents, with_parents
-from psboot.runs.snapshot_links import TreeLinks, is_python_code
+from psboot.runs.snapshots.copy import CodeFolder, Contents, with_parents
+from psboot.runs.snapshots.links import TreeLinks, is_python_code
 
 
 class Snapshot:

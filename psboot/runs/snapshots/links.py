@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshot_copy import CodeFolder, with_parents
+from psboot.runs.snapshots.copy import CodeFolder, with_parents
 
 _NEVER_LINKED = {".git", "__pycache__"}
 # The parts of a run folder that a later run may read. A link to its `code/` would make a loop.

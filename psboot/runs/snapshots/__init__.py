@@ -1,0 +1,1 @@
+"""`--snapshot`: the frozen copy of the code that a run works in."""
