@@ -1,7 +1,6 @@
 """A Hugging Face Trainer script, which fits a tiny GPT-2 to counting. It downloads nothing.
 
 psboot --run_name hf -N 2 --framework torch --checkpoint 'out/checkpoint-*' \
-    --checkpoint_marker trainer_state.json \
     --resume_arg='--resume_from_checkpoint={psboot.checkpoint}' -- \
     python examples/hf_trainer.py --output_dir out --max_steps 200 --save_steps 20
 """

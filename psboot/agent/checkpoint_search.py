@@ -4,12 +4,14 @@ import contextlib
 import glob
 import itertools
 import os
-import stat
+import re
+from collections.abc import Iterable, Iterator
 
-from psboot.plan.checkpoint_names import is_temporary, newest_first
+from psboot.agent.checkpoint_defects import defect_of
+from psboot.plan.checkpoint_names import is_never_a_save, is_output, is_temporary, newest_first
 from psboot.plan.checkpoints import checkpoint_pattern, needs_checkpoint
+from psboot.plan.savers import SAVERS
 from psboot.plan.tasks import Checkpoint, Checkpoints, Task
-from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
 # psboot goes back by one checkpoint at most, but some that it knows to be broken may come first.
@@ -24,24 +26,59 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
         return Checkpoints()
     pattern = checkpoint_pattern(settings, trial)
     ignored = _unreadable_folders(pattern)
-    trial_folder = RunPaths(settings.run_dir).trial(trial.trial_number or 0) if trial else ""
-    matches = []
-    for path in glob.iglob(pattern, recursive=True):
-        is_folder_itself = path.endswith("/") and pattern.endswith("**")
-        if not is_folder_itself and path != os.path.join(trial_folder, "params.json"):
-            matches.append(Checkpoint(os.path.normpath(path), _time_of(path)))
+    unopened = iter(newest_first(_saves_among(_matches(pattern)), pattern))
+    opened = itertools.islice(filter(None, map(_with_time_of_its_files, unopened)), _MAX_OPENED)
+    ordered = newest_first([*opened, *unopened], pattern)
+    paths = [match.path for match in ordered]
     usable: list[Checkpoint] = []
-    ordered = newest_first(matches, pattern)
-    if settings.checkpoint or settings.checkpoint_marker:  # Otherwise a folder may hold only logs.
-        ordered[:_MAX_OPENED] = map(_with_time_of_its_files, ordered[:_MAX_OPENED])
-    for match in newest_first(ordered, pattern):
-        if not (defect := _defect(match.path, pattern, settings.checkpoint_marker)):
+    for match in ordered:
+        defect = "has a temporary name" if is_temporary(match.path, pattern) else None
+        defect = defect or defect_of(match.path, paths, settings.checkpoint_marker)
+        if not defect:
             usable.append(match)
         elif not usable and len(ignored) < _MAX_REPORTED:
             ignored[match.path] = defect
         if len(usable) == _MAX_REPORTED:
             break
     return Checkpoints(tuple(usable), ignored)
+
+
+def _matches(pattern: str) -> list[str]:
+    """Return the glob's matches that could be saves, without the links to other matches."""
+    paths = (
+        os.path.normpath(path)
+        for path in glob.iglob(pattern, recursive=True)
+        if not (path.endswith("/") and pattern.endswith("**"))  # That is the folder itself.
+    )
+    by_target: dict[str, str] = {}
+    for path in sorted(paths, key=lambda path: (os.path.islink(path), path)):
+        if not is_never_a_save(path, pattern):
+            by_target.setdefault(os.path.realpath(path), path)
+    return list(by_target.values())
+
+
+def _saves_among(paths: Iterable[str]) -> Iterator[Checkpoint]:
+    """Join the files that are one save under their prefix, and leave out the savers' own files."""
+    times: dict[str, int] = {}
+    companions: set[str] = set()
+    endings = {saver: re.compile(saver.endings) for saver in SAVERS if saver.endings}
+    for path in paths:
+        save = path
+        for saver, ending in endings.items():
+            if ending.search(path) and not os.path.isdir(path):
+                save = ending.sub("", path)
+                companions.update(_beside(path, saver.companions))
+        times[save] = max(_time_of(path), times.get(save, 0))
+    trackers = [saver.tracker for saver in SAVERS if saver.tracker]
+    for folder in filter(os.path.isdir, times):
+        companions.update(_beside(folder, trackers))
+    for path, time in times.items():
+        if not (path in companions and os.path.isfile(path)):
+            yield Checkpoint(path, time)
+
+
+def _beside(path: str, names: Iterable[str]) -> list[str]:
+    return [os.path.join(os.path.dirname(path), name) for name in names]
 
 
 def _unreadable_folders(pattern: str) -> dict[str, str]:
@@ -59,11 +96,17 @@ def _unreadable_folders(pattern: str) -> dict[str, str]:
     return dict(itertools.islice(problems.items(), _MAX_REPORTED))
 
 
-def _with_time_of_its_files(match: Checkpoint) -> Checkpoint:
-    """Give a folder the time of its newest file, since saving over a file leaves the folder's."""
+def _with_time_of_its_files(match: Checkpoint) -> Checkpoint | None:
+    """Give a folder the time of its newest saved file. Returns None if it holds only output.
+
+    The folder's own time stays when a file is saved over, and changes when a score is added.
+    """
     paths = (os.path.join(top, name) for top, _, names in os.walk(match.path) for name in names)
-    times = map(_time_of, itertools.islice(paths, _MAX_FILES_IN_EACH))
-    return Checkpoint(match.path, max([match.modified, *times]))
+    files = list(itertools.islice(paths, _MAX_FILES_IN_EACH))
+    saved = [path for path in files if not is_output(os.path.basename(path))]
+    if saved:
+        return Checkpoint(match.path, max(map(_time_of, saved)))
+    return None if 0 < len(files) < _MAX_FILES_IN_EACH else match
 
 
 def _time_of(path: str) -> int:
@@ -71,19 +114,3 @@ def _time_of(path: str) -> int:
     with contextlib.suppress(OSError):
         return os.stat(path).st_mtime_ns
     return 0
-
-
-def _defect(path: str, pattern: str, marker: str) -> str | None:
-    """Say why a match is no checkpoint, if it is none."""
-    if is_temporary(path, pattern):
-        return "has a temporary name"
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        return f"cannot be read ({error.strerror})"
-    if marker:
-        return None if os.path.lexists(os.path.join(path, marker)) else f"has no {marker}"
-    if not stat.S_ISDIR(status.st_mode):
-        return None if status.st_size else "is empty"
-    names = (name for _, _, files in os.walk(path) for name in files)
-    return None if any(not is_temporary(name, "") for name in names) else "holds no finished file"

@@ -11,8 +11,8 @@ from psboot.display.tables import table
 from psboot.runs.provenance import commit_words, typed_command
 from psboot.runs.record import RunRecord
 from psboot.runs.results import Result, run_result, trial_results
-from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.copy import CodeFolder
+from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.spec.grid import Axis
 from psboot.spec.options import options_of
 from psboot.spec.settings import Settings

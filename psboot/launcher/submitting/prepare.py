@@ -26,9 +26,9 @@ from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
 from psboot.runs.record import RunRecord
-from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
 from psboot.runs.snapshots.checks import check_copy
 from psboot.runs.snapshots.paths import environment_for_copy, run_from_copy
+from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
 from psboot.slurm.request import Request, role_command
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import gpus_per_node

@@ -18,9 +18,9 @@ from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.copy import CodeFolder, Contents
 from psboot.runs.snapshots.links import TreeLinks
+from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
 from psboot.transport import credentials
 
