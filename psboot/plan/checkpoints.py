@@ -13,7 +13,12 @@ from psboot.spec.settings import Settings
 
 def needs_checkpoint(settings: Settings) -> bool:
     has_flag = settings.checkpoint or settings.checkpoint_marker or settings.resume_arg
-    return bool(has_flag) or "checkpoint" in placed_names(settings)
+    return bool(has_flag) or places_checkpoint(settings)
+
+
+def places_checkpoint(settings: Settings) -> bool:
+    """Tell whether a placeholder in the command stands for the checkpoint or a part of its path."""
+    return bool({"checkpoint", "checkpoint_dir", "checkpoint_name"} & placed_names(settings))
 
 
 def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:

@@ -166,6 +166,8 @@ def _task_values(settings: Settings, context: Context) -> dict[str, str]:
         "seed": (settings.base_seed + max(task.rank, 0)) * settings.seed_stride,
         "stage_dir": context.stage_dir,
         "checkpoint": context.checkpoint,
+        "checkpoint_dir": os.path.dirname(context.checkpoint),
+        "checkpoint_name": os.path.basename(context.checkpoint),
         "master_addr": master[0],
         "master_port": master[1],
         "node_rank": task.node_rank,

@@ -116,3 +116,13 @@ def test_a_preempted_trainer_gets_the_sites_grace(own_slurm, mode):
     slurm.add_priority_partition()
     assert slurm.run("srun", "--partition=hi", "--exclusive", "true").code == 0
     assert list(slurm.marks("saved")) == ["worker-0"]
+
+
+def test_a_saver_that_loads_from_the_parent_folder_gets_it_and_the_tag(local):
+    for step in (9, 10):
+        (local.folder / f"ck/global_step{step}").mkdir(parents=True)
+        (local.folder / f"ck/global_step{step}/model.pt").write_text("x")
+    flags = ("--resume_arg={psboot.checkpoint_dir}", "--resume_arg={psboot.checkpoint_name}")
+    task = local.probe('mark("got", sys.argv[1:])')
+    assert local.launch("--framework=plain", "--checkpoint=ck/*", *flags, *task).wait().code == 0
+    assert local.marks("got") == {"worker-0": [f"{local.folder}/ck", "global_step10"]}
