@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
-from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, any_failed
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
@@ -41,8 +41,10 @@ class ClusterPolicy:
         self._cleanup: NodeCleanup | None = None
         self._pause: _Pause | None = None
         writers = (t for t in past.history if t.attempt == past.attempt and t.role.drives)
-        killed = was_killed(task.exit_code for task in writers)
-        self._checkpoints = CheckpointChoice(state, "", past.checkpoints.get(""), killed=killed)
+        failed = any_failed(task.exit_code for task in writers)
+        self._checkpoints = CheckpointChoice(
+            state, "", past.checkpoints.get(""), writer_failed=failed
+        )
         self._gang = self._new_gang(past.attempt + 1)
 
     def start(self) -> None:

@@ -49,6 +49,12 @@ def test_an_attempt_that_has_saved_does_not_blame_the_checkpoint_it_began_from(l
     assert ("going back" in result.text, "may be cut off" in result.text) == (False, False)
 
 
+def test_a_save_that_an_exception_cut_off_is_gone_back_from(local):
+    task = local.probe(KILLED_IN_SAVE.replace("os.kill(os.getpid(), signal.SIGKILL)", "1 / 0"))
+    result = local.launch(*FLAGS, "--max_restarts=1", *task).wait()
+    assert (result.code, resumed_from(local)) == (0, ["", "step-3", "step-2"]), result.text
+
+
 def test_the_next_submission_knows_that_the_writer_was_killed(local):
     task = local.probe(KILLED_IN_SAVE)
     assert [local.launch(*FLAGS, *task).wait().code for _ in range(2)] == [1, 0]

@@ -14,9 +14,9 @@ from psboot.protocol import events
 LOADING_SECONDS = 300
 
 
-def was_killed(exit_codes: Iterable[int | None]) -> bool:
-    """Tell whether a task died of a signal or with its node, and so perhaps during a save."""
-    return any(code is None or not 0 <= code <= 128 for code in exit_codes)
+def any_failed(exit_codes: Iterable[int | None]) -> bool:
+    """Tell whether a task died of an error, a signal or with its node, perhaps during a save."""
+    return any(code != 0 for code in exit_codes)
 
 
 class CheckpointChoice:
@@ -26,11 +26,16 @@ class CheckpointChoice:
     """
 
     def __init__(
-        self, state: SharedState, trial: str, last: events.CheckpointChosen | None, *, killed: bool
+        self,
+        state: SharedState,
+        trial: str,
+        last: events.CheckpointChosen | None,
+        *,
+        writer_failed: bool,
     ) -> None:
         self._state, self._trial = state, trial
         self._last = last or events.CheckpointChosen(trial, "")
-        self._was_killed = killed
+        self._writer_failed = writer_failed
         self._chosen: Checkpoint | None = None
         self._older: Checkpoint | None = None
         self._broken: set[Checkpoint] = set()
@@ -60,7 +65,7 @@ class CheckpointChoice:
             )
         doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]
         latest = max(found.usable, key=lambda checkpoint: checkpoint.modified, default=None)
-        if self._was_killed and latest and self.has_saved(found):
+        if self._writer_failed and latest and self.has_saved(found):
             doubtful.append(latest)
         self._chosen, self._older = (*self._sound(found), None, None)[:2]
         self._last = events.CheckpointChosen(
@@ -72,9 +77,11 @@ class CheckpointChoice:
             self._state.record(self._last)
         return path
 
-    def go_back(self, failure: events.Failure | None, *, killed: bool, is_at_once: bool) -> bool:
+    def go_back(
+        self, failure: events.Failure | None, *, writer_failed: bool, is_at_once: bool
+    ) -> bool:
         """Take the end of an attempt. Returns True if it should start again from an older checkpoint."""
-        self._was_killed = killed
+        self._writer_failed = writer_failed
         may_be_broken = self._may_be_due_to_checkpoint(failure, is_at_once=is_at_once)
         had_gone_back, self._has_gone_back = self._has_gone_back, False
         if had_gone_back and failure and is_at_once:
@@ -84,7 +91,7 @@ class CheckpointChoice:
             self._has_gone_back = True
             text = (
                 f"warning: {self._trial or 'the attempt'} failed at once on {self._chosen.path}, "
-                f"whose writer had been killed; going back to {self._older.path}"
+                f"whose writer had not ended cleanly; going back to {self._older.path}"
             )
             self._state.record(events.Note(text, is_warning=True))
         return self._has_gone_back
@@ -93,7 +100,10 @@ class CheckpointChoice:
         """Name a doubtful checkpoint in a failure that it may have caused."""
         if not (self._may_be_due_to_checkpoint(failure, is_at_once=is_at_once) and self._chosen):
             return failure
-        hint = f"It resumed from {self._chosen.path}, which may be cut off: its writer was killed."
+        hint = (
+            f"It resumed from {self._chosen.path}, which may be cut off: "
+            "its writer did not end cleanly."
+        )
         return replace(failure, hint=f"{hint} {failure.hint or ''}".strip())
 
     def _may_be_due_to_checkpoint(

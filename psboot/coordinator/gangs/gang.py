@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from psboot.base.errors import Refused
-from psboot.coordinator.gangs.checkpoint_choice import LOADING_SECONDS, CheckpointChoice, was_killed
+from psboot.coordinator.gangs.checkpoint_choice import LOADING_SECONDS, CheckpointChoice, any_failed
 from psboot.coordinator.gangs.failure_tracker import FailureTracker
 from psboot.coordinator.gangs.idle_workers import IdleWorkers
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts
@@ -196,9 +196,9 @@ class Gang:
 
     def go_back_a_checkpoint(self, failure: events.Failure | None) -> bool:
         """Tell whether the next start is a free one, from an older checkpoint. Call it once."""
-        killed = was_killed(self._exit_codes.values())
+        failed = any_failed(self._exit_codes.values())
         return self._checkpoints.go_back(
-            failure, killed=killed, is_at_once=self._has_failed_at_once
+            failure, writer_failed=failed, is_at_once=self._has_failed_at_once
         )
 
     @property

@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 
-from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, was_killed
+from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, any_failed
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
 from psboot.coordinator.shared import blame
@@ -282,10 +282,10 @@ class SweepPolicy:
     def _assign(self, trial: Trial, slot: TrialSlot) -> None:
         if trial.number not in self._checkpoints:
             name, before = TRIAL.task_name(trial.number), self._past.trials.get(trial.number)
-            killed = before is not None and was_killed([before.exit_code])
+            failed = before is not None and any_failed([before.exit_code])
             last = self._past.checkpoints.get(name)
             self._checkpoints[trial.number] = CheckpointChoice(
-                self._state, name, last, killed=killed
+                self._state, name, last, writer_failed=failed
             )
         checkpoints = self._checkpoints[trial.number]
         run = TrialRun(self._state, trial, slot, self._starts[trial.number], checkpoints)
