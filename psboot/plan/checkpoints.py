@@ -7,6 +7,7 @@ from psboot.base.errors import Refused
 from psboot.plan import placeholders
 from psboot.plan.command import placed_names
 from psboot.plan.tasks import Task
+from psboot.plan.trials import trials_of
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
@@ -40,3 +41,20 @@ def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:
         )
     filled = placeholders.fill(pattern, {name: glob.escape(text) for name, text in values.items()})
     return os.path.join(glob.escape(settings.work_dir), filled)
+
+
+def check_pattern(settings: Settings) -> None:
+    """Refuse a --checkpoint that is invalid, or by which one trial could resume from another."""
+    checkpoint_pattern(settings, None)
+    placed = placeholders.names_in([settings.checkpoint])
+    if not settings.checkpoint or "train_dir" in placed:
+        return
+    names = [name for name in settings.swept_names if f"sweep.{name}" in placed]
+    owners: dict[tuple[str | None, ...], str] = {}
+    for trial in trials_of(settings, {}):
+        if owners.setdefault(tuple(map(trial.parameters.get, names)), trial.key) != trial.key:
+            raise Refused(
+                f"--checkpoint {settings.checkpoint} is the same for several trials, so one would "
+                "resume from another's. Let each save in {psboot.train_dir}, and begin the glob "
+                "with that."
+            )

@@ -132,3 +132,18 @@ def test_a_saver_that_loads_from_the_parent_folder_gets_it_and_the_tag(local):
     task = local.probe('mark("got", sys.argv[1:])')
     assert local.launch("--framework=plain", "--checkpoint=ck/*", *flags, *task).wait().code == 0
     assert local.marks("got") == {"worker-0": [f"{local.folder}/ck", "global_step10"]}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "code"),
+    [
+        ("ck/*", 2),
+        ("ck/{psboot.sweep.a}/*", 2),
+        ("ck/{psboot.sweep.a}-{psboot.sweep.b}/*", 0),
+        ("{psboot.train_dir}/*", 0),
+    ],
+)
+def test_trials_cannot_share_their_checkpoints(local, pattern, code):
+    flags = ("--sweep=a=1,2", "--sweep=b=1,2", f"--checkpoint={pattern}", "--dry_run")
+    result = local.launch(*flags, "--", "true").wait()
+    assert (result.code, "from another's" in result.text) == (code, bool(code)), result.text

@@ -12,7 +12,7 @@ from psboot.base.linked_paths import absolute, current_folder, through_user_link
 from psboot.launcher.checking import checks
 from psboot.launcher.checking.combinations import check_combinations, title
 from psboot.launcher.checking.invocation import SHARED, Invocation
-from psboot.plan.checkpoints import checkpoint_pattern
+from psboot.plan.checkpoints import check_pattern
 from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
 from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
@@ -89,7 +89,7 @@ def settings_from(invocation: Invocation) -> Settings:
     framework = framework_of(settings)
     checks.bash_lines("--setup", settings.setup)
     checks.bash_lines("--on_end", [settings.on_end] if settings.on_end else ())
-    checkpoint_pattern(settings, None)
+    check_pattern(settings)
     ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
     is_chain = settings.detach and not given.on_command_line("max_requeues")
     derived = {

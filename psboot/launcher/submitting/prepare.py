@@ -1,7 +1,6 @@
 """Checks a run and builds its request. Nothing is created here, so `--dry_run` stops after it."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,12 +155,6 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
     for name in ("max_requeues", "warn_before"):
         if invocation.own.on_command_line(name) and not settings.detach:
             yield f"--{name} has no effect without --detach"
-    if (
-        settings.trial_count
-        and settings.checkpoint
-        and not re.search(r"{psboot\.(train_dir|sweep\.)", settings.checkpoint)
-    ):
-        yield "all trials share this --checkpoint, so one may resume from another's; put {psboot.train_dir} in it"
     if settings.container and settings.preload:
         yield "--preload cannot reach into a container; going on without it"
     if settings.survives_node_loss and settings.in_allocation:
