@@ -32,6 +32,11 @@ class RunFolder(RunPaths):
     def exists(self) -> bool:
         return any(map(os.path.lexists, (self.settings, self.events, self.credentials)))
 
+    def other_paths(self) -> list[str]:
+        """Return what someone else has put at the top of the folder."""
+        paths = {os.path.join(self._root, name) for name in os.listdir(self._root)}
+        return sorted(paths.difference(self.own_paths))
+
     @property
     def owner(self) -> int:
         """Return the owner's uid, as the file system has it. What a file says could be forged.

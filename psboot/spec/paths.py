@@ -18,6 +18,8 @@ class RunPaths:
         self.gpu = os.path.join(path, "gpu")
         self.meta = os.path.join(path, "meta")
         self.code = os.path.join(path, "code")
+        self.usage = os.path.join(path, "usage")
+        self.staged = os.path.join(path, "staged")
         self.report = os.path.join(path, "report.html")
         self.batch_log = os.path.join(self.logs, "batch.out")
         self.end_command_log = f"{self.logs}/on_end.out"
@@ -30,6 +32,12 @@ class RunPaths:
         self.replaced = f"{self.meta}/replaced"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+
+    @property
+    def own_paths(self) -> tuple[str, ...]:
+        """Return all that psboot makes at the top of a run folder."""
+        written = (self.train, self.trials, self.code, self.staged)
+        return (*written, self.logs, self.gpu, self.usage, self.report, self.meta)
 
     def end_command_claim(self, submission: str) -> str:
         return os.path.join(self.meta, f"on_end.{submission}")
@@ -50,7 +58,7 @@ class RunPaths:
         return os.path.join(self.logs, f"setup_{node}.out")
 
     def task_samples(self, node: str) -> str:
-        return os.path.join(self._root, "usage", f"{node}.jsonl")
+        return os.path.join(self.usage, f"{node}.jsonl")
 
     def samples(self, node: str) -> str:
         return os.path.join(self.gpu, f"{node}.jsonl")

@@ -107,7 +107,8 @@ def test_the_reference_trainer_removes_only_its_own_checkpoints(local):
     local.path("train").mkdir(parents=True)
     for name in users_files:
         local.path("train", name).touch()
-    assert local.launch("--synchronous", "--max_steps=50", "--save_steps=10").wait().code == 0
+    flags = ("--resume", "--synchronous", "--max_steps=50", "--save_steps=10")
+    assert local.launch(*flags).wait().code == 0
     left = {path.name for path in local.path("train").glob("model.*index*")}
     assert left == {*users_files, *(f"model.ckpt-{step}.index" for step in (30, 40, 50))}
 
@@ -179,3 +180,21 @@ def test_links_in_the_staged_copy_and_files_beside_it_are_kept(local):
     (kept,) = local.path("staged").iterdir()
     assert (kept / "data" / "latest" / "w").exists()
     assert (kept / "beside the copy" / "side").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "code"),
+    [
+        ("exp1/weights/best.pt", (), 2),
+        ("exp1/weights/best.pt", ("--resume",), 2),
+        ("logs/events", ("--resume",), 2),
+        ("train/start.pt", (), 2),
+        ("train/start.pt", ("--resume",), 0),
+    ],
+)
+def test_another_tools_folder_is_not_taken_over(local, file, flags, code):
+    local.path(file).parent.mkdir(parents=True)
+    local.path(file).write_text("theirs")
+    result = local.launch(PLAIN, *flags, "--", "true").wait()
+    assert (result.code, local.path("meta").exists()) == (code, not code), result.text
+    assert ("is not a run of psboot's" in result.text) == bool(code)

@@ -5,6 +5,7 @@ import os
 import shlex
 
 from psboot.base.errors import Refused
+from psboot.base.text import listed
 from psboot.launcher.control.tracking import TrackedRun, find_running
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
@@ -16,6 +17,7 @@ def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> Track
     folder = RunFolder(settings.run_dir)
     folder.require_mine("continue", "Choose another --run_name or --base_folder.")
     if not folder.exists():
+        _check_is_not_anothers(settings, folder)
         return None
     try:
         run = TrackedRun(folder, holds_lock=holds_lock)
@@ -42,6 +44,23 @@ def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> Track
         )
 
     return run
+
+
+def _check_is_not_anothers(settings: Settings, folder: RunFolder) -> None:
+    """Refuse a folder that holds no run, but someone's files. --resume takes a prepared one."""
+    if not os.path.isdir(folder.path):
+        return
+    is_prepared = _has_files(folder.train) or _has_files(folder.trials)
+    # A launcher has made these by the time that it holds the lock.
+    in_use = [p for p in folder.own_paths if _has_files(p) and os.listdir(p) != ["lock"]]
+    others = folder.other_paths()
+    if others or (in_use and not (settings.resume and is_prepared)):
+        names = listed(map(os.path.basename, others or in_use), 4)
+        advice = ", or add --resume to go on from its files" if is_prepared and not others else ""
+        raise Refused(
+            f"{folder.path} is not a run of psboot's, and holds {names}. Choose another "
+            f"--run_name or --base_folder{advice}."
+        )
 
 
 def _has_files(path: str) -> bool:
