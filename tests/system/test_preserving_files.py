@@ -198,3 +198,12 @@ def test_another_tools_folder_is_not_taken_over(local, file, flags, code):
     result = local.launch(PLAIN, *flags, "--", "true").wait()
     assert (result.code, local.path("meta").exists()) == (code, not code), result.text
     assert ("is not a run of psboot's" in result.text) == bool(code)
+
+
+def test_rm_spares_what_another_tool_wrote_beside_the_run(local):
+    assert local.launch(PLAIN, "--", "true").wait().code == 0
+    local.path("exp1").mkdir()
+    local.path("exp1/best.pt").write_text("theirs")
+    result = local.psboot("rm", "x", "--yes")
+    assert (result.code, "will keep exp1" in result.text) == (0, True), result.text
+    assert list(local.path().rglob("*")) == [local.path("exp1"), local.path("exp1/best.pt")]

@@ -1,12 +1,13 @@
 """`psboot rm`: removes the folders of runs that have ended, after showing their size and asking."""
 
+import os
 import sys
 from typing import Annotated
 
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.base.text import counted, size
+from psboot.base.text import counted, listed, size
 from psboot.cli.verbs.verb import Verb, run_folders
 from psboot.display.console import say, write
 from psboot.display.tables import table
@@ -25,6 +26,9 @@ def _rm(given: Given) -> int:
     sizes = [removable_bytes(folder) for folder in folders]
     rows = [(size(count), folder.path) for folder, count in zip(folders, sizes, strict=True)]
     write("".join(f"{line}\n" for line in table(rows)))
+    for folder in folders:
+        if others := [os.path.basename(path) for path in folder.other_paths()]:
+            say(f"{folder.path} will keep {listed(others, 4)}, which psboot did not put there")
     what = f"{counted(len(folders), 'run')} ({size(sum(sizes))})"
     if not given["yes"]:
         write(f"Remove {what}, with all checkpoints and logs? [y/N] ")
@@ -40,7 +44,7 @@ def _rm(given: Given) -> int:
 
 VERB = Verb(
     "rm",
-    "Remove runs that have ended, with all their files.",
+    "Remove runs that have ended, with their checkpoints and logs.",
     _rm,
     options_of(_Flags),
     only_reads=False,

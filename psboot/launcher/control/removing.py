@@ -1,4 +1,4 @@
-"""Removes the folder of a run that has ended, and nothing beyond it."""
+"""Removes the files of a run that has ended, and nothing that others have put beside them."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 import shutil
 import stat
 import time
+from collections.abc import Iterable
 
 from psboot.base import locks
 from psboot.base.errors import Refused, Unreachable
@@ -18,7 +19,7 @@ _LOCK_SECONDS = 5
 
 
 def removable_bytes(folder: RunFolder) -> int:
-    """Return the size of a run's folder. Raises Refused or Unreachable if it must stay."""
+    """Return the size of a run's files. Raises Refused or Unreachable if it must stay."""
     if os.path.islink(folder.path):
         raise Refused(
             f"{folder.path} is a link, and psboot follows none. Remove the link yourself, or name "
@@ -28,7 +29,7 @@ def removable_bytes(folder: RunFolder) -> int:
     _require_ended(folder)
     if mount := _mount_inside(folder.path):
         raise Refused(f"{mount} is a mounted file system. Unmount it, and try again.")
-    total, pending = 0, [folder.path]
+    total, pending = 0, list(filter(os.path.lexists, folder.own_paths))
     while pending:
         path = pending.pop()
         facts = os.lstat(path)
@@ -38,18 +39,24 @@ def removable_bytes(folder: RunFolder) -> int:
             total += facts.st_size
             continue
         entries = os.listdir(path)
-        if "meta" in entries and path != folder.path and _is_psboot_run(path):
+        if "meta" in entries and _is_psboot_run(path):
             _require_ended(RunFolder(path))
         pending += (os.path.join(path, entry) for entry in entries)
     return total
 
 
 def remove(folder: RunFolder) -> None:
-    """Remove a folder that `removable_bytes` has accepted, unless its run has begun again."""
+    """Remove a run that `removable_bytes` has accepted, unless it has begun again."""
     if os.path.islink(folder.meta):
         _require_ended(folder)
-        _remove_tree(folder.path)
-        return
+        _remove_trees(folder.own_paths)
+    else:
+        _remove_under_lock(folder)
+    if not folder.other_paths():
+        os.rmdir(folder.path)
+
+
+def _remove_under_lock(folder: RunFolder) -> None:
     with open(os.open(folder.lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644), "wb") as lock:
         deadline = time.monotonic() + _LOCK_SECONDS
         while not locks.try_lock(lock.fileno()):
@@ -58,12 +65,11 @@ def remove(folder: RunFolder) -> None:
             time.sleep(0.05)
         _require_ended(folder, holds_lock=True)
         # `meta` goes last, so that a folder that is half removed is still a run to `psboot rm`.
-        for parent, kept in ((folder.path, folder.meta), (folder.meta, folder.lock)):
-            for path in {os.path.join(parent, entry) for entry in os.listdir(parent)} - {kept}:
-                _remove_tree(path)
+        _remove_trees(path for path in folder.own_paths if path != folder.meta)
+        in_meta = (os.path.join(folder.meta, entry) for entry in os.listdir(folder.meta))
+        _remove_trees(path for path in in_meta if path != folder.lock)
         os.unlink(folder.lock)
     os.rmdir(folder.meta)
-    os.rmdir(folder.path)
 
 
 def _is_psboot_run(path: str) -> bool:
@@ -102,11 +108,12 @@ def _mount_inside(path: str) -> str | None:
     return next((p for p in map(os.fsdecode, points) if f"{p}/".startswith(inside)), None)
 
 
-def _remove_tree(path: str) -> None:
-    if os.path.islink(path) or not os.path.isdir(path):
-        os.unlink(path)
-        return
-    for folder, _, _ in os.walk(path):  # Some trainers make their checkpoints read-only.
-        if not os.access(folder, os.W_OK):
-            os.chmod(folder, 0o700)
-    shutil.rmtree(path)
+def _remove_trees(paths: Iterable[str]) -> None:
+    for path in filter(os.path.lexists, paths):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            continue
+        for folder, _, _ in os.walk(path):  # Some trainers make their checkpoints read-only.
+            if not os.access(folder, os.W_OK):
+                os.chmod(folder, 0o700)
+        shutil.rmtree(path)
