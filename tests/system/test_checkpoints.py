@@ -147,3 +147,28 @@ def test_trials_cannot_share_their_checkpoints(local, pattern, code):
     flags = ("--sweep=a=1,2", "--sweep=b=1,2", f"--checkpoint={pattern}", "--dry_run")
     result = local.launch(*flags, "--", "true").wait()
     assert (result.code, "from another's" in result.text) == (code, bool(code)), result.text
+
+
+GLOB, RESUME = "--checkpoint=ck/step-*", "--resume_arg={psboot.checkpoint}"
+SAVES_ONCE = ("--", "sh", "-c", 'test -n "$1" || (mkdir -p ck; echo $$ >ck/step-1)', "sh")
+
+
+@pytest.mark.parametrize(
+    ("again", "code"),
+    [
+        (SAVES_ONCE, 2),
+        ((GLOB, *SAVES_ONCE), 2),
+        ((RESUME, *SAVES_ONCE), 2),
+        (("--checkpoint=ck/stpe-*", RESUME, *SAVES_ONCE), 2),
+        (("--resume", *SAVES_ONCE, ""), 2),
+        (("--framework=tf_ps", "--resume", GLOB, RESUME), 2),
+        ((GLOB, RESUME, *SAVES_ONCE), 0),
+        ((GLOB, *SAVES_ONCE, "{psboot.checkpoint}"), 0),
+        (("--checkpoint=", *SAVES_ONCE, "ck/step-1"), 0),
+    ],
+)
+def test_a_run_that_is_typed_again_never_starts_afresh_over_its_save(local, again, code):
+    assert local.launch("--framework=plain", GLOB, RESUME, *SAVES_ONCE).wait().code == 0
+    saved = (local.folder / "ck/step-1").read_text()
+    result = local.launch("--framework=plain", *again).wait()
+    assert (result.code, (local.folder / "ck/step-1").read_text()) == (code, saved), result.text

@@ -7,6 +7,7 @@ import shlex
 from psboot.base.errors import Refused
 from psboot.base.text import listed
 from psboot.launcher.control.tracking import TrackedRun, find_running
+from psboot.launcher.submitting.saved_work import check_goes_on
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings
@@ -42,7 +43,8 @@ def check_can_continue(settings: Settings, *, holds_lock: bool = False) -> Track
             f"{folder.train} holds files from a different command:\n{changes}\n"
             "Add --resume to continue from them, or choose another --run_name."
         )
-
+    if not holds_lock:  # The flags are as typed only at the first check.
+        check_goes_on(settings, run)
     return run
 
 
