@@ -126,7 +126,7 @@ def _package_rows(first: RunRecord, second: RunRecord) -> list[tuple[str, str, s
 
 def _results(run: RunRecord) -> dict[str, str]:
     """Return the result's values. A trial's are named by its parameters, since its number may differ."""
-    values = dict(_values_of(run_result(run.folder)))
+    values = dict(_values_of(run_result(run.folder, run.settings.earlier_result_time)))
     trials = run.view.all_trials(run.settings)
     results = trial_results(run.folder, trials)
     for trial in trials:

@@ -55,7 +55,7 @@ def _what_ran(run: TrackedRun) -> list[str]:
         lines.append(f"resumed from: {run.view.checkpoint}")
     if len(jobs := [launch for launch in run.view.launches if launch.event.job_id]) > 1:
         lines.append(f"jobs: {len(jobs):,} so far, the first being {jobs[0].event.job_id}")
-    numbers, problem, whole = run_result(run.folder)
+    numbers, problem, whole = run_result(run.folder, run.settings.earlier_result_time)
     if problem and whole is None:
         lines.append(f"result: train/result.json {problem}")
     elif numbers:

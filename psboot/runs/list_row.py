@@ -17,6 +17,9 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.spec.submission import Ownership, ownership
 
+# Raise this when a row would come out differently, so that the stored ones are worked out again.
+_ROW_VERSION = 1
+
 
 class ListRow(msgspec.Struct):
     """What `list --json` says of a run, apart from its name and its result."""
@@ -29,6 +32,7 @@ class ListRow(msgspec.Struct):
     command: tuple[str, ...] | None = None
     # For the table alone: a sweep's best trial, as the metric's name, its value and the parameters.
     best: tuple[str, float, str] | None = None
+    earlier_result_time: int = 0
 
     @classmethod
     def of(cls, settings: Settings, view: RunView) -> "ListRow":
@@ -43,11 +47,12 @@ class ListRow(msgspec.Struct):
             round(seconds, 3),
             tuple(typed_command(settings, view)),
             _best_trial(settings, view),
+            settings.earlier_result_time,
         )
 
 
 def _best_trial(settings: Settings, view: RunView) -> tuple[str, float, str] | None:
-    results = trial_results(RunFolder(settings.run_dir), view.trials.values())
+    results = trial_results(RunFolder(settings.run_dir), view.all_trials(settings))
     if ranking := ranking_of(results):
         best = ranking.order(results)[0]
         value = results[best].numbers.get(ranking.key, math.nan)
@@ -59,7 +64,7 @@ def _best_trial(settings: Settings, view: RunView) -> tuple[str, float, str] | N
 class _StoredRow(msgspec.Struct):
     row: ListRow
     # The row holds only while the log and the settings stay as this describes them.
-    stamp: tuple[int, int, int]
+    stamp: tuple[int, ...]
 
 
 _DECODER = msgspec.json.Decoder(_StoredRow)
@@ -85,6 +90,6 @@ def store_row(folder: RunFolder, settings: Settings, view: RunView, log_size: in
             write_atomically(folder.list_row, codec.encode(stored), META_MODE)
 
 
-def _stamp(folder: RunFolder, log_size: int) -> tuple[int, int, int]:
+def _stamp(folder: RunFolder, log_size: int) -> tuple[int, ...]:
     settings = os.stat(folder.settings)
-    return log_size, settings.st_size, settings.st_mtime_ns
+    return _ROW_VERSION, log_size, settings.st_size, settings.st_mtime_ns

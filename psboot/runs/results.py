@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from psboot.base.text import listed, size
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import TaskView
+from psboot.spec.settings import Settings
 
 MAX_BYTES = 16 * 1024 * 1024
 _MAX_DEPTH = 32
@@ -31,8 +32,25 @@ class Result(NamedTuple):
     whole: dict[str, Any] | None = None
 
 
-def run_result(folder: RunFolder) -> Result:
+def run_result(folder: RunFolder, earlier_result_time: int) -> Result:
+    """Return the result in train/, unless it is still the one that an earlier command wrote."""
+    if earlier_result_time and earlier_result_time == _result_time(folder):
+        return Result({}, "is from an earlier command")
     return _read(os.path.join(folder.train, "result.json"))
+
+
+def time_of_earlier_result(settings: Settings, earlier: Settings | None) -> int:
+    """Return the `earlier_result_time` for a new submission."""
+    parts = ("given", "env", "setup", "container")
+    if earlier and all(getattr(settings, name) == getattr(earlier, name) for name in parts):
+        return earlier.earlier_result_time
+    return _result_time(RunFolder(settings.run_dir))
+
+
+def _result_time(folder: RunFolder) -> int:
+    with contextlib.suppress(OSError):
+        return os.stat(os.path.join(folder.train, "result.json")).st_mtime_ns
+    return 0
 
 
 def trial_result(folder: RunFolder, trial: int) -> Result:

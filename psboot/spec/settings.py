@@ -333,6 +333,8 @@ class Settings(Resources, frozen=True):
     swept_paths: tuple[tuple[str, str], ...] = ()
     # The command and trainer flags as typed, to compare when a run is continued.
     given: tuple[str, ...] = ()
+    # The file time of a train/result.json that another command has written.
+    earlier_result_time: int = 0
     command: tuple[str, ...] = ()
     trainer_flags: tuple[str, ...] = ()
     predecessor: Predecessor | None = None

@@ -50,7 +50,7 @@ def _list(given: Given) -> int:
     base, states = absolute(given["base_folder"]), given["state"]
     rows = [row for row in _rows(runs_in(base)) if not states or row[1].state in states]
     rows.sort(key=lambda row: row[1].submitted or 0)
-    runs = [(folder.name, row, run_result(folder)) for folder, row in rows]
+    runs = [(folder.name, row, run_result(folder, row.earlier_result_time)) for folder, row in rows]
     if given["json"]:
         # An indent would make `json` use its slow encoder, so each run gets one line.
         print("[" + ",\n ".join(itertools.starmap(_json_line, runs)) + "]")
@@ -84,7 +84,7 @@ def _read_row(folder: RunFolder, listing: QueueListing) -> ListRow:
 
 def _json_line(name: str, row: ListRow, result: Result) -> str:
     fields = {"run_name": name, **asdict(row), "result": result.whole}
-    del fields["best"]
+    del fields["best"], fields["earlier_result_time"]
     return json.dumps(fields)
 
 

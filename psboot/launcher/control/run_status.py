@@ -138,7 +138,7 @@ def status_of(run: TrackedRun) -> Status:
         [_trial_status(run, trial) for trial in view.all_trials(settings)] or None,
         command=typed_command(run.settings, run.view),
         commit=view.submitted.commit if view.submitted else None,
-        result=run_result(run.folder).whole,
+        result=run_result(run.folder, run.settings.earlier_result_time).whole,
         checkpoint=view.checkpoint or None,
         expected_start=view.job.expected_start if view.job and view.state == "pending" else None,
         jobs=[_job_status(launch) for launch in view.launches if launch.event.job_id],

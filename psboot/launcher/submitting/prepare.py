@@ -25,6 +25,7 @@ from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
 from psboot.runs.provenance import describe_submission
 from psboot.runs.record import RunRecord
+from psboot.runs.results import time_of_earlier_result
 from psboot.runs.snapshots.checks import check_copy
 from psboot.runs.snapshots.paths import environment_for_copy, run_from_copy
 from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
@@ -77,6 +78,7 @@ def prepare(
             snapshot_warnings = check_copy(snapshot, target.settings, adjusted)
             target = replace(target, settings=adjusted)
         settings = replace(target.settings, **(script.result() if script else {}))
+        settings = _following(settings, earlier_run.settings if earlier_run else None)
         contexts = _expected_contexts(target)
         launcher_warnings = check_nested_launcher(
             settings, invocation.arguments, _workers_by_node(settings, contexts)
@@ -99,6 +101,11 @@ def prepare(
         replace(submitted.result(), site=target.site.name),
         target.site,
     )
+
+
+def _following(settings: Settings, earlier: Settings | None) -> Settings:
+    """Return the settings with what they take over from the folder's earlier submission."""
+    return replace(settings, earlier_result_time=time_of_earlier_result(settings, earlier))
 
 
 def _expected_contexts(target: Target) -> list[Context]:

@@ -1,0 +1,34 @@
+"""`list`, `status` and `diff` show only what the current command and trials have found."""
+
+import json
+
+import pytest
+
+from tests.lab.hosts import Host
+
+REPORTS = '[ $1 != fail ] && echo "{\\"loss\\": ${NOISE:-$1}}" >$PSBOOT_TRAIN_DIR/result.json'
+
+
+def launch(host: Host, *flags, loss="0.25"):
+    return host.launch("--framework=plain", *flags, "--", "sh", "train.sh", loss).wait()
+
+
+@pytest.fixture(autouse=True)
+def script(local):
+    (local.folder / "train.sh").write_text(REPORTS)
+
+
+def test_a_failed_command_does_not_show_the_result_of_the_one_before(local):
+    assert launch(local).code == 0
+    for _ in range(2):
+        assert launch(local, "--resume", loss="fail").code == 1
+        assert local.status()["result"] is None
+        assert json.loads(local.psboot("list", "--json").text)[0]["result"] is None
+    assert "result.json is from an earlier command" in local.psboot("status", "x").text
+    assert launch(local, "--resume", loss="0.5").code == 0
+    assert "loss=0.5" in local.psboot("list").text
+
+
+def test_list_ranks_only_the_current_trials(local):
+    assert [launch(local, "--sweep=a=1,2", loss=loss).code for loss in ("0.001", "0.7")] == [0, 0]
+    assert "best loss=0.7" in local.psboot("list").text
