@@ -32,3 +32,14 @@ def test_a_failed_command_does_not_show_the_result_of_the_one_before(local):
 def test_list_ranks_only_the_current_trials(local):
     assert [launch(local, "--sweep=a=1,2", loss=loss).code for loss in ("0.001", "0.7")] == [0, 0]
     assert "best loss=0.7" in local.psboot("list").text
+
+
+def test_settings_from_a_flag_file_tell_trials_apart_as_typed_ones_do(local):
+    def trials_with(noise, *flags):
+        (local.folder / "psboot.flags").write_text(noise and f"--env=NOISE={noise}")
+        assert launch(local, "--sweep=a=1", *flags).code == 0
+        return [(trial["trial"], trial["result"]["loss"]) for trial in local.status()["trials"]]
+
+    assert [trials_with("1"), trials_with("2")] == [[(0, 1)], [(1, 2)]]
+    assert trials_with("", "--env=NOISE=1") == [(0, 1)]
+    assert len(local.view().history) == 2

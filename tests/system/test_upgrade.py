@@ -1,4 +1,4 @@
-"""Runs that the first release started must go on after an upgrade to this code."""
+"""Runs that a release has started must go on after an upgrade to this code."""
 
 import os
 import subprocess
@@ -7,15 +7,16 @@ import pytest
 
 from tests.lab.hosts import REPOSITORY, wait_for
 
-FIRST_RELEASE = "5cad4d1"
+FIRST_RELEASE, LATEST_RELEASE = "5cad4d1", "f90c595"
 
 
 @pytest.fixture
-def installed(tmp_path_factory):
-    """A link to the first release's code, which `upgrade` points at this repository."""
+def installed(request, tmp_path_factory):
+    """A link to a release's code, which `upgrade` points at this repository."""
     place = tmp_path_factory.mktemp("installed")
+    release = getattr(request, "param", FIRST_RELEASE)
     archive = subprocess.run(
-        ["git", "-C", REPOSITORY, "archive", "--prefix=old/", FIRST_RELEASE, "psboot"],
+        ["git", "-C", REPOSITORY, "archive", "--prefix=old/", release, "psboot"],
         capture_output=True,
         check=False,
     )
@@ -80,3 +81,12 @@ def test_a_released_snapshot_goes_on_in_each_folder_that_it_saved_in(local, inst
         words = ("--framework=plain", "--snapshot", "--", "sh", "-c", script, "-", *folders)
         assert local.launch(*words, **env).wait().code == 0
     assert local.psboot("logs", "x", "--attempt=2").text.split() == ["3"] * len(folders)
+
+
+@pytest.mark.parametrize("installed", [LATEST_RELEASE], indirect=True)
+def test_no_finished_trial_with_settings_from_a_flag_file_runs_again(local, installed):
+    (local.folder / "psboot.flags").write_text("--env=NOISE=1")
+    for env in ({"PYTHONPATH": str(installed)}, {}, {}):
+        words = ("--sweep=a=1", "--", "sh", "-c", "echo ran >>trials")
+        assert local.launch(*words, **env).wait().code == 0
+    assert (local.folder / "trials").read_text() == "ran\n"

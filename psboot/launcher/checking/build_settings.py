@@ -35,6 +35,7 @@ CHOICES = {
 }
 # The default --max_requeues for the reference trainer and sweeps, which resume after a requeue.
 _RESUMABLE_REQUEUES = 3
+_TRIAL_IDENTITY = ("env", "setup", "container", "workers_per_trial")
 
 
 def check_choices(given: Given) -> None:
@@ -120,12 +121,19 @@ def _default_preload(invocation: Invocation) -> tuple[str, ...]:
 
 def _trial_identity_flags(given: Given) -> list[str]:
     """Return the flags that identify a trial, together with its command and its parameters."""
-    names = (
-        ("env", "setup", "container", "workers_per_trial")
-        if given["sweep"] or given["sweep_file"]
-        else ()
+    names = _TRIAL_IDENTITY if given["sweep"] or given["sweep_file"] else ()
+    return [f"--{name}={given[name]}" for name in names if name in given.assignments]
+
+
+def has_same_trials(given: Given, settings: Settings, earlier: Settings) -> bool:
+    """Tell whether two submissions run the same trials, though one has recorded fewer flags."""
+    flags = _trial_identity_flags(given)
+    command = settings.given[: len(settings.given) - len(flags)]
+    return (
+        earlier.given[: len(command)] == command
+        and set(earlier.given[len(command) :]) <= set(flags)
+        and all(getattr(settings, name) == getattr(earlier, name) for name in _TRIAL_IDENTITY)
     )
-    return [f"--{name}={given[name]}" for name in names if given.on_command_line(name)]
 
 
 def _cluster_flags(invocation: Invocation, settings: Settings) -> str:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from psboot.backends import registry
 from psboot.backends.backend import Backend, Target
-from psboot.launcher.checking.build_settings import settings_from
+from psboot.launcher.checking.build_settings import has_same_trials, settings_from
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.checking.nested_launchers import check_nested_launcher
 from psboot.launcher.checking.script_hints import read_script
@@ -78,7 +78,7 @@ def prepare(
             snapshot_warnings = check_copy(snapshot, target.settings, adjusted)
             target = replace(target, settings=adjusted)
         settings = replace(target.settings, **(script.result() if script else {}))
-        settings = _following(settings, earlier_run.settings if earlier_run else None)
+        settings = _following(invocation, settings, earlier_run.settings if earlier_run else None)
         contexts = _expected_contexts(target)
         launcher_warnings = check_nested_launcher(
             settings, invocation.arguments, _workers_by_node(settings, contexts)
@@ -103,8 +103,10 @@ def prepare(
     )
 
 
-def _following(settings: Settings, earlier: Settings | None) -> Settings:
+def _following(invocation: Invocation, settings: Settings, earlier: Settings | None) -> Settings:
     """Return the settings with what they take over from the folder's earlier submission."""
+    if earlier and has_same_trials(invocation.own, settings, earlier):
+        settings = replace(settings, given=earlier.given)  # The trials' keys are made from it.
     return replace(settings, earlier_result_time=time_of_earlier_result(settings, earlier))
 
 
