@@ -130,8 +130,9 @@ def _results(run: RunRecord) -> dict[str, str]:
     trials = run.view.all_trials(run.settings)
     results = trial_results(run.folder, trials)
     for trial in trials:
+        code = f" (earlier code: {trial.code})" if run.view.ran_earlier_code([trial]) else ""
         for name, value in _values_of(results[trial.task.index]):
-            values[f"{name} with {trial.task.parameter_words}"] = value
+            values[f"{name} with {trial.task.parameter_words}"] = value + code
     return values
 
 

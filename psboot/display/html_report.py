@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, listed, printable
 from psboot.display.summary import explain, how_to_go_on
-from psboot.display.tables import result_problems, task_rows, trial_rows
+from psboot.display.tables import earlier_code_line, result_problems, task_rows, trial_rows
 from psboot.runs.costs import seconds_of, suggestions
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage, training_share
 from psboot.runs.hints import error_line
@@ -166,7 +166,9 @@ def _sweep(run: RunRecord) -> Iterator[str]:
     if not trials:
         return
     results = trial_results(run.folder, trials[:_MAX_ROWS])
-    rows, problems = trial_rows(run.settings, trials[:_MAX_ROWS], results), result_problems(results)
+    earlier_code = earlier_code_line(run.view, trials)
+    rows = trial_rows(run.settings, trials[:_MAX_ROWS], results, shows_code=bool(earlier_code))
+    problems = filter(None, (*result_problems(results), earlier_code))
     yield "<h2>Trials</h2>" + _table(rows)
     yield from (f"<p>{_escape(problem)}</p>" for problem in problems)
     if len(trials) > _MAX_ROWS:

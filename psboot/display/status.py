@@ -33,7 +33,7 @@ def status_lines(run: TrackedRun, sort: str | None = None) -> list[str]:
         lines += [straggler] if (straggler := straggler_line(view)) else []
         trials = view.all_trials(settings)
         if any(trial.state == "succeeded" for trial in trials):
-            lines += sweeps.trial_lines(settings, trials, sort)
+            lines += sweeps.trial_lines(settings, view, trials, sort)
         lines += sweeps.failure_lines(trials)
     notes = list(dict.fromkeys(view.notes))
     if len(notes) > _MAX_NOTES:

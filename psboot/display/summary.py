@@ -27,7 +27,7 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     )
     lines += [call_counts_line(view.calls)] if view.calls.submitted else []
     lines += [sweeps.count_line(trials)] if is_large else []
-    lines += sweeps.trial_lines(settings, trials, sort) if trials else []
+    lines += sweeps.trial_lines(settings, view, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
     lines += [f"psboot: {straggler}"] if (straggler := straggler_line(view)) else []
     lines += recovery_lines(settings, view)

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from psboot.base.text import counted, listed
-from psboot.display.tables import measures_of, result_problems, table, trial_rows
+from psboot.display.tables import earlier_code_line, measures_of, result_problems, table, trial_rows
 from psboot.protocol.events import Failure
 from psboot.runs.folder import RunFolder
 from psboot.runs.hints import error_line
 from psboot.runs.ranking import metrics_first, ranking_of
 from psboot.runs.results import trial_results
-from psboot.runs.view import TaskView
+from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
 # A sweep of more trials than this shows only its best ones, and its failures by cause.
@@ -20,7 +20,7 @@ _BEST, _MAX_CAUSES, _MAX_MEASURES, _MAX_CAUSE_LETTERS = 8, 4, 5, 160
 
 
 def trial_lines(
-    settings: Settings, trials: Sequence[TaskView], sort: str | None = None
+    settings: Settings, view: RunView, trials: Sequence[TaskView], sort: str | None = None
 ) -> list[str]:
     """Return a table of the trials that have begun, or of the best of many. Raises Refused."""
     begun = {trial.task.index: trial for trial in trials if trial.task.node}
@@ -29,8 +29,11 @@ def trial_lines(
     ranking = ranking_of(results, sort) if sort or is_large else None
     ordered = [begun[number] for number in (ranking.order(results) if ranking else begun)]
     problems = [f"psboot: {p}" for p in result_problems(results, 1 if is_large else 5)]
+    earlier_code = earlier_code_line(view, trials)
+    problems += [f"psboot: {earlier_code}"] if earlier_code else []
     if not is_large:
-        return [*table(trial_rows(settings, ordered, results)), *problems]
+        rows = trial_rows(settings, ordered, results, shows_code=bool(earlier_code))
+        return [*table(rows), *problems]
     if not ranking:
         return problems
     best = [trial for trial in ordered if ranking.key in results[trial.task.index].numbers][:_BEST]
@@ -38,7 +41,8 @@ def trial_lines(
     measures = [ranking.key, *others][:_MAX_MEASURES]
     advice = "" if sort else " (`psboot status --sort KEY` ranks by another number)"
     heading = f"the {counted(len(best), 'trial')} with the {ranking}{advice}:"
-    return [heading, *table(trial_rows(settings, best, results, measures)), *problems]
+    rows = trial_rows(settings, best, results, measures, shows_code=bool(earlier_code))
+    return [heading, *table(rows), *problems]
 
 
 def count_line(trials: Sequence[TaskView]) -> str:

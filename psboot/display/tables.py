@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from psboot.base.text import printable, size
+from psboot.base.text import listed, printable, size
 from psboot.plan.frameworks import task_title
 from psboot.runs.results import Result
 from psboot.runs.stragglers import rate_words
-from psboot.runs.view import TaskView
+from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
 
@@ -56,15 +56,26 @@ def trial_rows(
     trials: Sequence[TaskView],
     results: Mapping[int, Result],
     measures: Sequence[str] = (),
+    *,
+    shows_code: bool,
 ) -> list[list[str]]:
     """Return a heading and a row for each trial, with `measures` or else all numbers of its result."""
     names, measures = settings.swept_names, measures or measures_of(results)
-    rows = [["trial", "state", *names, *measures]]
+    rows = [["trial", "state", *names, *measures, "code"]]
     for trial in trials:
         values = [trial.task.parameters.get(name, "") for name in names]
         numbers = [number(results[trial.task.index].numbers.get(name)) for name in measures]
-        rows.append([str(trial.task.index), trial.state, *values, *numbers])
-    return rows
+        rows.append([str(trial.task.index), trial.state, *values, *numbers, trial.code])
+    return rows if shows_code else [row[:-1] for row in rows]
+
+
+def earlier_code_line(view: RunView, trials: Sequence[TaskView]) -> str:
+    """Return a line that names the trials that ran earlier code, or "" if none did."""
+    numbers = [str(trial.task.index) for trial in view.ran_earlier_code(trials)]
+    if not numbers:
+        return ""
+    which = f"trial {numbers[0]}" if len(numbers) == 1 else f"trials {listed(numbers, 6)}"
+    return f"{which} ran earlier code, not {view.code_version}; to run all anew, use a new name"
 
 
 def measures_of(results: Mapping[int, Result]) -> list[str]:

@@ -82,6 +82,14 @@ class Submitted(Tagged):
     # The flags in effect, one word each: those from the command line and from default flag files.
     flags: tuple[str, ...] = ()
     default_flags: tuple[str, ...] = ()
+    # A digest of the uncommitted changes and of the command's scripts that git does not track.
+    edits: str = ""
+
+    @property
+    def code_version(self) -> str:
+        """Return a short name that differs when the code does, or "" if nothing is known."""
+        edits = self.edits or ("edits" if self.uncommitted_changes else "")
+        return "+".join(filter(None, ((self.commit or "")[:7], edits)))
 
 
 class Queued(Tagged):

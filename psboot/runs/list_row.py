@@ -21,6 +21,15 @@ from psboot.spec.submission import Ownership, ownership
 _ROW_VERSION = 1
 
 
+class BestTrial(msgspec.Struct):
+    """A sweep's best trial. `code` names its code if the trials ran different versions."""
+
+    metric: str
+    value: float
+    parameters: str
+    code: str
+
+
 class ListRow(msgspec.Struct):
     """What `list --json` says of a run, apart from its name and its result."""
 
@@ -30,8 +39,8 @@ class ListRow(msgspec.Struct):
     submitted: float | None = None
     seconds: float | None = None
     command: tuple[str, ...] | None = None
-    # For the table alone: a sweep's best trial, as the metric's name, its value and the parameters.
-    best: tuple[str, float, str] | None = None
+    # These two are left out of the JSON.
+    best: BestTrial | None = None
     earlier_result_time: int = 0
 
     @classmethod
@@ -51,13 +60,19 @@ class ListRow(msgspec.Struct):
         )
 
 
-def _best_trial(settings: Settings, view: RunView) -> tuple[str, float, str] | None:
-    results = trial_results(RunFolder(settings.run_dir), view.all_trials(settings))
+def _best_trial(settings: Settings, view: RunView) -> BestTrial | None:
+    trials = view.all_trials(settings)
+    results = trial_results(RunFolder(settings.run_dir), trials)
     if ranking := ranking_of(results):
         best = ranking.order(results)[0]
         value = results[best].numbers.get(ranking.key, math.nan)
         if abs(value) < sys.float_info.max:  # JSON holds no NaN or infinity.
-            return ranking.key, value, view.trials[best].task.parameter_words
+            trial, code = view.trials[best], ""
+            if view.ran_earlier_code(trials):
+                code = (
+                    f"{'earlier code' if view.ran_earlier_code([trial]) else 'code'} {trial.code}"
+                )
+            return BestTrial(ranking.key, value, trial.task.parameter_words, code)
     return None
 
 

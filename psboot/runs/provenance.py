@@ -1,8 +1,10 @@
 """Collects a submission's provenance: its command, git commit and package versions."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
 
 from psboot.base.version import VERSION
@@ -20,11 +22,12 @@ def describe_submission(
     code_from: RunRecord | None = None,
 ) -> Submitted:
     if code_from and (source := code_from.view.submitted):
-        commit, has_changes = source.commit, source.uncommitted_changes
+        commit, has_changes, edits = source.commit, source.uncommitted_changes, source.edits
     else:
         commit = _git("rev-parse", "HEAD")
         changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
         has_changes = None if changes is None else bool(changes)
+        edits = _digest_of_edits(settings.command, has_changes=bool(has_changes))
     return Submitted(
         settings.submission,
         Process.current(),
@@ -37,7 +40,18 @@ def describe_submission(
         uid=os.geteuid(),
         flags=tuple(a.argument for a in assignments if not a.word.is_default),
         default_flags=tuple(a.argument for a in assignments if a.word.is_default),
+        edits=edits,
     )
+
+
+def _digest_of_edits(command: Sequence[str], *, has_changes: bool) -> str:
+    """Return a digest of the code that the commit does not describe, or "" if there is none."""
+    parts = [os.fsencode(_git("diff", "--no-ext-diff", "HEAD") or "")] if has_changes else []
+    for word in command:
+        if word.endswith((".py", ".sh")) and os.path.isfile(word) and not _git("ls-files", word):
+            with contextlib.suppress(OSError), open(word, "rb") as file:
+                parts.append(file.read())
+    return f"{zlib.crc32(b''.join(parts)):08x}" if parts else ""
 
 
 def typed_command(settings: Settings, view: RunView) -> list[str]:

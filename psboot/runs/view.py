@@ -29,6 +29,8 @@ class TaskView(Struct):
     ended: float | None = None
     failure: Failure | None = None
     vitals: events.TaskVitals | None = None
+    # For a trial: the version of the code that it ran, if that is known.
+    code: str = ""
 
     @property
     def role(self) -> Role:
@@ -117,6 +119,14 @@ class RunView:
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def code_version(self) -> str:
+        return self.submitted.code_version if self.submitted else ""
+
+    def ran_earlier_code(self, trials: Iterable[TaskView]) -> list[TaskView]:
+        """Return the trials that are known to have run other code than the latest submission."""
+        return [t for t in trials if self.code_version and t.code not in ("", self.code_version)]
 
     @property
     def cancel_requested(self) -> bool:
@@ -296,7 +306,7 @@ class RunView:
                 self.sidecars = {task.name: TaskView(task, self.attempt) for task in event.tasks}
                 self.history += self.sidecars.values()
             case events.TrialAssigned():
-                trial = TaskView(event.task, event.attempt)
+                trial = TaskView(event.task, event.attempt, code=self.code_version)
                 self.trial_numbers[event.key] = event.task.index
                 self.tasks[event.task.name] = self.trials[event.task.index] = trial
                 self.history.append(trial)

@@ -1,6 +1,7 @@
 """`list`, `status` and `diff` show only what the current command and trials have found."""
 
 import json
+import re
 
 import pytest
 
@@ -43,3 +44,23 @@ def test_settings_from_a_flag_file_tell_trials_apart_as_typed_ones_do(local):
     assert [trials_with("1"), trials_with("2")] == [[(0, 1)], [(1, 2)]]
     assert trials_with("", "--env=NOISE=1") == [(0, 1)]
     assert len(local.view().history) == 2
+
+
+@pytest.mark.parametrize("git", ["none", "edited", "committed"])
+def test_trials_that_ran_different_code_say_which(local, git):
+    def commit():
+        for words in (("add", "train.sh"), ("commit", "-m", "step")):
+            assert local.run("git", "-c", "user.name=a", "-c", "user.email=a@b", *words).code == 0
+
+    if git != "none":
+        local.run("git", "init")
+        commit()
+    assert "earlier code" not in launch(local, "--sweep=a=1").text
+    (local.folder / "train.sh").write_text(f"NOISE=9; {REPORTS}")
+    if git == "committed":
+        commit()
+    summary = launch(local, "--sweep=a=1,2").text
+    old, new = (trial["code"] for trial in local.status()["trials"])
+    assert f"trial 0 ran earlier code, not {new}" in summary
+    assert re.search(rf"0.25 +{old}\n", summary)
+    assert f"with a=1 (earlier code {old})" in local.psboot("list").text

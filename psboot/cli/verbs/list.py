@@ -95,9 +95,10 @@ def _cells(name: str, row: ListRow, result: Result) -> tuple[object, ...]:
     names = metrics_first(result.numbers)
     shown = " ".join(f"{key}={number(result.numbers[key])}" for key in names[:_MAX_NUMBERS])
     shown += " ..." * (len(names) > _MAX_NUMBERS)
-    if row.best:
-        key, value, parameters = row.best
-        shown = f"best {key}={number(value)} with {shorten(parameters, _MAX_PARAMETER_CHARACTERS)}"
+    if best := row.best:
+        parameters = shorten(best.parameters, _MAX_PARAMETER_CHARACTERS)
+        shown = f"best {best.metric}={number(best.value)} with {parameters}"
+        shown += f" ({best.code})" if best.code else ""
     return name, row.state, row.job_id, row.num_nodes, *times, shown, _short(row.command or ())
 
 

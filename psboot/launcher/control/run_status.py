@@ -59,6 +59,8 @@ class TrialStatus(msgspec.Struct, frozen=True):
     """Its PSBOOT_TRAIN_DIR."""
     result: dict[str, Any] | None
     """The object in its result.json, once it has succeeded."""
+    code: str | None = None
+    """The code that it ran: the commit, and after a `+` a digest of what git did not have."""
 
 
 class JobStatus(msgspec.Struct, frozen=True):
@@ -153,7 +155,8 @@ def _job_status(launch: Launch) -> JobStatus:
 def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
     number = view.task.index
     result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
-    return TrialStatus(number, view.task.parameters, view.state, run.folder.trial(number), result)
+    folder = run.folder.trial(number)
+    return TrialStatus(number, view.task.parameters, view.state, folder, result, view.code or None)
 
 
 def task_status(view: TaskView) -> TaskStatus:
