@@ -155,10 +155,11 @@ def test_a_slot_is_reused_only_when_the_last_trials_processes_are_gone(local, pr
     assert result.code == 0, result.text
 
 
-def test_a_worker_that_waits_for_a_finished_chief_is_stopped_and_one_that_computes_is_not(local):
+def test_of_the_workers_that_outlast_the_chief_only_the_one_that_waits_is_stopped(local, driver):
     probe = local.probe("""
+        import itertools
         while NAME == "worker-1":
-            print("Waiting for model to be ready")
+            print(time.strftime("%F %T"), "Waiting for model to be ready")
             time.sleep(1)
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
         while NAME == "worker-2":
@@ -166,16 +167,22 @@ def test_a_worker_that_waits_for_a_finished_chief_is_stopped_and_one_that_comput
             while time.process_time() < began + 0.02:
                 pass
             time.sleep(0.2)
-        TASK or ROLE == "worker" or forever()
+        for batch in itertools.count() if NAME == "worker-3" else ():
+            print("scored batch", batch)
+            time.sleep(1)
+        NAME == "worker-0" or forever()
     """)
-    run = local.launch("--workers_per_node=3", *probe)
+    # Only the last worker has a busy GPU, since the stand-in driver's card 1 is idle.
+    env = {**driver, "CUDA_VISIBLE_DEVICES": "0,1,1,1,2", "FAKE_NVML_IDLE": "1"}
+    run = local.launch(*probe, **env)
     local.wait_for_state("running")
     wait_for(lambda: local.view().tasks["worker-1"].state == "stopped", every=0.5)
-    local.process(local.view().tasks["worker-2"].pid).send_signal(signal.SIGUSR1)
+    for number in (2, 3, 4):
+        local.process(local.view().tasks[f"worker-{number}"].pid).send_signal(signal.SIGUSR1)
 
     assert run.wait().code == 0
     assert "stopping worker-1: idle for a minute after the chief succeeded" in run.text
-    assert local.status()["tasks"][-1]["state"] == "succeeded"
+    assert [task["state"] for task in local.status()["tasks"][-3:]] == ["succeeded"] * 3
 
 
 def test_no_process_changes_its_environment_once_it_has_a_thread(slurm):

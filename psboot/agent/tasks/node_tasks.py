@@ -97,7 +97,8 @@ class NodeTasks:
             case messages.PassOn():
                 in_background(self.pass_on(order.signal))
             case messages.WatchWorkload() if not self._watching or self._watching.done():
-                self._watching = in_background(report_busy(self.runs, self._busy.add))
+                cards = self._inventory.cards
+                self._watching = in_background(report_busy(self.runs, cards, self._busy.add))
             case messages.Freeze():
                 in_background(self._freeze(order))
             case messages.Dump():
