@@ -24,7 +24,7 @@ from psboot.launcher.submitting.background_supervisor import submit_in_backgroun
 from psboot.launcher.submitting.prepare import prepare
 from psboot.plan.command import task_command
 from psboot.runs.folder import RunFolder, find_run, runs_in
-from psboot.runs.tail import start_of_last_lines
+from psboot.runs.tail import as_last_drawn, start_of_last_lines
 from psboot.runs.task_names import task_called
 from psboot.spec.flag_files import site_default
 from psboot.spec.options import options_of
@@ -67,8 +67,10 @@ class Run:
             contextlib.suppress(FileNotFoundError),
             open(self._folder.task_log(name), "rb") as file,
         ):
-            file.seek(0 if tail is None else start_of_last_lines(file, tail))
-            return file.read().decode(errors="replace")
+            if tail is None:
+                return file.read().decode(errors="replace")
+            file.seek(start_of_last_lines(file, tail))
+            return as_last_drawn(file.read()).decode(errors="replace")
         return ""
 
     def cancel(self) -> Status:

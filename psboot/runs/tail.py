@@ -1,9 +1,25 @@
-"""Reading the end of a large file."""
+"""Reads the end of a large log, and shows its progress bars in their last state."""
 
 import os
+import re
 from typing import BinaryIO
 
 _BLOCK = 64 * 1024
+_CURSOR_MOVES = re.compile(rb"\x1b\[[0-9]*[A-GK]")
+# A bar below another ends each state with "cursor up", and begins the next with a newline.
+_REDRAW_BELOW = b"\x1b[A\n"
+
+
+def as_last_drawn(text: bytes) -> bytes:
+    """Return what a terminal would show of lines that are redrawn.
+
+    A carriage return at the very end stays, since more text may redraw that line.
+    """
+    if b"\r" not in text and b"\x1b" not in text:
+        return text
+    lines = _CURSOR_MOVES.sub(b"", text.replace(_REDRAW_BELOW, b"\r")).split(b"\n")
+    drawn = b"\n".join(line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
+    return drawn + b"\r" if lines[-1].endswith(b"\r") else drawn
 
 
 def start_of_last_lines(
@@ -18,7 +34,7 @@ def start_of_last_lines(
     while position > floor:
         start = max(floor, position - _BLOCK)
         file.seek(start)
-        block = file.read(position - start)
+        block = file.read(position - start).replace(_REDRAW_BELOW, b"\r" * len(_REDRAW_BELOW))
         newlines = block.count(b"\n")
         if newlines >= count:
             return start + len(block.rsplit(b"\n", count)[0]) + 1

@@ -1,16 +1,16 @@
-"""`list`, `status` and `diff` show only what the current command and trials have found."""
+"""The verbs show only what is current: results, trials, and the state of a progress bar."""
 
 import json
 import re
 
 import pytest
 
-from tests.lab.hosts import Host
+import psboot
 
 REPORTS = '[ $1 != fail ] && echo "{\\"loss\\": ${NOISE:-$1}}" >$PSBOOT_TRAIN_DIR/result.json'
 
 
-def launch(host: Host, *flags, loss="0.25"):
+def launch(host, *flags, loss="0.25"):
     return host.launch("--framework=plain", *flags, "--", "sh", "train.sh", loss).wait()
 
 
@@ -64,3 +64,18 @@ def test_trials_that_ran_different_code_say_which(local, git):
     assert f"trial 0 ran earlier code, not {new}" in summary
     assert re.search(rf"0.25 +{old}\n", summary)
     assert f"with a=1 (earlier code {old})" in local.psboot("list").text
+
+
+@pytest.mark.parametrize(
+    ("bar", "shown"),
+    [
+        ("\r".join(f"{n}/99999" for n in range(100_000)), "99999/99999"),
+        ("\n".join(f"\r{n}/99\x1b[A" for n in range(100)) + "\r", "99/99"),
+    ],
+    ids=["one bar", "a bar below another"],
+)
+def test_a_tail_counts_a_progress_bar_as_one_line_in_its_last_state(local, bar, shown):
+    (local.folder / "output").write_text(f"first\nsecond\n{bar}\nlast")
+    assert local.launch("--framework=plain", "--", "cat", "output").wait().code == 0
+    assert local.psboot("logs", "x", "--tail=3").text == f"second\n{shown}\nlast"
+    assert psboot.Run(local.path()).logs(tail=3) == f"second\n{shown}\nlast"

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import os
-import re
 import sys
 import time
 from typing import Annotated, BinaryIO
@@ -16,7 +15,7 @@ from psboot.cli.verbs.verb import Verb, open_run
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
 from psboot.runs.log_parts import AttemptPart, attempts_of
-from psboot.runs.tail import start_of_last_lines
+from psboot.runs.tail import as_last_drawn, start_of_last_lines
 from psboot.runs.task_names import failed_tasks, task_called, task_names
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -24,16 +23,6 @@ from psboot.spec.value_types import SWITCH, TEXT, whole
 
 _CHUNK = 1024 * 1024
 _FOLLOW_SECONDS = 0.2
-
-
-_CURSOR_MOVES = re.compile(rb"\x1b\[[0-9]*[A-GK]")
-
-
-def _last_drawn(line: bytes) -> bytes:
-    """Return what a terminal would show of a line that is redrawn with carriage returns."""
-    drawn = line.rstrip(b"\r")
-    # Keep a trailing carriage return, since the next chunk may redraw the line.
-    return drawn.rpartition(b"\r")[2] + b"\r" * (drawn != line)
 
 
 class _Log:
@@ -44,6 +33,8 @@ class _Log:
         self._prefix = prefix.encode()
         self._offset = 0
         self._unfinished = b""
+        # A progress bar would draw over a prefix, and would fill a tail with its earlier states.
+        self._is_by_line = bool(prefix) or tail is not None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         if tail is not None:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
@@ -63,17 +54,17 @@ class _Log:
         if is_last:
             rest = self._decoder.decode(b"", final=True)
             self._print(rest + "\n" if self._prefix and (rest or self._unfinished) else rest)
+        if not self._prefix:  # What a task prints from now on is passed on as it comes.
+            sys.stdout.buffer.write(self._unfinished)
+            self._unfinished, self._is_by_line = b"", False
         sys.stdout.buffer.flush()
 
     def _print(self, text: str) -> None:
         data = text.encode()
-        if not self._prefix:
+        if not self._is_by_line:
             sys.stdout.buffer.write(data)
             return
-        data = self._unfinished + data
-        # A progress bar would draw over the prefix, so keep only its last state.
-        if b"\r" in data or b"\x1b" in data:
-            data = b"\n".join(map(_last_drawn, _CURSOR_MOVES.sub(b"", data).split(b"\n")))
+        data = as_last_drawn(self._unfinished + data)
         lines, newline, self._unfinished = data.rpartition(b"\n")
         if len(self._unfinished) > _CHUNK:
             lines, newline = lines + newline + self._unfinished, b"\n"
