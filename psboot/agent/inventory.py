@@ -18,6 +18,7 @@ from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card, read_cpu_list
 from psboot.agent.hardware.health import Health
 from psboot.agent.hardware.memory import JobMemory
+from psboot.agent.hardware.port_guard import SHARES_PORT, own_addresses
 from psboot.agent.hardware.reserved_ports import Ports
 from psboot.agent.identity import check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
@@ -25,6 +26,7 @@ from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.plan.binding import Binding, Topology, plan_bindings
 from psboot.plan.container import RUNTIMES
+from psboot.plan.frameworks import closes_ports
 from psboot.plan.layout import Slot, node_slots, port_requests
 from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
@@ -73,6 +75,8 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     faults, notes = health.read()
     # The preloaded modules, too, must see the variables that are the same for all tasks.
     environment |= {name: text for name, text in settings.env if not names_in([text])}
+    if closes_ports(settings):
+        environment[SHARES_PORT] = "true"
     if settings.jemalloc:
         if library := find_jemalloc(environment):
             environment["LD_PRELOAD"] = _join_paths(environment.get("LD_PRELOAD"), library)
@@ -92,6 +96,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
         faults,
         cpus,
         memory.limit(with_hidden(environ), asked),
+        own_addresses() if closes_ports(settings) and not settings.is_local else (),
     )
     runtime = _container_runtime(environment) if settings.container else ()
     return Inventory(
@@ -119,12 +124,12 @@ def _lacks_gpus(config: AgentConfig, visible: visibility.Visible) -> bool:
 
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the agent's environment without the variables that tasks must not inherit."""
-    # With TF_GRPC_REUSE_PORT, two jobs could share a port without noticing.
+    # With SHARES_PORT, two jobs could share an unreserved port without noticing.
     dropped = (
         node_facts.LOCAL_RANK_VARIABLE,
         procfs.MARKER,
         node_facts.VARIABLE,
-        "TF_GRPC_REUSE_PORT",
+        SHARES_PORT,
     )
     environment = {
         name: value for name, value in with_hidden(environ).items() if name not in dropped

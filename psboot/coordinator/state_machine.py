@@ -211,6 +211,8 @@ class Coordinator:
         try:
             if unused := gpu_check.unused(state, self._facts):
                 state.record(events.Note(unused, is_warning=True))
+            if networks := state.nodes.networks():
+                state.broadcast(messages.Admit(networks))
             self._policy = POLICIES[framework_of(state.settings).schedule](state, self._past)
             self._policy.start()
             self._sidecars.start(self._past.attempt + 1)

@@ -224,6 +224,14 @@ def _with_roles(
     return replace(framework, roles=(*framework.roles, *added))
 
 
+def closes_ports(settings: Settings) -> bool:
+    """Tell whether the tasks may serve TensorFlow, to which only the job's nodes may connect."""
+    framework = framework_of(settings)
+    is_plain = settings.framework == "plain" and not framework.driver.is_queued
+    may_serve = framework.uses_tf_config or (is_plain and "tensorflow" in settings.libraries)
+    return may_serve and not settings.open_ports
+
+
 def is_tf_ps_by_default(settings: Settings) -> bool:
     """Tell whether the run is a tf_ps cluster only because nobody has named a framework."""
     return "framework" not in settings.asked and framework_of(settings).takes_cluster_flags

@@ -25,6 +25,8 @@ class NodeReport(Struct, frozen=True):
     # The CPUs and the bytes of memory that the job may use on the node.
     cpus: int = 0
     memory: int | None = None
+    # The addresses on all its networks, if the run closes its ports to other hosts.
+    addresses: tuple[str, ...] = ()
 
 
 class Task(Struct, frozen=True):

@@ -199,6 +199,12 @@ class Start(Tagged):
     cluster: Cluster | None = None
 
 
+class Admit(Tagged):
+    """Let these networks, which hold the job's nodes and no other host, reach the closed ports."""
+
+    networks: tuple[str, ...]
+
+
 class Release(Tagged):
     """Start the held chief."""
 
@@ -294,6 +300,7 @@ Message = (
 )
 Order = (
     PackedCluster
+    | Admit
     | Check
     | Locate
     | Start

@@ -35,7 +35,8 @@ _HINTS = (
     ),
     (
         r"(?i)address already in use|EADDRINUSE|Could not start gRPC server",
-        "A port is in use: leave --ps_port and --worker_port_min unset, and use psboot's ports.",
+        "A port is in use: leave --ps_port and --worker_port_min unset, and use psboot's ports. "
+        "Under a TensorFlow framework, a server that sets no SO_REUSEPORT needs --open_ports.",
     ),
     (
         r"ModuleNotFoundError|No module named",

@@ -165,6 +165,9 @@ class Settings(Resources, frozen=True):
         tuple[int, int] | None, Option(PORT_RANGE, "LOW-HIGH: where the coordinator may listen.")
     ] = None
     network_interface: Annotated[str, Option(TEXT, "The interface for NCCL and gloo.")] = ""
+    open_ports: Annotated[
+        bool, Option(SWITCH, "Let any host reach TensorFlow's servers, not only the job's nodes.")
+    ] = False
     flag_modules: Annotated[
         tuple[str, ...],
         Option(NAMES, "Python modules that define the trainer's absl flags.", is_derived=True),

@@ -19,7 +19,8 @@ def serve(name):
         return reply.encode()
     method = {{"GetStatus": grpc.unary_unary_rpc_method_handler(status)}}
     handler = grpc.method_handlers_generic_handler("tensorflow.WorkerService", method)
-    server = grpc.server(ThreadPoolExecutor(1), [handler], options=[("grpc.so_reuseport", 0)])
+    shares = os.environ.get("TF_GRPC_REUSE_PORT") == "true"  # As TensorFlow's server does.
+    server = grpc.server(ThreadPoolExecutor(1), [handler], options=[("grpc.so_reuseport", shares)])
     server.add_insecure_port("[::]:" + os.environ["PSBOOT_ADDRESS"].split(":")[1])
     server.start()
     return server

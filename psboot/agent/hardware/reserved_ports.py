@@ -4,7 +4,7 @@ import socket
 from collections.abc import Sequence
 
 from psboot.base.errors import Refused
-from psboot.base.ports import hold
+from psboot.base.ports import count_listeners, hold
 from psboot.plan.layout import PortRequest
 
 _FIRST_EXTRA_PORT = 7300
@@ -22,6 +22,14 @@ class Ports:
             exact.get(request) or self._reserve_first_free(request.port) for request in requests
         )
         self.extra = tuple(self._reserve_first_free(_FIRST_EXTRA_PORT) for _ in range(extra))
+
+    def holder(self, slot: int) -> socket.socket:
+        return self._holders[self.numbers[slot]]
+
+    def has_server(self, slot: int) -> bool:
+        """Tell whether anything but the slot's own holder listens on its port."""
+        is_guarded = self.holder(slot).getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        return count_listeners(self.numbers[slot]) > is_guarded
 
     def hand_over(self, slot: int) -> None:
         """Unbind a port for a server that may not set SO_REUSEADDR. Other agents still avoid it."""

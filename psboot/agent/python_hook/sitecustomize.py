@@ -92,4 +92,6 @@ sys.breakpointhook = _breakpoint
 sys.modules["_psboot_hook"] = sys.modules[__name__]
 if "PSBOOT_SNAPSHOT_COPY" in os.environ:
     __import__("_psboot_snapshot").import_from_copy()
+if "TF_GRPC_REUSE_PORT" in os.environ:
+    __import__("_psboot_port").share_the_port()
 _run_users_sitecustomize()

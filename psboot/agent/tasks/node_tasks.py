@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.agent.hardware.gpu_sampler import GpuSampler
+from psboot.agent.hardware.port_guard import PortGuard
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
@@ -21,7 +22,7 @@ from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
-from psboot.plan.frameworks import framework_of
+from psboot.plan.frameworks import closes_ports, framework_of
 from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Checkpoints, Cluster, Context
 from psboot.protocol import calls, events, messages
@@ -52,6 +53,7 @@ class NodeTasks:
         client_pipe = ClientPipe(
             workspace.scratch, self._take_notice, self._take_pause, reporter.send
         )
+        self._guard = PortGuard(reporter.send)
         self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
         samples = config.folder.samples(inventory.report.name)
         self._sampler = GpuSampler(inventory.report.name, inventory.cards, samples, reporter.send)
@@ -83,6 +85,8 @@ class NodeTasks:
         match order:
             case PackedCluster():
                 self._cluster = order.unpack()
+            case messages.Admit():
+                self._guard.admit(order.networks)
             case messages.Check():
                 in_background(self._check(order))
             case messages.Locate():
@@ -219,6 +223,9 @@ class NodeTasks:
         ready = (
             in_background(self._wait_for_predecessors(earlier, gpus)) if earlier or gpus else None
         )
+        role = framework_of(self._settings).role_of(task)
+        if closes_ports(self._settings) and role.is_in_framework:
+            self._guard.close_port(self._inventory.ports.holder(task.slot))
         run = TaskRun(self._factory, context, self._reporter, ready)
         self.runs.add(run)
         self._used_gpus.update(task.gpus)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from psboot.agent.agent_config import AgentConfig
+from psboot.agent.hardware.port_guard import SHARES_PORT
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
@@ -48,6 +49,7 @@ class ProcessFactory:
         self.folder = config.folder
         self.health, self.memory = inventory.health, inventory.memory
         self.memory_limit = inventory.report.memory
+        self.ports = inventory.ports
         self.children = children
         self.client_pipe = client_pipe
         self.warm: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -140,7 +142,8 @@ class ProcessFactory:
             kept | task_variables if instead else _with_hook(kept | task_variables)
         )
         if self.settings.container:
-            env |= forced_in(runtime[0], env, [*task_variables, *inventory.visible.other_variables])
+            forced = [*task_variables, *inventory.visible.other_variables]
+            env |= forced_in(runtime[0], env, [*forced, *env.keys() & {SHARES_PORT}])
         return command, env
 
     def _thread_variables(self, binding: Binding) -> dict[str, str]:
@@ -159,7 +162,7 @@ class ProcessFactory:
             else:  # The trainer may have a file of that name by now.
                 self.folder.write_if_missing(path, os.fsencode(content))
         if role.ready == "port":
-            self._inventory.ports.hand_over(context.task.slot)
+            self.ports.hand_over(context.task.slot)
         is_trainer, shield = not role.own_command(self.settings, context.task.index), _shield(role)
         preloader = self._preloader if is_trainer else None
         if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):

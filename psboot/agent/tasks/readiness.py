@@ -6,7 +6,6 @@ import re
 
 import grpc
 
-from psboot.base.ports import hold
 from psboot.plan.tasks import Task
 from psboot.transport.client import CHANNEL_OPTIONS
 
@@ -33,12 +32,3 @@ async def port_accepts(task: Task) -> None:
             writer.close()
             return
         await asyncio.sleep(0.1)
-
-
-def is_listening(task: Task) -> bool:
-    """Tell whether a server has the task's port, without connecting to it."""
-    # With SO_REUSEADDR, only a listener keeps this from binding beside the agent's own socket.
-    holder = hold(int(task.address.rpartition(":")[2]), despite_time_wait=True)
-    if holder:
-        holder.close()
-    return holder is None

@@ -14,7 +14,7 @@ from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
-from psboot.agent.tasks.readiness import is_listening, port_accepts, server_answers
+from psboot.agent.tasks.readiness import port_accepts, server_answers
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import first_of, in_background, in_thread
@@ -89,7 +89,7 @@ class TaskRun:
 
     def kill(self) -> None:
         if self._exited.has_served is False:  # Its server may have started since the last look.
-            self._exited.has_served = is_listening(self.task)
+            self._exited.has_served = self._factory.ports.has_server(self.task.slot)
         self.stop()
         if not self._kill.done():
             self._kill.set_result(None)
@@ -232,7 +232,7 @@ class TaskRun:
         is_member = self.role.is_in_framework and not self.role.is_observer
         if is_member and is_tf_ps_by_default(self._settings):
             self._exited.has_served, pause = False, 0.02
-            while not is_listening(self.task):
+            while not self._factory.ports.has_server(self.task.slot):
                 pause = min(1.1 * pause, 2)
                 await asyncio.sleep(pause)
             self._exited.has_served = True

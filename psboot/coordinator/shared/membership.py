@@ -1,6 +1,7 @@
 """The nodes of a run: which hold workers or servers, and which are spare, set aside or lost."""
 
 import enum
+import ipaddress
 from collections.abc import Sequence
 
 from psboot.plan.layout import NodeAssignment, place_tasks
@@ -53,6 +54,14 @@ class Membership:
 
     def assigned_reports(self) -> list[NodeReport]:
         return [self.reports[node] for node in (*self.workers, *self.servers)]
+
+    def networks(self) -> tuple[str, ...]:
+        """Return the fewest networks that hold exactly the nodes' addresses, those of spares too."""
+        addresses = {text for report in self.reports.values() for text in report.addresses}
+        ipv4 = (ipaddress.IPv4Network(text) for text in addresses if ":" not in text)
+        ipv6 = (ipaddress.IPv6Network(text) for text in addresses if ":" in text)
+        collapsed = (*ipaddress.collapse_addresses(ipv4), *ipaddress.collapse_addresses(ipv6))
+        return tuple(map(str, collapsed))
 
     def tasks(self, *, lasting: bool = False) -> list[Task]:
         """Place an attempt's tasks on the current nodes, or with `lasting` the sidecars."""
