@@ -48,7 +48,8 @@ class CoordinatorHost:
 
     async def listen(self) -> int:
         """Start serving, and return the port."""
-        host = "[::]" if self._config.identity.job_id else LOOPBACK
+        identity = self._config.identity
+        host = "[::]" if identity.job_id and len(identity.names) > 1 else LOOPBACK
         port = await self._runtime.server.listen(
             host, self._config.credentials, self._config.settings.control_ports
         )

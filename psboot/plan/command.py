@@ -182,9 +182,8 @@ def default_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     # The fault handler prints Python stacks on a crash, and when psboot aborts a hung task.
     defaults = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     defaults.update(framework_of(settings).defaults)
-    if settings.network_interface:
-        names = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
-        defaults.update(dict.fromkeys(names, settings.network_interface))
+    if interface := settings.network_interface or ("lo" if settings.stays_on_loopback else ""):
+        defaults.update(dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), interface))
     return {name: value for name, value in defaults.items() if name not in inherited}
 
 

@@ -86,10 +86,14 @@ def _srun_variables(settings: Settings, context: Context) -> dict[str, str]:
 def _jax_variables(settings: Settings, context: Context) -> dict[str, str]:
     visible = _node_gpus(context)
     device_ids = ",".join(str(visible.index(gpu)) for gpu in context.task.gpus)
-    return _srun_variables(settings, context) | {
+    variables = {
         "JAX_COORDINATOR_ADDRESS": context.cluster.of(WORKER)[0],
         "JAX_LOCAL_DEVICE_IDS": device_ids or "0",
     }
+    if settings.stays_on_loopback:
+        names = ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS")
+        variables |= dict.fromkeys(names, f"127.0.0.1:{master_of(context)[1]}")
+    return _srun_variables(settings, context) | variables
 
 
 def _no_variables(_settings: Settings, _context: Context) -> dict[str, str]:

@@ -46,16 +46,22 @@ RAY_WORKER = replace(
 )
 
 
-def ray_variables(_settings: Settings, context: Context) -> dict[str, str]:
+def ray_variables(settings: Settings, context: Context) -> dict[str, str]:
     # The driver sees its node's GPUs too, since a script may ask whether there are any.
     gpus = [gpu for share in context.node_workers for gpu in share]
-    return {
-        "RAY_ADDRESS": context.cluster.of(WORKER)[0],
+    head = context.cluster.of(WORKER)[0]
+    variables = {
+        "RAY_ADDRESS": head,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": "",  # An inherited token would overrule the file.
         "RAY_AUTH_TOKEN_PATH": _token_path(context),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
     }
+    if settings.stays_on_loopback and settings.all_nodes == 1:
+        # Despite its name, this variable keeps Ray on loopback under Linux too.
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        variables["RAY_ADDRESS"] = f"127.0.0.1:{head.rpartition(':')[2]}"
+    return variables
 
 
 def ray_arguments(settings: Settings, context: Context) -> list[str]:

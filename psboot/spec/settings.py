@@ -347,6 +347,11 @@ class Settings(Resources, frozen=True):
         return self.backend == "local"
 
     @property
+    def stays_on_loopback(self) -> bool:
+        """Tell whether all tasks are on one host, so that their servers need no other interface."""
+        return (self.is_local or self.all_nodes == 1) and not self.open_ports
+
+    @property
     def swept_names(self) -> list[str]:
         return [*(self.sweep_file.names if self.sweep_file else ()), *(a.name for a in self.sweep)]
 

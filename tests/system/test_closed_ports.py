@@ -73,3 +73,28 @@ def test_a_python_server_of_the_trainers_own_still_binds_its_port(local):
     """)
     result = local.launch("--framework=tf_mirrored", *task).wait()
     assert local.marks("got") == {"worker-0": "served"}, result.text
+
+
+LISTENERS = """
+    import psutil
+    listening = (c.laddr for c in psutil.net_connections() if c.status == "LISTEN")
+    mark("open", sorted({a.port for a in listening if not a.ip.endswith(("127.0.0.1", "::1"))}))
+    mark("own", int(os.environ["PSBOOT_MASTER_PORT"]))
+"""
+STARTS = {
+    "torch": "import torch.distributed; torch.distributed.init_process_group('gloo')",
+    "jax": "import jax; jax.distributed.initialize()",
+    "ray": "import ray; ray.init()",
+}
+
+
+@pytest.mark.parametrize("framework", STARTS)
+def test_a_run_of_one_node_listens_on_loopback_but_for_pytorchs_store(own_slurm, framework):
+    slurm = own_slurm("1")
+    script = "import psutil; print(*(c.laddr.port for c in psutil.net_connections() if c.laddr))"
+    slurms_own = set(map(int, on(slurm, "gpu01", "python", "-c", script)))
+    task = slurm.probe(f"    {STARTS[framework]}{LISTENERS}")
+    result = slurm.launch(f"--framework={framework}", *task).wait()
+    assert result.code == 0, result.text
+    (open_ports,), (master_port,) = slurm.marks("open").values(), slurm.marks("own").values()
+    assert set(open_ports) - slurms_own == ({master_port} if framework == "torch" else set())

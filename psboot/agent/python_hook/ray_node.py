@@ -90,7 +90,7 @@ def main() -> None:
         )
     if rank:
         _wait_for_head()
-    host = os.environ["PSBOOT_ADDRESS"].rpartition(":")[0].strip("[]")
+    host = os.environ["PSBOOT_ADDRESS" if rank else "RAY_ADDRESS"].rpartition(":")[0].strip("[]")
     options.append(f"--node-ip-address={socket.getaddrinfo(host, None)[0][4][0]}")
     link = _link_to(folder, link_prefix, rank)
     options.append(f"--temp-dir={link}")
