@@ -26,6 +26,9 @@ _PORT_OPTIONS = (
     "dashboard-port",
     "ray-client-server-port",
 )
+# Ray's own share and bounds for its object store, and roughly what its daemons need.
+_STORE_SHARE, _MIN_STORE_BYTES, _MAX_STORE_BYTES = 0.3, 80 * 2**20, 200 * 10**9
+_DAEMON_BYTES = 2**30
 
 
 def ray_python(settings: Settings) -> tuple[str, ...]:
@@ -78,6 +81,8 @@ def ray_arguments(settings: Settings, context: Context) -> list[str]:
         "dashboard-host": "127.0.0.1",
         **dict(zip(_PORT_OPTIONS, context.extra_ports, strict=False)),
     }
+    if context.node_memory:
+        options |= _memory_options(context.node_memory)
     as_head = ["--head", f"--port={head.rpartition(':')[2]}"]
     return [
         RunPaths(settings.run_dir).credentials,
@@ -87,6 +92,13 @@ def ray_arguments(settings: Settings, context: Context) -> list[str]:
         *([f"--address={head}"] if context.task.index else as_head),
         *(f"--{name}={value}" for name, value in options.items()),
     ]
+
+
+def _memory_options(limit: int) -> dict[str, int]:
+    """Divide the job's memory as Ray would divide the node's, which is all that it can see."""
+    usable = max(limit - _DAEMON_BYTES, limit // 2)
+    store = min(max(int(usable * _STORE_SHARE), _MIN_STORE_BYTES), _MAX_STORE_BYTES)
+    return {"object-store-memory": store, "memory": max(usable - store, 1)}
 
 
 def _token_path(context: Context) -> str:

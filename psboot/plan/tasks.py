@@ -105,6 +105,8 @@ class Context(Struct, frozen=True):
     # The task's share of the CPUs, and all that the job may use on the node.
     cpus: int = 1
     node_cpus: int = 1
+    # The bytes of memory that the job may use on the node, if it has a limit.
+    node_memory: int | None = None
     extra_ports: tuple[int, ...] = ()
     # The container runtime, with its options for this node.
     runtime: tuple[str, ...] = ("apptainer", "exec")

@@ -85,3 +85,11 @@ def test_a_ray_without_authentication_gets_a_warning(slurm):
 
     assert result.code == 0, result.text
     assert "warning: Ray 2.51.1 has no token authentication" in result.text
+
+
+def test_ray_plans_with_the_jobs_memory_and_not_the_nodes(slurm):
+    (slurm.folder / "finish").touch()
+    result = slurm.launch(*SHARING, "--mem=3G", *slurm.probe(DRIVER)).wait()
+    assert result.code == 0, result.text
+    resources = slurm.marks("up0")["driver-0"]["resources"]
+    assert resources["memory"] + resources["object_store_memory"] == 2 * 2**30

@@ -7,6 +7,7 @@ its arguments.
 import contextlib
 import hashlib
 import os
+import shutil
 import socket
 import sys
 import time
@@ -15,6 +16,8 @@ _FIRST_WITH_TOKENS = (2, 52)
 # The programs without which a node is useless.
 _ESSENTIAL = ("gcs_server", "raylet")
 _LOG_LINES = 15
+# Ray refuses a larger store that does not fit in /dev/shm.
+_MAX_STORE_ON_DISK = 10**10
 
 
 def _tell_agent(notice: str) -> None:
@@ -76,8 +79,18 @@ def _print_logs(folder: str, program: str) -> None:
             print("".join(file.readlines()[-_LOG_LINES:]), end="")
 
 
+def _fitted_to_shared_memory(option: str) -> str:
+    """Shrink the object store to what /dev/shm has free, as Ray does with a size of its own."""
+    name, _, size = option.partition("=")
+    if name != "--object-store-memory":
+        return option
+    free = int(shutil.disk_usage("/dev/shm").free * 0.95)  # noqa: S108
+    return f"{name}={min(int(size), max(free, _MAX_STORE_ON_DISK))}"
+
+
 def main() -> None:
     key_path, token_path, folder, link_prefix, *options = sys.argv[1:]
+    options = list(map(_fitted_to_shared_memory, options))
     rank = int(os.environ["PSBOOT_RANK"])
     _write_token(key_path, token_path)
     import ray

@@ -117,6 +117,7 @@ class ProcessFactory:
             context,
             cpus=binding.threads,
             node_cpus=max(1, inventory.report.cpus // sharers),
+            node_memory=self.memory_limit and self.memory_limit // sharers,
             extra_ports=inventory.ports.extra,
             runtime=(*runtime, mount_option(HOOK)),
         )
