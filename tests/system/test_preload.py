@@ -80,6 +80,7 @@ def test_restarts_reuse_the_preloaded_modules(local):
     ("module", "why"),
     [
         ("import ctypes; ctypes.CDLL('./libcuda.so.1').cuInit(0)", "initialised CUDA"),
+        ("device = open('kfd', 'w')", "initialised CUDA or ROCm"),
         ("import ctypes; ctypes.CDLL('./libcuda.so.1')", None),
         ("import threading, time; threading.Timer(99, id).start()", "started a Python thread"),
         ("import no_such_module", "raised ModuleNotFoundError"),

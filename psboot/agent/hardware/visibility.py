@@ -30,6 +30,9 @@ class Visible(NamedTuple):
             return dict(env)
         renumbered = ",".join(map(str, range(len(entries_of(env[CUDA])))))
         relative_variables = (CUDA, *(name for name in _ROCM_RELATIVE_VARIABLES if name in env))
+        # Without HIP's variable Ray refuses ROCm's, and PyTorch counts an empty one as a card.
+        if "ROCR_VISIBLE_DEVICES" in self.other_variables:
+            relative_variables += ("HIP_VISIBLE_DEVICES",)
         return {
             **env,
             **dict.fromkeys(self.other_variables, env[CUDA]),

@@ -22,6 +22,8 @@ from psboot.base.script_imports import ScriptImports
 from psboot.base.signals import USER_SIGNALS
 
 _AGENT_DESCRIPTOR = 3
+# A process has one of these open once it has started CUDA or ROCm.
+_GPU_DEVICE = r"/(nvidia(\d+|ctl|-uvm)|kfd)$"
 
 
 def main() -> None:
@@ -105,7 +107,7 @@ def _fork_orphan() -> int:
 
 def _why_fork_is_unsafe() -> str | None:
     if cuda_driver.is_initialised() or _device_open() or _torch_initialised():
-        return "importing the modules initialised CUDA, which does not survive a fork"
+        return "importing the modules initialised CUDA or ROCm, which does not survive a fork"
     if threading.active_count() > 1:
         return "importing the modules started a Python thread, which does not survive a fork"
     return None
@@ -114,7 +116,7 @@ def _why_fork_is_unsafe() -> str | None:
 def _device_open() -> bool:
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if re.search(r"/nvidia(\d+|ctl|-uvm)$", os.readlink(f"/proc/self/fd/{descriptor}")):
+            if re.search(_GPU_DEVICE, os.readlink(f"/proc/self/fd/{descriptor}")):
                 return True
     return False
 

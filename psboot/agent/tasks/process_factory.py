@@ -144,7 +144,8 @@ class ProcessFactory:
         )
         if self.settings.container:
             forced = [*task_variables, *inventory.visible.other_variables]
-            env |= forced_in(runtime[0], env, [*forced, *env.keys() & {SHARES_PORT}])
+            forced += env.keys() & {SHARES_PORT, "HIP_VISIBLE_DEVICES"}
+            env |= forced_in(runtime[0], env, forced)
         return command, env
 
     def _thread_variables(self, binding: Binding) -> dict[str, str]:
