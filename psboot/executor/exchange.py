@@ -67,15 +67,13 @@ class Exchange:
         for batch in batches:
             batch.cancel()
         with self._changed:
-            self._dispatcher.drop_cancelled()
-            self._changed.notify()
+            self._drop_cancelled()
 
     def refuse_more(self) -> None:
         """Take no more calls, and end the run after the last one."""
         with self._changed:
             self._is_shut_down = True
-            self._dispatcher.drop_cancelled()
-            self._changed.notify()
+            self._drop_cancelled()
 
     def wait(self) -> None:
         """Wait until the run has ended."""
@@ -94,6 +92,11 @@ class Exchange:
         for batch in batches:
             batch.fail(BrokenExecutor(problem))
         self._is_ending.set()
+
+    def _drop_cancelled(self) -> None:
+        if not self._problem:  # After that, `abort` deals with all calls that are left.
+            self._dispatcher.drop_cancelled()
+            self._changed.notify()
 
     @property
     def _is_done(self) -> bool:

@@ -1,0 +1,17 @@
+"""`psboot.Executor` behaves as the executors of Python's standard library do."""
+
+from tests.system.test_executor import program, succeeds
+
+
+def test_futures_can_be_cancelled_after_the_run_has_ended(local):
+    body = """
+        with executor() as pool:
+            futures = [pool.submit(block) for _ in range(5)]
+            futures[0].add_done_callback(lambda _: [future.cancel() for future in futures[1:]])
+            await_file("began-a")
+            pool.run.cancel()
+            assert isinstance(futures[0].exception(), cf.BrokenExecutor)
+        pool.shutdown(cancel_futures=True)
+        assert [future.cancelled() for future in futures] == [False] + [True] * 4
+        """
+    assert "Traceback" not in succeeds(program(local, body))
