@@ -6,9 +6,9 @@ A login node may not reach the nodes' ports, but it can always start a step, and
 import contextlib
 import logging
 import subprocess
+import tempfile
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 
 from psboot.backends.backend import ExecOptions
@@ -19,6 +19,7 @@ from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import calls
 from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.progress import phase
+from psboot.runs.tail import last_lines
 
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.01, 0.5
 _RETRY_SECONDS = _EXIT_SECONDS = 2
@@ -33,21 +34,21 @@ class Link:
         first_node = node_commands.live_launch(run).event.nodes[:1]
         request, options = ControlRequest("calls"), ExecOptions(has_input=True)
         (argv,) = node_commands.commands(run, first_node, request, options)
+        # A pipe would need a thread, and Python 3.12 starts none once the program is exiting.
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         self._process = subprocess.Popen(
             argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=self._errors,
             env=node_commands.environment(run),
             start_new_session=True,  # Ctrl-C is for the calling program to interpret.
         )
-        self._errors: deque[bytes] = deque(maxlen=5)
-        threading.Thread(target=self._read_errors, daemon=True).start()
 
     @property
     def errors(self) -> str:
         """The last messages of srun, or of the process on the node."""
-        return " ".join(b"".join(self._errors).decode(errors="replace").split())
+        return " ".join(" ".join(last_lines(f"/proc/self/fd/{self._errors.fileno()}", 5)).split())
 
     def send(self, message: calls.FromCaller) -> None:
         """Send a message. If the link is broken, `receive` shows that."""
@@ -70,14 +71,10 @@ class Link:
             self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
+        self._errors.close()
         with contextlib.suppress(OSError):
             if self._process.stdin:
                 self._process.stdin.close()
-
-    def _read_errors(self) -> None:
-        with self._process.stderr or contextlib.nullcontext(()) as lines:
-            for line in lines:
-                self._errors.append(line)
 
 
 def connect(run: TrackedRun, given_up: threading.Event) -> Link | None:

@@ -1,5 +1,7 @@
 """`psboot.Executor` behaves as the executors of Python's standard library do."""
 
+import pytest
+
 from tests.system.test_executor import program, succeeds
 
 
@@ -15,3 +17,9 @@ def test_futures_can_be_cancelled_after_the_run_has_ended(local):
         assert [future.cancelled() for future in futures] == [False] + [True] * 4
         """
     assert "Traceback" not in succeeds(program(local, body))
+
+
+@pytest.mark.quick
+def test_calls_that_are_pending_at_exit_finish(local):
+    succeeds(program(local, 'executor().submit(touch, "done")'))
+    assert ((local.folder / "done").exists(), local.status()["state"]) == (True, "succeeded")
