@@ -2,10 +2,13 @@
 
 import atexit
 import concurrent.futures
+import operator
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,14 +54,21 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[T]:
         """Queue a call for each input, and return an iterator over the results in that order.
 
+        With `buffersize`, at most that many inputs are read ahead of the results that were taken.
         `chunksize` has no effect, since short calls travel together anyway.
         """
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         deadline = None if timeout is None else time.monotonic() + timeout
+        if buffersize is not None:
+            if operator.index(buffersize) < 1:
+                raise ValueError("buffersize must be None or > 0")
+            submitted = (self.submit(fn, *row) for row in zip(*iterables, strict=False))
+            return _buffered_results(deque(islice(submitted, buffersize)), submitted, deadline)
         calls = MappedCalls(fn, iterables)
         self._exchange.add(calls)
         return self._results(calls, deadline)
@@ -105,3 +115,19 @@ class Executor(concurrent.futures.Executor):
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
                 self._interrupt()
             self.shutdown()
+
+
+def _buffered_results(
+    buffer: deque[concurrent.futures.Future[T]],
+    later: Iterator[concurrent.futures.Future[T]],
+    deadline: float | None,
+) -> Iterator[T]:
+    """Yield the results of the futures in `buffer`, and add a `later` one for each."""
+    try:
+        while buffer:
+            buffer[0].result(deadline and deadline - time.monotonic())
+            buffer.extend(islice(later, 1))
+            yield buffer.popleft().result()
+    finally:
+        for future in buffer:
+            future.cancel()

@@ -23,3 +23,19 @@ def test_futures_can_be_cancelled_after_the_run_has_ended(local):
 def test_calls_that_are_pending_at_exit_finish(local):
     succeeds(program(local, 'executor().submit(touch, "done")'))
     assert ((local.folder / "done").exists(), local.status()["state"]) == (True, "succeeded")
+
+
+def test_map_reads_only_a_buffer_of_inputs_ahead(local):
+    body = """
+        import itertools
+        inputs = itertools.count()
+        with executor() as pool:
+            results = pool.map(lambda n: 2 * n, inputs, buffersize=3)
+            assert [next(results) for _ in range(5)] == [0, 2, 4, 6, 8]
+            assert next(inputs) == 8
+            assert list(pool.map(pow, [2, 3], [3, 2, 1], buffersize=9)) == [8, 9]
+            for size, error in ((0, ValueError), (2.0, TypeError)):
+                with pytest.raises(error):
+                    pool.map(abs, [1], buffersize=size)
+        """
+    succeeds(program(local, body))
