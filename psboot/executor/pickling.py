@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import types
+import weakref
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from psboot.base.errors import Refused
 
 # The largest pickle of a call or of a result. The agents hold it in memory on its way.
 MAX_BYTES = 256 * 1024 * 1024
+# The classes that this process has pickled whole, since no other could import them.
+_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class RemoteTraceback(Exception):  # noqa: N818 - it is only ever the cause of an error
@@ -35,6 +38,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps the name of a function's file, which cloudpickle may drop and a traceback needs."""
 
     dispatch_table = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)  # noqa: RUF012
+
+    def reducer_override(self, value: object) -> object:
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            _sent_classes.add(value)
+        return reduced
+
+
+class _OutcomeUnpickler(pickle.Unpickler):
+    """Leaves the caller's classes alone, which cloudpickle would fill with a worker's copies."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return lambda kind, state: kind if kind in _sent_classes else found(kind, state)
+        return found
 
 
 def dump(value: object, what: str) -> bytes:
@@ -69,10 +88,10 @@ def load_outcome(data: bytes) -> tuple[Any, BaseException | None]:
     """Return a call's result, or else its exception, or the one that unpickling raises."""
     text = None
     try:
-        value, text = load(data)
+        value, text = _OutcomeUnpickler(io.BytesIO(data)).load()
         if text is None:
             return value, None
-        error: BaseException = load(value)
+        error: BaseException = _OutcomeUnpickler(io.BytesIO(value)).load()
     except Exception as unpickling_error:  # noqa: BLE001 - it goes to the call's future
         error = unpickling_error
     if text:

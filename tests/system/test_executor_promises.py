@@ -39,3 +39,28 @@ def test_map_reads_only_a_buffer_of_inputs_ahead(local):
                     pool.map(abs, [1], buffersize=size)
         """
     succeeds(program(local, body))
+
+
+def test_an_outcome_does_not_rewrite_the_callers_classes(local):
+    body = """
+        RATE = 2
+
+        class Config(Exception):
+            made = 0
+            def rate(self):
+                return RATE
+
+        def throw():
+            raise Config
+
+        with executor() as pool:
+            futures = [pool.submit(lambda: block() and Config()), pool.submit(throw)]
+            Config.made = 7
+            touch("go")
+            assert {type(futures[0].result()), type(futures[1].exception())} == {Config}
+            RATE = 3
+            assert (Config.made, Config().rate()) == (7, 3)
+            assert pool.submit(lambda: Config.made).result() == 7
+            assert pool.submit(lambda: type("New", (), {"size": 4})()).result().size == 4
+        """
+    succeeds(program(local, body))
