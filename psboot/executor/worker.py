@@ -10,6 +10,7 @@ from typing import Any
 
 from psboot.base import cuda_driver
 from psboot.executor import pickling
+from psboot.executor.garbage import GarbageCollector
 from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
 from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH, LEAVING
 
@@ -40,6 +41,7 @@ def work() -> None:
             if worker.is_broken:
                 sys.exit("psboot: a call has left CUDA unusable here, so a new worker takes over")
             del outcome
+            worker.garbage.after_call()
 
 
 def _await_header(stream: io.BufferedIOBase) -> bytes:
@@ -55,6 +57,8 @@ class _Worker:
     def __init__(self, where: str) -> None:
         self._where = where
         self.is_broken = False
+        self.garbage = GarbageCollector()
+        self._work_dir = os.getcwd()
         # The function of the current `map`, which is unpickled by the first call that needs it.
         self._pickled_function = b""
         self._function: Callable[..., Any] | None = None
@@ -63,11 +67,15 @@ class _Worker:
         if kind == IMPORT_PATH:
             sys.path[:] = dict.fromkeys([*pickling.load(data), *sys.path])
         elif kind == FUNCTION:
+            self.garbage.needs_full_collection = self._function is not None
             self._pickled_function, self._function = data, None
+            self.garbage.after_call()
 
     def run(self, data: bytes) -> bytes:
         """Run a pickled call, and return its pickled outcome."""
+        self.garbage.before_call()
         try:
+            os.chdir(self._work_dir)
             call = pickling.load(data)
             del data
             if len(call) == 1:  # A call of a `map` has only its arguments.

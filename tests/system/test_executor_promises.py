@@ -64,3 +64,45 @@ def test_an_outcome_does_not_rewrite_the_callers_classes(local):
             assert pool.submit(lambda: type("New", (), {"size": 4})()).result().size == 4
         """
     succeeds(program(local, body))
+
+
+CARD = """
+import gc, weakref
+held = weakref.WeakSet()
+full_collections = []
+gc.callbacks.append(lambda phase, facts: facts["generation"] == 2 and full_collections.append(phase))
+
+class Model:
+    def __init__(self):
+        self.trainer = self
+        held.add(self)
+"""
+
+
+def test_a_call_starts_in_the_working_folder_without_the_last_calls_garbage(local):
+    (local.folder / "card.py").write_text(CARD)
+    body = """
+        import card, gc, tempfile
+
+        def train(how):
+            model = card.Model()
+            if how == "collects":
+                gc.collect()
+            if how == "is long":
+                time.sleep(0.3)
+            if how in ("is long", "allocates"):
+                rows = [[] for _ in range(100_000)]
+            with tempfile.TemporaryDirectory() as folder:
+                os.chdir(folder)
+            assert how != "fails"
+
+        with executor() as pool:
+            for how in ("returns", "fails", "collects", "allocates", "is long") * 2:
+                pool.submit(train, how).exception()
+                found = pool.submit(lambda: (len(card.held), os.getcwd())).result()
+                assert found == (0, os.getcwd()), how
+            counts = list(pool.map(lambda _: len(card.full_collections), range(2000)))
+            # Full collections take a share of the time, so a busy machine makes more of them.
+            assert counts[-1] - counts[0] < len(counts) / 4
+        """
+    succeeds(program(local, body))
