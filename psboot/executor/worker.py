@@ -34,11 +34,12 @@ def work() -> None:
             outcome = worker.run(stream.read(length))
             if os.getpid() != pid:  # The call has forked, and only the parent may answer.
                 os._exit(0)
-            if worker.is_broken:
+            is_broken = cuda_driver.is_broken()  # The call may have caught the error itself.
+            if is_broken:
                 stream.write(HEADER.pack(LEAVING, 0))
             stream.writelines([HEADER.pack(call, len(outcome)), outcome])
             stream.flush()
-            if worker.is_broken:
+            if is_broken:
                 sys.exit("psboot: a call has left CUDA unusable here, so a new worker takes over")
             del outcome
             worker.garbage.after_call()
@@ -56,7 +57,6 @@ def _await_header(stream: io.BufferedIOBase) -> bytes:
 class _Worker:
     def __init__(self, where: str) -> None:
         self._where = where
-        self.is_broken = False
         self.garbage = GarbageCollector()
         self._work_dir = os.getcwd()
         # The function of the current `map`, which is unpickled by the first call that needs it.
@@ -85,5 +85,4 @@ class _Worker:
             function, arguments, keywords = call
             return pickling.dump_result(function(*arguments, **keywords))
         except BaseException as error:  # noqa: BLE001 - it goes to the call's future
-            self.is_broken = cuda_driver.is_broken()
             return pickling.dump_error(error, self._where)

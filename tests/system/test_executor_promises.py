@@ -106,3 +106,20 @@ def test_a_call_starts_in_the_working_folder_without_the_last_calls_garbage(loca
             assert counts[-1] - counts[0] < len(counts) / 4
         """
     succeeds(program(local, body))
+
+
+@pytest.mark.usefixtures("libcuda")
+def test_a_worker_is_replaced_although_the_call_has_caught_its_cuda_error(local):
+    body = """
+        import ctypes
+
+        def work(error):
+            if error is not None:
+                ctypes.CDLL("./libcuda.so.1").fail_kernel(error)
+            return os.getpid()
+
+        with executor() as pool:
+            pids = list(pool.map(work, (None, 0, 226, 721, 600, None)))
+        assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [3, 1, 2]
+        """
+    succeeds(program(local, body))
