@@ -137,7 +137,8 @@ def _gpu_cells(uses: list[events.GpuUse]) -> tuple[str, str]:
     busy = [use.utilization for use in uses if use.utilization is not None]
     used = sum(use.memory_used or 0 for use in uses)
     total = sum(use.memory_total or 0 for use in uses)
-    memory = f"{used / 2**30:,.1f} / {total / 2**30:,.1f} GiB" if total else ""
+    amounts = [f"{amount / 2**30:,.1f}" for amount in ((used, total) if total else (used,))]
+    memory = f"{' / '.join(amounts)} GiB" if used or total else ""
     return f"{sum(busy) / len(busy):.0f}%" if busy else "", memory
 
 

@@ -160,7 +160,7 @@ def _check_gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
         yield Finding(
             "FAIL", node, f"GPU {listed(lost)} has fallen off the bus", "Tell your admins."
         )
-    elif unknown := [entry for entry in entries if Card(entry).read()["memory_total"] is None]:
+    elif unknown := [entry for entry in entries if not Card(entry).answers()]:
         fix = "Run nvidia-smi on this node, and tell your admins if it fails."
         yield Finding("FAIL", node, f"the driver does not answer for GPU {listed(unknown)}", fix)
     elif entries:

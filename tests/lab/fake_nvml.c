@@ -8,7 +8,8 @@
  * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
  * Beside $FAKE_NVML_COUNT_FILE, a file with one of these endings sets the state of device N:
  * .sick_N asks for a reset, .ecc_N has had ECC errors, .held_N has 4 GiB that no process
- * accounts for, .other_N has process 1 on it, and .mig_N is cut into two MIG instances.
+ * accounts for, .other_N has process 1 on it, .mig_N is cut into two MIG instances, and
+ * .unified_N shares its memory with the CPU.
  * A call not defined here raises NVMLError_FunctionNotFound, as on an old driver. */
 #include <stdint.h>
 #include <stdio.h>
@@ -82,7 +83,10 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, Device *d) {
 }
 int nvmlDeviceGetIndex(Device d, unsigned *i) { *i = index_of(d); return OK; }
 int nvmlDeviceGetMinorNumber(Device d, unsigned *i) { *i = index_of(d); return OK; }
-int nvmlDeviceGetName(Device d, char *s, unsigned n) { snprintf(s, n, "Fake V100-32GB"); return OK; }
+int nvmlDeviceGetName(Device d, char *s, unsigned n) {
+  snprintf(s, n, has(d, "unified") ? "Fake GH200 480GB" : "Fake V100-32GB");
+  return OK;
+}
 int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *pending) {
   *now = *pending = 1;
   return has(d, "mig") ? OK : NOT_SUPPORTED;

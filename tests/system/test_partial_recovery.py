@@ -204,6 +204,14 @@ def test_a_restart_waits_for_a_dead_tasks_memory(local, driver):
     assert local.marks("held1") == {"worker-0": False}
 
 
+def test_a_restart_does_not_wait_for_unified_memory_to_fall(local, driver):
+    (local.folder / "cards.unified_0").touch()
+    probe = local.probe('open("cards.held_0", "w"); sys.exit(ATTEMPT == 0)')
+    cards = {"CUDA_VISIBLE_DEVICES": "0", "FAKE_NVML_COUNT_FILE": str(local.folder / "cards")}
+    result = local.launch("--framework=plain", "--max_restarts=1", *probe, **driver, **cards).wait()
+    assert (result.code, "still holds" in result.text) == (0, False), result.text
+
+
 def test_a_worker_that_is_ten_times_slower_is_named(local):
     probe = local.probe("""
         from psboot import client

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import Any
 
 from psboot.base.text import counted
@@ -12,6 +13,9 @@ _MASK_WORDS = 64
 _RECOVERY_ACTION, _GPU_IS_LOST, _RESET_REQUIRED = 230, 15, 16
 _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 1, 0
 _MEMORY_VERSION_2 = 0x02000028
+_ADDRESS_TRANSLATION = 2
+# The chips whose GPU shares its memory with the CPU. Older drivers do not say so themselves.
+_UNIFIED_NAMES = r"\bG[BH][0-9]{2,3}\b"
 _RESET, _REBOOT = "asks for a reset", "asks for a reboot of its node"
 _FATAL_ACTIONS = {1: _RESET, 2: _REBOOT, 4: _RESET, 6: _RESET, 7: _REBOOT}
 
@@ -75,7 +79,7 @@ def _call_nvml(function: str, *arguments: object) -> Any:
         return None
     try:
         return getattr(nvml, function)(*arguments)
-    except nvml.NVMLError:
+    except (nvml.NVMLError, AttributeError):  # Each release of pynvml lacks some functions.
         return None
 
 
@@ -86,6 +90,12 @@ class Card:
         self.entry, self._is_nvidia = entry, is_nvidia
         self.uuid = _uuid_of(entry) if is_nvidia else None
         self._handle = _call_nvml("nvmlDeviceGetHandleByUUID", self.uuid)
+
+    def answers(self) -> bool:
+        """Tell whether the driver knows the card. With unified memory, it may report no total."""
+        return (
+            self._memory() is not None or _call_nvml("nvmlDeviceGetName", self._handle) is not None
+        )
 
     def is_lost(self) -> bool:
         """Tell whether the driver says that the card has fallen off the bus."""
@@ -116,6 +126,13 @@ class Card:
         """Return the bytes of GPU memory that each process holds, by pid."""
         processes = _call_nvml("nvmlDeviceGetComputeRunningProcesses", self._handle) or ()
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
+
+    @functools.cached_property
+    def has_unified_memory(self) -> bool:
+        """Tell whether the system uses its memory too, which then need not fall as a task ends."""
+        name = os.fsdecode(_call_nvml("nvmlDeviceGetName", self._handle) or "")
+        mode = _call_nvml("nvmlDeviceGetAddressingMode", self._handle)
+        return mode == _ADDRESS_TRANSLATION or bool(re.search(_UNIFIED_NAMES, name))
 
     def memory_used(self) -> int:
         return int(getattr(self._memory(), "used", 0))

@@ -85,6 +85,6 @@ def _faults(cards: Sequence[Card]) -> dict[str, str]:
 
 def _orphaned_memory(card: Card) -> int:
     """Return the memory in use that no living process accounts for."""
-    return card.memory_used() - sum(
-        held for pid, held in card.holders().items() if procfs.stat(pid)
-    )
+    holders = card.holders()
+    used = sum(holders.values()) if card.has_unified_memory else card.memory_used()
+    return used - sum(held for pid, held in holders.items() if procfs.stat(pid))
