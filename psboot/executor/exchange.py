@@ -13,6 +13,7 @@ from concurrent.futures import BrokenExecutor
 from psboot.base.errors import Refused, Unreachable
 from psboot.executor import pickling
 from psboot.executor.batches import Batch
+from psboot.executor.callers_script import find_script
 from psboot.executor.dispatcher import Call, Dispatcher
 from psboot.executor.link import Link, connect
 from psboot.launcher.control import cancelling
@@ -49,6 +50,7 @@ class Exchange:
         self._parts: dict[str, list[bytes]] = {}
         self._functions: dict[str, weakref.ref[Batch]] = {}
         self._import_paths: dict[str, list[str]] = {}
+        self._script = find_script()
         self._threads = [self._start(work) for work in (self._watch, self._send, self._receive)]
 
     def add(self, batch: Batch) -> None:
@@ -201,7 +203,7 @@ class Exchange:
         """Yield the calls' pickles, each after what the worker still needs for it."""
         if self._import_paths.get(worker) != sys.path:
             path = self._import_paths[worker] = sys.path.copy()
-            yield IMPORT_PATH, pickling.dump(path, "the import path")
+            yield IMPORT_PATH, pickling.dump((path, self._script), "the import path")
         for call in given:
             batch, known = call.batch, self._functions.get(worker)
             if batch.function and not (known and known() is batch):

@@ -13,7 +13,8 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from psboot.api import Run, submit_invocation
-from psboot.executor import pickling
+from psboot.base.errors import Refused
+from psboot.executor import callers_script, pickling
 from psboot.executor.batches import MappedCalls, SingleCall
 from psboot.executor.exchange import Exchange
 from psboot.executor.keywords import read_executor_keywords
@@ -34,6 +35,11 @@ class Executor(concurrent.futures.Executor):
     """The run that holds the workers, for their status and their logs."""
 
     def __init__(self, **flags: Any) -> None:
+        if callers_script.IMPORTING in os.environ:
+            raise Refused(
+                "a process that a call has spawned is importing the script, which would start "
+                'another Executor. Put that part of it under `if __name__ == "__main__":`.'
+            )
         with read_executor_keywords(flags) as invocation:
             self.run = submit_invocation(invocation)
         self._exchange = Exchange(RunFolder(self.run.path))

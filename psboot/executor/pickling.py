@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from psboot.base.errors import Refused
+from psboot.executor.callers_script import is_named_in_script
 
 # The largest pickle of a call or of a result. The agents hold it in memory on its way.
 MAX_BYTES = 256 * 1024 * 1024
@@ -39,10 +40,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     dispatch_table = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)  # noqa: RUF012
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # The script's functions and classes among what has been pickled.
+        self.script_names: dict[str, object] = {}
+
     def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             _sent_classes.add(value)
+        if is_named_in_script(value):
+            self.script_names[value.__name__] = value  # type: ignore[attr-defined]
         return reduced
 
 
@@ -58,7 +66,10 @@ class _OutcomeUnpickler(pickle.Unpickler):
 
 def dump(value: object, what: str) -> bytes:
     """Pickle a value. Raises Refused if it is too large, or whatever pickling it raises."""
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    pickler = _Pickler(buffer := io.BytesIO())
+    pickler.dump(value)
+    if pickler.script_names:  # This second pickle only refers to objects of the first.
+        pickler.dump(pickler.script_names.copy())
     data = buffer.getvalue()
     if len(data) > MAX_BYTES:
         raise Refused(
@@ -70,6 +81,13 @@ def dump(value: object, what: str) -> bytes:
 
 def load(data: bytes | bytearray) -> Any:
     return pickle.loads(data)  # noqa: S301 - only the run's owner can send it
+
+
+def load_with_names(data: bytes) -> tuple[Any, dict[str, object]]:
+    """Return a value, and by name the functions and classes of the caller's script that it uses."""
+    unpickler = pickle.Unpickler(file := io.BytesIO(data))  # noqa: S301 - as in `load`
+    value = unpickler.load()
+    return value, unpickler.load() if file.tell() < len(data) else {}
 
 
 def dump_result(value: object) -> bytes:

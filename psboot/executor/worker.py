@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from psboot.base import cuda_driver
-from psboot.executor import pickling
+from psboot.executor import callers_script, pickling
 from psboot.executor.garbage import GarbageCollector
 from psboot.protocol.socket_paths import CONTROL_SOCKET, short_path
 from psboot.protocol.worker_frames import FUNCTION, HEADER, IMPORT_PATH, LEAVING
@@ -62,27 +62,37 @@ class _Worker:
         # The function of the current `map`, which is unpickled by the first call that needs it.
         self._pickled_function = b""
         self._function: Callable[..., Any] | None = None
+        self._function_names: dict[str, object] = {}
+        self._main = vars(callers_script.replace_main())
 
     def keep(self, kind: int, data: bytes) -> None:
         if kind == IMPORT_PATH:
-            sys.path[:] = dict.fromkeys([*pickling.load(data), *sys.path])
+            path, script = pickling.load(data)
+            sys.path[:] = dict.fromkeys([*path, *sys.path])
+            callers_script.let_children_import(script)
         elif kind == FUNCTION:
             self.garbage.needs_full_collection = self._function is not None
-            self._pickled_function, self._function = data, None
+            self._pickled_function, self._function, self._function_names = data, None, {}
             self.garbage.after_call()
 
     def run(self, data: bytes) -> bytes:
         """Run a pickled call, and return its pickled outcome."""
         self.garbage.before_call()
+        names: dict[str, object] = {}
         try:
             os.chdir(self._work_dir)
-            call = pickling.load(data)
+            call, names = pickling.load_with_names(data)
             del data
             if len(call) == 1:  # A call of a `map` has only its arguments.
                 if self._function is None:
-                    self._function = pickling.load(self._pickled_function)
-                call = self._function, *call, {}
+                    loaded = pickling.load_with_names(self._pickled_function)
+                    self._function, self._function_names = loaded
+                call, names = (self._function, *call, {}), self._function_names | names
+            self._main.update(names)
             function, arguments, keywords = call
             return pickling.dump_result(function(*arguments, **keywords))
         except BaseException as error:  # noqa: BLE001 - it goes to the call's future
             return pickling.dump_error(error, self._where)
+        finally:
+            for name in names:
+                self._main.pop(name, None)

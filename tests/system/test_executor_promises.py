@@ -123,3 +123,48 @@ def test_a_worker_is_replaced_although_the_call_has_caught_its_cuda_error(local)
         assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [3, 1, 2]
         """
     succeeds(program(local, body))
+
+
+SPAWNS = """
+    import dataclasses, multiprocessing
+
+    @dataclasses.dataclass
+    class Score:
+        value: int
+
+    def prepare(number):
+        global offset
+        offset = number
+
+    def score(given):
+        return Score(given.value + offset)
+
+    def train(method):
+        context = multiprocessing.get_context(method)
+        with cf.ProcessPoolExecutor(1, context, prepare, (10,)) as children:
+            return children.submit(score, Score(1)).result()
+
+    def spawn_a_builtin():
+        with cf.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as children:
+            return children.submit(abs, -3).result()
+"""
+
+
+def test_a_call_can_spawn_the_scripts_own_functions_and_classes(local):
+    body = """
+    if __name__ == "__main__":
+        with executor() as pool:
+            assert list(pool.map(train, ("spawn", "fork", "forkserver"))) == [Score(11)] * 3
+            assert pool.submit(train, "spawn").result() == Score(11)
+    """
+    succeeds(program(local, SPAWNS + body))
+
+
+def test_only_a_script_whose_own_functions_are_spawned_needs_a_main_guard(local):
+    body = """
+    with executor() as pool:
+        assert pool.submit(spawn_a_builtin).result() == 3
+        assert isinstance(pool.submit(train, "spawn").exception(), cf.BrokenExecutor)
+        assert "Put that part of it under" in pool.run.logs()
+    """
+    succeeds(program(local, SPAWNS + body))

@@ -12,7 +12,7 @@ _ROOTS = (os.path.join(_ROOT, ""), os.path.join(os.path.realpath(_ROOT), ""))
 _REAL_COPY = os.path.join(os.path.realpath(_COPY), "")
 
 
-def _redirected(path: str) -> str:
+def redirected(path: str) -> str:
     """Return the copy of a file or folder, or the path itself if it was not copied."""
     for root in _ROOTS:
         if (path + "/").startswith(root):
@@ -35,20 +35,20 @@ class _CopyFinder:
             # Some installs consist of links. The submodules then follow their package.
             origin = spec.origin if spec.has_location else ""
             for file in (origin, os.path.realpath(origin) if origin and path is None else ""):
-                if _redirected(file) != file:
+                if redirected(file) != file:
                     from importlib.util import spec_from_file_location
 
-                    return spec_from_file_location(name, _redirected(file)) or spec
+                    return spec_from_file_location(name, redirected(file)) or spec
             return spec
         return None
 
 
 def import_from_copy() -> None:
-    sys.path[:] = map(_redirected, sys.path)
+    sys.path[:] = map(redirected, sys.path)
     # setuptools' finder looks in the tree, where a package may have been renamed since.
     for module in [module for name, module in sys.modules.items() if "__editable___" in name]:
         for name, folder in getattr(module, "MAPPING", {}).items():
-            module.MAPPING[name] = _redirected(folder)
+            module.MAPPING[name] = redirected(folder)
         for folders in getattr(module, "NAMESPACES", {}).values():
-            folders[:] = map(_redirected, folders)
+            folders[:] = map(redirected, folders)
     sys.meta_path.insert(0, _CopyFinder())  # type: ignore[arg-type]
