@@ -8,9 +8,11 @@ from psboot.display import sweeps
 from psboot.display.tables import table
 from psboot.protocol.events import Failure, GpuUse
 from psboot.runs.costs import suggestions, time_line
+from psboot.runs.folder import RunFolder
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 from psboot.runs.hints import error_line
 from psboot.runs.progress import call_counts_line
+from psboot.runs.snapshots.outputs import only_in_copy_line
 from psboot.runs.stragglers import straggler_line
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -33,6 +35,8 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     lines += recovery_lines(settings, view)
     lines += [f"psboot: time: {time_line(settings, view)}"] if view.launch else []
     lines += [f"psboot: suggestion: {line}" for line in suggestions(settings, view)]
+    if settings.snapshot_root and (outputs := only_in_copy_line(RunFolder(settings.run_dir))):
+        lines.append(f"psboot: {outputs}")
     took = duration(view.updated_at - view.submitted_at)
     verb = {"cancelled": "was cancelled", "preempted": "was preempted", "timed_out": "timed out"}
     lines.append(

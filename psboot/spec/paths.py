@@ -18,6 +18,7 @@ class RunPaths:
         self.gpu = os.path.join(path, "gpu")
         self.meta = os.path.join(path, "meta")
         self.code = os.path.join(path, "code")
+        self.neighbours = os.path.join(path, "neighbours")
         self.usage = os.path.join(path, "usage")
         self.staged = os.path.join(path, "staged")
         self.report = os.path.join(path, "report.html")
@@ -32,11 +33,12 @@ class RunPaths:
         self.replaced = f"{self.meta}/replaced"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
+        self.linked_files = os.path.join(self.meta, "linked_files.json")
 
     @property
     def own_paths(self) -> tuple[str, ...]:
         """Return all that psboot makes at the top of a run folder."""
-        written = (self.train, self.trials, self.code, self.staged)
+        written = (self.train, self.trials, self.code, self.neighbours, self.staged)
         return (*written, self.logs, self.gpu, self.usage, self.report, self.meta)
 
     def end_command_claim(self, submission: str) -> str:

@@ -333,6 +333,8 @@ class Settings(Resources, frozen=True):
     work_dir: str = "."
     # Under --snapshot: the tree that was copied, and the swept values that trials get in another form.
     snapshot_root: str = ""
+    # How many folders above that tree get links to their real entries.
+    snapshot_levels: int = 0
     swept_paths: tuple[tuple[str, str], ...] = ()
     # The command and trainer flags as typed, to compare when a run is continued.
     given: tuple[str, ...] = ()

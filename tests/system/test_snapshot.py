@@ -1,6 +1,7 @@
 """A command means the same under --snapshot, except that its code is frozen."""
 
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -175,3 +176,81 @@ def test_restart_leaves_the_old_code_to_the_old_tasks(local, flags):
     assert run.wait().code == 0, run.text
     assert list(local.marks("saved").values()) == ["old", "old"]
     assert list(local.marks("began1").values()) == ["new", "new"]
+
+
+def in_project(host, files, *words, name="x"):
+    """Launch from `work/project`, which has real neighbours, with the runs in the usual place."""
+    project = host.folder / "work" / "project"
+    write(project, files)
+    flags = ("--backend=local", f"--run_name={name}", "--base_folder=../../runs", *FLAGS)
+    result = host.run("env", "-C", project, "psboot", *flags, *words)
+    assert result.code == 0, result.text
+    return result.text
+
+
+@pytest.mark.parametrize(
+    ("script", "text", "place"),
+    [
+        ("t.sh", "cat ../data/in > ../logs/out", "work"),
+        ("t.sh", "cd ..; cat data/in > logs/out", "work"),
+        ("t.sh", "cat ../../data/in > ../../logs/out", "."),
+        ("t.py", "p = Path(__file__).parent.parent; copy(p / 'data/in', p / 'logs/out')", "work"),
+        ("t.py", "p = Path.cwd().parents[1]; copy(p / 'data/in', p / 'logs/out')", "."),
+        (
+            "t.py",
+            "p = Path().absolute()\ncopy(p.parent / 'data/in', p.parent / 'logs/out')",
+            "work",
+        ),
+    ],
+)
+def test_a_script_finds_the_real_neighbours(local, script, text, place):
+    write(local.folder / place, {"data/in": "real", "logs/old": ""})
+    imports = "from pathlib import Path; from shutil import copy\n" * script.endswith(".py")
+    in_project(local, {script: imports + text}, "--", "python" if imports else "sh", script)
+
+    assert (local.folder / place / "logs" / "out").read_text() == "real"
+    assert local.path("code", script).is_file()
+    assert not [path for path in local.path("neighbours").rglob("*") if path.is_symlink()]
+    assert local.psboot("rm", "x", "--yes").code == 0
+    assert (local.folder / place / "data" / "in").exists()
+    assert not local.path().exists()
+
+
+def test_a_new_neighbour_reaches_its_real_place_and_the_copy_keeps_its_saves(local):
+    in_project(local, {"t.sh": "echo 1 >> saved"}, "--", "sh", "t.sh")
+    script = "echo 2 >> saved; mkdir -p ../models; cp saved ../models/final"
+    in_project(local, {"t.sh": script}, "--", "sh", "t.sh")
+
+    assert (local.folder / "work/models/final").read_text() == "1\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "expected"), [("true", "new\n"), ("echo mine >$0", "mine\n")]
+)
+def test_a_linked_file_that_is_replaced_by_a_rename(local, meanwhile, expected):
+    write(local.folder, {".gitignore": "tmp\n*.pt", "model.pt": "old\n"})
+    script = f"mv model.pt backup.pt; echo new >partial; mv partial model.pt; {meanwhile}"
+    result = local.launch(*FLAGS, "--", "sh", "-c", script, local.folder / "model.pt").wait()
+
+    assert (local.folder / "model.pt").read_text() == expected
+    assert local.path("code", "model.pt").read_text() == "new\n"
+    assert ("has changed meanwhile" in result.text) == (expected == "mine\n")
+    assert local.path("code", "backup.pt").read_text() in ("old\n", "mine\n")
+
+
+def test_a_file_of_the_run_never_replaces_one_that_it_was_not_linked_to(local):
+    write(local.folder, {".gitignore": "tmp\n*.pt"})
+    output(local, "--", "sh", "-c", "echo first >model.pt")
+    write(local.folder, {"model.pt": "mine"})
+    output(local, "--", "sh", "-c", "echo second >model.pt")
+
+    assert (local.folder / "model.pt").read_text() == "mine"
+
+
+def test_the_summary_and_rm_name_what_is_only_in_the_copy(local):
+    write(local.folder, {".gitignore": "tmp", "table.csv": "", "same.py": ""})
+    script = "echo 1 >>table.csv; mkdir plots empty; touch plots/a same.py; python -c 'import same'"
+    summary = local.launch(*FLAGS, "--", "sh", "-c", script).wait().text
+
+    for text in (summary, local.psboot("rm", "x", "--yes").text):
+        assert re.search(r"holds what the run wrote to plots(,| and) table\.csv(;|\n)", text)

@@ -12,6 +12,7 @@ from psboot.cli.verbs.verb import Verb, run_folders
 from psboot.display.console import say, write
 from psboot.display.tables import table
 from psboot.launcher.control.removing import removable_bytes, remove
+from psboot.runs.snapshots.outputs import only_in_copy_line
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH
@@ -29,6 +30,8 @@ def _rm(given: Given) -> int:
     for folder in folders:
         if others := [os.path.basename(path) for path in folder.other_paths()]:
             say(f"{folder.path} will keep {listed(others, 4)}, which psboot did not put there")
+        if outputs := only_in_copy_line(folder):
+            say(f"{outputs}; that goes with the run")
     what = f"{counted(len(folders), 'run')} ({size(sum(sizes))})"
     if not given["yes"]:
         write(f"Remove {what}, with all checkpoints and logs? [y/N] ")

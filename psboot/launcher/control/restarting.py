@@ -58,5 +58,10 @@ def _hand_over_code(run: TrackedRun, update: PendingUpdate) -> list[str]:
     snapshot = Snapshot(run.folder, run.view.submitted.work_dir, run.settings.snapshot_root)
     if not run.settings.snapshot_root:  # The agents of an earlier release cannot update the copy.
         return snapshot.copy(0)
+    if snapshot.levels > run.settings.snapshot_levels:
+        raise Refused(
+            "the code now names a path outside its tree, such as ../data, which this job's copy "
+            f"has no link to. Cancel {run.folder.name}, and type its command again."
+        )
     update.write(snapshot.contents)
     return snapshot.notes

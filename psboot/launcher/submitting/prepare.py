@@ -27,7 +27,7 @@ from psboot.runs.provenance import describe_submission
 from psboot.runs.record import RunRecord
 from psboot.runs.results import time_of_earlier_result
 from psboot.runs.snapshots.checks import check_copy
-from psboot.runs.snapshots.paths import environment_for_copy, run_from_copy
+from psboot.runs.snapshots.paths import all_words, environment_for_copy, run_from_copy
 from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
 from psboot.slurm.request import Request, role_command
 from psboot.slurm.site import Site
@@ -73,7 +73,8 @@ def prepare(
         if settings.snapshot:
             earlier = earlier_run.settings if earlier_run and has_snapshot(earlier_run) else None
             earlier_root = earlier.snapshot_root if earlier else ""
-            snapshot = Snapshot(RunFolder(settings.run_dir), ".", earlier_root, code_from)
+            folder, words = RunFolder(settings.run_dir), all_words(target.settings)
+            snapshot = Snapshot(folder, ".", earlier_root, code_from, words)
             adjusted = run_from_copy(snapshot, target.settings, earlier)
             snapshot_warnings = check_copy(snapshot, target.settings, adjusted)
             target = replace(target, settings=adjusted)

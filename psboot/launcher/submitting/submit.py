@@ -20,6 +20,7 @@ from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.snapshots.copy import CodeFolder, Contents
 from psboot.runs.snapshots.links import TreeLinks
+from psboot.runs.snapshots.neighbours import Neighbours, move_copy
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
 from psboot.transport import credentials
@@ -118,6 +119,8 @@ def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], 
 def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:
     """Remove the files that psboot created, and then the folders that are empty."""
     with contextlib.suppress(OSError):
+        Neighbours(folder, snapshot_root).unlink()
+        move_copy(folder, folder.code)
         TreeLinks(folder, snapshot_root).remove()
         CodeFolder(folder).update(Contents())
     files = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)

@@ -12,10 +12,12 @@ from psboot.launcher.supervising.streams import Line, Signals, Streams
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
 from psboot.protocol import events
 from psboot.protocol.messages import Credit
+from psboot.runs.chain import reason_to_go_on
 from psboot.runs.conclusion import needs_slurm
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.list_row import store_row
+from psboot.runs.snapshots.update import leave_copy
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.user_options import cluster_asked_for
@@ -104,6 +106,10 @@ class Supervision:
         info = job.info_if_known() if job and must_ask else None
         ended = self.supervisor.conclude(info)
         self._carry_out()
+        if self.settings.snapshot_root and not self.is_replaced:
+            may_go_on = self.settings.detach and bool(reason_to_go_on(self.view, ended))
+            for warning in leave_copy(self.settings, may_go_on=may_go_on):
+                self.record(events.Note(warning, is_warning=True))
         return ended, info
 
     def catch_up(self) -> None:

@@ -77,6 +77,11 @@ class CodeFolder:
                 changed.append(name)
         return contents, changed
 
+    def changed(self) -> list[str]:
+        """Return the copied files that have other content now."""
+        names = self.contents()[1]
+        return [name for name in names if os.path.isfile(os.path.join(self._folder.code, name))]
+
     def update(self, contents: Contents) -> list[str]:
         """Make the folder hold `contents`, and return notes for the user."""
         kept, files, links = [], contents.files, contents.links

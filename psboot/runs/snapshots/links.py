@@ -19,9 +19,9 @@ def is_python_code(path: str) -> bool:
 class TreeLinks:
     """The links `code/NAME -> root/NAME`. Names are relative to both, and "." is the top."""
 
-    def __init__(self, folder: RunFolder, root: str, work_dir: str = "") -> None:
+    def __init__(self, folder: RunFolder, root: str, work_name: str = ".") -> None:
         self._folder, self._root = folder, root
-        self._work_name = os.path.relpath(work_dir or folder.code, folder.code)
+        self._work_name = work_name
         self._base_folder = os.path.realpath(os.path.dirname(folder.path))
 
     def is_link(self, name: str) -> bool:

@@ -25,6 +25,7 @@ def run_from_copy(snapshot: Snapshot, settings: Settings, earlier: Settings | No
         settings,
         work_dir=snapshot.work_dir,
         snapshot_root=snapshot.root,
+        snapshot_levels=snapshot.levels,
         command=paths.command(settings.command),
         ps_command=paths.command(settings.ps_command),
         sidecar=tuple(replace(s, command=paths.command(s.command)) for s in settings.sidecar),
@@ -35,6 +36,12 @@ def run_from_copy(snapshot: Snapshot, settings: Settings, earlier: Settings | No
         swept_paths=tuple(sorted(pair for pair in swept if pair[0] != pair[1])),
         checkpoint=paths.pattern(settings.checkpoint, _words(settings)),
     )
+
+
+def all_words(settings: Settings) -> list[str]:
+    """Return the words of every command of a run, and its lines of --setup."""
+    commands = (settings.ps_command, *(s.command for s in (*settings.sidecar, *settings.service)))
+    return [*_words(settings), *settings.setup, *(word for words in commands for word in words)]
 
 
 def words_for_copy(snapshot: Snapshot, words: Iterable[str]) -> list[str]:
@@ -57,7 +64,7 @@ def environment_for_copy(snapshot: Snapshot, environ: Mapping[str, str]) -> dict
         **{n: paths.search_path(environ[n]) for n in ("PATH", "PYTHONPATH") if environ.get(n)},
         # For the Python hook, which redirects editable installs.
         "PSBOOT_SNAPSHOT_ROOT": snapshot.root,
-        "PSBOOT_SNAPSHOT_COPY": snapshot.folder.code,
+        "PSBOOT_SNAPSHOT_COPY": snapshot.place,
     }
 
 

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import through_user_links
@@ -15,13 +15,21 @@ from psboot.base.text import listed
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshots.copy import CodeFolder, Contents, with_parents
+from psboot.runs.snapshots.levels import levels_reached
 from psboot.runs.snapshots.links import TreeLinks, is_python_code
+from psboot.runs.snapshots.neighbours import (
+    Neighbours,
+    move_copy,
+    place_among_neighbours,
+    place_of_copy,
+)
 
 
 class Snapshot:
     """The files to copy from the git work tree that contains `origin`, or else from `origin`.
 
     With `source`, they come from that run's copy. `earlier_root` is the tree that was copied last.
+    `words` are those of the command, which may lead out of the tree as the files may.
     """
 
     def __init__(
@@ -30,6 +38,7 @@ class Snapshot:
         origin: str = ".",
         earlier_root: str = "",
         source: RunRecord | None = None,
+        words: Sequence[str] = (),
     ) -> None:
         if not shutil.which("git"):
             raise Refused("--snapshot needs git, to follow .gitignore. Install it, or go without.")
@@ -39,9 +48,9 @@ class Snapshot:
         origin = os.path.realpath(origin)
         self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or origin
         self.root = through_user_links(self._root)
-        self.work_dir = self.in_copy(os.path.relpath(origin, self._root))
+        work_name = os.path.relpath(origin, self._root)
         self._earlier_root = earlier_root or self.root
-        self._links = TreeLinks(folder, self.root, self.work_dir)
+        self._links = TreeLinks(folder, self.root, work_name)
         is_tracked = {
             os.path.relpath(path, self._root): tracked
             for path, tracked in self._list_files(self._root)
@@ -53,7 +62,12 @@ class Snapshot:
             if source
             else self._contents_of_tree(self._without_linked_folders(is_tracked))
         )
-        self._copied = with_parents(self.contents.names) | {os.path.relpath(origin, self._root)}
+        self._copied = with_parents(self.contents.names) | {work_name}
+        self.levels = self._levels_reached(work_name, words)
+        self.place = (
+            place_among_neighbours(folder, self._root) if self.levels else place_of_copy(folder)
+        )
+        self.work_dir = self.in_copy(work_name)
 
     def name_of(self, path: str) -> str | None:
         """Return an absolute path relative to the tree's root, or None if it is outside."""
@@ -70,18 +84,31 @@ class Snapshot:
         return name in self._listed and not self.is_copied(name)
 
     def in_copy(self, name: str) -> str:
-        return os.path.normpath(os.path.join(self.folder.code, name))
+        return os.path.normpath(os.path.join(self.place, name))
 
     def copy(self, copied_at: float) -> list[str]:
         """Update the copy, and return notes for the user. `copied_at` is the last copy's time."""
         if self._earlier_root != self.root:
             TreeLinks(self.folder, self._earlier_root).remove()
+            Neighbours(self.folder, self._earlier_root).unlink()
+        move_copy(self.folder, self.place)
         self._links.make_room_for(self._copied)
         notes = CodeFolder(self.folder, copied_at).update(self.contents)
         os.makedirs(self.work_dir, exist_ok=True)
         # Python files that git ignores, such as generated ones, are linked like any other.
         self._links.add(lambda name, path: name in self._listed and is_python_code(path))
+        Neighbours(self.folder, self.root).link(self.levels)
         return [*self.notes, *notes]
+
+    def _levels_reached(self, work_name: str, words: Sequence[str]) -> int:
+        # A file that the command names may be one that git ignores, such as a local configuration.
+        named = (word.rpartition("=")[2] for word in words)
+        files = {
+            os.path.join(work_name, os.path.basename(p)): p for p in named if os.path.isfile(p)
+        }
+        # A word that is only a path is made absolute instead.
+        shell_lines = (word for word in words if " " in word)
+        return levels_reached(self._root, work_name, files | self.contents.files, shell_lines)
 
     def _without_linked_folders(self, is_tracked: dict[str, bool]) -> list[str]:
         """Leave out the folders that the run reaches by a link, since it may be saving there."""

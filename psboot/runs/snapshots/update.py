@@ -13,6 +13,8 @@ from psboot.base import codec, locks
 from psboot.runs.folder import RunFolder, write_atomically
 from psboot.runs.snapshots.copy import CodeFolder, Contents
 from psboot.runs.snapshots.links import TreeLinks
+from psboot.runs.snapshots.neighbours import Neighbours, place_of_copy
+from psboot.runs.snapshots.outputs import Outputs
 from psboot.spec.settings import Settings
 
 # The start of the note with which an agent reports a failed update.
@@ -74,11 +76,29 @@ def update_copy(settings: Settings, *, is_first: bool, is_restart: bool = False)
     The first node links the files that have appeared in the working tree since the submission.
     """
     folder = RunFolder(settings.run_dir)
-    links = TreeLinks(folder, settings.snapshot_root, settings.work_dir)
+    work_name = os.path.relpath(settings.work_dir, place_of_copy(folder))
+    links = TreeLinks(folder, settings.snapshot_root, work_name)
     try:
         notes = PendingUpdate(folder).apply(links) if is_restart else []
         if is_first:
             links.add()
+            Neighbours(folder, settings.snapshot_root).link(settings.snapshot_levels)
+            Outputs(folder, settings.snapshot_root).remember_links()
     except OSError as error:
         return [f"{FAILED}: {error}"]
     return notes
+
+
+def leave_copy(settings: Settings, *, may_go_on: bool) -> list[str]:
+    """Deliver what the run has written, once all tasks of its job are gone. Returns warnings."""
+    folder = RunFolder(settings.run_dir)
+    try:
+        warnings = list(Outputs(folder, settings.snapshot_root).deliver())
+        neighbours = Neighbours(folder, settings.snapshot_root)
+        if may_go_on:
+            neighbours.link(settings.snapshot_levels)
+        else:
+            neighbours.unlink()
+    except OSError as error:
+        warnings = [f"the run's files stay in {folder.code}: {error}"]
+    return [f"warning: {warning}" for warning in warnings]
