@@ -5,7 +5,10 @@ py_library(
         "train/*.py",
         "flags/*.py",
     ]),
-    data = glob(["train/digits/*"]),
+    data = glob([
+        "psboot/**/*.toml",
+        "train/digits/*",
+    ]),
 )
 
 # A binary named psboot would collide with the folder.

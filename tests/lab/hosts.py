@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
+import pytest
 
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
@@ -394,3 +395,8 @@ def cluster(gpus: str, *options: str) -> Iterator[Cluster]:
             raise RuntimeError("the Slurm lab did not start")
         init = psutil.Process(lab.pid).children()[0].children()[0]
         yield Cluster(init.pid, dict(zip(names, values, strict=True)))
+
+
+def require(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {program} on PATH")

@@ -1,6 +1,5 @@
 """A task's environment: `--setup`, `--env`, `--container` and `--resume_arg`."""
 
-import os
 import resource
 import shutil
 import sys
@@ -8,14 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import require, wait_for
 
 PLAIN = "--framework=plain"
-
-
-def require(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {program} on PATH")
 
 
 def test_setup_lines_make_the_environment_once_on_each_node(slurm):

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from setuptools.command.editable_wheel import _finder_template
 
+from tests.lab.hosts import require
+
 FLAGS = ("--framework=plain", "--snapshot")
 
 
@@ -254,3 +256,32 @@ def test_the_summary_and_rm_name_what_is_only_in_the_copy(local):
 
     for text in (summary, local.psboot("rm", "x", "--yes").text):
         assert re.search(r"holds what the run wrote to plots(,| and) table\.csv(;|\n)", text)
+
+
+@pytest.mark.parametrize("is_detached", ["true", "false"])
+def test_pixi_runs_in_the_users_environment_and_leaves_it_alone(local, is_detached):
+    require("pixi")
+    manifest = '[workspace]\nname = "p"\nchannels = []\nplatforms = ["linux-64", "linux-aarch64"]'
+    config = f"detached-environments = {is_detached}"
+    write(local.folder, {"pixi.toml": manifest, ".pixi/config.toml": config, ".gitignore": "tmp"})
+    env = {name: str(local.folder / "tmp" / name) for name in ("PIXI_HOME", "PIXI_CACHE_DIR")}
+    assert local.run("pixi", "install", **env).code == 0
+    prefix = (local.folder / ".pixi/envs/default").resolve()
+    before = {path: path.stat().st_mtime_ns for path in prefix.rglob("*")}
+    shown = output(local, "--", "pixi", "run", "sh", "-c", "realpath $CONDA_PREFIX", **env)
+
+    assert shown.split()[-1] == str(prefix)
+    assert {path: path.stat().st_mtime_ns for path in prefix.rglob("*")} == before
+
+
+@pytest.mark.parametrize("command", [("poetry", "run", "sh", "show.sh"), ("sh", "start.sh")])
+def test_poetry_runs_in_the_users_environment(local, command):
+    require("poetry")
+    project = '[project]\nname = "p"\nversion = "1"\n[tool.poetry]\npackage-mode = false'
+    scripts = {"show.sh": "echo $VIRTUAL_ENV", "start.sh": "poetry run sh show.sh"}
+    write(local.folder, {"pyproject.toml": project, ".gitignore": "tmp", **scripts})
+    env = {"POETRY_CACHE_DIR": str(local.folder / "tmp"), "VIRTUAL_ENV": "", "CONDA_PREFIX": ""}
+    own = local.run("poetry", "run", "sh", "show.sh", **env).text.split()[-1]
+
+    assert own.startswith(env["POETRY_CACHE_DIR"])
+    assert output(local, "--", *command, **env).split()[-1] == own

@@ -69,7 +69,7 @@ def prepare(
         if earlier_run and not earlier_run.original:  # A copy goes on as a run of its own.
             settings = replace(settings, first_id=earlier_run.settings.run_id)
         backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
-        snapshot, snapshot_warnings = None, []
+        snapshot, snapshot_warnings, environ = None, [], dict(os.environ)
         if settings.snapshot:
             earlier = earlier_run.settings if earlier_run and has_snapshot(earlier_run) else None
             earlier_root = earlier.snapshot_root if earlier else ""
@@ -77,6 +77,7 @@ def prepare(
             snapshot = Snapshot(folder, ".", earlier_root, code_from, words)
             adjusted = run_from_copy(snapshot, target.settings, earlier)
             snapshot_warnings = check_copy(snapshot, target.settings, adjusted)
+            environ = environment_for_copy(snapshot, target.settings, os.environ)
             target = replace(target, settings=adjusted)
         settings = replace(target.settings, **(script.result() if script else {}))
         settings = _following(invocation, settings, earlier_run.settings if earlier_run else None)
@@ -90,7 +91,6 @@ def prepare(
         }.values():
             task_command(settings, context, os.environ)
         request = backend.request(target, role_command(settings, "node"))
-    environ = environment_for_copy(snapshot, os.environ) if snapshot else os.environ
     return PreparedRun(
         settings,
         backend,

@@ -1,6 +1,5 @@
 """Finds the ways in which a command may escape its `--snapshot` copy, or be surprised by it."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -9,13 +8,11 @@ from psboot.base.errors import Refused
 from psboot.runs.snapshots.snapshot import Snapshot
 from psboot.spec.settings import Settings
 
-_MAX_SCRIPT_CHARACTERS = 100_000
-
 
 def check_copy(snapshot: Snapshot, typed: Settings, adjusted: Settings) -> list[str]:
     """Return warnings, given the settings before and after their adjustment. Raises Refused."""
     _check_scripts_are_copied(snapshot, typed)
-    scripts = dict(_shell_scripts(snapshot, typed))
+    scripts = snapshot.shell_scripts(typed.command)
     command = {"the command": "\n".join(adjusted.command)}
     warnings = [
         *_live_paths(snapshot, {**command, "--setup": "\n".join(adjusted.setup), **scripts}),
@@ -33,18 +30,6 @@ def _check_scripts_are_copied(snapshot: Snapshot, typed: Settings) -> None:
                 f"{word} is not in the old run's code, which the new run would get. "
                 "Add --nosnapshot to run the working tree, or submit a new run with --snapshot."
             )
-
-
-def _shell_scripts(snapshot: Snapshot, typed: Settings) -> Iterator[tuple[str, str]]:
-    """Yield the name and the text of each copied shell script that the command names."""
-    for word in typed.command:
-        source = snapshot.contents.files.get(snapshot.name_of(os.path.abspath(word)) or "")
-        if source and word.endswith(".sh"):
-            with (
-                contextlib.suppress(OSError),
-                open(source, encoding="utf-8", errors="replace") as file,
-            ):
-                yield word, re.sub(r"(?m)^\s*#.*", "", file.read(_MAX_SCRIPT_CHARACTERS))
 
 
 def _live_paths(snapshot: Snapshot, texts: dict[str, str]) -> Iterator[str]:

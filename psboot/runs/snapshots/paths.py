@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from psboot.base.linked_paths import current_folder
 from psboot.runs.folder import RunFolder
+from psboot.runs.snapshots.environments import keeping_environments, project_folders
 from psboot.runs.snapshots.snapshot import Snapshot
 from psboot.spec.settings import Settings
 
@@ -49,18 +50,15 @@ def words_for_copy(snapshot: Snapshot, words: Iterable[str]) -> list[str]:
     return list(map(_Paths(snapshot, (), None).word, words))
 
 
-def environment_for_copy(snapshot: Snapshot, environ: Mapping[str, str]) -> dict[str, str]:
+def environment_for_copy(
+    snapshot: Snapshot, typed: Settings, environ: Mapping[str, str]
+) -> dict[str, str]:
     """Return the environment in which programs and modules come from the copy."""
     paths = _Paths(snapshot, (), None)
-    # `uv run` would otherwise install the copy into the working tree's own virtualenv.
-    projects = [name for name in snapshot.contents.names if name.endswith("pyproject.toml")]
-    folders = (".", *(os.path.join(snapshot.root, os.path.dirname(n)) for n in ("", *projects)))
-    has_venv = "UV_PROJECT_ENVIRONMENT" in environ or any(
-        os.path.isdir(os.path.join(folder, ".venv")) for folder in folders
-    )
+    folders = project_folders(snapshot.root, snapshot.contents.names)
+    commands = " ".join((*all_words(typed), *snapshot.shell_scripts(all_words(typed)).values()))
     return {
-        **({"UV_NO_SYNC": "1"} if has_venv else {}),
-        **environ,
+        **keeping_environments(folders, commands, environ),
         **{n: paths.search_path(environ[n]) for n in ("PATH", "PYTHONPATH") if environ.get(n)},
         # For the Python hook, which redirects editable installs.
         "PSBOOT_SNAPSHOT_ROOT": snapshot.root,

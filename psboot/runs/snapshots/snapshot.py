@@ -4,10 +4,11 @@ The run works in `code/`, where those files are copies and all others are links 
 """
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import through_user_links
@@ -15,7 +16,8 @@ from psboot.base.text import listed
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshots.copy import CodeFolder, Contents, with_parents
-from psboot.runs.snapshots.levels import levels_reached
+from psboot.runs.snapshots.environments import pixi_configs
+from psboot.runs.snapshots.levels import levels_reached, text_of
 from psboot.runs.snapshots.links import TreeLinks, is_python_code
 from psboot.runs.snapshots.neighbours import (
     Neighbours,
@@ -62,6 +64,7 @@ class Snapshot:
             if source
             else self._contents_of_tree(self._without_linked_folders(is_tracked))
         )
+        self.contents.files |= pixi_configs(self._root, self.contents.names)
         self._copied = with_parents(self.contents.names) | {work_name}
         self.levels = self._levels_reached(work_name, words)
         self.place = (
@@ -85,6 +88,16 @@ class Snapshot:
 
     def in_copy(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.place, name))
+
+    def shell_scripts(self, words: Iterable[str]) -> dict[str, str]:
+        """Return the text, without comments, of each copied shell script that the words name."""
+        scripts = {}
+        for word in (part for text in words for part in (text, *text.split())):
+            source = self.contents.files.get(self.name_of(os.path.abspath(word)) or "")
+            text = text_of(source) if source else ""
+            if text and (word.endswith(".sh") or re.match(r"#!.*sh\b", text)):
+                scripts[word] = re.sub(r"(?m)^\s*#.*", "", text)
+        return scripts
 
     def copy(self, copied_at: float) -> list[str]:
         """Update the copy, and return notes for the user. `copied_at` is the last copy's time."""
