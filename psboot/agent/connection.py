@@ -132,7 +132,7 @@ class Connection:
                 from psboot.runs.snapshots.update import update_copy
 
                 notes += await in_thread(lambda: update_copy(self._settings, is_first=True))
-            environment = await self._set_up(inherited(config.environ))
+            environment = await self._set_up(self._starting_environment())
             if environment is None:
                 return
             config = self._config
@@ -156,6 +156,12 @@ class Connection:
             self._serve_caller,
         ).open()
 
+    def _starting_environment(self) -> dict[str, str]:
+        environment = inherited(self._config.environ)
+        if self._settings.snapshot_root and "SLURM_SUBMIT_DIR" in environment:
+            environment["SLURM_SUBMIT_DIR"] = self._settings.work_dir  # Job scripts cd to it.
+        return environment
+
     async def _set_up(self, environment: dict[str, str]) -> dict[str, str] | None:
         """Return the environment that `--setup` leaves, or report its failure."""
         config, settings = self._config, self._settings
@@ -177,6 +183,10 @@ class Connection:
         except SetupError as error:
             self._link.send(error.failed)
             return None
+        if settings.snapshot_root:
+            from psboot.runs.snapshots.update import copy_of_folder
+
+            folder = await in_thread(copy_of_folder, settings, folder)
         if not await in_thread(os.path.samefile, folder, "."):
             os.chdir(folder)
             self._settings = replace(settings, work_dir=folder)

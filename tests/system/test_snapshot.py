@@ -97,23 +97,45 @@ def test_words_stay_as_typed_and_paths_name_the_same_files(local):
     assert local.status()["trials"][1]["parameters"] == {"in": "../data/a"}
 
 
-def test_what_escapes_the_copy_gets_a_warning(local):
-    scripts = {
-        "bad.sh": "export PYTHONPATH=.",
-        "good.sh": "PYTHONPATH=.:$PYTHONPATH\n# PYTHONPATH=",
-    }
-    write(local.folder, {".gitignore": "tmp\ndata", "data/a": "", "models/net.py": "", **scripts})
-
-    def notes(*command):
-        text = local.launch(*FLAGS, "--dry_run", "--", *command).wait().text
-        return text.partition("Settings")[0].partition("\n")[2]
-
-    assert "bad.sh replaces PYTHONPATH" in notes("sh", "bad.sh")
-    assert "net.py, which is not frozen" in notes(
-        "sh", "-c", f"python {local.folder}/models/net.py"
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        (".venv/bin/python -I train.py", "`python -I`"),
+        (".venv/bin/python -u -sE train.py", "`python -u -sE`"),
+        ("export PYTHONPATH=.", "End its value with :$PYTHONPATH"),
+        ("unset PYTHONPATH", "Keep PYTHONPATH"),
+        ("PSBOOT_NO_HOOK=1 python train.py", "Unset that variable"),
+        ("python {tree}/models/net.py", "net.py, which is the working tree"),
+        ("cd $PROJECT/models", "models, which is the working tree"),
+        ("cd $(git rev-parse --show-toplevel)", "Use a relative path"),
+        ("PYTHONPATH={tree}:$PYTHONPATH python train.py -I {tree}/data\n# PYTHONPATH=", None),
+    ],
+)
+def test_a_command_that_would_bypass_the_copy_is_refused(local, script, said):
+    site = ".venv/lib/python3/site-packages/mine.pth"
+    files = {".gitignore": "tmp\ndata\n.venv", "data/a": "", "models/net.py": ""}
+    write(
+        local.folder, {**files, site: f"{local.folder}\n", "t.sh": script.format(tree=local.folder)}
     )
-    assert "reads and writes its copy" in notes("true", f"--out={local.folder}/models")
-    assert notes("sh", f"{local.folder}/good.sh", f"{local.folder}/data") == ""
+    result = local.launch(*FLAGS, "--dry_run", "--", "sh", "t.sh", PROJECT=str(local.folder)).wait()
+
+    assert result.code == (2 if said else 0), result.text
+    assert (said or "") in result.text
+
+
+def test_without_an_editable_install_python_may_be_isolated(local):
+    write(local.folder, {".gitignore": "tmp", "models/net.py": ""})
+    result = local.launch(*FLAGS, "--", "python", "-Ic", "", f"--out={local.folder}/models").wait()
+
+    assert result.code == 0, result.text
+    assert "reads and writes its copy" in result.text
+
+
+@pytest.mark.parametrize("words", [("--setup=cd {tree}", "--", "pwd"), ("--", "sh", "t.sh")])
+def test_a_change_to_the_submitting_folder_leads_to_the_copy(slurm, words):
+    write(slurm.folder, {".gitignore": "tmp", "t.sh": "cd $SLURM_SUBMIT_DIR; pwd"})
+    shown = output(slurm, *(word.format(tree=slurm.folder) for word in words))
+    assert shown.split()[-1] == str(slurm.path("code"))
 
 
 def test_files_made_after_the_submission_are_found_but_not_new_code(slurm):

@@ -1,25 +1,51 @@
-"""Finds the ways in which a command may escape its `--snapshot` copy, or be surprised by it."""
+"""Refuses a command that would bypass its `--snapshot` copy."""
 
 import os
 import re
-from collections.abc import Iterator
+import string
+from collections.abc import Iterator, Mapping
 
 from psboot.base.errors import Refused
+from psboot.runs.snapshots.environments import may_import_tree
+from psboot.runs.snapshots.paths import all_words
 from psboot.runs.snapshots.snapshot import Snapshot
 from psboot.spec.settings import Settings
 
+# Each of these turns off the hook that redirects imports to the copy. Its fix is beside it.
+_WITHOUT_HOOK = {
+    r"\bpython[0-9.]*\s+(?:-[WX]\s*\S+\s+|-[a-zA-Z]+\s+)*?-[bBdiOPqsSuvx]*[IE][a-zA-Z]*\b": (
+        "Leave -I and -E out"
+    ),
+    r"(?<![\w=-])PYTHONPATH=(?!\S*PYTHONPATH)\S*": "End its value with :$PYTHONPATH",
+    r"\b(?:unset|-u)\s+PYTHONPATH\b|\benv\s+-i\b": "Keep PYTHONPATH",
+    r"\bPSBOOT_NO_HOOK=\S+": "Unset that variable",
+}
+# On the nodes, these variables lead to the copy.
+_ADJUSTED_VARIABLES = ("PWD", "OLDPWD", "PATH", "PYTHONPATH", "SLURM_SUBMIT_DIR")
 
-def check_copy(snapshot: Snapshot, typed: Settings, adjusted: Settings) -> list[str]:
-    """Return warnings, given the settings before and after their adjustment. Raises Refused."""
+
+def check_copy(
+    snapshot: Snapshot, typed: Settings, adjusted: Settings, environ: Mapping[str, str]
+) -> list[str]:
+    """Return notes, given the settings before and after their adjustment. Raises Refused."""
     _check_scripts_are_copied(snapshot, typed)
-    scripts = snapshot.shell_scripts(typed.command)
-    command = {"the command": "\n".join(adjusted.command)}
-    warnings = [
-        *_live_paths(snapshot, {**command, "--setup": "\n".join(adjusted.setup), **scripts}),
-        *_lost_hooks({**command, **scripts}),
-        *_moved_folders(snapshot, typed),
-    ]
-    return list(dict.fromkeys(warnings))
+    texts = {"the command": " ".join(adjusted.command), **snapshot.shell_scripts(typed.command)}
+    variables = {**environ, **dict(typed.env)}
+    for where, text in texts.items():
+        _check_names_no_original(snapshot, where, text, variables)
+    if value := variables.get("PSBOOT_NO_HOOK"):
+        texts["the environment"] = f"PSBOOT_NO_HOOK={value}"
+    words = [word for text in (*all_words(typed), *texts.values()) for word in text.split()]
+    for where, text in texts.items():
+        for pattern, fix in _WITHOUT_HOOK.items():
+            if (found := re.search(pattern, text)) and may_import_tree(
+                snapshot.root, words, environ
+            ):
+                raise Refused(
+                    f"{where} has `{found[0]}`, so an editable install would import the working "
+                    f"tree and not the --snapshot copy. {fix}."
+                )
+    return list(dict.fromkeys(_moved_folders(snapshot, typed)))
 
 
 def _check_scripts_are_copied(snapshot: Snapshot, typed: Settings) -> None:
@@ -32,21 +58,20 @@ def _check_scripts_are_copied(snapshot: Snapshot, typed: Settings) -> None:
             )
 
 
-def _live_paths(snapshot: Snapshot, texts: dict[str, str]) -> Iterator[str]:
-    """Warn of absolute paths within a line of shell, which psboot does not rewrite."""
-    for where, text in texts.items():
-        paths = re.findall(rf"{re.escape(snapshot.root)}(?![\w.-])[\w./-]*", text)
-        if live := next((p for p in paths if snapshot.is_copied(snapshot.name_of(p) or "")), None):
-            yield f"warning: {where} names {live}, which is not frozen; use a relative path"
-
-
-def _lost_hooks(texts: dict[str, str]) -> Iterator[str]:
-    for where, text in texts.items():
-        if any("PYTHONPATH" not in value for value in re.findall(r"\bPYTHONPATH=(\S*)", text)):
-            yield (
-                f"warning: {where} replaces PYTHONPATH, so an editable install is not frozen; "
-                "end its value with :$PYTHONPATH"
-            )
+def _check_names_no_original(
+    snapshot: Snapshot, where: str, text: str, variables: Mapping[str, str]
+) -> None:
+    """Refuse a line of shell with an absolute path to copied code, since psboot rewrites none."""
+    values = {name: value for name, value in variables.items() if name not in _ADJUSTED_VARIABLES}
+    text = re.sub(r"\bPYTHONPATH=\S*", "", text)  # The hook redirects its entries.
+    text = string.Template(re.sub(r"(?<![\w/])~(?=/)", "$HOME", text)).safe_substitute(values)
+    paths = re.findall(rf"(?<![\w./-]){re.escape(snapshot.root)}(?![\w.-])[\w./-]*", text)
+    originals = [path for path in paths if snapshot.is_copied(snapshot.name_of(path) or "")]
+    if originals := originals or re.findall(r"git rev-parse --show-toplevel", text):
+        raise Refused(
+            f"{where} names {originals[0]}, which is the working tree and not the --snapshot "
+            "copy. Use a relative path: the run starts in the copy of this folder."
+        )
 
 
 def _moved_folders(snapshot: Snapshot, typed: Settings) -> Iterator[str]:

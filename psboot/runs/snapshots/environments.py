@@ -4,10 +4,14 @@ Each would otherwise install the copy into that environment, or make an empty on
 """
 
 import contextlib
+import glob
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+from psboot.runs.snapshots.levels import text_of
 
 _PIXI_CONFIG = os.path.join(os.path.dirname(__file__), "pixi_config.toml")
 _POETRY_SECONDS = 60
@@ -54,3 +58,31 @@ def poetry_environment(commands: str) -> str | None:
             answer = subprocess.run(query, capture_output=True, check=True, timeout=_POETRY_SECONDS)
             return os.fsdecode(answer.stdout).rstrip("\n")
     return None
+
+
+def may_import_tree(root: str, words: Sequence[str], environ: Mapping[str, str]) -> bool:
+    """Tell whether a Python that the words may start has the tree installed as editable."""
+    if any(word.endswith(("activate", "conda", "mamba")) or word == "module" for word in words):
+        # The environment is chosen only on the node, so any tree that can be installed counts.
+        return any(os.path.exists(f"{root}/{name}") for name in ("pyproject.toml", "setup.py"))
+    pythons = ("python", *(word for word in words if re.search(r"(^|/)python[0-9.]*$", word)))
+    programs = filter(None, map(shutil.which, pythons))
+    prefixes = {
+        *(os.path.dirname(os.path.dirname(program)) for program in programs),
+        *(environ.get(name, "") for name in ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")),
+        *(".venv", f"{root}/.venv", os.path.expanduser("~/.local")),
+        *glob.glob(f"{glob.escape(root)}/.pixi/envs/*"),
+    }
+    sites = (f"{glob.escape(prefix)}/lib/python*/site-packages/*" for prefix in prefixes if prefix)
+    return any(_leads_to(root, path) for site in sites for path in glob.glob(site))
+
+
+def _leads_to(root: str, installed: str) -> bool:
+    """Tell whether an entry of site-packages is a link into the tree, or a file that names it."""
+    roots = (f"{root}/", f"{os.path.realpath(root)}/")
+    if os.path.islink(installed):
+        return os.path.realpath(installed).startswith(roots)
+    if not (installed.endswith((".pth", ".egg-link")) or "editable" in os.path.basename(installed)):
+        return False
+    text = re.sub(r"""['"\n]|$""", "/", text_of(installed))
+    return any(each in text for each in roots)

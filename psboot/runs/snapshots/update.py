@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from psboot.base import codec, locks
 from psboot.runs.folder import RunFolder, write_atomically
-from psboot.runs.snapshots.copy import CodeFolder, Contents
+from psboot.runs.snapshots.copy import CodeFolder, Contents, with_parents
 from psboot.runs.snapshots.links import TreeLinks
 from psboot.runs.snapshots.neighbours import Neighbours, place_of_copy
 from psboot.runs.snapshots.outputs import Outputs
@@ -102,3 +102,12 @@ def leave_copy(settings: Settings, *, may_go_on: bool) -> list[str]:
     except OSError as error:
         warnings = [f"the run's files stay in {folder.code}: {error}"]
     return [f"warning: {warning}" for warning in warnings]
+
+
+def copy_of_folder(settings: Settings, path: str) -> str:
+    """Return the copy of a folder of the working tree, or the folder itself if it has none."""
+    name = os.path.relpath(os.path.realpath(path), os.path.realpath(settings.snapshot_root))
+    folder = RunFolder(settings.run_dir)
+    if name in with_parents(CodeFolder(folder).manifest):
+        return os.path.normpath(os.path.join(place_of_copy(folder), name))
+    return path
