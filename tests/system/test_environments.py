@@ -195,3 +195,22 @@ def test_under_snapshot_the_glob_follows_the_trainers_folder(local):
 
     assert local.launch(*flags, *probe, "out").wait().code == 0
     assert [local.marks(f"argv{n}")["worker-0"] for n in (0, 1)] == [[], ["resume"]]
+
+
+def test_a_port_of_a_task_in_a_container_is_closed_to_other_nodes(slurm, in_container):
+    task = slurm.probe("""
+        import socket
+        assert os.environ["TF_GRPC_REUSE_PORT"] == "true"
+        address = ("", int(os.environ["PSBOOT_PORT"]))  # TensorFlow listens in this way.
+        with socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True) as server:
+            mark("port", server.getsockname()[1])
+            while True:
+                server.accept()[0].sendall(b"served")
+    """)
+    flags = ("--framework=tf_mirrored", "--workers_per_node=1", "--slurm_arg=--nodelist=gpu01")
+    slurm.launch(*in_container, *flags, "--", "/usr/bin/python3", task[2])
+    slurm.wait_for_marks("port", 1)
+    asking = ("bash", "-c", f"head -c 6 </dev/tcp/gpu01/{slurm.marks('port')['worker-0']}")
+
+    assert slurm.run("ip", "netns", "exec", "gpu01", *asking).text == "served"
+    assert "served" not in slurm.run("ip", "netns", "exec", "gpu02", *asking).text
