@@ -99,6 +99,13 @@ def libcuda(tmp_path):
     _compile("fake_cuda.c", tmp_path / "libcuda.so.1")
 
 
+@pytest.fixture
+def local_locks(tmp_path):
+    """The variables under which no process sees another's file locks."""
+    _compile("local_locks.c", tmp_path / "local_locks.so")
+    return {"LD_PRELOAD": str(tmp_path / "local_locks.so")}
+
+
 def _compile(source, library):
     options = ("-shared", "-fPIC", f"-Wl,-soname,{library.name}")
     subprocess.run(["gcc", *options, "-o", library, hosts.HERE / source], check=True)

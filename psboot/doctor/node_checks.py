@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec import to_builtins
 
 from psboot.backends.backend import Backend, Target
-from psboot.base import codec
+from psboot.base import codec, locks
 from psboot.base.text import counted
 from psboot.display.console import say
 from psboot.doctor.findings import Finding
@@ -56,6 +56,7 @@ def _token_file(folder: str) -> Iterator[str]:
     os.makedirs(folder, exist_ok=True)
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-") as token:
+            locks.try_lock(token.fileno())  # The nodes check that they see this lock.
             yield token.name
     finally:
         for path in missing:

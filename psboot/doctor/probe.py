@@ -19,7 +19,7 @@ from psboot.agent.hardware import visibility
 from psboot.agent.hardware.gpus import Card
 from psboot.agent.hardware.reserved_ports import Ports
 from psboot.agent.identity import check_host, find_hosts, identify
-from psboot.base import codec
+from psboot.base import codec, locks
 from psboot.base.codec import Tagged
 from psboot.base.errors import Refused
 from psboot.base.ports import is_free
@@ -136,7 +136,14 @@ def _check_base_folder(node: str, token: str) -> Finding:
     except OSError as error:
         fix = "Choose a --base_folder that the nodes may write to."
         return Finding("FAIL", node, f"the base folder is not writable: {error.strerror}", fix)
-    return Finding("ok", node, "the base folder is shared and writable")
+    if not locks.is_locked(token):
+        problem = "the base folder is shared, but a lock on a file there does not reach this node"
+        fix = (
+            "psboot does without. A trainer that relies on file locks, as SQLite and Hugging Face's "
+            "cache do, needs another file system, or this one mounted with `flock` or `lock`."
+        )
+        return Finding("warn", node, problem, fix)
+    return Finding("ok", node, "the base folder is shared and writable, and its locks hold here")
 
 
 def _check_gpus(node: str, *, is_local: bool) -> Iterator[Finding]:

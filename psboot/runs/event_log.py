@@ -14,6 +14,8 @@ _RESERVED_BYTES = 512 * 1024
 _FALLOC_FL_KEEP_SIZE = 1
 # The longest wait for the lock, so that a suspended writer cannot block the others forever.
 _LOCK_SECONDS = 5
+_TRIES_ON_ZEROS = 5
+_ZEROS_SECONDS = 0.1
 
 
 def _open_in_meta(path: str, flags: int) -> int:
@@ -46,12 +48,13 @@ class EventLog:
         self.unwritten += lines
         if not self.unwritten:
             return
-        batch = self.unwritten
-        with open(self.folder.events, "ab+", buffering=0, opener=_open_in_meta) as file:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            # NFS appends atomically only under a lock.
-            while not locks.try_lock(file.fileno()) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        batch, path = self.unwritten, self.folder.events
+        with (
+            open(path, "ab", opener=_open_in_meta) as holder,
+            locks.exclusive(path, holder.fileno(), _LOCK_SECONDS),
+            # NFS learns a file's length when it is opened, and sends what is written on close.
+            open(path, "ab+", buffering=0) as file,
+        ):
             end = file.seek(0, os.SEEK_END)
             if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
                 file.write(b"\n")  # End a line that was only partly written.
@@ -72,15 +75,28 @@ class EventLog:
 
     def read(self, containing: bytes = b"") -> Iterator[Record]:
         """Yield the new records whose line includes `containing`. Raises OSError."""
-        with contextlib.suppress(FileNotFoundError), open(self.folder.events, "rb") as file:
-            file.seek(self.offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                self.offset += len(line)
+        with contextlib.suppress(FileNotFoundError):
+            for line in self._new_lines():
                 if containing not in line:
                     continue
                 if record := Record.parse(line):
                     yield record
                 elif line.strip():
                     self.damaged_lines += 1
+
+    def _new_lines(self) -> Iterator[bytes]:
+        """Yield whole lines. NFS may briefly show zeros for what another host has just appended."""
+        for tries_left in reversed(range(_TRIES_ON_ZEROS)):
+            with open(self.folder.events, "rb") as file:
+                file.seek(self.offset)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        return
+                    if tries_left and b"\0" in line:
+                        break
+                    self.offset += len(line)
+                    yield line
+                else:
+                    return
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            time.sleep(_ZEROS_SECONDS)

@@ -54,7 +54,11 @@ def _check_is_not_anothers(settings: Settings, folder: RunFolder) -> None:
         return
     is_prepared = _has_files(folder.train) or _has_files(folder.trials)
     # A launcher has made these by the time that it holds the lock.
-    in_use = [p for p in folder.own_paths if _has_files(p) and os.listdir(p) != ["lock"]]
+    in_use = [
+        path
+        for path in folder.own_paths
+        if _has_files(path) and set(os.listdir(path)) - {"lock", "lock.held"}
+    ]
     others = folder.other_paths()
     if others or (in_use and not (settings.resume and is_prepared)):
         names = listed(map(os.path.basename, others or in_use), 4)

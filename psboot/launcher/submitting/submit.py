@@ -25,6 +25,9 @@ from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
 from psboot.transport import credentials
 
+# How long a launcher on another host may take to copy the code and record its submission.
+_OTHER_LAUNCHER_SECONDS = 60
+
 
 class Submission(Struct, frozen=True):
     """A recorded submission. If it is attached, the holder of `lock` must still start it."""
@@ -55,16 +58,20 @@ def submit(
             lock = on_error.enter_context(open(folder.lock, "ab"))
             if not locks.try_lock(lock.fileno()):
                 raise still_live(settings)
-            # Another launcher may have used the folder since `is_new` was computed.
-            created_here = is_new and not folder.exists()
-            for note in _prepare_work_dir(prepared, check_can_continue(settings, holds_lock=True)):
-                say(note)
-            log = _record(prepared, folder.pinned(), appoint(lock))
+            with locks.exclusive(folder.lock, lock.fileno(), _OTHER_LAUNCHER_SECONDS):
+                # Another launcher may have used the folder since `is_new` was computed.
+                created_here = is_new and not folder.exists()
+                earlier_run = check_can_continue(settings, holds_lock=True)
+                for note in _prepare_work_dir(prepared, earlier_run):
+                    say(note)
+                log = _record(prepared, folder.pinned(), appoint(lock))
             job_id = None if prepared.backend.is_attached else _submit_detached(prepared, log, say)
         except (OSError, Refused, KeyboardInterrupt) as error:
             # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
             if created_here and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
                 _remove_created_files(folder, settings.snapshot_root)
+                on_error.close()  # NFS keeps a removed file in its folder for as long as it is open.
+                _remove_empty_folders(folder)
             if isinstance(error, OSError):
                 raise Refused(
                     f"cannot write the run folder: {error}. Choose another --base_folder."
@@ -117,7 +124,7 @@ def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], 
 
 
 def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:
-    """Remove the files that psboot created, and then the folders that are empty."""
+    """Remove the files that psboot created for a submission."""
     with contextlib.suppress(OSError):
         Neighbours(folder, snapshot_root).unlink()
         move_copy(folder, folder.code)
@@ -127,6 +134,9 @@ def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:
     for path in files:
         with contextlib.suppress(OSError):
             os.unlink(path)
+
+
+def _remove_empty_folders(folder: RunFolder) -> None:
     for path in (folder.train, folder.logs, folder.gpu, folder.meta, folder.code, folder.path):
         with contextlib.suppress(OSError):
             os.rmdir(path)

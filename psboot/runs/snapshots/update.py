@@ -6,7 +6,6 @@
 import contextlib
 import os
 import shutil
-import time
 from collections.abc import Iterator
 
 from psboot.base import codec, locks
@@ -19,6 +18,8 @@ from psboot.spec.settings import Settings
 
 # The start of the note with which an agent reports a failed update.
 FAILED = "--snapshot could not update the code"
+# The longest that one node may take to put new code in place.
+_LOCK_SECONDS = 300
 
 
 class PendingUpdate:
@@ -64,9 +65,8 @@ class PendingUpdate:
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
-        with open(f"{self._files}.lock", "ab") as file:
-            while not locks.try_lock(file.fileno()):
-                time.sleep(0.02)
+        path = f"{self._files}.lock"
+        with open(path, "ab") as file, locks.exclusive(path, file.fileno(), _LOCK_SECONDS):
             yield
 
 

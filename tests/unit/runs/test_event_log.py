@@ -70,3 +70,14 @@ def test_an_earlier_submission_cannot_end_a_later_one(folder):
     assert RunView(EventLog(folder).read()).state == "pending"
     EventLog(folder, "new").add(Ended("succeeded"))
     assert RunView(EventLog(folder).read()).state == "succeeded"
+
+
+def test_zeros_that_pass_cost_no_line(tmp_path, monkeypatch):
+    log = EventLog(RunFolder(str(tmp_path)))
+    (tmp_path / "meta").mkdir()
+    file = tmp_path / "meta" / "events.jsonl"
+    first, second = (log.record(Note(text)).line() for text in ("first", "second"))
+    file.write_bytes(bytes(len(first)) + second)
+    monkeypatch.setattr("time.sleep", lambda _: file.write_bytes(first + second))
+
+    assert [record.event.text for record in log.read()] == ["first", "second"]
