@@ -123,4 +123,9 @@ def _check_accounting(target: Target) -> Iterator[Finding]:
         if qos := accounting.qos.get(name):
             limits = [*qos.limits, *qos.limits_by_account[""]]
             words = (str(limit).removeprefix(f"{limit.holder} allows ") for limit in limits)
-            yield Finding("ok", f"QOS {name}", "; ".join(words) or "no limit on size or time")
+            text = "; ".join(words) or "no limit on size or time"
+            if qos.is_relative:
+                text += "; but for time, these numbers are percentages (Relative)"
+            if qos.limit_factor:
+                text += f"; it multiplies your account's limits by {qos.limit_factor:g}"
+            yield Finding("ok", f"QOS {name}", text)

@@ -4,6 +4,7 @@ scontrol shows most of this to any user. The default QOS, the QOS flags and per-
 sacctmgr, which cannot reach slurmdbd from every host. What cannot be read stays unknown.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from psboot.slurm.site import Site
 
 # sacctmgr retries for long where it cannot reach slurmdbd.
 _SACCTMGR_SECONDS = 3
+_SHOW = ("sacctmgr", "--noheader", "--parsable2", "show")
 _LIMIT_NAMES = {
     "MaxTRESPJ": "MaxTRESPerJob",
     "MaxTRESPN": "MaxTRESPerNode",
@@ -48,6 +50,13 @@ class Qos(Struct, frozen=True):
     limits_by_account: Mapping[str, Sequence[Limit]]
     # None if sacctmgr gave no answer.
     flags: Sequence[str] | None = None
+    # It multiplies an association's limits on resources. 0 is unset, and None unknown.
+    limit_factor: float | None = 0
+
+    @property
+    def is_relative(self) -> bool:
+        """Tell whether its limits on resources are percentages, of a whole that Slurm does not show."""
+        return "Relative" in (self.flags or ())
 
 
 class Accounting(Struct, frozen=True):
@@ -76,19 +85,27 @@ class Accounting(Struct, frozen=True):
         order = [self.qos.get(site.partitions.get(partition, {}).get("QoS", "")), own]
         if flags and "OverPartQOS" in flags:
             order.reverse()
+        in_force = [each for each in order if each]
         limits: list[Limit] = []
-        for each in filter(None, order):
+        percentages: list[Limit] = []
+        for each in in_force:
             by_account = each.limits_by_account
-            limits += each.limits
-            limits += by_account.get(association.account if association else "", by_account[""])
-        limits += association.limits if association else ()
-        is_certain = flags is not None and partition in site.partitions
+            its = [
+                *each.limits,
+                *by_account.get(association.account if association else "", by_account[""]),
+            ]
+            limits += its
+            percentages += (limit for limit in its if each.is_relative and limit.resource != TIME)
+        factors = [each.limit_factor for each in in_force]
+        factor = next(filter(None, factors), 1)
+        limits += (limit.times(factor) for limit in (association.limits if association else ()))
+        is_certain = flags is not None and None not in factors and partition in site.partitions
         first: dict[tuple[str, str], Limit] = {}
         kept = []
         for limit in limits if site.enforces_limits else ():
             winner = first.setdefault((limit.name, limit.resource), limit)
             # Each account above the user has a group limit of its own, but a QOS may lift them.
-            if winner is limit or limit.name == "GrpTRES":
+            if (winner is limit or limit.name == "GrpTRES") and limit not in percentages:
                 is_lifted = winner is not limit and winner.holder.startswith("QOS")
                 kept.append(replace(limit, is_certain=is_certain and not is_lifted))
         return Limits(kept, flags)
@@ -99,7 +116,6 @@ def read_accounting(site: Site, cluster: str = "") -> Accounting:
     if site.config.get("AccountingStorageEnforce", "none") == "none":
         return Accounting()
     user = user_name(os.geteuid())
-    show = ("sacctmgr", "--noheader", "--parsable2", "show")
     own = ("assoc", f"user={user}", f"cluster={site.name}")
     with ThreadPoolExecutor() as pool:
         answers = [
@@ -109,14 +125,28 @@ def read_accounting(site: Site, cluster: str = "") -> Accounting:
                 cluster=cluster,
             ),
             pool.submit(
-                ask, (*show, *own, "format=account,partition,qos,defaultqos"), _SACCTMGR_SECONDS
+                ask, (*_SHOW, *own, "format=account,partition,qos,defaultqos"), _SACCTMGR_SECONDS
             ),
             pool.submit(
-                ask, (*show, "qos", "format=name,flags,maxtrespu,maxtrespa"), _SACCTMGR_SECONDS
+                ask, (*_SHOW, "qos", "format=name,flags,maxtrespu,maxtrespa"), _SACCTMGR_SECONDS
             ),
         ]
     texts = ("" if isinstance(a.exception(), SlurmError) else a.result() for a in answers)
-    return parse_accounting(os.geteuid(), *texts)
+    accounting = parse_accounting(os.geteuid(), *texts)
+    if any(a.allowed_qos and a.limits for a in accounting.associations):
+        return _with_limit_factors(accounting)
+    return accounting
+
+
+def _with_limit_factors(accounting: Accounting) -> Accounting:
+    """Add each QOS's LimitFactor, which matters only where an association has limits."""
+    factors: dict[str, float] = {}
+    with contextlib.suppress(SlurmError, ValueError):
+        lines = ask((*_SHOW, "qos", "format=name,limitfactor"), _SACCTMGR_SECONDS).splitlines()
+        rows = (line.partition("|") for line in lines)
+        factors = {name: max(0, float(text or 0)) for name, _, text in rows}
+    qos = {name: replace(q, limit_factor=factors.get(name)) for name, q in accounting.qos.items()}
+    return replace(accounting, qos=qos)
 
 
 def parse_accounting(uid: int, manager: str, associations: str, qos: str) -> Accounting:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from psboot.base.text import counted, duration, size
 
@@ -52,6 +53,10 @@ class Limit(Struct, frozen=True):
     def __str__(self) -> str:
         amount = amount_words(self.resource, self.value)
         return f"{self.holder} allows {amount} {_SCOPES[self.name]} ({self.name})"
+
+    def times(self, factor: float) -> "Limit":
+        """Return the limit under a QOS's LimitFactor, which leaves time as it is."""
+        return self if self.resource == TIME else replace(self, value=int(self.value * factor))
 
     def share(self, nodes: int, *, counts_usage: bool = False) -> int:
         """Return what the limit leaves for each node of a job."""

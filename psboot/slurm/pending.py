@@ -11,10 +11,12 @@ from psboot.slurm.limits import CPU, GPU, MEMORY, NODE, TIME, Limit, parse_megab
 from psboot.slurm.site import read_site
 from psboot.spec.settings import Settings
 
-_FOR_GOOD = re.compile(
-    r"(QOS|Assoc)\w*(PerJob|PerJobLimit|PerNode)|QOSMin\w+|PartitionTimeLimit|MaxMemPerLimit"
-    r"|DependencyNeverSatisfied"
-)
+_FOR_GOOD = re.compile(r"(QOS|Assoc)\w*(PerJob|PerJobLimit|PerNode)|QOSMin\w+|MaxMemPerLimit")
+# These reasons hold a job for good, whatever its limits are.
+_DEAD_ENDS = {
+    "DependencyNeverSatisfied": "a job that it waits for has failed",
+    "ReservationDeleted": "its reservation has been deleted",
+}
 _SIZE_LIMIT = re.compile(
     r"\b(?:QOS|Assoc|MaxTRES|Max)(?:Max|Grp)?(?i:(cpu|mem|gres|billing))(?!\w*Minutes)"
 )
@@ -32,7 +34,14 @@ _NODES_ARE_DOWN = "too few of its nodes are up"
 _EXPLANATIONS = (
     ("launch_failed", f"Slurm holds it after a failed launch; {_RELEASE}"),
     ("JobHeldAdmin", "an admin holds it; ask them for `scontrol release {id}`"),
+    ("UsageThreshold", "its fair share is below what its QOS asks for, and recovers with time"),
     ("(?i)held|hold", f"it is held; {_RELEASE}"),
+    (
+        f"^({_FOR_GOOD.pattern}|{'|'.join(_DEAD_ENDS)})$",
+        "it can never start; `psboot cancel` ends it",
+    ),
+    ("^Reservation$", "it waits for its reservation to begin"),
+    ("PartitionTimeLimit", "its --time is over its partition's limit, unless --min_time fits"),
     (
         "(?i)maintenance",
         "it would not end before a maintenance begins; a shorter --time may let it start sooner",
@@ -41,7 +50,6 @@ _EXPLANATIONS = (
     ("(?i)reserv", "its nodes are reserved; a shorter --time may let it start before that"),
     ("NodeNotAvail|NodeDown|PartitionNodeLimit", _NODES_ARE_DOWN),
     ("Partition(Down|Inactive)", "its partition takes no jobs for now"),
-    (f"^({_FOR_GOOD.pattern})$", "it can never start; `psboot cancel` ends it"),
     (r"Grp\w*(?<!Run)Minutes|GrpWall", "its account has used up its time; ask your admins"),
     ("MaxJobs", "you have as many running jobs as you may"),
     ("PerUser", "your other jobs use up a limit, and it waits for one to end"),
@@ -72,14 +80,13 @@ def is_given_up(reason: str) -> bool:
 
 def why_never(info: JobInfo, cluster: str = "") -> str | None:
     """Say why a pending job can never start, if that is so. This may ask Slurm for the limits."""
-    # With several partitions, the reason is that of only one.
-    if not info.waiting or "," in info.partition:
+    if info.waiting and info.reason in _DEAD_ENDS:
+        return f"the job can never start ({info.reason}): {_DEAD_ENDS[info.reason]}"
+    if not info.waiting or _has_alternatives(info):
         return None
-    if info.reason == "DependencyNeverSatisfied":
-        return f"the job can never start ({info.reason}): a job that it waits for has failed"
     limits = _limits_behind(info, cluster)
     if not _FOR_GOOD.fullmatch(info.reason):
-        limits = _exceeded_alone(info, limits)[:1]
+        limits = [limit for limit in _exceeded_alone(info, limits) if limit.is_certain][:1]
         if not limits:
             return None
     what = ", and ".join(map(str, limits)) or "it does not fit the limits"
@@ -92,11 +99,16 @@ def why_never(info: JobInfo, cluster: str = "") -> str | None:
 def reason_to_give_up(settings: Settings, job: Job, info: JobInfo) -> str | None:
     """Say why a job that was just submitted should not wait: it never starts, or a smaller may."""
     may_be_ours = settings.may_shrink and not settings.knows_limits and info.waiting
-    if may_be_ours and names_a_size_limit(info.reason):
+    if may_be_ours and not _has_alternatives(info) and names_a_size_limit(info.reason):
         limits = [] if _FOR_GOOD.fullmatch(info.reason) else _limits_behind(info, job.cluster)
         if not limits or _exceeded_alone(info, limits):  # Otherwise it only waits for other jobs.
             return f"the job is over a limit ({info.reason})"
     return why_never(info, job.cluster)
+
+
+def _has_alternatives(info: JobInfo) -> bool:
+    """Tell whether a job has several partitions or QOS. Slurm gives the reason of only one."""
+    return "," in info.partition + info.qos
 
 
 def _limits_behind(info: JobInfo, cluster: str) -> list[Limit]:

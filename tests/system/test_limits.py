@@ -209,3 +209,29 @@ def test_after_refuses_a_dependency_with_or(user):
     flags = ("--detach", "--after=first", "--slurm_arg=--dependency=after:1?after:2")
     result = user.launch(PLAIN, *flags, "--", "true").wait()
     assert (result.code, "cannot be combined" in result.text) == (2, True)
+
+
+def test_a_limit_factor_scales_the_limits_of_the_association(site):
+    site.set_qos("LimitFactor=2")
+    admin, user = site.as_user(), site.run("id", "-un").text.strip()
+    limit = ("sacctmgr", "-i", "modify", "user", user, "set")
+    admin.run(*limit, "GrpTRES=gres/gpu=1")
+    try:
+        wait_for(lambda: "gres/gpu=1(" in site.run("scontrol", "show", "assoc_mgr").text)
+        too_many = site.launch(PLAIN, "-N2", "--gres=gpu:2", "--", "true").wait()
+        assert (too_many.code, "allows 2 GPUs" in too_many.text) == (2, True), too_many.text
+        run_to_end(site, "--gres=gpu:2")
+    finally:
+        admin.run(*limit, "GrpTRES=gres/gpu=-1")
+
+
+def test_a_job_waits_for_its_reservation_until_that_is_deleted(own_slurm):
+    slurm = own_slurm("1")
+    reservation = ("ReservationName=later", "StartTime=now+1hour", "Duration=60", "Nodes=ALL")
+    assert slurm.run("scontrol", "create", "reservation", "Users=root", *reservation).code == 0
+    slurm.launch(PLAIN, "--detach", "-t5", "--slurm_arg=--reservation=later", "--", "true").wait()
+    wait_for(lambda: "its reservation to begin" in slurm.status()["phase"], every=0.5)
+    assert slurm.run("scontrol", "delete", "ReservationName=later").code == 0
+
+    result = slurm.psboot("wait", "x")
+    assert (result.code, "has been deleted" in result.text, slurm.queue()) == (1, True, [])
