@@ -30,6 +30,7 @@ py_test(
     srcs = ["bazel/run_pytest.py"] + glob(["tests/**/*.py"]),
     args = ["tests/unit"],
     data = [
+        "CHANGELOG.md",
         "README.md",
         "pyproject.toml",
         "requirements.txt",

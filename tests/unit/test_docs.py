@@ -11,6 +11,7 @@ from psboot.spec.settings import Settings
 from tests.lab.hosts import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+CHANGELOG = REPOSITORY / "CHANGELOG.md"
 
 
 def documented(heading):
@@ -59,11 +60,11 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.stem)
 def test_links_within_the_manual_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(((?:docs/)?[\w-]+\.md)?(?:#(.*?))?\)", page.read_text()):
         target = page.parent / file if file else page
-        assert target in PAGES
+        assert target in (*PAGES, CHANGELOG)
         assert not anchor or anchor in anchors(target)
 
 
