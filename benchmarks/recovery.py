@@ -19,8 +19,8 @@ _WARM = "--preload=psboot.reference.imports"
 _WINDOW = 5
 _HEALTH = """
 import time
-from psboot.agent.hardware.gpus import Card
-from psboot.agent.hardware.health import Health
+from psboot.hardware.gpus import Card
+from psboot.hardware.health import Health
 cards = [Card(str(n)) for n in range(8)]
 began = time.perf_counter()
 Health("node", cards).read()

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.agent.identity import Identity, find_hosts
+from psboot.backends.identity import Identity, find_hosts
 from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS
 from psboot.protocol.node_facts import NodeFacts

@@ -7,7 +7,7 @@ import os
 import time
 
 from psboot.agent.agent_config import AgentConfig
-from psboot.agent.identity import LOOPBACK
+from psboot.backends.identity import LOOPBACK
 from psboot.base import codec
 from psboot.base.threads import in_background, in_thread
 from psboot.coordinator.recorder import Recorder

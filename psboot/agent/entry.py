@@ -35,7 +35,7 @@ def run_node(run_dir: str, submission: str) -> NoReturn:
     # The agent's threads seldom run at once, so glibc need not give each its own heap.
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
     from psboot.agent.agent_config import read_agent_config
-    from psboot.agent.identity import identify
+    from psboot.backends.identity import identify
 
     try:
         identity = identify(os.environ)

@@ -14,16 +14,17 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from psboot.agent.agent_config import AgentConfig
-from psboot.agent.hardware import visibility
-from psboot.agent.hardware.gpus import Card, read_cpu_list
-from psboot.agent.hardware.health import Health
-from psboot.agent.hardware.memory import JobMemory
-from psboot.agent.hardware.port_guard import SHARES_PORT, own_addresses
-from psboot.agent.hardware.reserved_ports import Ports
-from psboot.agent.identity import check_host
 from psboot.agent.module_arguments import PACKAGE_ROOT
+from psboot.backends.identity import check_host
 from psboot.base import procfs
 from psboot.base.errors import Refused
+from psboot.base.hidden_variables import with_hidden
+from psboot.hardware import visibility
+from psboot.hardware.gpus import Card, read_cpu_list
+from psboot.hardware.health import Health
+from psboot.hardware.memory import JobMemory
+from psboot.hardware.port_guard import SHARES_PORT, own_addresses
+from psboot.hardware.reserved_ports import Ports
 from psboot.plan.binding import Binding, Topology, plan_bindings
 from psboot.plan.container import RUNTIMES
 from psboot.plan.frameworks import closes_ports
@@ -32,7 +33,6 @@ from psboot.plan.placeholders import names_in
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import node_facts
 from psboot.protocol.events import Note
-from psboot.slurm.hidden_variables import with_hidden
 
 
 class Inventory(Struct):

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from psboot.agent.hardware.visibility import machine_gpus, machine_variable
 from psboot.backends.agent_processes import AgentProcesses, start_process
 from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand, Target
 from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.base.text import counted
+from psboot.hardware.visibility import machine_gpus, machine_variable
 from psboot.plan.layout import local_node_name
 from psboot.protocol.events import Process
 from psboot.protocol.node_facts import LOCAL_RANK_VARIABLE

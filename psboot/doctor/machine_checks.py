@@ -6,10 +6,10 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from psboot.agent.hardware.visibility import machine_gpus
 from psboot.base.errors import Refused
 from psboot.base.text import counted, size
 from psboot.doctor.findings import Finding
+from psboot.hardware.visibility import machine_gpus
 from psboot.launcher.checking import checks
 from psboot.runs.provenance import installed_packages
 

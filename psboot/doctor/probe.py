@@ -15,16 +15,16 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from psboot.agent.hardware import visibility
-from psboot.agent.hardware.gpus import Card
-from psboot.agent.hardware.reserved_ports import Ports
-from psboot.agent.identity import check_host, find_hosts, identify
+from psboot.backends.identity import check_host, find_hosts, identify
 from psboot.base import codec, locks
 from psboot.base.codec import Tagged
 from psboot.base.errors import Refused
 from psboot.base.ports import is_free
 from psboot.base.text import counted, listed
 from psboot.doctor.findings import Finding
+from psboot.hardware import visibility
+from psboot.hardware.gpus import Card
+from psboot.hardware.reserved_ports import Ports
 from psboot.plan.layout import PortRequest
 from psboot.plan.roles import WORKER_PORTS
 from psboot.protocol.node_facts import NodeFacts, per_node

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
+from psboot.base.hidden_variables import HIDDEN_VARIABLE
 from psboot.slurm import hostlist
 from psboot.slurm.durations import parse_duration
-from psboot.slurm.hidden_variables import HIDDEN_VARIABLE
 from psboot.slurm.user_options import (
     MEMORY_OPTIONS,
     gpus_passed_on,

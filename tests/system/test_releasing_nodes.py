@@ -117,9 +117,9 @@ def test_a_requeue_waits_for_the_controller(own_slurm):
     "victim",
     [
         "psboot.coordinator.cluster_policy.ClusterPolicy.receive",
-        "psboot.agent.identity.find_hosts",
+        "psboot.backends.identity.find_hosts",
         "psboot.agent.processes.output.Output._take",
-        "psboot.agent.hardware.gpu_sampler.GpuSampler._sample",
+        "psboot.hardware.gpu_sampler.GpuSampler._sample",
     ],
 )
 def test_an_internal_error_ends_the_run_with_its_traceback(slurm, victim):

@@ -9,10 +9,10 @@ import signal
 import sys
 from typing import Any
 
-from psboot.agent.hardware.affinity import bind_this_thread
 from psboot.agent.preload.torch_store import await_store
 from psboot.base.procfs import MARKER
 from psboot.base.signals import USER_SIGNALS
+from psboot.hardware.affinity import bind_this_thread
 
 
 def extend_import_path(kind: str, target: str) -> None:

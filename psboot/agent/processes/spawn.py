@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from psboot.agent.hardware.affinity import bind_this_thread
+from psboot.hardware.affinity import bind_this_thread
 from psboot.plan.binding import Binding
 
 _RESETTABLE: set[int] = set(map(int, signal.valid_signals())) - {signal.SIGKILL, signal.SIGSTOP}

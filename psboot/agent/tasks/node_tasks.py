@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.checkpoint_search import find_checkpoints
-from psboot.agent.hardware.gpu_sampler import GpuSampler
-from psboot.agent.hardware.port_guard import PortGuard
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
@@ -22,6 +20,8 @@ from psboot.base import procfs
 from psboot.base.errors import Refused
 from psboot.base.text import signal_name
 from psboot.base.threads import in_background, in_thread
+from psboot.hardware.gpu_sampler import GpuSampler
+from psboot.hardware.port_guard import PortGuard
 from psboot.plan.frameworks import closes_ports, framework_of
 from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Checkpoints, Cluster, Context

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from psboot.agent.agent_config import AgentConfig
-from psboot.agent.hardware.port_guard import SHARES_PORT
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Child, Children
 from psboot.agent.processes.output import Output
@@ -20,6 +19,7 @@ from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import in_background, in_thread
+from psboot.hardware.port_guard import SHARES_PORT
 from psboot.plan.binding import Binding, thread_variables
 from psboot.plan.command import Command, default_variables, task_command
 from psboot.plan.container import contained, forced_in, mount_option

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 
-from psboot.agent.hardware.gpus import Card
 from psboot.agent.tasks.task_run import TaskRun
 from psboot.base.threads import in_thread
+from psboot.hardware.gpus import Card
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 
 _WINDOW_SECONDS, _WINDOWS_IN_A_MINUTE = 5, 12

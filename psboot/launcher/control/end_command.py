@@ -9,13 +9,13 @@ import tempfile
 from typing import BinaryIO
 
 from psboot.base.errors import Refused
+from psboot.base.hidden_variables import with_hidden
 from psboot.base.text import exit_words
 from psboot.launcher.control.run_status import status_of
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan import placeholders
 from psboot.protocol.events import Note
 from psboot.runs.folder import RunFolder
-from psboot.slurm.hidden_variables import with_hidden
 from psboot.spec.settings import Settings
 
 _SECONDS = 60

@@ -15,7 +15,7 @@ from psboot.launcher.submitting.admission import watch_background_supervisor
 from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.launcher.submitting.submit import submit
 from psboot.protocol.events import Process
-from psboot.protocol.handover import Handover
+from psboot.protocol.supervisor_input import SupervisorInput
 from psboot.slurm.request import role_command
 from psboot.spec.paths import RunPaths
 
@@ -49,8 +49,8 @@ def submit_in_background(
     try:
         with submit(prepared, say, appoint).lock as lock:
             if supervisor and supervisor.stdin:
-                handover = Handover(Process.current(), prepared.request.argv, lock.fileno())
-                supervisor.stdin.write(codec.encode(handover))
+                given = SupervisorInput(Process.current(), prepared.request.argv, lock.fileno())
+                supervisor.stdin.write(codec.encode(given))
     finally:
         if supervisor and supervisor.stdin:
             with contextlib.suppress(BrokenPipeError):

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from psboot.base.hidden_variables import with_hidden
 from psboot.protocol import events
 from psboot.runs.view import RunView
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.environment import client_environment
-from psboot.slurm.hidden_variables import with_hidden
 from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.request import role_command, sbatch_request
 from psboot.slurm.user_options import grouped, job_name

@@ -2,8 +2,8 @@
 
 import pytest
 
-from psboot.agent.hardware.memory import JobMemory
 from psboot.coordinator.shared.blame import task_failure
+from psboot.hardware.memory import JobMemory
 from psboot.plan.tasks import Task
 from psboot.protocol.events import TaskVitals
 from psboot.protocol.messages import TaskExited

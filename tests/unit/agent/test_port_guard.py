@@ -7,9 +7,9 @@ import random
 import select
 import socket
 
-from psboot.agent.hardware.port_guard import PortGuard
-from psboot.agent.hardware.source_filter import admit_only
 from psboot.base.ports import count_listeners, hold
+from psboot.hardware.port_guard import PortGuard
+from psboot.hardware.source_filter import admit_only
 
 
 def test_exactly_the_admitted_addresses_reach_the_server():

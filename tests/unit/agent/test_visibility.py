@@ -2,7 +2,7 @@
 
 import pytest
 
-from psboot.agent.hardware.visibility import Visible
+from psboot.hardware.visibility import Visible
 
 
 @pytest.mark.parametrize(("cards", "renumbered"), [("2,3", "0,1"), ("", "")])

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from psboot.agent.hardware.visibility import entries_of
 from psboot.base.errors import Refused
+from psboot.hardware.visibility import entries_of
 from psboot.plan.command import task_command
 from psboot.plan.layout import cluster_of, expected_reports, place_tasks
 from psboot.plan.tasks import Context

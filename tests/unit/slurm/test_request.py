@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 from psboot.base.errors import Refused
+from psboot.base.hidden_variables import with_hidden
 from psboot.slurm.accounting import Accounting
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, with_choices
-from psboot.slurm.hidden_variables import with_hidden
 from psboot.slurm.negotiation import Negotiation
 from psboot.slurm.request import job_options, role_command, sbatch_request
 from psboot.slurm.site import parse_site

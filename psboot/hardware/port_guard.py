@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from psboot.agent.hardware.source_filter import admit_only
+from psboot.hardware.source_filter import admit_only
 from psboot.protocol.events import Note
 
 # This variable makes TensorFlow listen beside the guard.

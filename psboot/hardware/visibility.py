@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from psboot.agent.hardware.gpus import nvidia_count, nvidia_devices
+from psboot.hardware.gpus import nvidia_count, nvidia_devices
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 # AMD's and Intel's variables. By default Slurm sets every vendor's variable at once.

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from psboot.agent.hardware.gpus import Card
 from psboot.base.text import size
+from psboot.hardware.gpus import Card
 from psboot.protocol.events import GpuReport, GpuUse, Note
 
 _READABLE_LINE_SECONDS = 60

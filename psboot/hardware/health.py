@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from psboot.agent.hardware.gpus import Card
 from psboot.base import procfs
 from psboot.base.text import listed, size
 from psboot.base.threads import in_thread
+from psboot.hardware.gpus import Card
 from psboot.protocol.events import Note
 
 _DRIVER_TIMEOUT_SECONDS = 2

@@ -5,7 +5,7 @@ from msgspec import Struct
 from psboot.protocol.events import Process
 
 
-class Handover(Struct):
+class SupervisorInput(Struct):
     """What the supervisor reads from its stdin, once the run is recorded."""
 
     caller: Process
