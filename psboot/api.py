@@ -28,7 +28,7 @@ from psboot.runs.tail import as_last_drawn, start_of_last_lines
 from psboot.runs.task_names import task_called
 from psboot.spec.flag_files import site_default
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 
 _PathLike = str | os.PathLike[str]
 _log = logging.getLogger("psboot")
@@ -143,7 +143,7 @@ def list_runs(base_folder: _PathLike | None = None) -> list[Run]:
 
 
 def _absolute_base_folder(folder: _PathLike | None) -> str:
-    default = options_of(Settings)["base_folder"].default
+    default = options_of(Options)["base_folder"].default
     return absolute(site_default("base_folder", default) if folder is None else os.fspath(folder))
 
 
@@ -151,7 +151,7 @@ def _add_flags_to_signature(function: Any) -> None:
     """List the flags as keywords, so that `help` and a notebook's completion show them."""
     signature, only = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
     command, rest = signature.parameters.values()
-    named = (inspect.Parameter(n, only, default=o.default) for n, o in options_of(Settings).items())
+    named = (inspect.Parameter(n, only, default=o.default) for n, o in options_of(Options).items())
     function.__signature__ = signature.replace(parameters=[command, *named, rest])
 
 

@@ -6,7 +6,7 @@ from typing import Any, Optional
 from hydra.core.config_store import ConfigStore
 
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 
 # The plugin sets these itself, or they have no meaning for Hydra's jobs.
 _NOT_FOR_HYDRA = {
@@ -18,7 +18,7 @@ _NOT_FOR_HYDRA = {
 _TYPES: dict[type, Any] = {list: list[str], object: Any}
 _FIELDS: list[Any] = [
     (name, Optional[_TYPES.get(option.kind.given_as, option.kind.given_as)], None)  # noqa: UP045
-    for name, option in options_of(Settings).items()
+    for name, option in options_of(Options).items()
     if name not in _NOT_FOR_HYDRA
 ]
 # Each field is the psboot flag of that name. `flags` takes any flags, as typed.

@@ -24,7 +24,8 @@ from psboot.slurm.step import StepSpec, plan_step, ps_step_options, with_ps_node
 from psboot.slurm.user_options import value_of
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
-from psboot.spec.settings import Resources, Settings
+from psboot.spec.run_options import Resources
+from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES
 
 

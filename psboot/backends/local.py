@@ -22,7 +22,8 @@ from psboot.slurm.queue_listing import QueueListing
 from psboot.slurm.request import Request
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
-from psboot.spec.settings import Resources, Settings
+from psboot.spec.run_options import Resources
+from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES
 
 _MAX_NODES = 256

@@ -9,7 +9,7 @@ from psboot.launcher.checking.invocation import load_trainer_flags, split_comman
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.spec.flag_files import with_defaults
 from psboot.spec.options import Option, options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import own_names
 
 _INTRODUCTION = """\
@@ -31,7 +31,7 @@ _COMMON = (
 def launcher_help(arguments: Sequence[str]) -> str:
     psboot_arguments, command = split_command(arguments)
     flags = load_trainer_flags(with_defaults(psboot_arguments), command, load_absl_flags)
-    options, is_full = options_of(Settings), "--helpfull" in psboot_arguments
+    options, is_full = options_of(Options), "--helpfull" in psboot_arguments
     title = "Flags:" if is_full else "Common flags (--helpfull lists all, VERB --help a verb's):"
     lines = [
         _INTRODUCTION.format(verbs=textwrap.fill(" ".join(VERBS), 72, subsequent_indent=" " * 7)),

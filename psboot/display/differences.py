@@ -15,7 +15,7 @@ from psboot.runs.snapshots.copy import CodeFolder
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.spec.grid import Axis
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from psboot.spec.sidecars import Sidecar
 from psboot.spec.trial_file import TrialTable
 
@@ -77,7 +77,7 @@ def _flags(run: RunRecord) -> Iterator[tuple[str, str]]:
     # A snapshot has put its own path in the place of the working tree's.
     copy = os.path.join(run.moved_from or stored["run_dir"], "code")
     root = run.settings.snapshot_root or copy
-    for name in options_of(Settings):
+    for name in options_of(Options):
         value = getattr(run.settings, name)
         if name == "env":
             yield from ((f"--env {key}", text.replace(copy, root)) for key, text in value)

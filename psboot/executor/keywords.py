@@ -12,7 +12,7 @@ from psboot.launcher.checking.invocation import Invocation, split_command
 from psboot.launcher.checking.keywords import read_keywords
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
-from psboot.spec.settings import Resources, Settings
+from psboot.spec.run_options import Options, Resources
 
 KEYWORDS = (
     *("run_name", "base_folder", "backend", "snapshot", "flagfile"),
@@ -49,7 +49,7 @@ def read_executor_keywords(keywords: Mapping[str, object]) -> Iterator[Invocatio
                 _check_name(use.name)
         # A default for other kinds of run, such as --detach in ./psboot.flags, does not apply.
         uses = [use for use in invocation.assignments if use.is_ours and use.name in KEYWORDS]
-        given = Given(options_of(Settings), uses)
+        given = Given(options_of(Options), uses)
         if given["preload"] == ("auto",):
             if given.on_command_line("preload"):
                 raise Refused("an Executor has no script for preload='auto' to read. Name modules.")
@@ -71,7 +71,7 @@ def _check_name(name: str) -> None:
     if name in KEYWORDS:
         return
     reason = next((reason for reason, names in _REASONS.items() if name in names), "")
-    if not reason and name in options_of(Settings):
+    if not reason and name in options_of(Options):
         reason = "it is for a run of a command"
     advice = f": {reason}." if reason else f".{suggestion(name, KEYWORDS)}"
     raise Refused(f"an Executor does not take {name}{advice}")

@@ -9,7 +9,8 @@ from psboot.base.errors import Refused
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.gres import gpu_count, speaks_of_gpus
 from psboot.spec.arguments import Given
-from psboot.spec.settings import Resources, Settings
+from psboot.spec.run_options import Resources
+from psboot.spec.settings import Settings
 
 GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")

@@ -7,7 +7,7 @@ import pytest
 
 from psboot.cli.names import VERBS
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from tests.lab.hosts import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -35,7 +35,7 @@ def assert_documented(heading, values):
 
 
 def test_the_launchers_flags():
-    assert_documented("## psboot", options_of(Settings))
+    assert_documented("## psboot", options_of(Options))
 
 
 @pytest.mark.parametrize("name", VERBS)

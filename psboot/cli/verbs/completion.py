@@ -10,7 +10,7 @@ from psboot.cli.verbs.verb import Verb
 from psboot.launcher.checking.build_settings import CHOICES
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 
 # A function for both bash and zsh. It prints the completions of its last argument, one a line.
 _CANDIDATES = r"""
@@ -82,7 +82,7 @@ def _completion(given: Given) -> int:
     verbs = []
     for name in VERBS:
         verb: Verb = importlib.import_module(f"psboot.cli.verbs.{name}").VERB
-        options = options_of(Settings) if verb.launches else verb.options
+        options = options_of(Options) if verb.launches else verb.options
         choices = " ".join(_SHELLS) if verb is VERB else _flags(options)
         verbs.append(f"        {name}) choices='{choices}' runs={1 if verb.takes_run else ''} ;;")
     values = (
@@ -92,7 +92,7 @@ def _completion(given: Given) -> int:
     parts = {
         "@VALUES@": "\n".join(values),
         "@VERBS@": "\n".join(verbs),
-        "@FLAGS@": _flags(options_of(Settings)),
+        "@FLAGS@": _flags(options_of(Options)),
         "@NAMES@": " ".join(VERBS),
     }
     script = _CANDIDATES + _SHELLS[given["shell"]]

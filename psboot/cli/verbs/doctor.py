@@ -17,7 +17,8 @@ from psboot.doctor.node_checks import check_cluster
 from psboot.doctor.site_checks import check_site, flag_file_lines
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
-from psboot.spec.settings import Resources, Settings
+from psboot.spec.run_options import Options, Resources
+from psboot.spec.settings import Settings
 from psboot.spec.value_types import with_node_range
 
 _JOB_MINUTES = "5"
@@ -73,7 +74,7 @@ VERB = Verb(
     "Check this machine, and with --num_nodes each node of a short job.",
     _doctor,
     {
-        name: options_of(Settings)[name]
+        name: options_of(Options)[name]
         for name in ("backend", *options_of(Resources), "host_suffix", "control_ports")
     },
     takes_run=False,

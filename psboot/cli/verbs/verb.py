@@ -19,7 +19,7 @@ from psboot.runs.folder import RunFolder, find_run, latest_run, runs_in
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
 from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import Option, options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 
 
 class Verb(Struct, frozen=True):
@@ -50,7 +50,7 @@ class Verb(Struct, frozen=True):
 
 
 def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
-    options = {**verb.options, "base_folder": options_of(Settings)["base_folder"]}
+    options = {**verb.options, "base_folder": options_of(Options)["base_folder"]}
     flags, command = split_command(arguments) if verb.takes_command else (arguments, ())
     if any(flag in HELP_FLAGS for flag in flags):
         print("\n".join([f"{verb.usage}: {verb.purpose}", "", *option_lines(options.values())]))
@@ -60,7 +60,7 @@ def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
         given.values["arguments"] = arguments
         return verb.act(given)
     if verb.takes_run:
-        options["run_name"] = options_of(Settings)["run_name"]
+        options["run_name"] = options_of(Options)["run_name"]
     given = _parse(verb, options, flags)
     given.values |= {"command": command} if verb.takes_command else {}
     check_choices(given)

@@ -13,7 +13,7 @@ from psboot.plan.python_command import parse_python
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, spellings, winning
 from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import Loader, NoFlags, TrainerFlags, own_names
 
 # The only flag that psboot and the trainer may both define; both get its value.
@@ -72,7 +72,7 @@ def read_invocation(
                 "--train_dir is set by psboot, to BASE_FOLDER/RUN_NAME/train. "
                 "Use --base_folder and --run_name."
             )
-    flags, options = load_trainer_flags(words, command, load), options_of(Settings)
+    flags, options = load_trainer_flags(words, command, load), options_of(Options)
     trainer_names = own_names(flags)
     names = {n: Spelling(f.name, f.is_switch, is_ours=False) for n, f in flags.by_name.items()}
     names |= {n: Spelling.of(option) for n, option in spellings(options, flags.by_name).items()}

@@ -14,10 +14,10 @@ from psboot.launcher.checking.invocation import Invocation, load_trainer_flags, 
 from psboot.spec.arguments import PREFIX, spellings
 from psboot.spec.flag_files import with_defaults
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from psboot.trainer_flags.in_subprocess import SubprocessFlags
 
-_ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Settings).items() if o.kind.collect)}
+_ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Options).items() if o.kind.collect)}
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def read_keywords(
         # It takes two passes: which flags repeat is known only after loading the trainer's flags.
         first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
         trainer_flags = load_trainer_flags(first_pass, command_words[1:], load).by_name
-        psboot_options = spellings(options_of(Settings), trainer_flags)
+        psboot_options = spellings(options_of(Options), trainer_flags)
         repeating = {"flagfile", *(name for name, flag in trainer_flags.items() if flag.repeats)}
         repeating |= {name for name, option in psboot_options.items() if option.kind.collect}
         yield read_invocation([*_flags_for(keywords, repeating), *flags, *command_words], load)

@@ -16,7 +16,7 @@ from psboot.runs.record import RunRecord
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.spec.flag_files import Word, flag_name, with_defaults
 from psboot.spec.options import options_of
-from psboot.spec.settings import Settings
+from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import Loader
 
 # The Hydra launcher's trials find their jobs through this variable.
@@ -24,7 +24,7 @@ HYDRA_BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 # The layers of words above the old run's own, each of which overrides the one before.
 _RESET, _NEW, _FIXED = 3, 4, 5
 _ALTERNATIVES = ("max_jobs", "max_requeues")
-_DEFAULT_BASE_FOLDER: str = options_of(Settings)["base_folder"].default
+_DEFAULT_BASE_FOLDER: str = options_of(Options)["base_folder"].default
 
 
 class Rerun(Struct, frozen=True):
