@@ -78,7 +78,7 @@ class CoordinatorHost:
         # A launcher that runs answers the outcome with a credit.
         while 0 < self._recorder.credited_at < runtime.concluded_at:
             if time.monotonic() > runtime.concluded_at + _LAUNCHER_SECONDS:
-                step = identity.step if self._config.settings.in_allocation else ""
+                step = "" if self._config.settings.has_own_job else identity.step
                 with contextlib.suppress(SlurmError):
                     await in_thread(Job(identity.job_id).cancel, step)
                 return

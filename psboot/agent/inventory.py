@@ -56,7 +56,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     """Inspect the node and reserve its ports. Blocks on the GPU driver and DNS. Raises Refused."""
     settings, identity, environ = config.settings, config.identity, config.environ
     check_host(settings, host)
-    if settings.is_local:
+    if settings.on_one_host:
         visible, sharers = visibility.of_local_node(environ), settings.all_nodes
     else:
         owns_unlisted = config.facts.owns_unlisted_gpus and settings.use_gpus
@@ -85,7 +85,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
     granted, memory = environ.get("SLURM_CPUS_ON_NODE", ""), JobMemory()
     cpus = min(len(os.sched_getaffinity(0)), int(granted) if granted.isdecimal() else 2**20)
     asked = (
-        "" if settings.is_local or identity.rank >= settings.worker_nodes else settings.mem or ""
+        "" if settings.on_one_host or identity.rank >= settings.worker_nodes else settings.mem or ""
     )
     report = NodeReport(
         identity.name,
@@ -96,7 +96,7 @@ def take_inventory(config: AgentConfig, host: str, environment: dict[str, str]) 
         faults,
         cpus,
         memory.limit(with_hidden(environ), asked),
-        own_addresses() if closes_ports(settings) and not settings.is_local else (),
+        own_addresses() if closes_ports(settings) and not settings.on_one_host else (),
     )
     runtime = _container_runtime(environment) if settings.container else ()
     return Inventory(

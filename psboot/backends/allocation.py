@@ -15,6 +15,7 @@ from psboot.runs.record import RunRecord
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, host_file_order, job_in
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
@@ -32,8 +33,8 @@ from psboot.spec.value_types import ALL_NODES
 class AllocationBackend(SlurmBackend):
     """Runs in an existing job. The job is the user's, so psboot only ever cancels the step."""
 
-    def target(self, settings: Settings, own: Given) -> Target | None:
-        if not job_in(os.environ) or settings.detach or not site.has_client():
+    def target(self, asked: Settings, own: Given) -> Target | None:
+        if not job_in(os.environ) or asked.detach or not site.has_client():
             return None
         # Site defaults describe new jobs; here the allocation decides.
         unset = {
@@ -41,7 +42,7 @@ class AllocationBackend(SlurmBackend):
             for name, option in options_of(Resources).items()
             if name not in ("num_nodes", "srun_arg") and not own.on_command_line(name)
         }
-        settings = replace(settings, **unset)
+        settings = replace(JobPlan.of(asked), **unset)
         try:
             settings, ps_resources = _with_ps_component(settings, os.environ)
             settings, job = _choose_component(settings, os.environ)
@@ -63,17 +64,27 @@ class AllocationBackend(SlurmBackend):
             facts = with_ps_nodes(step, ps_resources, settings.ps_nodes)
             gpus += [[]] * settings.ps_nodes
         facts = replace(facts, job_id=job.id)
+        notes = _notes(settings, job, held)
+        may_have_more = settings.has_unlisted_gpus or settings.gres is None
         return Target(
-            settings, gpus, _notes(settings, job, held), this_site, (), facts, step.options
+            settings,
+            gpus,
+            notes,
+            this_site,
+            (),
+            facts,
+            step.options,
+            may_have_more_gpus=may_have_more,
         )
 
     def has_run(self, settings: Settings) -> bool:
-        return settings.in_allocation
+        return settings.backend == self.name and not settings.has_own_job
 
     def request(self, target: Target, program: Sequence[str]) -> Request:
-        srun = _srun_request(target.settings, program).with_defaults(*target.step_options)
+        plan = JobPlan.of(target.settings)
+        srun = _srun_request(plan, program).with_defaults(*target.step_options)
         variables = target.facts.variables() if target.facts else {}
-        return Request(srun.with_component(target.settings.ps_options).words(), variables=variables)
+        return Request(srun.with_component(plan.ps_options).words(), variables=variables)
 
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=False)
@@ -97,14 +108,14 @@ class AllocationBackend(SlurmBackend):
         return bool(job and launch)
 
 
-def _srun_request(settings: Settings, program: Sequence[str]) -> JobRequest:
+def _srun_request(settings: JobPlan, program: Sequence[str]) -> JobRequest:
     options = [*options_for(settings, "gres", "mem", "time"), *settings.slurm_arg]
     return srun_step(settings, program, options)
 
 
 def _with_ps_component(
-    settings: Settings, environ: Mapping[str, str]
-) -> tuple[Settings, JobResources | None]:
+    settings: JobPlan, environ: Mapping[str, str]
+) -> tuple[JobPlan, JobResources | None]:
     """Choose the ps nodes' component in a heterogeneous job, and return its resources too.
 
     Unless the user names components, the workers get the one with the most GPUs, and the ps get the
@@ -137,7 +148,7 @@ def _with_ps_component(
     return settings, components[group]
 
 
-def _choose_component(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, Job]:
+def _choose_component(settings: JobPlan, environ: Mapping[str, str]) -> tuple[JobPlan, Job]:
     """Return the job to run in, and the settings that select it.
 
     In a heterogeneous job, that is the component named by --het-group, or else the one that this
@@ -173,9 +184,7 @@ def _is_current_job(held: JobResources, cluster: str, environ: Mapping[str, str]
     return held.is_running and held.uid == os.geteuid() and is_same_cluster and bool(has_same_nodes)
 
 
-def _fit_to_job(
-    settings: Settings, job: Job, held: JobResources, *, lists_no_gpus: bool
-) -> Settings:
+def _fit_to_job(settings: JobPlan, job: Job, held: JobResources, *, lists_no_gpus: bool) -> JobPlan:
     """Return the settings with a node count that fits the job. Raises Refused."""
     order = host_file_order(os.environ)
     extra_nodes = settings.spare_nodes + (0 if settings.ps_options else settings.ps_nodes)
@@ -208,7 +217,7 @@ def _fit_to_job(
     )
 
 
-def _notes(settings: Settings, job: Job, held: JobResources) -> list[str]:
+def _notes(settings: JobPlan, job: Job, held: JobResources) -> list[str]:
     notes = [f"using Slurm, inside job {job.id}"]
     if unused := len(held.gpus) - StepSpec.of(settings).num_nodes:
         notes.append(
@@ -221,4 +230,8 @@ def _notes(settings: Settings, job: Job, held: JobResources) -> list[str]:
         )
     if settings.has_unlisted_gpus and settings.use_gpus and not held.has_whole_nodes:
         notes.append("Slurm lists no GPUs here, and only a job with --exclusive comes with them")
+    if settings.survives_node_loss:
+        notes.append(
+            "unless this job was submitted with --no-kill, Slurm ends it when a node goes DOWN"
+        )
     return notes

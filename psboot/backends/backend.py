@@ -34,6 +34,10 @@ class Target(Struct, frozen=True):
     facts: NodeFacts | None = None
     step_options: Sequence[str] = ()
     accounting: Accounting = Accounting()
+    # The nodes may turn out to have more GPUs than `gpus` shows.
+    may_have_more_gpus: bool = False
+    # Nobody has said how many GPUs to ask for, so `gpus` is only a guess.
+    is_gpu_count_unknown: bool = False
 
 
 class Liveness(Struct, frozen=True):
@@ -69,7 +73,7 @@ class Backend(abc.ABC):
     is_attached = True
 
     @abc.abstractmethod
-    def target(self, settings: Settings, own: Given) -> Target | None:
+    def target(self, settings: Settings, own: Given, /) -> Target | None:
         """Decide what to request, or return None if this backend does not apply. Raises Refused."""
 
     @abc.abstractmethod

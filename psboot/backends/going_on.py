@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from psboot.slurm import hostlist
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.environment import client_environment
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job
 from psboot.slurm.request import sbatch_job, sbatch_request
 from psboot.slurm.site import Site
-from psboot.spec.settings import Settings
 
 
 class WaysToGoOn(NamedTuple):
@@ -21,7 +21,7 @@ class WaysToGoOn(NamedTuple):
     no_successor: str
 
 
-def ways_to_go_on(settings: Settings, site: Site, job: Job) -> WaysToGoOn:
+def ways_to_go_on(settings: JobPlan, site: Site, job: Job) -> WaysToGoOn:
     """Find out whether `job` can be requeued, and whether it can submit a successor.
 
     The job must be in the queue, because only a real job shows what a submit filter has changed.
@@ -48,7 +48,7 @@ def ways_to_go_on(settings: Settings, site: Site, job: Job) -> WaysToGoOn:
     return WaysToGoOn(no_requeue, "")
 
 
-def warning_for(settings: Settings, site: Site, job: Job) -> str | None:
+def warning_for(settings: JobPlan, site: Site, job: Job) -> str | None:
     """Return a warning if --max_jobs or --max_requeues cannot work for this new job."""
     if not settings.further_jobs or ((info := job.info_if_known()) and info.may_requeue):
         return None
@@ -60,7 +60,7 @@ def warning_for(settings: Settings, site: Site, job: Job) -> str | None:
     return f"warning: {flag} cannot work, so the run will end with this job: {ways.no_requeue}{why}"
 
 
-def try_with_held_job(settings: Settings, site: Site) -> WaysToGoOn:
+def try_with_held_job(settings: JobPlan, site: Site) -> WaysToGoOn:
     """Submit a held job, check it with `ways_to_go_on`, and cancel it. Raises SlurmError."""
     held = replace(
         settings, detach=True, slurm_arg=(*settings.slurm_arg, "--hold", "--output=/dev/null")

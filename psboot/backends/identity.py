@@ -86,7 +86,7 @@ def find_hosts(
 
 
 def check_host(settings: Settings, host: str) -> None:
-    if not settings.is_local and settings.all_nodes > 1 and not _is_routable(host):
+    if not settings.on_one_host and settings.all_nodes > 1 and not _is_routable(host):
         fix = "Check --host_suffix." if settings.host_suffix else "Check its NodeAddr."
         raise Refused(f"{host} does not resolve to an address that other nodes can use. {fix}")
 

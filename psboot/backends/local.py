@@ -52,7 +52,7 @@ class LocalBackend(Backend):
             f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)
         ]
         slurm_flags += ["--detach"] if settings.detach else []
-        if slurm_flags and not settings.is_local:
+        if slurm_flags and not self.has_run(settings):
             raise no_cluster(slurm_flags[0])
         if settings.detach:
             raise Refused("--detach needs Slurm. With --backend=local, use nohup or tmux instead.")
@@ -68,7 +68,7 @@ class LocalBackend(Backend):
         bounds = [-(-len(gpus) * rank // count) for rank in range(count + 1)]
         shares = tuple(gpus[bounds[rank] : bounds[rank + 1]] for rank in range(count))
         shares += ((),) * settings.ps_nodes
-        why = "as asked" if settings.is_local else "no Slurm cluster is configured here"
+        why = "as asked" if self.has_run(settings) else "no Slurm cluster is configured here"
         notes = [
             f"using the local backend ({why}): {counted(len(shares), 'node')} on this machine, "
             f"with {counted(len(gpus), 'GPU')} in all"
@@ -78,7 +78,7 @@ class LocalBackend(Backend):
         return Target(replace(settings, backend=self.name, local_gpus=shares), shares, notes)
 
     def has_run(self, settings: Settings) -> bool:
-        return settings.is_local
+        return settings.backend == self.name
 
     def request(self, target: Target, program: Sequence[str]) -> Request:
         where = f"start {counted(target.settings.all_nodes, 'agent')} on this machine"

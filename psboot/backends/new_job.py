@@ -22,6 +22,7 @@ from psboot.slurm.environment import (
     without_job,
 )
 from psboot.slurm.gres import speaks_of_gpus
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap, amount_words, parse_megabytes
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.ps_component import with_ps_component
@@ -35,7 +36,9 @@ from psboot.spec.value_types import ALL_NODES
 
 def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:
     """Find a request that Slurm accepts, or return None if there is no cluster."""
-    settings, variables = with_choices(replace(asked, backend="slurm"), os.environ)
+    settings, variables = with_choices(
+        replace(JobPlan.of(asked), backend="slurm", has_own_job=True), os.environ
+    )
     if (site := _read_site(settings)) is None:
         return None
     settings = _with_non_gpu_gres_passed_on(_with_node_order(settings))
@@ -86,10 +89,21 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
         most = max((kind.gpus for kind in site.kinds_in(grant.partitions)), default=0)
         count = max(count, min(most, gpus_needed(granted)))
     target = Target(granted, expected_gpus(granted, count), notes, site, grant.partitions)
-    return negotiation, grant, replace(target, accounting=accounting)
+    return (
+        negotiation,
+        grant,
+        replace(
+            target,
+            accounting=accounting,
+            may_have_more_gpus=granted.takes_all_gpus
+            or granted.has_unlisted_gpus
+            or not granted.gres,
+            is_gpu_count_unknown=gpus_per_node(granted) is None,
+        ),
+    )
 
 
-def _read_site(settings: Settings) -> Site | None:
+def _read_site(settings: JobPlan) -> Site | None:
     """Read the site's configuration, or return None if there is no cluster.
 
     Any other problem raises Refused, because falling back to the local backend would start training
@@ -114,7 +128,7 @@ def _read_site(settings: Settings) -> Site | None:
         ) from None
 
 
-def _with_node_order(settings: Settings) -> Settings:
+def _with_node_order(settings: JobPlan) -> JobPlan:
     """Check --num_nodes, and take the order of the nodes from $SLURM_HOSTFILE."""
     if settings.num_nodes == ALL_NODES:
         raise Refused(
@@ -133,7 +147,7 @@ def _with_node_order(settings: Settings) -> Settings:
     return replace(settings, node_order=order[: settings.worker_nodes])
 
 
-def _with_non_gpu_gres_passed_on(settings: Settings) -> Settings:
+def _with_non_gpu_gres_passed_on(settings: JobPlan) -> JobPlan:
     """Pass a --gres without GPUs, such as `nvme:10`, to Slurm as a plain option.
 
     psboot then still requests the GPUs that whole nodes come with.
@@ -143,7 +157,7 @@ def _with_non_gpu_gres_passed_on(settings: Settings) -> Settings:
     return replace(settings, gres=None, slurm_arg=(f"--gres={settings.gres}", *settings.slurm_arg))
 
 
-def _test_request(settings: Settings) -> str:
+def _test_request(settings: JobPlan) -> str:
     """Try the request with --test-only, and return Slurm's answer. Raises SlurmError."""
     # A heterogeneous job is tested with sbatch, which can test both components at once. A
     # foreground run later gets that job through salloc.
@@ -181,7 +195,7 @@ def _with_cpu_for_each_task(
     return grant if isinstance(answer, str) else answer
 
 
-def _describe_nodes(settings: Settings) -> str:
+def _describe_nodes(settings: JobPlan) -> str:
     most = settings.all_nodes - settings.num_nodes + (settings.max_nodes or settings.num_nodes)
     least = f"{settings.all_nodes:,} to " if settings.max_nodes else ""
     if not settings.exclusive:
@@ -189,7 +203,7 @@ def _describe_nodes(settings: Settings) -> str:
     return f"taking whole nodes ({least}{most:,}; --noexclusive shares them)"
 
 
-def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap]) -> list[str]:
+def _remarks(asked: JobPlan, grant: Grant, site: Site, caps: Mapping[str, Cap]) -> list[str]:
     """Return the remarks that explain to the user what psboot chose to request."""
     granted, remarks = grant.settings, []
     kinds = fitting(granted, site.kinds_in(grant.partitions))
@@ -220,14 +234,14 @@ def _remarks(asked: Settings, grant: Grant, site: Site, caps: Mapping[str, Cap])
     return remarks
 
 
-def _describe_limits(granted: Settings, binding: Mapping[str, Cap]) -> str:
+def _describe_limits(granted: JobPlan, binding: Mapping[str, Cap]) -> str:
     amounts = {CPU: granted.cpus_per_node, MEMORY: parse_megabytes(granted.mem or "")}
     taken = " and ".join(amount_words(name, amount) for name, amount in amounts.items() if amount)
     why = ", and ".join(dict.fromkeys(map(str, binding.values())))
     return f"taking {f'{taken} per node' if taken else 'no more'}, since {why}"
 
 
-def _maintenance_notes(granted: Settings, grant: Grant) -> list[str]:
+def _maintenance_notes(granted: JobPlan, grant: Grant) -> list[str]:
     """Return a note if the job must wait for a maintenance, which a shorter job might avoid."""
     if not grant.start or grant.start < time.time() + 60:
         return []

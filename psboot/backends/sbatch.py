@@ -12,6 +12,7 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.runs.record import RunRecord
 from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import Job, JobFingerprint
 from psboot.slurm.refusals import policy_advice
@@ -42,7 +43,7 @@ class SbatchBackend(SlurmBackend):
         return settings.backend == self.name and settings.detach
 
     def request(self, target: Target, program: Sequence[str]) -> Request:
-        return sbatch_request(target.settings, program)
+        return sbatch_request(JobPlan.of(target.settings), program)
 
     def start(
         self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
@@ -50,7 +51,7 @@ class SbatchBackend(SlurmBackend):
         """Start the agents as a child of the batch script, which stays to requeue the job."""
         job = Job(env["SLURM_JOB_ID"])
         srun = JobRequest.parse(argv)
-        srun, variables = fit_to_own_job(StepSpec.of(settings), srun, job, env)
+        srun, variables = fit_to_own_job(StepSpec.of(JobPlan.of(settings)), srun, job, env)
         agents = SrunAgents(srun.words(), {**env, **variables}, owns_job=False)
         agents.job = job
         return agents

@@ -22,6 +22,7 @@ from psboot.runs.view import RunView
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.environment import client_environment
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
 from psboot.slurm.pending import why_never
 from psboot.slurm.queue_listing import QueueListing
@@ -35,9 +36,9 @@ def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobF
         settings.submission,
         job_name(settings),
         folder.owner,
-        not_before=0 if settings.in_allocation else view.submitted_at,
+        not_before=view.submitted_at if settings.has_own_job else 0,
         not_after=view.queued_at if view.job else time.time(),
-        is_enclosing=settings.in_allocation,
+        is_enclosing=not settings.has_own_job,
     )
 
 
@@ -181,7 +182,7 @@ class SlurmBackend(Backend):
 
         A step can always be started from a login node, and only by the job's owner.
         """
-        job, launch, settings = job_of(run), run.view.launch, run.settings
+        job, launch = job_of(run), run.view.launch
         try:
             record = fields(job.describe() or "") if job else {}
             info = job.info_from(record) if job else None
@@ -189,7 +190,7 @@ class SlurmBackend(Backend):
             raise Unreachable(f"Slurm gave no answer ({error}). Try again later.") from None
         if not (job and launch and info and info.state == "RUNNING"):
             raise Refused(f"the job of {run.folder.name} is not running. See `psboot status`.")
-        settings = settings.on_nodes(launch.event.nodes)
+        settings = JobPlan.of(run.settings.on_nodes(launch.event.nodes))
         nodes_by_group: dict[str | None, list[str]] = {}
         for node in nodes:
             is_ps = settings.ps_options and node in launch.event.nodes[settings.worker_nodes :]

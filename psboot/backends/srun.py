@@ -12,6 +12,7 @@ from psboot.backends.slurm_backend import SlurmBackend, SrunAgents
 from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import site
 from psboot.slurm.candidates import fitting
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.negotiation import Grant, Negotiation
 from psboot.slurm.request import Request, salloc_request, srun_job
 from psboot.slurm.user_options import (
@@ -52,12 +53,12 @@ class SrunBackend(SlurmBackend):
         return _direct_srun_target(negotiation, grant, target) or target
 
     def has_run(self, settings: Settings) -> bool:
-        return settings.backend == self.name and not (settings.detach or settings.in_allocation)
+        return settings.backend == self.name and settings.has_own_job and not settings.detach
 
     def request(self, target: Target, program: Sequence[str]) -> Request:
         if target.facts is None:
-            return salloc_request(target.settings, program)
-        srun = srun_job(target.settings, program)
+            return salloc_request(JobPlan.of(target.settings), program)
+        srun = srun_job(JobPlan.of(target.settings), program)
         return Request(srun.words(), variables=target.facts.variables())
 
     def start(

@@ -49,7 +49,7 @@ class Sidecars:
 
     def _connection_hint(self, task: Task, name: str) -> str:
         settings, port = self._state.settings, task.address.rpartition(":")[2]
-        if settings.is_local:
+        if settings.on_one_host:
             return f"{name} is at http://localhost:{port}"
         host = task.address.rpartition(":")[0].strip("[]")
         tunnel = f"ssh -N -L {port}:localhost:{port} -J {settings.login} {host}"

@@ -57,7 +57,7 @@ def recovery_lines(settings: Settings, view: RunView) -> list[str]:
     lines = [f"earlier: {error_line(failure)}" for failure in view.earlier_failures[-5:]]
     failures = (*view.earlier_failures, view.failure)
     bad_nodes = dict.fromkeys(f.node for f in failures if f and f.node and f.kind == "node")
-    if bad_nodes and not settings.is_local:
+    if bad_nodes and not settings.on_one_host:
         option = f"--slurm_arg=--exclude={','.join(bad_nodes)}"
         lines.append(f"psboot: to keep the next run off {listed(bad_nodes)}, add {option}")
     return lines

@@ -53,10 +53,9 @@ class Done(Tagged):
 
 def main(token: str, host_suffix: str, *control_ports: str) -> None:
     identity = identify(os.environ)
-    node, backend = identity.name, "slurm" if identity.job_id else "local"
-    settings = Settings(
-        "", "", backend=backend, num_nodes=len(identity.names), host_suffix=host_suffix
-    )
+    node, count = identity.name, len(identity.names)
+    local_gpus = () if identity.job_id else ((),) * count
+    settings = Settings("", "", local_gpus=local_gpus, num_nodes=count, host_suffix=host_suffix)
     try:
         host = find_hosts(settings, identity, os.environ)[1]
     except Refused as refusal:
@@ -65,7 +64,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
     for finding in (
         _check_interpreter(node),
         _check_base_folder(node, token),
-        *_check_gpus(node, is_local=settings.is_local),
+        *_check_gpus(node, on_one_host=settings.on_one_host),
         _check_address(node, settings, host),
     ):
         _emit(finding)
@@ -74,7 +73,7 @@ def main(token: str, host_suffix: str, *control_ports: str) -> None:
         listeners.enter_context(_listen(ports.numbers[0]))
         # Any node may host the coordinator. Local nodes share their ports, so only one listens.
         control_port = 0
-        if not (settings.is_local and identity.rank):
+        if not (settings.on_one_host and identity.rank):
             control_port = next(filter(is_free, map(int, control_ports)), 0)
             if control_port:
                 listeners.enter_context(_listen(control_port))
@@ -146,11 +145,11 @@ def _check_base_folder(node: str, token: str) -> Finding:
     return Finding("ok", node, "the base folder is shared and writable, and its locks hold here")
 
 
-def _check_gpus(node: str, *, is_local: bool) -> Iterator[Finding]:
+def _check_gpus(node: str, *, on_one_host: bool) -> Iterator[Finding]:
     facts = NodeFacts.read(os.environ)
     visible = (
         visibility.of_local_node(os.environ)
-        if is_local
+        if on_one_host
         else visibility.granted(os.environ, owns_unlisted=facts.owns_unlisted_gpus)
     )
     entries = visible.entries

@@ -9,6 +9,7 @@ from psboot.base.text import counted, duration, listed
 from psboot.doctor.findings import Finding
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.gres import gpu_types
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
 
@@ -17,15 +18,15 @@ _PARTITION_LIMITS = ("MaxCPUsPerNode", "MaxMemPerCPU", "MaxMemPerNode", "MaxNode
 
 
 def check_site(target: Target) -> Iterator[Finding]:
-    site, settings = target.site, target.settings
-    if settings.is_local:
+    site, settings = target.site, JobPlan.of(target.settings)
+    if settings.on_one_host:
         return
     version = site.config.get("SLURM_VERSION", "of unknown version")
     yield Finding("ok", "site", "; ".join([f"{site.name}, Slurm {version}", *_describe_site(site)]))
     for name in target.partitions:
         yield Finding("ok", f"partition {name}", "; ".join(_describe_partition(site, name)))
     yield from _check_accounting(target)
-    if settings.in_allocation:
+    if not settings.has_own_job:
         options = [f"--nodes={settings.num_nodes}", *target.step_options]
         yield Finding("ok", "request", f"a step with {shlex.join(options)}")
         return
@@ -37,7 +38,7 @@ def check_site(target: Target) -> Iterator[Finding]:
 def _check_long_runs(target: Target) -> Finding:
     """Check whether a detached run can continue after its first job."""
     try:
-        no_requeue, no_successor = try_with_held_job(target.settings, target.site)
+        no_requeue, no_successor = try_with_held_job(JobPlan.of(target.settings), target.site)
     except SlurmError as error:
         return Finding("warn", "long runs", f"a held test job was refused: {error}")
     if no_requeue and no_successor:
@@ -53,7 +54,7 @@ def _check_long_runs(target: Target) -> Finding:
 
 def flag_file_lines(target: Target) -> list[str]:
     """Return flag file lines for the site's settings that are worth keeping between runs."""
-    settings = target.settings
+    settings = JobPlan.of(target.settings)
     values = {
         name: getattr(settings, name)
         for name in ("partition", "account", "qos", "constraint", "host_suffix")
@@ -61,9 +62,9 @@ def flag_file_lines(target: Target) -> list[str]:
     values["gres"] = None if settings.takes_all_gpus else settings.gres
     values["control_ports"] = settings.control_ports and "-".join(map(str, settings.control_ports))
     lines = [f"--{name}={value}" for name, value in values.items() if value]
-    lines += [f"--srun_arg={word}" for word in settings.srun_arg if not settings.in_allocation]
+    lines += [f"--srun_arg={word}" for word in settings.srun_arg if settings.has_own_job]
     # Other settings are left out, because psboot works them out again for each run.
-    return [] if settings.is_local else lines or ["# The defaults suit this site."]
+    return [] if settings.on_one_host else lines or ["# The defaults suit this site."]
 
 
 def _describe_site(site: Site) -> Iterator[str]:
@@ -103,7 +104,7 @@ def _describe_partition(site: Site, name: str) -> Iterator[str]:
 def _check_accounting(target: Target) -> Iterator[Finding]:
     """Show the user's accounts, and the limits of each QOS that they may use."""
     accounting, site = target.accounting, target.site
-    if site.enforces_limits and not accounting.associations and not target.settings.in_allocation:
+    if site.enforces_limits and not accounting.associations and target.settings.has_own_job:
         yield Finding("ok", "limits", "they cannot be read here, so Slurm's answers decide")
     for association in accounting.associations:
         names = (

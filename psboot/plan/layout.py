@@ -200,8 +200,8 @@ def expected_reports(settings: Settings, gpus: Sequence[Sequence[str]]) -> dict[
             while not request.flag and port in ports:
                 port += 1
             ports[position] = port
-        name = local_node_name(rank) if settings.is_local else f"node{rank}"
-        host = "127.0.0.1" if settings.is_local else name + settings.host_suffix
+        name = local_node_name(rank) if settings.on_one_host else f"node{rank}"
+        host = "127.0.0.1" if settings.on_one_host else name + settings.host_suffix
         reports[rank] = NodeReport(name, host, tuple(node_gpus), tuple(ports))
     return reports
 

@@ -15,7 +15,7 @@ def slurm_world(settings: Settings, context: Context) -> dict[str, str]:
     runs = ((count, len(list(same))) for count, same in itertools.groupby(counts))
     per_node = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
     first_rank, workers_on_node = sum(counts[: task.node_rank]), nodes.get(task.node, 1)
-    names = ",".join("localhost" if settings.is_local else node for node in nodes)
+    names = ",".join("localhost" if settings.on_one_host else node for node in nodes)
     groups = {
         ("PROCID",): max(task.rank, 0),
         ("LOCALID",): max(task.local_rank, 0),

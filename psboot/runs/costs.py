@@ -18,7 +18,7 @@ _SETTLED_SECONDS = 600
 def seconds_of(settings: Settings, view: RunView) -> dict[str, float]:
     """Return the seconds that the submission has spent queued, starting, running and recovering."""
     seconds = view.time_account.seconds(time.time() if view.live else view.updated_at)
-    if settings.is_local or settings.in_allocation:  # There is no queue.
+    if not settings.has_own_job:  # There is no queue.
         seconds["starting"], seconds["queued"] = seconds["starting"] + seconds["queued"], 0
     return {period: round(spent, 3) for period, spent in seconds.items()}
 
@@ -50,7 +50,7 @@ def _suggest_less_memory(settings: Settings, view: RunView, tasks: list[TaskView
     was_killed = any(
         task.state == "failed" and task.exit_code in _SIGKILL_EXIT_CODES for task in tasks
     )
-    if settings.is_local or was_killed or not (is_adjustable and is_settled and limits):
+    if settings.on_one_host or was_killed or not (is_adjustable and is_settled and limits):
         return
     peaks_by_node: dict[str, dict[int, int]] = {}
     for task in tasks:
@@ -68,7 +68,12 @@ def _suggest_less_memory(settings: Settings, view: RunView, tasks: list[TaskView
 def _suggest_more_cpus(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
     is_adjustable = "cpus_per_node" in settings.asked or not settings.exclusive
     running = seconds_of(settings, view)["running"]
-    if settings.is_local or not is_adjustable or not view.launch or running < _MIN_RUNNING_SECONDS:
+    if (
+        settings.on_one_host
+        or not is_adjustable
+        or not view.launch
+        or running < _MIN_RUNNING_SECONDS
+    ):
         return
     for name, node in view.launch.nodes.items():
         node_tasks = [task for task in tasks if task.task.node == name]

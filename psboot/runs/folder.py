@@ -11,6 +11,7 @@ from psboot.base import codec
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import user_name
 from psboot.plan.frameworks import FRAMEWORKS
+from psboot.runs.migration import migrated
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import FORMAT, Settings
 from psboot.spec.submission import made_at, owner_of
@@ -93,12 +94,12 @@ class RunFolder(RunPaths):
         try:
             with open(self.settings, "rb") as file:
                 data = codec.parse(file.read())
-            if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+            if isinstance(data, dict) and data.get("format", 1) not in range(1, FORMAT + 1):
                 raise Refused(
                     f"{self.path} has format {data['format']}, and this psboot reads format "
                     f"{FORMAT}. Upgrade psboot."
                 )
-            settings: Settings = codec.convert(data, Settings)
+            settings: Settings = codec.convert(migrated(codec.convert(data, dict)), Settings)
         except PermissionError as error:
             raise Refused(f"cannot read {self.settings}: {error.strerror}.") from None
         except (OSError, ValueError) as error:

@@ -149,7 +149,7 @@ def phase(settings: Settings, view: RunView) -> str:
     if not view.live:
         return view.state.replace("_", " ")
     if view.state == "pending" or launch is None:
-        if view.job is None or settings.in_allocation:
+        if view.job is None or not settings.has_own_job:
             return "starting the nodes"
         return _pending_words(view.job)
     if view.interrupted or launch.outcome:

@@ -12,6 +12,7 @@ from psboot.plan.frameworks import framework_of
 from psboot.plan.service_gpus import gpus_to_fit_services
 from psboot.slurm import hostlist
 from psboot.slurm.gres import gpu_types
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap
 from psboot.slurm.site import NodeKind, Site
 from psboot.slurm.user_options import (
@@ -21,22 +22,21 @@ from psboot.slurm.user_options import (
     has_cpus,
     passed_on,
 )
-from psboot.spec.settings import Settings
 
 
-def leaves_gpus_open(settings: Settings) -> bool:
+def leaves_gpus_open(settings: JobPlan) -> bool:
     """Tell whether the user left the GPU request for psboot to choose."""
     return settings.gres is None and not gpus_passed_on(settings)
 
 
-def fitting(settings: Settings, kinds: Sequence[NodeKind]) -> list[NodeKind]:
+def fitting(settings: JobPlan, kinds: Sequence[NodeKind]) -> list[NodeKind]:
     """Return the kinds of node that have the GPUs which a request asks for."""
     needed = 1 if gpus_passed_on(settings) else gpus_per_node(settings) or 0
     types = gpu_types(settings.gres or "")
     return [kind for kind in kinds if kind.gpus >= needed and types <= gpu_types(kind.gres)]
 
 
-def gpus_needed(settings: Settings) -> int:
+def gpus_needed(settings: JobPlan) -> int:
     """Return the fewest GPUs with which a node can run its workers and services."""
     per_worker = settings.gpus_per_worker or 1
     can_share = framework_of(settings).can_share_gpus
@@ -55,13 +55,13 @@ def binding_caps(caps: Mapping[str, Cap], nodes: Sequence[NodeKind]) -> dict[str
 
 
 def candidates(
-    asked: Settings,
+    asked: JobPlan,
     site: Site,
     partitions: Sequence[str],
     caps: Mapping[str, Cap],
     *,
     must_be_whole: bool,
-) -> Iterator[Settings]:
+) -> Iterator[JobPlan]:
     """Yield the requests to try for a job that is expected to land in `partitions`."""
     kinds = _allowed_kinds(asked, site.kinds_in(partitions))
     with_gpus = list(_with_gpus(asked, site, kinds, caps.get(GPU)))
@@ -89,7 +89,7 @@ def candidates(
 
 
 def _part_of_a_node(
-    shared: Settings, nodes: Sequence[NodeKind], caps: Mapping[str, Cap]
+    shared: JobPlan, nodes: Sequence[NodeKind], caps: Mapping[str, Cap]
 ) -> tuple[int, int | None]:
     """Return the CPUs to ask for, and under limits the megabytes too.
 
@@ -104,7 +104,7 @@ def _part_of_a_node(
     return min(cpus, default=0), min(megabytes, default=None) if is_limited else None
 
 
-def _allowed_kinds(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
+def _allowed_kinds(asked: JobPlan, kinds: Sequence[NodeKind]) -> Sequence[NodeKind]:
     """Return the kinds of node that the user's --nodelist and --exclude allow."""
     try:
         named, excluded = (
@@ -121,8 +121,8 @@ def _allowed_kinds(asked: Settings, kinds: Sequence[NodeKind]) -> Sequence[NodeK
 
 
 def _with_gpus(
-    asked: Settings, site: Site, kinds: Sequence[NodeKind], cap: Cap | None
-) -> Iterator[Settings]:
+    asked: JobPlan, site: Site, kinds: Sequence[NodeKind], cap: Cap | None
+) -> Iterator[JobPlan]:
     """Yield GPU requests, the smallest that selects large enough nodes first.
 
     A whole node comes with all of its GPUs, however few were requested.
@@ -152,12 +152,12 @@ def _with_gpus(
 
 
 def _with_memory(
-    candidate: Settings,
+    candidate: JobPlan,
     site: Site,
     partitions: Sequence[str],
     nodes: Sequence[NodeKind],
     most: int | None,
-) -> Iterator[Settings]:
+) -> Iterator[JobPlan]:
     """Yield requests for the most memory allowed, and last one that takes the site's default.
 
     `most` is the number of megabytes that the user's limits allow on each node.

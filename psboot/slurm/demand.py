@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from psboot.slurm.candidates import fitting, gpus_needed, leaves_gpus_open
 from psboot.slurm.durations import parse_duration
 from psboot.slurm.gres import gpu_types
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.limits import (
     CPU,
     GPU,
@@ -19,7 +20,6 @@ from psboot.slurm.limits import (
 )
 from psboot.slurm.site import NodeKind
 from psboot.slurm.user_options import gpus_per_node, passed_on
-from psboot.spec.settings import Settings
 
 _FLAGS = {
     CPU: "--cpus_per_node",
@@ -32,7 +32,7 @@ _FLAGS = {
 _LEAST_MEGABYTES = 1024
 
 
-def least_seconds(asked: Settings) -> int:
+def least_seconds(asked: JobPlan) -> int:
     """Return the shortest time limit that the user accepts, or 0 if they have named none."""
     text = passed_on(asked, "--time-min") or asked.min_time
     text = text or passed_on(asked, "--time", "-t") or asked.time
@@ -42,7 +42,7 @@ def least_seconds(asked: Settings) -> int:
 
 
 def why_over_limit(
-    asked: Settings, kinds: Sequence[NodeKind], limits: Limits, *, must_be_whole: bool
+    asked: JobPlan, kinds: Sequence[NodeKind], limits: Limits, *, must_be_whole: bool
 ) -> str | None:
     """Say which limit the user's own request is over, if it is certain to be over one."""
     each = _demand_per_node(asked)
@@ -68,7 +68,7 @@ def why_over_limit(
 
 
 def caps_for(
-    asked: Settings, kinds: Sequence[NodeKind], limits: Limits, nodes_in_job: int
+    asked: JobPlan, kinds: Sequence[NodeKind], limits: Limits, nodes_in_job: int
 ) -> dict[str, Cap]:
     """Return the most CPUs, GPUs and memory that the job may have on each node."""
     models = set().union(*(gpu_types(kind.gres) for kind in kinds))
@@ -83,7 +83,7 @@ def caps_for(
     return limits.caps(nodes, {} if starts_later else least)
 
 
-def _demand_per_node(asked: Settings) -> dict[str, int]:
+def _demand_per_node(asked: JobPlan) -> dict[str, int]:
     gpus = gpus_per_node(asked) or 0
     models = gpu_types(asked.gres or "")
     return {

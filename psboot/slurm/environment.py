@@ -16,20 +16,20 @@ from psboot.base.errors import Refused
 from psboot.base.hidden_variables import HIDDEN_VARIABLE
 from psboot.slurm import hostlist
 from psboot.slurm.durations import parse_duration
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.user_options import (
     MEMORY_OPTIONS,
     gpus_passed_on,
     has_cpus,
     passed_on,
 )
-from psboot.spec.settings import Settings
 
 # Slurm sets these when it grants GPUs. Inherited values would point at another job's GPUs.
 GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
     *("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
 )
-# The choices, without their prefix. Each fills a `Settings` field or becomes a Slurm option.
+# The choices, without their prefix. Each fills a `JobPlan` field or becomes a Slurm option.
 _FIELDS = {
     "PARTITION": "partition",
     "ACCOUNT": "account",
@@ -100,7 +100,7 @@ def client_environment(environ: Mapping[str, str], *, new_job: bool) -> dict[str
     return env | ({HIDDEN_VARIABLE: json.dumps(hidden)} if hidden else {})
 
 
-def with_choices(settings: Settings, environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+def with_choices(settings: JobPlan, environ: Mapping[str, str]) -> tuple[JobPlan, list[str]]:
     """Fill unset job options from Slurm's variables. Also returns the names of those used."""
     environ, used = without_job(environ), []
     prefixes = ("SBATCH", "SLURM", "SALLOC") if settings.detach else ("SLURM", "SALLOC", "SBATCH")
@@ -131,7 +131,7 @@ def _option(key: str) -> str:
     return "--" + _FIELDS.get(key, key.lower().replace("_", "-"))
 
 
-def _is_already_set(settings: Settings, key: str) -> bool:
+def _is_already_set(settings: JobPlan, key: str) -> bool:
     """Tell whether a flag or an earlier variable has already set the option for `key`."""
     if key.startswith(("GPUS", "GRES")):
         return settings.gres is not None or gpus_passed_on(settings)

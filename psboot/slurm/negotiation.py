@@ -22,14 +22,14 @@ from psboot.slurm.candidates import (
 )
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.demand import caps_for, least_seconds, why_over_limit
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.limits import CPU, GPU, MEMORY, Cap, Limits
 from psboot.slurm.refusals import FlagNames, refusal
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import has_cpus, passed_on
-from psboot.spec.settings import Settings
 
 # Returns the output of `--test-only` for a request, or raises SlurmError.
-Test = Callable[[Settings], str]
+Test = Callable[[JobPlan], str]
 # Slurm 26.05 prints a stray "a" after the time.
 _START = re.compile(
     r"(?:at ([0-9]+) (?:a )?)?using ([0-9]+) processors on nodes .*? in partition (\S+)"
@@ -44,7 +44,7 @@ _TEMPORARILY_UNAVAILABLE = re.compile(
 class Grant(Struct, frozen=True):
     """A request that can run, now or later."""
 
-    settings: Settings
+    settings: JobPlan
     partitions: Sequence[str]
     # The total CPUs that Slurm would allocate, if it reported them.
     cpus: int | None = None
@@ -65,19 +65,19 @@ class Negotiation:
         accounting: Accounting,
         *,
         must_be_whole: bool = False,
-        whole_job: Settings | None = None,
+        whole_job: JobPlan | None = None,
     ) -> None:
         self._site, self._test, self._must_be_whole = site, test, must_be_whole
         self._accounting, self._whole_job = accounting, whole_job
         self._flags = FlagNames("--ps_nodes", "--ps_partition") if whole_job else FlagNames()
-        self._answers: dict[Settings, Grant | str] = {}
+        self._answers: dict[JobPlan, Grant | str] = {}
 
-    def limits(self, asked: Settings, partitions: Sequence[str]) -> Limits:
+    def limits(self, asked: JobPlan, partitions: Sequence[str]) -> Limits:
         account = passed_on(asked, "--account", "-A") or asked.account
         qos = asked.limiting_qos or passed_on(asked, "--qos", "-q") or asked.qos
         return self._accounting.limits(self._site, account, qos, partitions)
 
-    def caps(self, asked: Settings, partitions: Sequence[str]) -> dict[str, Cap]:
+    def caps(self, asked: JobPlan, partitions: Sequence[str]) -> dict[str, Cap]:
         """Return the most that psboot may ask for on each node, where the user has left it open."""
         kinds, nodes = self._site.kinds_in(partitions), (self._whole_job or asked).all_nodes
         caps = caps_for(asked, kinds, self.limits(asked, partitions), nodes)
@@ -86,7 +86,7 @@ class Negotiation:
             return {CPU: Cap(0), MEMORY: Cap(0), GPU: Cap(gpus_needed(asked))}
         return caps
 
-    def most_nodes(self, asked: Settings, partitions: Sequence[str], high: int) -> int:
+    def most_nodes(self, asked: JobPlan, partitions: Sequence[str], high: int) -> int:
         """Return the highest node count up to `high` that the limits allow with as much on each."""
         kinds, low = self._site.kinds_in(partitions), asked.num_nodes
 
@@ -101,7 +101,7 @@ class Negotiation:
 
         return low + bisect.bisect_left(range(low + 1, high + 1), True, key=is_too_many)  # noqa: FBT003
 
-    def settle(self, asked: Settings) -> Grant:
+    def settle(self, asked: JobPlan) -> Grant:
         """Return the best request that Slurm accepts. Raises Refused if none could ever run."""
         site = self._site
         named = passed_on(asked, "--partition", "-p") or asked.partition
@@ -128,7 +128,7 @@ class Negotiation:
             raise self._refusal(asked, partitions, result)
         return result
 
-    def tried(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
+    def tried(self, candidate: JobPlan, partitions: Sequence[str]) -> Grant | str:
         """Test one request, once, and return its grant or Slurm's refusal. Raises Refused."""
         if candidate not in self._answers:
             try:
@@ -144,7 +144,7 @@ class Negotiation:
         return self._answers[candidate]
 
     def _best(
-        self, asked: Settings, partitions: Sequence[str], *, may_move: bool = True
+        self, asked: JobPlan, partitions: Sequence[str], *, may_move: bool = True
     ) -> Grant | str:
         """Return the grant for the best candidate that Slurm accepts, or the reason for refusal."""
         reason, fallback, caps = "", None, self.caps(asked, partitions)
@@ -168,7 +168,7 @@ class Negotiation:
                 return answer
         return fallback or reason
 
-    def _check_limits(self, asked: Settings, partitions: Sequence[str]) -> None:
+    def _check_limits(self, asked: JobPlan, partitions: Sequence[str]) -> None:
         """Refuse what the user's limits never allow, since `--test-only` does not look at them."""
         if self._site.has_submit_filter:  # It may give the job another account or QOS.
             return
@@ -177,7 +177,7 @@ class Negotiation:
             raise Refused(why)
 
     def _grant_for_later(
-        self, candidate: Settings, partitions: Sequence[str], reason: str
+        self, candidate: JobPlan, partitions: Sequence[str], reason: str
     ) -> Grant | None:
         """Return a grant if the request may run once drained or reserved nodes are back."""
         if _TEMPORARILY_UNAVAILABLE.search(reason):
@@ -201,7 +201,7 @@ class Negotiation:
         may_run = is_enough and not all(kind.is_available for kind in usable)
         return Grant(candidate, partitions) if may_run else None
 
-    def _on_one_node(self, candidate: Settings, partitions: Sequence[str]) -> Grant | str:
+    def _on_one_node(self, candidate: JobPlan, partitions: Sequence[str]) -> Grant | str:
         """Test the request on one node, to learn its validity and partition when too few are up."""
         if candidate.node_order or passed_on(candidate, "--nodelist", "-w"):
             return ""
@@ -222,7 +222,7 @@ class Negotiation:
         )
         return candidate.exclusive and is_one_core and not has_cpus(candidate)
 
-    def _exceeded_limit(self, candidate: Settings, partitions: Sequence[str]) -> str | None:
+    def _exceeded_limit(self, candidate: JobPlan, partitions: Sequence[str]) -> str | None:
         """Return the partition limit that the request exceeds, as Slurm would queue it forever.
 
         The flags of a QOS can lift the node and time limits.
@@ -246,7 +246,7 @@ class Negotiation:
             return f"partition {name} allows a job {duration(max_time[0] or 0)} (--time)"
         return None
 
-    def _in_a_gpu_partition(self, asked: Settings) -> Grant | None:
+    def _in_a_gpu_partition(self, asked: JobPlan) -> Grant | None:
         """Return the grant in the only GPU partition that accepts the job. Several are refused."""
         site = self._site
         names = sorted({kind.partition for kind in site.kinds if kind.gpus})
@@ -265,7 +265,7 @@ class Negotiation:
             raise self._refusal(asked, [name], str(reason))
         return next(iter(grants.values()), None)
 
-    def _refusal(self, asked: Settings, partitions: Sequence[str], reason: str) -> Refused:
+    def _refusal(self, asked: JobPlan, partitions: Sequence[str], reason: str) -> Refused:
         return refusal(
             asked,
             partitions,

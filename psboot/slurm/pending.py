@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from psboot.slurm.accounting import read_accounting
 from psboot.slurm.commands import SlurmError
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.limits import CPU, GPU, MEMORY, NODE, TIME, Limit, parse_megabytes
 from psboot.slurm.site import read_site
-from psboot.spec.settings import Settings
 
 _FOR_GOOD = re.compile(r"(QOS|Assoc)\w*(PerJob|PerJobLimit|PerNode)|QOSMin\w+|MaxMemPerLimit")
 # These reasons hold a job for good, whatever its limits are.
@@ -96,7 +96,7 @@ def why_never(info: JobInfo, cluster: str = "") -> str | None:
     )
 
 
-def reason_to_give_up(settings: Settings, job: Job, info: JobInfo) -> str | None:
+def reason_to_give_up(settings: JobPlan, job: Job, info: JobInfo) -> str | None:
     """Say why a job that was just submitted should not wait: it never starts, or a smaller may."""
     may_be_ours = settings.may_shrink and not settings.knows_limits and info.waiting
     if may_be_ours and not _has_alternatives(info) and names_a_size_limit(info.reason):

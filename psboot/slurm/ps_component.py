@@ -10,11 +10,11 @@ from psboot.base.text import counted
 from psboot.slurm import hostlist
 from psboot.slurm.accounting import Accounting
 from psboot.slurm.commands import SlurmError
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.negotiation import Grant, Negotiation, Test
 from psboot.slurm.request import job_options
 from psboot.slurm.site import Site
 from psboot.slurm.user_options import grouped, passed_on
-from psboot.spec.settings import Settings
 
 # The user's options that are about the whole job, rather than about the workers' nodes.
 _JOB_WIDE_OPTION = re.compile(
@@ -23,8 +23,8 @@ _JOB_WIDE_OPTION = re.compile(
 
 
 def with_ps_component(
-    grant: Grant, asked: Settings, site: Site, accounting: Accounting, test: Test
-) -> Settings:
+    grant: Grant, asked: JobPlan, site: Site, accounting: Accounting, test: Test
+) -> JobPlan:
     """Return the granted settings, with the options of the ps nodes. Raises Refused."""
     granted, partitions = grant.settings, grant.partitions
     ps_partitions = (
@@ -74,7 +74,7 @@ def with_ps_component(
     return whole_job
 
 
-def _default_ps_partitions(granted: Settings, workers: Sequence[str], site: Site) -> list[str]:
+def _default_ps_partitions(granted: JobPlan, workers: Sequence[str], site: Site) -> list[str]:
     """Choose the workers' partition or the default one, whichever has nodes without GPUs."""
     for names in (workers, [site.default_partition or ""]):
         if sum(kind.count for kind in site.kinds_in(names) if not kind.gpus) >= granted.ps_nodes:
@@ -82,7 +82,7 @@ def _default_ps_partitions(granted: Settings, workers: Sequence[str], site: Site
     return list(workers)
 
 
-def _check_whole_job(whole: Settings, partitions: Sequence[str], site: Site, test: Test) -> None:
+def _check_whole_job(whole: JobPlan, partitions: Sequence[str], site: Site, test: Test) -> None:
     """Raise Refused if Slurm cannot grant both components in one job."""
     nodes = {name for kind in site.kinds_in(partitions) for name in hostlist.expand(kind.nodes)}
     is_all_shown = all(site.kinds_in([name]) for name in partitions)

@@ -8,8 +8,8 @@ from psboot.base.errors import Refused, suggestion
 from psboot.base.text import counted, listed
 from psboot.slurm.accounting import Accounting
 from psboot.slurm.candidates import leaves_gpus_open
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.site import Site
-from psboot.spec.settings import Settings
 
 _POLICY_ADVICE = (
     (
@@ -36,7 +36,7 @@ def policy_advice(message: str) -> str | None:
 
 
 def refusal(  # noqa: PLR0913
-    asked: Settings,
+    asked: JobPlan,
     partitions: Sequence[str],
     reason: str,
     *,
@@ -75,9 +75,7 @@ def refusal(  # noqa: PLR0913
     return Refused(f"Slurm will not grant {nodes}{gres}{spares}: {reason}. {advice}")
 
 
-def _choices(
-    asked: Settings, partitions: Sequence[str], reason: str, accounting: Accounting
-) -> str:
+def _choices(asked: JobPlan, partitions: Sequence[str], reason: str, accounting: Accounting) -> str:
     """List the accounts or the QOS that the user could name instead."""
     if "Invalid account" in reason and accounting.accounts:
         return f" Yours are: {listed(accounting.accounts, 20)}."

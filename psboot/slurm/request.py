@@ -10,12 +10,12 @@ from msgspec import Struct
 from psboot.base import codec
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.gres import speaks_of_gpus
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import tag
 from psboot.slurm.step import StepSpec
 from psboot.slurm.user_options import grouped, passed_on
 from psboot.spec.paths import RunPaths
-from psboot.spec.settings import Settings
 
 # In the foreground, --slurm_arg may hold these options, which srun has and salloc has not.
 _STEP_ONLY = re.compile(
@@ -40,19 +40,13 @@ class Request(Struct, frozen=True):
     effect: str = "submit"
 
 
-def role_command(settings: Settings, role: str) -> list[str]:
-    """Return the command that runs psboot in one of its internal roles for this submission."""
-    run = ["--run_dir", settings.run_dir, "--submission", settings.submission]
-    return [settings.python, "-m", "psboot", "--role", role, *run]
-
-
-def srun_job(settings: Settings, program: Sequence[str]) -> JobRequest:
+def srun_job(settings: JobPlan, program: Sequence[str]) -> JobRequest:
     """Return the srun that gets a new job and runs `program` once on each of its nodes."""
     options = (*_step_options(settings), *job_options(settings), *settings.srun_arg)
     return JobRequest("srun", (options,), tuple(program))
 
 
-def srun_step(settings: Settings, program: Sequence[str], more: Sequence[str] = ()) -> JobRequest:
+def srun_step(settings: JobPlan, program: Sequence[str], more: Sequence[str] = ()) -> JobRequest:
     """Return the srun for a step in a job that exists, with all CPUs unless a number was given."""
     cpus = settings.cpus_per_node if settings.in_allocation else None
     given = [*more, *settings.srun_arg]
@@ -64,7 +58,7 @@ def srun_step(settings: Settings, program: Sequence[str], more: Sequence[str] = 
     )
 
 
-def salloc_request(settings: Settings, program: Sequence[str]) -> Request:
+def salloc_request(settings: JobPlan, program: Sequence[str]) -> Request:
     """Return the command that gets a job first, and then fits the step to the nodes that came."""
     groups = grouped(job_options(settings))
     for_job = tuple(w for name, words in groups if not _STEP_ONLY.fullmatch(name) for w in words)
@@ -76,7 +70,7 @@ def salloc_request(settings: Settings, program: Sequence[str]) -> Request:
     return Request((*role, spec, *salloc.words(), "--", *srun.words()))
 
 
-def sbatch_job(settings: Settings) -> JobRequest:
+def sbatch_job(settings: JobPlan) -> JobRequest:
     limit = parse_duration(settings.time) if settings.time else None
     warning = min(math.ceil(warning_seconds(settings.warn_before, limit)), 65535)
     options = [
@@ -92,17 +86,17 @@ def sbatch_job(settings: Settings) -> JobRequest:
     return job.with_component(settings.ps_options)
 
 
-def sbatch_request(settings: Settings, program: Sequence[str]) -> Request:
+def sbatch_request(settings: JobPlan, program: Sequence[str]) -> Request:
     script = (
         "#!/bin/bash\n"
         "trap '' USR1  # The time-limit signal may come before psboot listens for it.\n"
-        f"exec {shlex.join(role_command(settings, 'batch'))} -- \\\n"
+        f"exec {shlex.join(settings.role_command('batch'))} -- \\\n"
         f"  {shlex.join(srun_step(settings, program).words())}\n"
     )
     return Request(sbatch_job(settings).words(), script)
 
 
-def job_options(settings: Settings) -> list[str]:
+def job_options(settings: JobPlan) -> list[str]:
     """Return the options that describe a new job, for srun, sbatch and salloc alike."""
     options = [*_shape(settings, is_job=True), f"--comment={tag(settings.submission)}"]
     if settings.gres != "none":
@@ -124,12 +118,12 @@ def job_options(settings: Settings) -> list[str]:
     return options
 
 
-def options_for(settings: Settings, *names: str) -> list[str]:
+def options_for(settings: JobPlan, *names: str) -> list[str]:
     """Return Slurm's option of the same name for each of these settings that is set."""
     return [f"--{name}={value}" for name in names if (value := getattr(settings, name))]
 
 
-def _step_options(settings: Settings) -> list[str]:
+def _step_options(settings: JobPlan) -> list[str]:
     # The agents must outlive a task that is killed for memory, to report it and to restart it.
     return [*STEP_OPTIONS, *(["--oom-kill-step=0"] if settings.has_oom_kill_step else [])]
 
@@ -139,7 +133,7 @@ def _literal_path(path: str) -> str:
     return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
-def _shape(settings: Settings, *, is_job: bool) -> list[str]:
+def _shape(settings: JobPlan, *, is_job: bool) -> list[str]:
     # In a job of one component, the ps nodes are simply the last nodes of the step.
     is_one_part = settings.in_allocation and not settings.ps_options
     nodes = settings.all_nodes if is_one_part else settings.worker_nodes

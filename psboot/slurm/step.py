@@ -12,11 +12,11 @@ from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
 from psboot.slurm.commands import SlurmError, through_outage
 from psboot.slurm.gres import gpu_count
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import Component, JobRequest
 from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
-from psboot.spec.settings import Settings
 
 # A controller that takes this long to answer may have been restarted meanwhile.
 _SLOW_ANSWER_SECONDS = 3
@@ -36,7 +36,7 @@ class StepSpec(Struct, frozen=True, omit_defaults=True):
     max_nodes: int | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "StepSpec":
+    def of(cls, settings: JobPlan) -> "StepSpec":
         spec = cls(*(getattr(settings, name) for name in cls.__struct_fields__))
         if settings.ps_options:
             return replace(spec, num_nodes=settings.worker_nodes)

@@ -1,6 +1,7 @@
 """The plan of one submission, as the launcher stores it and the nodes read it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from psboot.spec.grid import grid_size
 from psboot.spec.run_options import Options
 
-FORMAT = 1
+FORMAT = 2
 # However short --hang_timeout is, a person gets this long to attach, and a preload to finish.
 MIN_PATIENCE_SECONDS = 20
 
@@ -30,32 +31,17 @@ class Settings(Options, frozen=True):
     run_dir: str
     submission: str = ""
     format: int = FORMAT
-    in_allocation: bool = False
+    # The stored fields that only the run's backend knows.
+    backend_fields: tuple[tuple[str, Any], ...] = ()
+    # The run waits in a queue for a job that is its alone.
+    has_own_job: bool = False
     # The high end of `--num_nodes LOW-HIGH`. `num_nodes` is the low end until the nodes are known.
     max_nodes: int | None = None
     # The id of the run's first submission. Use `run_id`, since this is empty in that one.
     first_id: str = ""
-    # The CUDA_VISIBLE_DEVICES entries of each node of the local backend.
+    # The CUDA_VISIBLE_DEVICES entries of each node, if all nodes are on one host.
     local_gpus: tuple[tuple[str, ...], ...] = ()
     use_gpus: bool = True
-    # psboot set `gres` only to get nodes with GPUs, so the run uses all GPUs that the job holds.
-    takes_all_gpus: bool = False
-    # The site enforces limits on jobs.
-    has_limits: bool = False
-    # psboot could read the job's limits, and no submit filter can change them.
-    knows_limits: bool = False
-    # psboot has added to the request, and will take that back if the job is over a limit.
-    may_shrink: bool = False
-    # After a larger request has met a limit: that job's QOS, or "" if its limits are of no help.
-    limiting_qos: str | None = None
-    # The site's Slurm lists no GPUs, so a job with a whole node may use all cards on that node.
-    has_unlisted_gpus: bool = False
-    # The site ends a whole step when one of its processes is out of memory, unless told not to.
-    has_oom_kill_step: bool = False
-    # The order of the nodes, from $SLURM_HOSTFILE.
-    node_order: tuple[str, ...] = ()
-    # The Slurm options of the job's second component, if --ps_nodes needs one.
-    ps_options: tuple[str, ...] = ()
     # The launcher's folder, if it goes through a symlink that Slurm would resolve.
     linked_folder: str = ""
     # Each trial is a cluster of `framework`, rather than one process without framework variables.
@@ -89,13 +75,14 @@ class Settings(Options, frozen=True):
     predecessor: Predecessor | None = None
 
     @property
-    def is_local(self) -> bool:
-        return self.backend == "local"
+    def on_one_host(self) -> bool:
+        """Tell whether the nodes are only processes, which share one host's ports and CPUs."""
+        return bool(self.local_gpus)
 
     @property
     def stays_on_loopback(self) -> bool:
         """Tell whether all tasks are on one host, so that their servers need no other interface."""
-        return (self.is_local or self.all_nodes == 1) and not self.open_ports
+        return (self.on_one_host or self.all_nodes == 1) and not self.open_ports
 
     @property
     def swept_names(self) -> list[str]:
@@ -147,6 +134,11 @@ class Settings(Options, frozen=True):
     def further_jobs(self) -> int:
         """Return how often the run may go on after a time limit or a lost node."""
         return self.max_jobs - 1 if self.max_jobs > 1 else self.max_requeues
+
+    def role_command(self, role: str) -> list[str]:
+        """Return the command that runs psboot in one of its internal roles for this submission."""
+        run = ["--run_dir", self.run_dir, "--submission", self.submission]
+        return [self.python, "-m", "psboot", "--role", role, *run]
 
     def launch_name(self, job_id: str, restarts: int) -> str:
         """Name one stay on the nodes. `restarts` is how often Slurm has requeued that job."""

@@ -112,7 +112,7 @@ class ProcessFactory:
             "--rocm" if "ROCR_VISIBLE_DEVICES" in inventory.visible.other_variables else "--nv"
         )
         runtime = (*inventory.runtime, *([gpu_option] if context.task.gpus else []))
-        sharers = self.settings.all_nodes if self.settings.is_local else 1
+        sharers = self.settings.all_nodes if self.settings.on_one_host else 1
         context = replace(
             context,
             cpus=binding.threads,

@@ -57,7 +57,7 @@ def _findings(given: Given) -> Iterator[Finding]:
         if given.on_command_line("num_nodes") and all(
             finding.level != "FAIL" for finding in machine_findings
         ):
-            if not given.on_command_line("time") and not target.settings.in_allocation:
+            if not given.on_command_line("time") and target.settings.has_own_job:
                 short = replace(target.settings, time=_JOB_MINUTES, min_time=None)
                 target = replace(target, settings=short)
             yield from check_cluster(backend, target, base_folder)

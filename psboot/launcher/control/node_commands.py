@@ -56,7 +56,7 @@ def commands(
 
 def environment(run: TrackedRun) -> Mapping[str, str]:
     # If this process is inside a job, that job's variables must not shape the new step.
-    return os.environ if run.settings.is_local else client_environment(os.environ, new_job=True)
+    return os.environ if run.settings.on_one_host else client_environment(os.environ, new_job=True)
 
 
 def ask(run: TrackedRun, nodes: Sequence[str], request: ControlRequest) -> tuple[str, str]:

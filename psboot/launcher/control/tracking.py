@@ -85,7 +85,7 @@ class TrackedRun(RunRecord):
 
     def _seconds_between_polls(self) -> float:
         is_new = time.monotonic() < self._opened_at + 60
-        if self.view.state == "pending" and not (is_new or self.settings.is_local):
+        if self.view.state == "pending" and not (is_new or self.settings.on_one_host):
             return _PENDING_POLL_SECONDS
         return _SLURM_POLL_SECONDS if self.view.job else 1
 
@@ -137,7 +137,7 @@ class TrackedRun(RunRecord):
             view.notes.append("the event log has damaged lines, so its end may be missing")
         # Slurm soon forgets the job, so keep what it says. A local run may be alive on another host.
         is_certain = view.job is not None or time.time() > view.submitted_at + _SUBMITTING_SECONDS
-        is_unsure = is_locked or self.is_log_damaged or self.settings.is_local or self.moved_from
+        is_unsure = is_locked or self.is_log_damaged or self.settings.on_one_host or self.moved_from
         is_stored = is_certain and not (is_unsure or may_be_stale) and self.folder.is_mine
         ended = replace(ended, is_inferred=True)
         records.append(events.Record(view.updated_at, "", ended, self.settings.submission))

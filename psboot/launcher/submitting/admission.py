@@ -15,6 +15,7 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.view import RunView
 from psboot.slurm.commands import SlurmError
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job
 from psboot.slurm.pending import is_given_up, names_a_size_limit, reason_to_give_up
 from psboot.spec.settings import Settings
@@ -44,10 +45,10 @@ def with_smaller_retry(
     try:
         return start(prepared)
     except Refused as refusal:
-        if not (prepared.settings.may_shrink and names_a_size_limit(str(refusal))):
+        if not (JobPlan.of(prepared.settings).may_shrink and names_a_size_limit(str(refusal))):
             raise
         job = refusal.job if isinstance(refusal, JobGivenUpError) else None
-    info = job.info_if_known() if job and not prepared.settings.knows_limits else None
+    info = job.info_if_known() if job and not JobPlan.of(prepared.settings).knows_limits else None
     code_from = prepared.snapshot.source if prepared.snapshot else None
     smaller = prepare(invocation, info.qos if info else "", code_from)
     say(f"that request was over a limit of the site, so psboot asks again: {smaller.notes[0]}")
@@ -58,7 +59,7 @@ def watch_new_job(settings: Settings, job: Job) -> None:
     """Wait for the scheduler's first look at a detached job. Raises JobGivenUpError."""
     deadline = time.monotonic() + _SCHEDULER_SECONDS
     while (info := job.info_if_known()) and info.waiting:
-        if reason := reason_to_give_up(settings, job, info):
+        if reason := reason_to_give_up(JobPlan.of(settings), job, info):
             with contextlib.suppress(SlurmError):
                 job.cancel()
                 raise JobGivenUpError(reason, job)
@@ -90,5 +91,5 @@ def raise_if_given_up(settings: Settings, view: RunView) -> None:
     job = Job(view.job.job_id, view.job.cluster) if view.job else None
     if is_given_up(view.failure.reason):
         raise JobGivenUpError(view.failure.reason, job)
-    if settings.may_shrink and names_a_size_limit(text):
+    if JobPlan.of(settings).may_shrink and names_a_size_limit(text):
         raise JobGivenUpError(text, job)

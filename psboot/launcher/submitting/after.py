@@ -29,7 +29,7 @@ def waiting_for_predecessor(settings: Settings) -> Settings:
         raise Refused(f"--after: {name} has already ended ({view.state}). Submit it again first.")
     if run.doubt:
         raise Refused(f"--after cannot wait for {name}: {run.doubt}.")
-    if view.job is None or run.settings.in_allocation:
+    if view.job is None or not run.settings.has_own_job:
         raise Refused(
             f"--after needs a run with a Slurm job of its own, and {name} has none. "
             f"Use `psboot wait {name} && psboot ...`."

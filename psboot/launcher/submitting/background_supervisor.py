@@ -16,7 +16,7 @@ from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.launcher.submitting.submit import submit
 from psboot.protocol.events import Process
 from psboot.protocol.supervisor_input import SupervisorInput
-from psboot.slurm.request import role_command
+from psboot.slurm.job_plan import JobPlan
 from psboot.spec.paths import RunPaths
 
 
@@ -36,7 +36,7 @@ def submit_in_background(
         path = RunPaths(prepared.settings.run_dir).launcher_log
         with contextlib.nullcontext() if shows_run else open(path, "ab") as log:
             supervisor = subprocess.Popen(
-                role_command(prepared.settings, "supervisor"),
+                prepared.settings.role_command("supervisor"),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -56,6 +56,6 @@ def submit_in_background(
             with contextlib.suppress(BrokenPipeError):
                 supervisor.stdin.close()
             threading.Thread(target=supervisor.wait, daemon=True).start()
-    if supervisor and prepared.settings.may_shrink:
+    if supervisor and JobPlan.of(prepared.settings).may_shrink:
         watch_background_supervisor(prepared.settings)
     return supervisor

@@ -29,9 +29,8 @@ from psboot.runs.results import time_of_earlier_result
 from psboot.runs.snapshots.checks import check_copy
 from psboot.runs.snapshots.paths import all_words, environment_for_copy, run_from_copy
 from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
-from psboot.slurm.request import Request, role_command
+from psboot.slurm.request import Request
 from psboot.slurm.site import Site
-from psboot.slurm.user_options import gpus_per_node
 from psboot.spec.settings import Settings
 
 
@@ -58,7 +57,7 @@ def prepare(
 
     Under --snapshot, the code is that of the run `code_from`, if one is given.
     """
-    settings = replace(settings_from(invocation), limiting_qos=limiting_qos)
+    settings = replace(settings_from(invocation), backend_fields=(("limiting_qos", limiting_qos),))
     # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
         submitted = pool.submit(
@@ -83,14 +82,14 @@ def prepare(
         settings = _following(invocation, settings, earlier_run.settings if earlier_run else None)
         contexts = _expected_contexts(target)
         launcher_warnings = check_nested_launcher(
-            settings, invocation.arguments, _workers_by_node(settings, contexts)
+            settings, invocation.arguments, _workers_by_node(target, contexts)
         )
         # Build each distinct command once, to check its placeholders and its size.
         for context in {
             c.task.name if role_named(c.task.role).lasts else c.task.role: c for c in contexts
         }.values():
             task_command(settings, context, os.environ)
-        request = backend.request(target, role_command(settings, "node"))
+        request = backend.request(target, settings.role_command("node"))
     return PreparedRun(
         settings,
         backend,
@@ -120,10 +119,7 @@ def _expected_contexts(target: Target) -> list[Context]:
         lasting = [task for task in placed if role_named(task.role).lasts]
         worker_slots = worker_slots_of(settings, [task for task in placed if task not in lasting])
         slots, _ = grouped(settings, worker_slots)
-        if not slots and (
-            settings.is_local
-            or not (settings.takes_all_gpus or settings.has_unlisted_gpus or settings.gres is None)
-        ):
+        if not slots and not target.may_have_more_gpus:
             raise too_few_worker_slots(settings, worker_slots)
         # The nodes may turn out to have more GPUs than were asked for.
         slots = slots or [TrialSlot(tuple(worker_slots[:1]) * settings.workers_per_trial)]
@@ -144,13 +140,10 @@ def _expected_contexts(target: Target) -> list[Context]:
     return contexts
 
 
-def _workers_by_node(settings: Settings, contexts: list[Context]) -> list[int]:
+def _workers_by_node(target: Target, contexts: list[Context]) -> list[int]:
     """Return one gang's worker count on each node. Assume several if the GPU count is unknown."""
-    counts = list(contexts[-1].cluster.nodes.values())
-    is_gpu_count_unknown = (
-        not (settings.is_local or settings.in_allocation or settings.trial_count)
-        and gpus_per_node(settings) is None
-    )
+    settings, counts = target.settings, list(contexts[-1].cluster.nodes.values())
+    is_gpu_count_unknown = target.is_gpu_count_unknown and not settings.trial_count
     may_be_more = (
         is_gpu_count_unknown and settings.gpus_per_worker and not settings.workers_per_node
     )
@@ -167,5 +160,3 @@ def _warnings(invocation: Invocation, settings: Settings) -> Iterator[str]:
             yield f"--{name} has no effect without --detach"
     if settings.container and settings.preload:
         yield "--preload cannot reach into a container; going on without it"
-    if settings.survives_node_loss and settings.in_allocation:
-        yield "unless this job was submitted with --no-kill, Slurm ends it when a node goes DOWN"

@@ -23,6 +23,7 @@ from psboot.runs.snapshots.links import TreeLinks
 from psboot.runs.snapshots.neighbours import Neighbours, move_copy
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
+from psboot.slurm.job_plan import JobPlan
 from psboot.transport import credentials
 
 # How long a launcher on another host may take to copy the code and record its submission.
@@ -113,12 +114,12 @@ def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], 
         job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
         with contextlib.suppress(OSError):  # `Job.find` can find the job without this event.
             log.add(events.Queued(job.id, job.cluster))
-        if prepared.settings.has_limits:
+        if JobPlan.of(prepared.settings).has_limits:
             watch_new_job(prepared.settings, job)
     except Refused as refusal:
         log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
         raise
-    if warning := warning_for(prepared.settings, prepared.site, job):
+    if warning := warning_for(JobPlan.of(prepared.settings), prepared.site, job):
         say(warning)
     return job.id
 

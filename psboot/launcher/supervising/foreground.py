@@ -11,6 +11,7 @@ from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.pending import reason_to_give_up
 
@@ -55,5 +56,5 @@ def _take_pending(supervision: Supervision, job: Job, info: JobInfo) -> None:
     known, event = supervision.view.job, queued(job, info)
     if known and (known.reason, known.expected_start is None) != (info.reason, info.start is None):
         supervision.record(event)
-    if reason := reason_to_give_up(supervision.settings, job, info):
+    if reason := reason_to_give_up(JobPlan.of(supervision.settings), job, info):
         supervision.supervisor.refuse(reason)

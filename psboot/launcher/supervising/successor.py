@@ -12,8 +12,9 @@ from psboot.protocol import events
 from psboot.runs.view import RunView
 from psboot.slurm.commands import SlurmError, call
 from psboot.slurm.environment import client_environment
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.jobs import Job, JobFingerprint
-from psboot.slurm.request import role_command, sbatch_request
+from psboot.slurm.request import sbatch_request
 from psboot.slurm.user_options import grouped, job_name
 from psboot.spec.settings import Settings
 
@@ -46,8 +47,8 @@ def submit_after(settings: Settings, job: Job, others: Sequence[str] = ()) -> Jo
         *(w for words in kept for w in words),
         f"--dependency=afterany:{':'.join([job.id, *others])}",
     )
-    later = replace(settings, slurm_arg=options)
-    request = sbatch_request(later, role_command(later, "node"))
+    later = replace(JobPlan.of(settings), slurm_arg=options)
+    request = sbatch_request(later, later.role_command("node"))
     env = client_environment(with_hidden(os.environ), new_job=True)
     return Job.from_sbatch(call(request.argv, env, request.script))
 

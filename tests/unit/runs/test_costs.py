@@ -44,7 +44,7 @@ def view_of(*, cpu=10, use=90, quiet=0.1):
 
 
 def test_the_time_from_a_failure_to_the_next_start_is_recovering():
-    seconds = seconds_of(Settings("x", "/x"), view_of())
+    seconds = seconds_of(Settings("x", "/x", has_own_job=True), view_of())
 
     assert seconds == {"queued": 10, "starting": 3, "running": 100, "recovering": 5}
 

@@ -9,11 +9,11 @@ from psboot.base.hidden_variables import with_hidden
 from psboot.slurm.accounting import Accounting
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.environment import client_environment, with_choices
+from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.negotiation import Negotiation
-from psboot.slurm.request import job_options, role_command, sbatch_request
+from psboot.slurm.request import job_options, sbatch_request
 from psboot.slurm.site import parse_site
 from psboot.slurm.user_options import value_of
-from psboot.spec.settings import Settings
 
 CPU = "cpu*|(null)|64|256000|9|idle|c[1-9]\n"
 MIXED = "gpu|gpu:a100:4(S:0-1)|32|512000|2|mixed|a[1-2]\ngpu|gpu:8|96+|1000000+|1|allocated|b1\n"
@@ -31,7 +31,7 @@ def settled(kinds, **asked):
             raise SlurmError("Requested node configuration is not available")
         return f"Job 1 to start at T using 8 processors on nodes n1 in partition {partition}"
 
-    return Negotiation(site, test, Accounting()).settle(Settings("x", "/runs/x", **asked)).settings
+    return Negotiation(site, test, Accounting()).settle(JobPlan("x", "/runs/x", **asked)).settings
 
 
 def test_the_one_gpu_partition_is_chosen_with_what_all_its_nodes_have():
@@ -79,8 +79,8 @@ def test_whole_nodes_come_with_all_their_memory(asked, memory):
 
 def test_a_name_stays_text_in_the_batch_script_and_the_log_path():
     name = "50% $(id) 'it'"
-    settings = Settings(name, f"/runs/{name}", time="60")
-    request = sbatch_request(settings, role_command(settings, "node"))
+    settings = JobPlan(name, f"/runs/{name}", time="60")
+    request = sbatch_request(settings, settings.role_command("node"))
     assert "--output=/runs/50%% $(id) 'it'/logs/batch.out" in request.argv
     assert "--signal=B:USR1@120" in request.argv
     assert shlex.split(request.script.partition("\nexec ")[2]).count(f"/runs/{name}") == 2
@@ -100,13 +100,13 @@ def test_a_new_job_sheds_the_old_jobs_variables():
 def test_choices_in_the_environment_count_in_every_mode_and_yield_to_flags():
     shell = {"SBATCH_PARTITION": "a", "SLURM_PARTITION": "b", "SALLOC_ACCOUNT": "c"}
     shell |= {"SBATCH_GPUS_PER_NODE": "2", "SBATCH_MEM_PER_CPU": "1G"}
-    foreground = with_choices(Settings("x", "/x"), shell)[0]
+    foreground = with_choices(JobPlan("x", "/x"), shell)[0]
     assert (foreground.partition, foreground.account) == ("b", "c")
     assert set(foreground.slurm_arg) == {"--gpus-per-node=2", "--mem-per-cpu=1G"}
-    detached = with_choices(Settings("x", "/x", detach=True, gres="gpu:1", mem="2G"), shell)[0]
+    detached = with_choices(JobPlan("x", "/x", detach=True, gres="gpu:1", mem="2G"), shell)[0]
     assert (detached.partition, detached.slurm_arg) == ("a", ())
 
 
 def test_another_gres_does_not_replace_the_gpus_that_were_asked_for():
-    settings = Settings("x", "/x", gres="gpu:2", slurm_arg=("--gres=nvme:10",), exclusive=False)
+    settings = JobPlan("x", "/x", gres="gpu:2", slurm_arg=("--gres=nvme:10",), exclusive=False)
     assert value_of(job_options(settings), "--gres") == "gpu:2,nvme:10"

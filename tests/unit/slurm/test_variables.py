@@ -9,7 +9,7 @@ import pytest
 from psboot.base.errors import Refused
 from psboot.slurm import commands
 from psboot.slurm.environment import is_hidden, with_choices
-from psboot.spec.settings import Settings
+from psboot.slurm.job_plan import JobPlan
 
 # Left for Slurm to honour, by the name after the prefix.
 HONOURED = {
@@ -55,7 +55,7 @@ def variables_in(command):
 @pytest.mark.parametrize("command", ["srun", "sbatch", "salloc"])
 def test_submitting_commands(command):
     names = variables_in(command)
-    chosen = {name for name in names if with_choices(Settings("x", "/x"), {name: "1"})[1]}
+    chosen = {name for name in names if with_choices(JobPlan("x", "/x"), {name: "1"})[1]}
     left = {name for name in names - chosen if not is_hidden(name)}
     assert len(names) > 30
     assert {name for name in left if name.partition("_")[2] not in HONOURED} == set()
@@ -77,4 +77,4 @@ def test_asking_commands(command, monkeypatch):
 
 def test_a_time_limit_that_cannot_be_read_names_its_variable():
     with pytest.raises(Refused, match="SBATCH_TIMELIMIT"):
-        with_choices(Settings("x", "/x"), {"SBATCH_TIMELIMIT": "2h"})
+        with_choices(JobPlan("x", "/x"), {"SBATCH_TIMELIMIT": "2h"})
