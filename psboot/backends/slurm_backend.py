@@ -13,9 +13,9 @@ from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand
 from psboot.backends.exit_signal import ExitSignal
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
+from psboot.lifecycle.chain import next_step
+from psboot.lifecycle.conclusion import infer_ending
 from psboot.protocol import events
-from psboot.runs.chain import next_step
-from psboot.runs.conclusion import infer_ending
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.runs.view import RunView

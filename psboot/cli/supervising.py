@@ -12,7 +12,7 @@ from psboot.launcher.control.end_command import run_end_command
 from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision
-from psboot.runs.conclusion import exit_status
+from psboot.lifecycle.conclusion import exit_status
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings

@@ -4,7 +4,7 @@ from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say, write
 from psboot.display.summary import summary
 from psboot.launcher.control.end_command import run_missed_end_command
-from psboot.runs.conclusion import exit_status
+from psboot.lifecycle.conclusion import exit_status
 from psboot.spec.arguments import Given
 
 

@@ -11,8 +11,8 @@ from psboot.backends.local import local_agents
 from psboot.backends.registry import backend_of
 from psboot.base import locks, procfs
 from psboot.base.errors import Refused, Unreachable
+from psboot.lifecycle.conclusion import infer_ending
 from psboot.protocol import events
-from psboot.runs.conclusion import infer_ending
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.record import RunRecord

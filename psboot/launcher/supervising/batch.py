@@ -11,10 +11,10 @@ from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.successor import Successor
 from psboot.launcher.supervising.supervision import Supervision, Viewer
 from psboot.launcher.supervising.takeover import Takeover
+from psboot.lifecycle.chain import needs_successor
+from psboot.lifecycle.conclusion import exit_status
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
-from psboot.runs.chain import needs_successor
-from psboot.runs.conclusion import exit_status
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
 from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS

@@ -7,8 +7,8 @@ import time
 from psboot.launcher.supervising.successor import Successor, keep_off
 from psboot.launcher.supervising.supervision import Supervision
 from psboot.launcher.supervising.takeover import progress_mark
+from psboot.lifecycle.chain import needs_successor, next_step, reason_to_go_on
 from psboot.protocol import events
-from psboot.runs.chain import needs_successor, next_step, reason_to_go_on
 from psboot.runs.view import RunView
 from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS, SlurmError, through_outage
 from psboot.slurm.jobs import Job, JobInfo

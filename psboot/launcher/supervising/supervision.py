@@ -10,10 +10,10 @@ from psboot.backends.slurm_backend import fingerprint_of
 from psboot.base.text import exit_words
 from psboot.launcher.supervising.streams import Line, Signals, Streams
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
+from psboot.lifecycle.chain import reason_to_go_on
+from psboot.lifecycle.conclusion import needs_slurm
 from psboot.protocol import events
 from psboot.protocol.messages import Credit
-from psboot.runs.chain import reason_to_go_on
-from psboot.runs.conclusion import needs_slurm
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.list_row import store_row

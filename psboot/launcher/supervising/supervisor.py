@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 from psboot.base.clock import Clock
 from psboot.coordinator.shared.blame import agent_ended, node_failure
+from psboot.lifecycle.conclusion import conclude
 from psboot.protocol import events
 from psboot.protocol.agent_lines import NOTE_PREFIX, AgentLine, parse_agent_line
 from psboot.protocol.messages import AgentGone, Interrupt
-from psboot.runs.conclusion import conclude
 from psboot.runs.view import RunView
 from psboot.slurm import hostlist, srun_messages
 from psboot.slurm.commands import tells_of_outage

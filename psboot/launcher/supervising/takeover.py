@@ -8,9 +8,9 @@ from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.base.errors import Refused
 from psboot.launcher.control.tracking import awaited_jobs, unmet_predecessor
 from psboot.launcher.supervising.successor import job_of_submission, submit_after
+from psboot.lifecycle.chain import next_step
+from psboot.lifecycle.conclusion import infer_ending
 from psboot.protocol import events
-from psboot.runs.chain import next_step
-from psboot.runs.conclusion import infer_ending
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from psboot.lifecycle.chain import needs_successor, next_step
+from psboot.lifecycle.conclusion import infer_ending
 from psboot.protocol import events
 from psboot.protocol.events import Ended, Failure, Record
-from psboot.runs.chain import needs_successor, next_step
-from psboot.runs.conclusion import infer_ending
 from psboot.runs.view import RunView
 from psboot.slurm.jobs import JobInfo
 from psboot.spec.settings import Settings

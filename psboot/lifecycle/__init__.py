@@ -1,0 +1,1 @@
+"""Decides what happens to a run between its jobs, and how it ends."""
