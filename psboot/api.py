@@ -16,7 +16,7 @@ from psboot.base.linked_paths import absolute
 from psboot.launcher.checking import keywords
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.control import cancelling
-from psboot.launcher.control.end_command import run_missed_end_command
+from psboot.launcher.control.end_command import finish_missed_end
 from psboot.launcher.control.run_status import Status, status_of
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.launcher.submitting.admission import with_smaller_retry
@@ -57,7 +57,7 @@ class Run:
         run = TrackedRun(self._folder)
         if not run.wait(timeout):
             raise TimeoutError(f"{self.name} is still {run.view.state} after {timeout:g} s")
-        run_missed_end_command(run)
+        finish_missed_end(run)
         return status_of(run)
 
     def logs(self, task: str | int | None = None, tail: int | None = None) -> str:

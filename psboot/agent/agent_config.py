@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from psboot.backends.identity import Identity, find_hosts
 from psboot.base.errors import Refused
 from psboot.base.signals import STOP_SIGNALS
-from psboot.protocol.node_facts import NodeFacts
+from psboot.protocol.node_facts import LAUNCH_VARIABLE, NodeFacts
 from psboot.runs.folder import RunFolder
 from psboot.spec.settings import Settings
 from psboot.spec.submission import made_at
@@ -35,7 +35,8 @@ class AgentConfig(Struct, frozen=True):
 
     @property
     def launch(self) -> str:
-        return self.settings.launch_name(self.identity.job_id, self.identity.restarts)
+        """Return the name of this stay on the nodes. An attached run has only one."""
+        return self.environ.get(LAUNCH_VARIABLE) or f"{self.settings.submission}.0"
 
     @property
     def facts(self) -> NodeFacts:
@@ -60,9 +61,8 @@ def read_agent_config(
         except Exception as error:  # noqa: BLE001 - raised again where it is awaited
             hosts.set_exception(error)
 
-    threading.Thread(
-        target=look_up_hosts, daemon=True
-    ).start()  # Look the hosts up in a thread, so that Slurm answers while gRPC is being imported.
+    # In a thread, Slurm can answer while gRPC is being imported.
+    threading.Thread(target=look_up_hosts, daemon=True).start()
     return AgentConfig(settings, pem, folder, identity, environ, hosts)
 
 

@@ -76,7 +76,7 @@ class Connection:
         coordinator, host = await asyncio.wrap_future(self._config.hosts)
         for work in (self._link.run(coordinator, ports), self._join(host), self._send_heartbeats()):
             in_background(work)
-        if self._settings.detach:
+        if not self._settings.on_one_host:
             in_background(self._stop_if_replaced())
         problem = await self._leaving
         if self._tasks:
@@ -227,7 +227,7 @@ class Connection:
                 for run in self._tasks.runs if self._tasks else ():
                     run.kill()
                 self.signalled.set()
-                self.leave("the run has gone on in another job")
+                self.leave("the run has gone on without this node")
                 return
 
     def _leave_without_coordinator(self) -> None:

@@ -5,20 +5,22 @@ import contextlib
 import functools
 import os
 import time
+from typing import TYPE_CHECKING
 
 from psboot.agent.agent_config import AgentConfig
 from psboot.backends.identity import LOOPBACK
 from psboot.base import codec
+from psboot.base.errors import SchedulerError
 from psboot.base.threads import in_background, in_thread
 from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.protocol import events, messages
 from psboot.runs.event_log import EventLog
 from psboot.runs.view import RunView
-from psboot.slurm.commands import SlurmError
-from psboot.slurm.jobs import CLEANUP_SECONDS, Job
-from psboot.slurm.site import local_config
 from psboot.spec.submission import Ownership, ownership
+
+if TYPE_CHECKING:
+    from psboot.agent.own_job import OwnJob
 
 _FOLDER_CHECK_SECONDS = 2
 _LAUNCHER_SECONDS = 3
@@ -53,7 +55,7 @@ class CoordinatorHost:
         port = await self._runtime.server.listen(
             host, self._config.credentials, self._config.settings.control_ports
         )
-        if self._past.cancel_requested:
+        if self._past.cancel_requested or self._config.folder.is_replaced(self._config.launch):
             self._runtime.instruct(messages.Interrupt("cancel"))
         in_background(in_thread(self._follow_launcher))
         in_background(in_thread(self._watch_folder))
@@ -78,26 +80,23 @@ class CoordinatorHost:
         # A launcher that runs answers the outcome with a credit.
         while 0 < self._recorder.credited_at < runtime.concluded_at:
             if time.monotonic() > runtime.concluded_at + _LAUNCHER_SECONDS:
-                step = "" if self._config.settings.has_own_job else identity.step
-                with contextlib.suppress(SlurmError):
-                    await in_thread(Job(identity.job_id).cancel, step)
+                with contextlib.suppress(SchedulerError):
+                    await in_thread(lambda: self._own_job().release())
                 return
             await asyncio.sleep(0.01)
 
     async def _use_the_sites_grace(self) -> None:
         """Give the tasks all the time that Slurm allows, if its signal means a preemption."""
         await self._runtime.signalled.wait()
-        identity, settings = self._config.identity, self._config.settings
-        info = await in_thread(Job(identity.job_id).info_if_known)
-        if not (
-            info and (info.preempted or (info.restarts > identity.restarts and settings.detach))
-        ):
-            return
-        seconds = info.grace_left
-        if not seconds and "grace" not in settings.asked:  # Slurm kills after its KillWait.
-            with contextlib.suppress(SlurmError):
-                seconds = float((await in_thread(local_config)).get("KillWait", 0))
-        self._runtime.instruct(messages.Interrupt("signal", seconds - CLEANUP_SECONDS))
+        with contextlib.suppress(SchedulerError):
+            seconds = await in_thread(lambda: self._own_job().seconds_to_save())
+            if seconds is not None:
+                self._runtime.instruct(messages.Interrupt("signal", seconds))
+
+    def _own_job(self) -> "OwnJob":
+        from psboot.agent.own_job import OwnJob  # The backends would cost every run memory.
+
+        return OwnJob(self._config)
 
     def _instruct(self, instruction: messages.Instruction) -> None:
         self._loop.call_soon_threadsafe(self._runtime.instruct, instruction)
@@ -139,6 +138,6 @@ class CoordinatorHost:
                 stop is not at_start and stop and stop.node == config.identity.name
             ):
                 self._instruct(messages.Interrupt("cancel"))
-            if settings.detach and config.folder.is_replaced(config.launch):
+            if config.folder.is_replaced(config.launch):
                 self._instruct(messages.Interrupt("kill"))
             before = now

@@ -9,13 +9,9 @@ import contextlib
 import time
 
 from psboot.agent.agent_config import AgentConfig
+from psboot.agent.own_job import OwnJob
+from psboot.base.errors import SchedulerError
 from psboot.base.threads import first_of, in_background, in_thread
-from psboot.protocol import events
-from psboot.runs.event_log import EventLog
-from psboot.runs.view import RunView
-from psboot.slurm import hostlist
-from psboot.slurm.commands import SlurmError
-from psboot.slurm.jobs import Job
 
 # The agents take turns, so that Slurm gets one question in this time from all of them together.
 _TURN_SECONDS = 5
@@ -31,26 +27,6 @@ async def end_job_if_first_node_is_lost(config: AgentConfig, signalled: asyncio.
         told_to_stop, timeout=turns * _TURN_SECONDS
     ):
         turns = config.settings.worker_nodes - 1
-        with contextlib.suppress(SlurmError):
-            if await in_thread(_end_if_lost, config):
+        with contextlib.suppress(SchedulerError):
+            if await in_thread(OwnJob(config).end_if_first_node_is_lost):
                 return
-
-
-def _end_if_lost(config: AgentConfig) -> bool:
-    """Return True once the job is over, or has done without this node. Raises SlurmError."""
-    with contextlib.suppress(OSError):
-        view = RunView(EventLog(config.folder).read())
-        launch = next((each for each in view.launches if each.name == config.launch), None)
-        if launch and (launch.over or config.identity.name in launch.left):
-            return True
-    job, first = Job(config.identity.job_id), config.identity.names[0]
-    info = job.info()
-    if info is None or info.state not in ("RUNNING", "SUSPENDED"):
-        return True
-    if first in hostlist.expand(info.nodes) or info.restarts != config.identity.restarts:
-        return info.restarts != config.identity.restarts
-    with contextlib.suppress(OSError):
-        lost = events.Interrupted("failed", by="slurm", node=first)
-        EventLog(config.folder, config.settings.submission).add(lost)
-    job.cancel()
-    return True

@@ -127,6 +127,7 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     # With SHARES_PORT, two jobs could share an unreserved port without noticing.
     dropped = (
         node_facts.LOCAL_RANK_VARIABLE,
+        node_facts.LAUNCH_VARIABLE,
         procfs.MARKER,
         node_facts.VARIABLE,
         SHARES_PORT,

@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 
 from psboot.base import codec
+from psboot.lifecycle.scheduler import Notice
 from psboot.protocol.messages import Instruction
-from psboot.slurm.jobs import Job
+from psboot.runs.record import KnownRun
 
 
 def start_process(
@@ -40,8 +41,7 @@ class AgentProcesses(abc.ABC):
     def __init__(self, processes: Sequence["subprocess.Popen[bytes]"]) -> None:
         self.processes = processes
         # The supervisor fills these in as it learns them.
-        self.job: Job | None = None
-        self.step = ""
+        self.job_id = self.step = ""
 
     def tell(self, instruction: Instruction) -> None:
         """Write an instruction to the coordinator's stdin, without blocking."""
@@ -49,6 +49,13 @@ class AgentProcesses(abc.ABC):
             with contextlib.suppress(OSError):
                 os.set_blocking(stdin.fileno(), False)
                 stdin.write(codec.encode(instruction) + b"\n")
+
+    def notice_of(self, line: str) -> Notice:
+        """Return what a line means that is not an agent's own."""
+        return Notice(problem=line)
+
+    def belong_to(self, _run: KnownRun) -> None:  # noqa: B027 - only a job needs that
+        """Take the run whose job is the only one that may be signalled."""
 
     def node_of(self, _process: int) -> str | None:
         """Return the node of the process with this index, or None if the process is srun."""

@@ -1,26 +1,27 @@
 """The backend that runs as one step inside the user's own salloc or sbatch job."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses
-from psboot.backends.backend import Liveness, Target
-from psboot.backends.slurm_backend import SlurmBackend, SrunAgents, job_of
+from psboot.backends.backend import Target
+from psboot.backends.slurm_backend import SlurmBackend
+from psboot.backends.srun_agents import SrunAgents
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.layout import expected_gpus
-from psboot.runs.record import RunRecord
+from psboot.plan.request import Request
 from psboot.slurm import hostlist, site
-from psboot.slurm.commands import SlurmError
+from psboot.slurm.commands import SlurmError, through_outage
 from psboot.slurm.environment import client_environment, host_file_order, job_in
 from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
-from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.request import Request, options_for, srun_step
+from psboot.slurm.request import options_for, srun_step
 from psboot.slurm.step import StepSpec, plan_step, ps_step_options, with_ps_nodes
 from psboot.slurm.user_options import value_of
 from psboot.spec.arguments import Given
@@ -28,6 +29,8 @@ from psboot.spec.options import options_of
 from psboot.spec.run_options import Resources
 from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES
+
+_log = logging.getLogger("psboot")
 
 
 class AllocationBackend(SlurmBackend):
@@ -44,6 +47,7 @@ class AllocationBackend(SlurmBackend):
         }
         settings = replace(JobPlan.of(asked), **unset)
         try:
+            _wait_for_controller(Job(job_in(os.environ) or ""))
             settings, ps_resources = _with_ps_component(settings, os.environ)
             settings, job = _choose_component(settings, os.environ)
             held = read_job_resources(job)
@@ -94,18 +98,20 @@ class AllocationBackend(SlurmBackend):
     ) -> AgentProcesses:
         return SrunAgents(argv, env, owns_job=False)
 
-    def _ask_slurm(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
-        job, launch = job_of(run, listing), run.view.launch
-        info = job.info() if job else None
-        if job is None or info is None or info.over:
-            return Liveness(is_alive=False, job=info)
-        return Liveness(launch is not None and job.has_step(launch.event.step))
+    def release_nodes(self, job: str, step: str) -> None:
+        Job(job).cancel(step)
 
-    def force_stop(self, run: RunRecord) -> bool:
-        job, launch = job_of(run), run.view.launch
-        if job and launch:
-            job.cancel(launch.event.step)
-        return bool(job and launch)
+
+def _wait_for_controller(job: Job) -> None:
+    """Wait while slurmctld is away, since a launcher that gave up would cost its job the nodes."""
+    try:
+        job.describe()
+    except SlurmError as error:
+        if not error.unanswered:
+            return
+        _log.warning("psboot: Slurm's controller does not answer; waiting for it in job %s", job.id)
+        if (info := through_outage(job.info)) and not info.over:
+            job.wait_until_it_takes_steps()
 
 
 def _srun_request(settings: JobPlan, program: Sequence[str]) -> JobRequest:

@@ -2,21 +2,27 @@
 
 import abc
 import signal
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.base import procfs
+from psboot.base.errors import Refused
+from psboot.lifecycle.scheduler import Notice, Scheduler
+from psboot.plan.request import Request
+from psboot.protocol.events import Queued
 from psboot.protocol.node_facts import NodeFacts
-from psboot.runs.record import RunRecord
+from psboot.runs.folder import RunFolder
+from psboot.runs.record import KnownRun, RunRecord
 from psboot.slurm.accounting import Accounting
-from psboot.slurm.jobs import Job, JobInfo
 from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.request import Request
 from psboot.slurm.site import Site
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
+
+_CLOCK_SKEW_SECONDS = 60
 
 
 class Target(Struct, frozen=True):
@@ -38,15 +44,20 @@ class Target(Struct, frozen=True):
     may_have_more_gpus: bool = False
     # Nobody has said how many GPUs to ask for, so `gpus` is only a guess.
     is_gpu_count_unknown: bool = False
+    # If the job turns out to be over a limit, a smaller request can be tried.
+    may_shrink: bool = False
 
 
-class Liveness(Struct, frozen=True):
-    """Whether a run is still queued or running, and what Slurm says about its job."""
+class Listing:
+    """Lets a backend answer for many runs at once. `uid` is their owner, if they have only one."""
 
-    is_alive: bool
-    job: JobInfo | None = None
-    # Why its pending job can never start, if that is so.
-    obstacle: str | None = None
+    def __init__(self, uid: int | None) -> None:
+        self._made_at = time.time()
+        self.queue = QueueListing(uid)
+
+    def may_predate(self, event_time: float) -> bool:
+        """Tell whether an event, timed by another host's clock, may have come after the answers."""
+        return event_time > self._made_at - _CLOCK_SKEW_SECONDS
 
 
 class ExecOptions(Struct, frozen=True):
@@ -69,8 +80,6 @@ class Backend(abc.ABC):
 
     # The value of --backend that allows it.
     name: str
-    # True if the launcher supervises the run itself. If False, it calls `submit` instead.
-    is_attached = True
 
     @abc.abstractmethod
     def target(self, settings: Settings, own: Given, /) -> Target | None:
@@ -94,23 +103,40 @@ class Backend(abc.ABC):
     ) -> AgentProcesses:
         """Start the agents as children of this process."""
 
-    def submit(self, settings: Settings, request: Request, env: Mapping[str, str]) -> Job:
+    def submit(self, target: Target, request: Request, env: Mapping[str, str]) -> Queued:
         """Submit a detached run and return its job. Raises Refused or Unreachable."""
         raise NotImplementedError
 
+    def check_new_job(self, _target: Target, _job: Queued) -> str | None:
+        """Return a warning about a detached run's new job, or cancel the job and raise Refused."""
+        return None
+
+    def smaller_request(self, _settings: Settings, _job: str) -> tuple[tuple[str, object], ...]:
+        """Return the `backend_fields` with which to ask again, after a request was too large."""
+        return ()
+
+    def waiting_for(self, settings: Settings, run: KnownRun, *, needs_success: bool) -> Settings:  # noqa: ARG002
+        """Return settings whose job waits for the jobs of a run on this backend. Raises Refused."""
+        raise Refused(
+            f"--after needs a run with a Slurm job of its own, and {run.folder.name} has none. "
+            f"Use `psboot wait {run.folder.name} && psboot ...`."
+        )
+
+    @abc.abstractmethod
+    def scheduler(
+        self, run: KnownRun, listing: Listing | None = None, inside: str = ""
+    ) -> Scheduler:
+        """Return the run's jobs, for a process that is outside them or `inside` one."""
+
+    def own_job(self) -> str:
+        """Return the job whose batch script this process is. Raises Refused."""
+        raise Refused("it is not in a Slurm job")
+
     def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
-        """Tell whether a launcher will record the run's end, so that `look` is not needed."""
+        """Tell whether a launcher will record the run's end, so that nobody need be asked."""
         launcher = run.view.submitted.launcher.state_here() if run.view.submitted else None
         is_awake = launcher is not None and launcher not in "Tt"
         return is_awake or (is_locked and not run.view.job and not (launcher and run.view.launch))
-
-    def may_return(self, _run: RunRecord) -> bool:
-        """Tell whether a run that has ended could still be requeued."""
-        return False
-
-    @abc.abstractmethod
-    def look(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
-        """Find out whether the run is alive, and update its view. Raises Unreachable."""
 
     @abc.abstractmethod
     def exec_on(
@@ -118,20 +144,31 @@ class Backend(abc.ABC):
     ) -> list[NodeCommand]:
         """Return how to run a program once on each of these nodes of a live run. Raises Refused."""
 
-    def final_output(self, _run: RunRecord) -> list[str]:
+    def exec_environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
+        """Return the environment for the commands of `exec_on`."""
+        return environ
+
+    def final_output(self, _run: KnownRun) -> list[Notice]:
         """Return the last lines of output that may explain a run with no Ended event."""
         return []
+
+    @abc.abstractmethod
+    def find_running(self, submission: str, folder: RunFolder) -> list[Callable[[], object]]:
+        """Return a way to stop each thing that runs of a damaged run. Raises SchedulerError."""
+
+    def release_nodes(self, _job: str, _step: str) -> None:  # noqa: B027 - there may be none
+        """Give up the nodes of a launch, from one of those nodes. Raises SchedulerError."""
+
+    def seconds_until_kill(self) -> float:
+        """Return how long a job lives on after the scheduler's stop signal, or 0 if unknown."""
+        return 0
 
     def check_can_stop(self, _run: RunRecord) -> None:  # noqa: B027 - the default allows any host
         """Raise Refused if the run cannot be stopped from this host."""
 
     @abc.abstractmethod
     def ask_to_stop(self, run: RunRecord) -> bool:
-        """Ask the run to stop cleanly. Return False if nothing was reached. Raises SlurmError."""
-
-    def force_stop(self, _run: RunRecord) -> bool:
-        """Cancel the run's job or step. Return False if there is none. Raises SlurmError."""
-        return False
+        """Ask the run to stop cleanly. Return False if nothing was reached. Raises SchedulerError."""
 
     def signal_launcher(self, run: RunRecord, *numbers: int) -> bool:
         """Signal the run's attached launcher if it is on this host, and tell whether it is.
@@ -139,7 +176,7 @@ class Backend(abc.ABC):
         SIGCONT follows the signals, in case the launcher is suspended.
         """
         launcher = run.view.submitted.launcher if run.view.submitted else None
-        if launcher is None or not self.is_attached or not launcher.runs_here():
+        if launcher is None or run.settings.detach or not launcher.runs_here():
             return False
         for number in (*numbers, signal.SIGCONT):
             procfs.send(launcher.id, number)

@@ -1,25 +1,28 @@
 """The local backend: each node is a process on this machine."""
 
+import functools
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand, Target
+from psboot.backends.backend import Backend, ExecOptions, Listing, NodeCommand, Target
 from psboot.base import procfs
-from psboot.base.errors import Refused
+from psboot.base.errors import Refused, SchedulerError
 from psboot.base.signals import CANCEL_SIGNAL
 from psboot.base.text import counted
 from psboot.hardware.visibility import machine_gpus, machine_variable
+from psboot.lifecycle.scheduler import FORGOTTEN, JobPhase, JobState, Scheduler
 from psboot.plan.layout import local_node_name
+from psboot.plan.request import Request
 from psboot.protocol.events import Process
 from psboot.protocol.node_facts import LOCAL_RANK_VARIABLE
 from psboot.protocol.node_facts import VARIABLE as FACTS_VARIABLE
-from psboot.runs.record import RunRecord
-from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.request import Request
+from psboot.runs.folder import RunFolder
+from psboot.runs.record import KnownRun, RunRecord
 from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Resources
@@ -39,6 +42,25 @@ class _LocalAgents(AgentProcesses):
 
     def end(self) -> None:
         self.abandon()
+
+
+class _NoScheduler:
+    """Shows a local run as one job without an id, which runs for as long as its coordinator."""
+
+    def __init__(self, run: KnownRun) -> None:
+        self._run = run
+
+    def describe(self, _job: str) -> JobState:
+        return JobState(JobPhase.RUNNING) if self.find() else FORGOTTEN
+
+    def find(self) -> list[str]:
+        launch = self._run.view.launch
+        return [""] if launch and launch.event.coordinator.runs_here() else []
+
+    def cancel(self, *_: object) -> NoReturn:
+        raise SchedulerError("the local backend has no jobs")
+
+    submit = requeue = change = cancel
 
 
 class LocalBackend(Backend):
@@ -99,9 +121,14 @@ class LocalBackend(Backend):
             [start_process(argv, {**env, **variables}) for variables in node_variables]
         )
 
-    def look(self, run: RunRecord, _listing: QueueListing | None) -> Liveness:
-        launch = run.view.launch
-        return Liveness(launch is not None and launch.event.coordinator.runs_here())
+    def scheduler(
+        self, run: KnownRun, _listing: Listing | None = None, _inside: str = ""
+    ) -> Scheduler:
+        return _NoScheduler(run)
+
+    def find_running(self, submission: str, _folder: RunFolder) -> list[Callable[[], object]]:
+        agents = _local_agents(submission)
+        return [functools.partial(procfs.send, agent, CANCEL_SIGNAL) for agent in agents]
 
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], _options: ExecOptions
@@ -114,7 +141,7 @@ class LocalBackend(Backend):
 
     def ask_to_stop(self, run: RunRecord) -> bool:
         has_launcher = self.signal_launcher(run, signal.SIGTERM)
-        agents = local_agents(run.settings.submission)
+        agents = _local_agents(run.settings.submission)
         for agent in agents:
             procfs.send(agent, CANCEL_SIGNAL)
         return has_launcher or bool(agents)
@@ -126,7 +153,7 @@ def _require_this_host(run: RunRecord, advice: str) -> None:
         raise Refused(f"{run.folder.name} runs on {host}. {advice}")
 
 
-def local_agents(submission: str) -> list[procfs.ProcessId]:
+def _local_agents(submission: str) -> list[procfs.ProcessId]:
     """Return the submission's agents on this machine."""
 
     def is_agent(pid: int) -> bool:

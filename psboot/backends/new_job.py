@@ -95,6 +95,7 @@ def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] 
         replace(
             target,
             accounting=accounting,
+            may_shrink=granted.may_shrink,
             may_have_more_gpus=granted.takes_all_gpus
             or granted.has_unlisted_gpus
             or not granted.gres,

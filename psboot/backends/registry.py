@@ -1,14 +1,18 @@
 """The list of backends, and the choice of one for a run."""
 
+from collections.abc import Callable
+
 from psboot.backends.allocation import AllocationBackend
 from psboot.backends.backend import Backend, Target
 from psboot.backends.local import LocalBackend, no_cluster
 from psboot.backends.sbatch import SbatchBackend
 from psboot.backends.srun import SrunBackend
 from psboot.base.errors import Refused
+from psboot.runs.folder import RunFolder
 from psboot.slurm.user_options import checked
 from psboot.spec.arguments import Given
 from psboot.spec.settings import Settings
+from psboot.spec.submission import owner_of
 
 # `choose` tries them in this order.
 BACKENDS: tuple[Backend, ...] = (
@@ -35,3 +39,12 @@ def backend_of(settings: Settings) -> Backend:
         if backend.has_run(settings):
             return backend
     raise Refused(f"this psboot has no backend {settings.backend!r}. Upgrade it.")
+
+
+def find_running(folder: RunFolder) -> list[Callable[[], object]]:
+    """Return a way to stop each thing that runs of a damaged run. Raises SchedulerError."""
+    submission, backends = owner_of(folder.path), {backend.name: backend for backend in BACKENDS}
+    found = (
+        backend.find_running(submission, folder) for backend in backends.values() if submission
+    )
+    return [stop for stops in found for stop in stops]

@@ -1,22 +1,33 @@
 """The backend for detached runs: sbatch queues a script that supervises srun on the first node."""
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
+from psboot.backends.going_on import warning_for
 from psboot.backends.new_job import negotiate
-from psboot.backends.slurm_backend import SlurmBackend, SrunAgents
-from psboot.base.errors import Refused, Unreachable
-from psboot.runs.record import RunRecord
+from psboot.backends.slurm_backend import SlurmBackend
+from psboot.backends.slurm_scheduler import obstacle_of
+from psboot.backends.srun_agents import SrunAgents, notice_of
+from psboot.base.errors import Refused, TooLargeError, Unreachable
+from psboot.lifecycle.scheduler import Notice
+from psboot.plan.request import Request
+from psboot.protocol.events import GivenUp, Queued
+from psboot.runs.record import KnownRun, RunRecord
 from psboot.runs.tail import last_lines
 from psboot.slurm.commands import SlurmError, call
+from psboot.slurm.environment import client_environment
 from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import JobRequest
 from psboot.slurm.jobs import Job, JobFingerprint
+from psboot.slurm.pending import is_examined, names_a_size_limit
 from psboot.slurm.refusals import policy_advice
-from psboot.slurm.request import Request, sbatch_request
+from psboot.slurm.request import sbatch_request
 from psboot.slurm.step import StepSpec, fit_to_own_job
 from psboot.slurm.user_options import cluster_asked_for, job_name
 from psboot.spec.arguments import Given
@@ -25,15 +36,13 @@ from psboot.spec.settings import Settings
 _SBATCH_SECONDS = 120
 # A controller that is slow to answer sbatch may still be working on the request.
 _SEARCH_SECONDS = 10
-# Slurm may still requeue a job after its batch script has recorded one of these states.
-_REQUEUEABLE_STATES = ("failed", "preempted", "timed_out")
-_REQUEUE_WINDOW_SECONDS = 30 * 86400
+# The scheduler first looks at a new job within about this time.
+_FIRST_LOOK_SECONDS = 3
+_POLL_SECONDS = 0.5
 
 
 class SbatchBackend(SlurmBackend):
     """Submits a batch job, which outlives the launcher and can be requeued."""
-
-    is_attached = False
 
     def target(self, settings: Settings, own: Given) -> Target | None:
         found = negotiate(settings, own) if settings.detach else None
@@ -49,23 +58,44 @@ class SbatchBackend(SlurmBackend):
         self, settings: Settings, argv: Sequence[str], env: Mapping[str, str]
     ) -> AgentProcesses:
         """Start the agents as a child of the batch script, which stays to requeue the job."""
-        job = Job(env["SLURM_JOB_ID"])
+        job, env = Job(self.own_job()), client_environment(env, new_job=False)
         srun = JobRequest.parse(argv)
         srun, variables = fit_to_own_job(StepSpec.of(JobPlan.of(settings)), srun, job, env)
         agents = SrunAgents(srun.words(), {**env, **variables}, owns_job=False)
-        agents.job = job
+        agents.job_id = job.id
         return agents
 
-    def submit(self, settings: Settings, request: Request, env: Mapping[str, str]) -> Job:
+    def own_job(self) -> str:
+        return os.environ.get("SLURM_JOB_ID") or super().own_job()
+
+    def submit(self, target: Target, request: Request, env: Mapping[str, str]) -> Queued:
         try:
-            return Job.from_sbatch(call(request.argv, env, request.script, _SBATCH_SECONDS))
+            job = Job.from_sbatch(call(request.argv, env, request.script, _SBATCH_SECONDS))
         except SlurmError as failure:
-            if job := _find_submitted_job(settings, is_uncertain=failure.unanswered):
-                return job
-            advice = policy_advice(str(failure))
-            raise Refused(
-                f"sbatch did not take the job: {failure}" + f". {advice}" * bool(advice)
+            if found := _find_submitted_job(target.settings, is_uncertain=failure.unanswered):
+                return Queued(found.id, found.cluster)
+            parts = (f"sbatch did not take the job: {failure}", policy_advice(str(failure)))
+            is_too_large = target.may_shrink and names_a_size_limit(str(failure))
+            raise (TooLargeError if is_too_large else Refused)(
+                ". ".join(filter(None, parts))
             ) from None
+        return Queued(job.id, job.cluster)
+
+    def check_new_job(self, target: Target, queued: Queued) -> str | None:
+        """Wait for the scheduler's first look, which shows the limits that psboot cannot read."""
+        plan, job = JobPlan.of(target.settings), Job(queued.job_id, queued.cluster)
+        deadline = time.monotonic() + _FIRST_LOOK_SECONDS
+        while plan.has_limits and (info := job.info_if_known()) and info.waiting:
+            if obstacle := obstacle_of(plan, info, job.cluster):
+                with contextlib.suppress(SlurmError):
+                    job.cancel()
+                    if obstacle.kind is GivenUp.TOO_LARGE:
+                        raise TooLargeError(obstacle.reason, job.id)
+                    raise Refused(obstacle.reason)
+            if is_examined(info) or time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        return warning_for(plan, target.site, job)
 
     def is_watched(self, run: RunRecord, *, is_locked: bool) -> bool:
         # The launcher of a detached run watches it only until sbatch returns.
@@ -75,12 +105,9 @@ class SbatchBackend(SlurmBackend):
             is_locked or (is_recent and super().is_watched(run, is_locked=False))
         )
 
-    def may_return(self, run: RunRecord) -> bool:
-        is_recent = time.time() - run.view.updated_at < _REQUEUE_WINDOW_SECONDS
-        return run.view.job is not None and is_recent and run.view.state in _REQUEUEABLE_STATES
-
-    def final_output(self, run: RunRecord) -> list[str]:
-        return last_lines(run.folder.batch_log, 10)
+    def final_output(self, run: KnownRun) -> list[Notice]:
+        lines = last_lines(run.folder.batch_log, 10)
+        return [replace(notice_of(line), problem=line) for line in lines]
 
 
 def _find_submitted_job(settings: Settings, *, is_uncertain: bool) -> Job | None:

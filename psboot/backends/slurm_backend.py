@@ -1,103 +1,32 @@
-"""What the three Slurm backends share: the srun process, and finding and stopping a run's job."""
+"""What the three Slurm backends share: finding, entering and stopping a run's job."""
 
 import contextlib
+import os
 import re
+import shutil
 import signal
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from psboot.backends.agent_processes import AgentProcesses, start_process
-from psboot.backends.backend import Backend, ExecOptions, Liveness, NodeCommand
-from psboot.backends.exit_signal import ExitSignal
+from psboot.backends.backend import Backend, ExecOptions, Listing, NodeCommand
+from psboot.backends.slurm_scheduler import SlurmScheduler, StepScheduler
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.signals import CANCEL_SIGNAL
-from psboot.lifecycle.chain import next_step
-from psboot.lifecycle.conclusion import infer_ending
-from psboot.protocol import events
+from psboot.lifecycle.scheduler import Scheduler
 from psboot.runs.folder import RunFolder
-from psboot.runs.record import RunRecord
-from psboot.runs.view import RunView
+from psboot.runs.record import KnownRun, RunRecord
 from psboot.slurm import site
 from psboot.slurm.commands import SlurmError, fields
 from psboot.slurm.environment import client_environment
 from psboot.slurm.job_plan import JobPlan
-from psboot.slurm.jobs import Job, JobFingerprint, JobInfo
-from psboot.slurm.pending import why_never
-from psboot.slurm.queue_listing import QueueListing
-from psboot.slurm.user_options import job_name, value_of
+from psboot.slurm.jobs import Job, JobFingerprint
+from psboot.slurm.user_options import cluster_asked_for, passed_on, value_of
 from psboot.spec.settings import Settings
-
-
-def fingerprint_of(settings: Settings, view: RunView, folder: RunFolder) -> JobFingerprint:
-    """Return the details that identify the run's job, since Slurm can reuse a job id."""
-    return JobFingerprint(
-        settings.submission,
-        job_name(settings),
-        folder.owner,
-        not_before=view.submitted_at if settings.has_own_job else 0,
-        not_after=view.queued_at if view.job else time.time(),
-        is_enclosing=not settings.has_own_job,
-    )
-
-
-def job_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
-    if run.view.job is None:
-        return None
-    fingerprint = fingerprint_of(run.settings, run.view, run.folder)
-    return Job(run.view.job.job_id, run.view.job.cluster, fingerprint, listing)
-
-
-def _successor_of(run: RunRecord, listing: QueueListing | None = None) -> Job | None:
-    job = job_of(run, listing)
-    return replace(job, id=run.view.successor) if job and run.view.successor else None
-
-
-def queued(job: Job, info: JobInfo) -> events.Queued:
-    """Return the event that says what a job waits for."""
-    is_held = re.search("held|hold", info.reason, re.IGNORECASE)
-    start = info.start if info.waiting and not is_held else None
-    return events.Queued(job.id, job.cluster, info.reason, start, info.failed_prolog)
 
 
 def _node_options(nodes: Sequence[str]) -> list[str]:
     return [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
-
-
-class SrunAgents(AgentProcesses):
-    """Agents started by one srun. Without `owns_job`, only the step is ever cancelled."""
-
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str], *, owns_job: bool) -> None:
-        # If this process is killed, srun gets SIGALRM, which makes a waiting srun leave the queue.
-        # A running srun ignores it, and the coordinator stops the run cleanly when its stdin
-        # closes. A second SIGALRM could kill a waiting srun before it has withdrawn its job.
-        self._exit_signal = ExitSignal(signal.SIGALRM)
-
-        def before_exec() -> None:
-            self._exit_signal.arm()
-            # Slurm 26.05's srun would kill the tasks as soon as its output has no reader.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-
-        srun = start_process(argv, env, before_exec, [self._exit_signal.reader.fileno()])
-        super().__init__([srun])
-        self._owns_job = owns_job
-
-    def ask_to_leave(self) -> None:
-        if self.job and self.step:
-            # The timeout is short because scancel, after signalling the other nodes, waits a long
-            # time for one that is unreachable.
-            with contextlib.suppress(SlurmError):
-                self.job.signal(str(int(CANCEL_SIGNAL)), self.step, timeout=2)
-
-    def end(self) -> None:
-        self.processes[0].terminate()  # srun then has Slurm kill them.
-
-    def abandon(self) -> None:
-        super().abandon()  # srun would wait for ever for an unreachable node.
-        if self.job and (self._owns_job or self.step):
-            with contextlib.suppress(SlurmError):
-                self.job.cancel("" if self._owns_job else self.step)
 
 
 class SlurmBackend(Backend):
@@ -108,72 +37,53 @@ class SlurmBackend(Backend):
     def environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
         return client_environment(environ, new_job=True)
 
-    def look(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
-        view = run.view
-        try:
-            config = listing.config() if listing else site.local_config()
-            # Clusters can share home folders, so the run may belong to another cluster, whose jobs
-            # this one does not know.
-            run_cluster = view.submitted.site if view.submitted else ""
-            if (
-                run_cluster
-                and not (view.job and view.job.cluster)
-                and config.get("ClusterName") != run_cluster
-            ):
-                raise Unreachable(
-                    f"its job is on the cluster {run_cluster}, which Slurm here does not answer for"
-                )
-            liveness = self._ask_slurm(run, listing)
-        except SlurmError as error:
-            raise Unreachable(f"Slurm gave no answer ({error})") from None
-        may_be_hidden = (
-            re.search("jobs|all", config.get("PrivateData", "")) and not run.folder.is_mine
-        )
-        if may_be_hidden and view.live and not (liveness.is_alive or liveness.job):
-            raise Unreachable("Slurm hides other users' jobs, so this one's state is unknown")
-        return liveness
+    def exec_environment(self, environ: Mapping[str, str]) -> Mapping[str, str]:
+        # If this process is inside a job, that job's variables must not shape the new step.
+        return client_environment(environ, new_job=True)
 
-    def _ask_slurm(self, run: RunRecord, listing: QueueListing | None) -> Liveness:
-        view, launch = run.view, run.view.launch
-        if view.job is None and (
-            found := Job.find(fingerprint_of(run.settings, view, run.folder), listing)
-        ):
-            view.apply(events.Record.now(events.Queued(found.id)))
-        job = job_of(run, listing)
-        info = job.info() if job else None
-        if job and info and view.state == "pending":
-            info = job.with_failed_prolog(info, view.submitted_at)
-        if job is None or info is None or info.over:
-            if view.live and view.successor:
-                return self._ask_about_successor(run, info, listing)
-            return Liveness(is_alive=False, job=info)
-        is_same_job = launch and launch.event.job_id == job.id
-        if launch and is_same_job and (info.waiting or info.restarts > launch.event.restarts):
-            view.apply(events.Record.now(events.Requeued("Slurm requeued it", counted=False)))
-        if view.state == "pending":
-            view.job = queued(job, info)
-        obstacle = None if listing else why_never(info, job.cluster)
-        if obstacle and obstacle not in view.notes:
-            view.notes.append(obstacle)
-        return Liveness(is_alive=True, job=info, obstacle=obstacle)
+    def scheduler(
+        self, run: KnownRun, listing: Listing | None = None, inside: str = ""
+    ) -> Scheduler:
+        kind = SlurmScheduler if run.settings.has_own_job else StepScheduler
+        return kind(run, listing, inside)
 
-    def _ask_about_successor(
-        self, run: RunRecord, last: JobInfo | None, listing: QueueListing | None
-    ) -> Liveness:
-        """Check the successor of a job that ended without recording a handover.
+    def smaller_request(self, settings: Settings, job: str) -> tuple[tuple[str, object], ...]:
+        is_unread = job and not JobPlan.of(settings).knows_limits
+        info = Job(job, cluster_asked_for(settings)).info_if_known() if is_unread else None
+        return (("limiting_qos", info.qos if info else ""),)
 
-        The run is still alive if that successor is queued and will continue it.
-        """
-        step = next_step(run.settings, run.view, infer_ending(run.view, last), "")
-        successor = _successor_of(run, listing)
-        info = successor.info() if successor and isinstance(step, events.Requeued) else None
-        if info is None or info.over or not isinstance(step, events.Requeued):
-            return Liveness(is_alive=False, job=last)
-        # Only the view is updated, because the successor will log and count the requeue itself.
-        run.view.apply(
-            events.Record.now(events.Requeued(step.reason, counted=False, job_id=step.job_id))
-        )
-        return self._ask_slurm(run, listing)
+    def waiting_for(self, settings: Settings, run: KnownRun, *, needs_success: bool) -> Settings:
+        if not (run.view.job and run.settings.has_own_job):
+            return super().waiting_for(settings, run, needs_success=needs_success)
+        if cluster_asked_for(settings) != cluster_asked_for(run.settings):
+            raise Refused(
+                f"--after cannot wait for {run.folder.name}, which has another --clusters."
+            )
+        earlier = passed_on(settings, "--dependency", "-d")
+        if earlier and "?" in earlier:
+            raise Refused(
+                "--after cannot be combined with a --dependency that has `?`, since Slurm cannot "
+                'mix "and" with "or". Leave one of them out.'
+            )
+        # A requeued job keeps its id, so the dependency survives requeues.
+        condition = f"{'afterok' if needs_success else 'afterany'}:{':'.join(run.view.job_ids)}"
+        dependency = ",".join(filter(None, (earlier, condition)))
+        options = (f"--dependency={dependency}", "--kill-on-invalid-dep=yes")
+        return replace(settings, slurm_arg=(*settings.slurm_arg, *options))
+
+    def find_running(self, submission: str, folder: RunFolder) -> list[Callable[[], object]]:
+        if not (shutil.which("squeue") and site.configuration(os.environ)):
+            return []
+        jobs = list(Job.find_all(JobFingerprint(submission, folder.name, folder.owner)))
+        return [job.cancel for job in reversed(jobs)]  # A successor goes first, or it would start.
+
+    def release_nodes(self, job: str, _step: str) -> None:
+        Job(job).cancel()
+
+    def seconds_until_kill(self) -> float:
+        with contextlib.suppress(SlurmError):
+            return float(site.local_config().get("KillWait", 0))
+        return 0
 
     def exec_on(
         self, run: RunRecord, nodes: Sequence[str], options: ExecOptions
@@ -182,7 +92,7 @@ class SlurmBackend(Backend):
 
         A step can always be started from a login node, and only by the job's owner.
         """
-        job, launch = job_of(run), run.view.launch
+        job, launch = _job_of(run), run.view.launch
         try:
             record = fields(job.describe() or "") if job else {}
             info = job.info_from(record) if job else None
@@ -230,7 +140,7 @@ class SlurmBackend(Backend):
 
     def ask_to_stop(self, run: RunRecord) -> bool:
         """Signal the launcher and the step. A plain scancel would limit the grace to KillWait."""
-        launch, job = run.view.launch, job_of(run)
+        launch, job = run.view.launch, _job_of(run)
         has_launcher = self.signal_launcher(run, signal.SIGTERM)
         if not (launch and not launch.over and job):
             return has_launcher
@@ -242,9 +152,6 @@ class SlurmBackend(Backend):
             return error.unanswered  # A refusal means the step has ended or is suspended.
         return True
 
-    def force_stop(self, run: RunRecord) -> bool:
-        if successor := _successor_of(run):  # Cancel it first, or it starts when the job ends.
-            successor.cancel()
-        if job := job_of(run):
-            job.cancel()
-        return job is not None
+
+def _job_of(run: KnownRun) -> Job | None:
+    return SlurmScheduler(run).job(run.view.job.job_id) if run.view.job else None

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
 from psboot.backends.new_job import negotiate
-from psboot.backends.slurm_backend import SlurmBackend, SrunAgents
+from psboot.backends.slurm_backend import SlurmBackend
+from psboot.backends.srun_agents import SrunAgents
+from psboot.plan.request import Request
 from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import site
 from psboot.slurm.candidates import fitting
 from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.negotiation import Grant, Negotiation
-from psboot.slurm.request import Request, salloc_request, srun_job
+from psboot.slurm.request import salloc_request, srun_job
 from psboot.slurm.user_options import (
     cluster_asked_for,
     gpus_passed_on,

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# How long a job keeps its nodes while the scheduler is away, and the pause between tries.
+OUTAGE_SECONDS, RETRY_SECONDS = 1800, 2
+
 
 class Refused(Exception):
     """The request cannot be carried out. The message names the cause and the fix."""
@@ -9,6 +12,22 @@ class Refused(Exception):
 
 class Unreachable(Exception):
     """Slurm could not be reached, so it is not known whether the request took effect."""
+
+
+class SchedulerError(Exception):
+    """A scheduler has refused a request or, if `unanswered`, may or may not have got it."""
+
+    def __init__(self, message: str, *, unanswered: bool = False) -> None:
+        super().__init__(message)
+        self.unanswered = unanswered
+
+
+class TooLargeError(Refused):
+    """A request is over a limit, which it might pass without what psboot has added to it."""
+
+    def __init__(self, message: str, job: str = "") -> None:
+        super().__init__(message)
+        self.job = job
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -1,6 +1,5 @@
 """`--role batch`: the batch script of a detached run, which supervises it and prints its progress."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -18,8 +17,6 @@ def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
     signals = Signals()
     signals.catch(batch.SIGNALS)
     try:
-        if "SLURM_JOB_ID" not in os.environ:
-            raise Refused("it is not in a Slurm job")  # noqa: TRY301
         settings, _, folder = read_submission(run_dir, submission)
         console = PlainConsole(settings, shows_output=False)
         view, status = batch.run_batch(settings, folder, srun, signals, console)

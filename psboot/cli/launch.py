@@ -51,7 +51,7 @@ def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], obj
         return Process.current()
 
     submission = submit(prepared, show_note, become_supervisor)
-    if prepared.backend.is_attached:
+    if not settings.detach:
         agents = prepared.backend.start(settings, prepared.request.argv, prepared.env)
         from psboot.cli.supervising import show_until_end  # Imported while the agents start.
 

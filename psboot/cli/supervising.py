@@ -26,7 +26,7 @@ def show_until_end(  # noqa: PLR0913
     signals: Signals,
     *,
     is_wanted: Callable[[], bool] = lambda: True,
-    check: Callable[[Settings, RunView], object] = lambda _settings, _view: None,
+    check: Callable[[RunView], object] = lambda _view: None,
 ) -> int:
     """Supervise and show an attached run, and return the exit status.
 
@@ -36,7 +36,7 @@ def show_until_end(  # noqa: PLR0913
         supervision = Supervision(settings, folder, agents, signals, console)
         foreground.supervise_until_end(supervision, signals, lock, is_wanted)
         try:
-            check(settings, supervision.view)
+            check(supervision.view)
             sum_up(console, settings, supervision.view)
         finally:
             signals.restore()  # All that is left is to wait for the reader.

@@ -1,48 +1,60 @@
-"""Decides how a run ended, from the coordinator's outcome and from the Slurm job's state."""
+"""Works out how a launch ended, from the coordinator's outcome and from the job's state."""
 
-import re
 from collections.abc import Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.base.text import size
-from psboot.protocol.events import Ended, Failure, Outcome
+from psboot.lifecycle.scheduler import JobEnd, JobPhase, JobState, Notice
+from psboot.protocol.events import Failure, GivenUp, Outcome
 from psboot.runs.hints import hint_for
 from psboot.runs.view import RunView
-from psboot.slurm.jobs import FINAL_STATES, JobInfo
-from psboot.slurm.refusals import policy_advice
-from psboot.slurm.srun_messages import failed_prolog
 
-_OVER_MEMORY = re.compile(r"exceeded memory limit \(([0-9]+) > ([0-9]+)\)")
-_REFUSAL = re.compile(r"Unable to (allocate resources|create step)|submit/allocate failed")
+_STATES = {
+    JobEnd.CANCELLED: "cancelled",
+    JobEnd.PREEMPTED: "preempted",
+    JobEnd.TIME_LIMIT: "timed_out",
+    JobEnd.NODE_FAILURE: "failed",
+}
+
+
+class Ending(Struct, frozen=True):
+    """How a launch has ended. The run ends so too, unless it goes on in another job."""
+
+    state: str
+    failure: Failure | None = None
+    given_up: GivenUp | None = None
+    # The job has gone without a word, and no task is known to be at fault.
+    is_job_lost: bool = False
 
 
 def exit_status(state: str) -> int:
     return {"succeeded": 0, "cancelled": 130}.get(state, 1)
 
 
-def needs_slurm(view: RunView) -> bool:
-    """Tell whether only Slurm can say why the run stopped."""
+def needs_scheduler(view: RunView) -> bool:
+    """Tell whether only the scheduler can say why the run stopped."""
     outcome = _outcome(view)
     return not view.cancel_requested and (outcome is None or outcome.state == "interrupted")
 
 
 def conclude(
-    view: RunView, job: JobInfo | None, lost: Failure | None = None, output: Sequence[str] = ()
-) -> Ended:
-    """Return the run's last event.
+    view: RunView, job: JobState, lost: Failure | None = None, output: Sequence[Notice] = ()
+) -> Ending:
+    """Return how the launch has ended.
 
-    `lost` is the coordinator's failure as the supervisor saw it, and `output` is what Slurm
-    printed.
+    `lost` is the coordinator's failure as the supervisor saw it, and `output` is what the
+    scheduler printed.
     """
     outcome = None if lost else _outcome(view)
     failure = outcome.failure if outcome else lost
     if outcome and outcome.state == "succeeded":
-        return Ended("succeeded")
+        return Ending("succeeded")
     if not view.cancel_requested and (
         hidden := _over_the_memory_limit(view, output) or _failed_launch(job, output)
     ):
-        return Ended("failed", hidden)
+        return Ending("failed", hidden)
     stopped_as = _stopped_as(view, job)
     # If the coordinator still blames a task, the task failed before the time-limit warning.
     by_warning = view.interrupted is not None and view.interrupted.by == "psboot"
@@ -54,46 +66,52 @@ def conclude(
         (by_warning and failure.role) or (cancelled_itself and failure.kind == "node")
     )
     if stopped_as and stopped_as != "failed" and not failure_came_first:
-        return Ended(stopped_as)
+        return Ending(stopped_as)
     if failure is None and outcome and not stopped_as:
-        return Ended("cancelled")  # Someone signalled an agent.
+        return Ending("cancelled")  # Someone signalled an agent.
     if view.interrupted and view.interrupted.node:
         # The node's loss may have killed tasks before Slurm reported it, so blame the node.
         node = view.interrupted.node
         failure = Failure("node", f"node {node} was lost: Slurm set it DOWN", node)
-    if failure is None and job and job.lost_batch_host:
-        failure = _lost_first_node(job.lost_batch_host)
+    if failure is None and job.has_lost_batch_host:
+        failure = _lost_first_node(job.batch_host)
     failure = failure or _unexplained_failure(view, job, node_failed=stopped_as is not None)
-    if (
-        refusal := next((line for line in output if _REFUSAL.search(line)), None)
-        if not view.launch or view.launch.over
-        else None
-    ):
-        reason = f"Slurm refused the request: {refusal.rpartition('error: ')[2]}"
-        failure = Failure("setup", reason, hint=policy_advice("\n".join(output)))
+    has_launch = view.launch and not view.launch.over
+    if not has_launch and (refusal := next(filter(None, (n.refusal for n in output)), None)):
+        failure = replace(refusal, hint=next(filter(None, (n.advice for n in output)), None))
     if failure.role is None and output and not failure.log:
-        failure = replace(failure, last_lines=tuple(output), hint=hint_for(output) or failure.hint)
-    return Ended("failed", failure)
+        lines = tuple(notice.problem for notice in output)
+        failure = replace(failure, last_lines=lines, hint=hint_for(lines) or failure.hint)
+    is_too_large = not view.launch and any(notice.is_too_large for notice in output)
+    return Ending("failed", failure, GivenUp.TOO_LARGE if is_too_large else None)
 
 
 def infer_ending(
-    view: RunView, job: JobInfo | None, output: Sequence[str] = (), *, is_detached: bool = True
-) -> Ended:
-    """Return the last event of a run whose job has ended, and whose supervisor has recorded none."""
-    ended, launch = conclude(view, job, output=output), view.launch
+    view: RunView, job: JobState, output: Sequence[Notice] = (), *, is_detached: bool = True
+) -> Ending:
+    """Return how a launch has ended whose job is over, and whose supervisor has said nothing."""
+    ending, outcome = conclude(view, job, output=output), _outcome(view)
+    launch = view.launch if view.launch and not view.launch.over else None
+    has_lost_node = job.cause is JobEnd.NODE_FAILURE
     # When the batch script dies, the agents stop as if they had been cancelled.
-    is_unasked = not view.interrupted and (job is None or job.state != "CANCELLED")
-    if is_detached and ended.state == "cancelled" and is_unasked:
-        node_failed = job is not None and job.state == "NODE_FAIL"
-        ended = Ended("failed", _unexplained_failure(view, job, node_failed=node_failed))
+    is_asked = job.cause is JobEnd.CANCELLED if job.is_known else view.interrupted
+    if is_detached and ending.state == "cancelled" and not (is_asked or view.cancel_requested):
+        ending = Ending("failed", _unexplained_failure(view, job, node_failed=has_lost_node))
     # A supervisor on a sound node would have ended the job before Slurm did. A coordinator that is
     # cut off takes the other nodes for lost.
-    is_unclear = ended.failure and ended.failure.kind == "node" and not view.interrupted
+    is_unclear = ending.failure and ending.failure.kind == "node" and not view.interrupted
     # Slurm forgets a job within minutes, and then the batch script's silence is the only evidence.
-    has_lost_script = job.state == "NODE_FAIL" if job else is_detached
-    if is_unclear and has_lost_script and launch and not launch.over:
-        ended.failure = _lost_first_node((job and job.batch_host) or launch.event.nodes[0])
-    return replace(ended, is_inferred=True)
+    has_lost_script = has_lost_node if job.is_known else is_detached
+    if is_unclear and has_lost_script and launch:
+        ending = replace(ending, failure=_lost_first_node(job.batch_host or launch.event.nodes[0]))
+    is_lost = not (outcome and outcome.failure) if launch else job.phase is JobPhase.FORGOTTEN
+    return replace(ending, is_job_lost=is_lost)
+
+
+def lost_job(job: str) -> Ending:
+    """Return the ending of a job that the scheduler has forgotten while it ran."""
+    failure = Failure("setup", f"Slurm has lost job {job}, as it can after a crash")
+    return Ending("failed", failure, is_job_lost=True)
 
 
 def _lost_first_node(node: str) -> Failure:
@@ -106,28 +124,26 @@ def _outcome(view: RunView) -> Outcome | None:
     return view.launch.outcome if view.launch and not view.launch.over else None
 
 
-def _over_the_memory_limit(view: RunView, output: Sequence[str]) -> Failure | None:
+def _over_the_memory_limit(view: RunView, output: Sequence[Notice]) -> Failure | None:
     """Return the failure if Slurm killed the step for memory, which it reports as a cancel."""
-    match = next(filter(None, map(_OVER_MEMORY.search, output)), None)
-    if match is None:
+    notice = next((notice for notice in output if notice.over_memory), Notice())
+    if notice.over_memory is None:
         return None
-    used, limit = size(int(match[1])), size(int(match[2]))
+    used, limit = map(size, notice.over_memory)
     reason = f"Slurm killed the run for memory: a node's tasks used {used}, and the job's limit is {limit}"
     peaks = {name: task.vitals.peak_memory or 0 for name, task in view.tasks.items() if task.vitals}
     if any(peaks.values()):
         largest = max(peaks, key=peaks.__getitem__)
         reason += f"; the largest was {largest}, with a peak of {size(peaks[largest])}"
-    return Failure("setup", reason, last_lines=(match.string,), hint=hint_for(["oom-kill"]))
+    return Failure("setup", reason, last_lines=(notice.problem,), hint=hint_for(["oom-kill"]))
 
 
-def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None:
+def _failed_launch(job: JobState, output: Sequence[Notice]) -> Failure | None:
     """Return why Slurm could not start the job. It may report that as a cancel, too."""
-    if node := next(filter(None, map(failed_prolog, output)), job and job.failed_prolog):
+    if node := next((n.failed_prolog for n in output if n.failed_prolog), job.failed_prolog):
         hint = "Slurm takes such a node out of service. Submit the run again, and tell your admins."
         return Failure("node", f"the site's prolog failed on {node}", node, hint=hint)
-    # Later releases report this as signal 53.
-    has_failed_to_launch = job and job.reason.startswith(("JobLaunchFailure", "RaisedSignal:53("))
-    if job and job.over and has_failed_to_launch and not output:
+    if job.cause is JobEnd.FAILED_LAUNCH and not output:
         where = f" on {job.batch_host}" if job.batch_host else ""
         return Failure(
             "setup",
@@ -138,33 +154,26 @@ def _failed_launch(job: JobInfo | None, output: Sequence[str]) -> Failure | None
     return None
 
 
-def _stopped_as(view: RunView, job: JobInfo | None) -> str | None:
+def _stopped_as(view: RunView, job: JobState) -> str | None:
     """Return the final state of a run that was stopped from outside, or None if it was not."""
     interrupted = view.interrupted
     if interrupted and (interrupted.by != "slurm" or interrupted.state != "cancelled"):
         return interrupted.state
-    if job and job.preempted:
-        return "preempted"
-    if job and job.reason == "TimeLimit":
-        return "timed_out"
-    if job and (FINAL_STATES.get(job.state, "failed") != "failed" or job.state == "NODE_FAIL"):
-        return FINAL_STATES[job.state]
+    if job.cause in _STATES:
+        return _STATES[job.cause]
     return interrupted.state if interrupted else None
 
 
-def _unexplained_failure(view: RunView, job: JobInfo | None, *, node_failed: bool) -> Failure:
+def _unexplained_failure(view: RunView, job: JobState, *, node_failed: bool) -> Failure:
     """Say as much as is known of a run whose coordinator has given no outcome."""
-    state = job.state if job else ""
-    if node_failed or state == "BOOT_FAIL":
+    if node_failed or job.cause is JobEnd.BOOT_FAILURE:
         return Failure("node", "Slurm ended the job because a node failed")
-    if state == "OUT_OF_MEMORY":
+    if job.cause is JobEnd.OUT_OF_MEMORY:
         return Failure("setup", "Slurm killed the job for memory", hint=hint_for(["oom-kill"]))
     reason = "the job ended before psboot had started on its nodes"
     if view.launch and not view.launch.over:
         reason = "psboot's own processes were killed before they could record why the run ended"
-    if job:
-        return Failure(
-            "setup", f"{reason}; Slurm says {state}" + f" ({job.reason})" * bool(job.reason)
-        )
+    if job.is_known:
+        return Failure("setup", f"{reason}; Slurm says {job.words}")
     hint = view.job and f"If your site keeps accounts, `sacct -j {view.job.job_id}` may say more."
     return Failure("setup", reason, hint=hint or None)

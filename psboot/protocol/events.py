@@ -1,5 +1,6 @@
 """The events of a run. Their class and field names are the format of meta/events.jsonl."""
 
+import enum
 import os
 import time
 from typing import Literal, NamedTuple
@@ -102,6 +103,10 @@ class Queued(Tagged):
     expected_start: int | None = None
     # The node whose prolog failed, if that is why Slurm holds the job.
     failed_on: str = ""
+    # What `reason` means, in plain words.
+    explanation: str = ""
+    # The scheduler has checked the job against its limits.
+    is_examined: bool = False
 
 
 class Launched(Tagged):
@@ -325,6 +330,21 @@ class Outcome(Tagged):
     failure: Failure | None = None
 
 
+class Cause(enum.Enum):
+    """What has ended a job, where another job can go on with the run."""
+
+    TIME_LIMIT = "time_limit"
+    PREEMPTION = "preemption"
+    LOSS = "loss"  # A node, or the whole job, was lost.
+
+
+class GivenUp(enum.Enum):
+    """Why a job was taken out of the queue."""
+
+    NEVER_STARTS = "never_starts"
+    TOO_LARGE = "too_large"  # A smaller request may start.
+
+
 class Requeued(Tagged):
     """The run is back in the queue. If `counted`, this counts towards its requeue or job limit."""
 
@@ -333,21 +353,25 @@ class Requeued(Tagged):
     failure: Failure | None = None
     # The job in which the run continues, or "" if it is the same job.
     job_id: str = ""
+    cause: Cause | None = None
 
 
 class JobStarted(Tagged):
-    """A job of a chain started.
+    """A batch job has claimed the run, for the launch of this name.
 
     `progress` is a marker that changes whenever the run saves or finishes something.
     """
 
     progress: str
+    claim: str = ""
 
 
 class SuccessorQueued(Tagged):
     """The next job of a chain is in the queue, and waits for the current one to end."""
 
     job_id: str
+    # The scheduler can no longer lose the job, so if it has gone, somebody has cancelled it.
+    is_settled: bool = False
 
 
 class Ended(Tagged):
@@ -357,6 +381,7 @@ class Ended(Tagged):
     failure: Failure | None = None
     # True if no supervisor recorded the end, and a later command inferred it from Slurm's answer.
     is_inferred: bool = False
+    given_up: GivenUp | None = None
 
 
 class Output(Tagged):
@@ -409,20 +434,23 @@ Event = (
 class Record(NamedTuple):
     """An event with its time and its source.
 
-    A coordinator's records set `launch`, and all others set `submission`.
+    A coordinator's records set `launch`, and all others set `submission`. A decision about the
+    run's life has the `turn` that it was made in, and of two in one turn only the first counts.
     """
 
     time: float
     launch: str
     event: Event
     submission: str = ""
+    turn: int | None = None
 
     @classmethod
     def now(cls, event: Event, launch: str = "", submission: str = "") -> "Record":
         return cls(round(time.time(), 4), launch, event, submission)
 
     def line(self) -> bytes:
-        source = {"submission": self.submission} if self.submission else {}
+        source: dict[str, object] = {"submission": self.submission} if self.submission else {}
+        source |= {} if self.turn is None else {"turn": self.turn}
         return codec.encode(self.event, time=self.time, launch=self.launch, **source) + b"\n"
 
     @classmethod
@@ -431,8 +459,10 @@ class Record(NamedTuple):
         try:
             data = codec.parse(line)
             event = codec.convert(data, Event)
-            return cls(
-                float(data["time"]), str(data["launch"]), event, str(data.get("submission", ""))
+            source, turn = (
+                str(data.get("submission", "")),
+                int(data["turn"]) if "turn" in data else None,
             )
+            return cls(float(data["time"]), str(data["launch"]), event, source, turn)
         except (ValueError, KeyError, TypeError):
             return None

@@ -10,6 +10,8 @@ from psboot.base import codec
 VARIABLE = "PSBOOT_NODES"
 # Under the local backend, this gives an agent its place, as RANK/COUNT.
 LOCAL_RANK_VARIABLE = "PSBOOT_LOCAL_NODE"
+# The name under which a batch script has claimed the run for its agents.
+LAUNCH_VARIABLE = "PSBOOT_LAUNCH"
 EVERY_NODE = "*"
 # Linux allows 128 KiB for one variable.
 _MAX_BYTES = 100_000

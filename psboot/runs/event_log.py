@@ -37,8 +37,8 @@ class EventLog:
         # How far the log has been read.
         self.offset = 0
 
-    def record(self, event: Event) -> Record:
-        return Record.now(event, submission=self._submission)
+    def record(self, event: Event, turn: int | None = None) -> Record:
+        return Record.now(event, submission=self._submission)._replace(turn=turn)
 
     def add(self, event: Event) -> None:
         self.append(self.record(event).line())

@@ -17,4 +17,8 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changes_since_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    return {"has_own_job": stored.get("backend") == "slurm" and not stored.get("in_allocation")}
+    return {
+        "has_own_job": stored.get("backend") == "slurm" and not stored.get("in_allocation"),
+        "after": list(filter(None, [stored.get("after")])),
+        "predecessors": list(filter(None, [stored.get("predecessor")])),
+    }

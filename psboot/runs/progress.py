@@ -9,7 +9,6 @@ from psboot.plan.frameworks import Schedule, framework_of
 from psboot.plan.roles import role_named
 from psboot.protocol import events
 from psboot.runs.view import Launch, RunView
-from psboot.slurm.pending import explanation
 from psboot.spec.settings import Settings
 
 
@@ -169,7 +168,7 @@ def phase(settings: Settings, view: RunView) -> str:
 def _pending_words(job: events.Queued) -> str:
     words = f"job {job.job_id} is pending" + (f" ({job.reason})" if job.reason else "")
     words += f" since the prolog failed on {job.failed_on}" if job.failed_on else ""
-    words += f": {why}" if (why := explanation(job.reason, job.job_id)) else ""
+    words += f": {job.explanation}" if job.explanation else ""
     if job.expected_start and job.expected_start > time.time():
         words += time.strftime(
             "; Slurm expects it to start at %F %R", time.localtime(job.expected_start)

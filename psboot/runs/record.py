@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -10,7 +11,16 @@ from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import DamagedRunError, RunFolder
 from psboot.runs.view import RunView
+from psboot.spec.settings import Settings
 from psboot.spec.submission import owner_of
+
+
+class KnownRun(Protocol):
+    """A submitted run, as far as a process has read it."""
+
+    settings: Settings
+    view: RunView
+    folder: RunFolder
 
 
 class RunRecord:
@@ -23,10 +33,6 @@ class RunRecord:
         self.is_end_logged = False
         self._log = EventLog(folder)
         self._read_settings()
-
-    @property
-    def is_log_damaged(self) -> bool:
-        return self._log.damaged_lines > 0
 
     @property
     def log_size(self) -> int:
@@ -56,6 +62,7 @@ class RunRecord:
         except OSError as error:
             raise DamagedRunError(self.folder, f"events.jsonl: {error.strerror}") from None
         self.view.update(records)
+        self.view.has_gaps = self._log.damaged_lines > 0
         self.is_end_logged = (
             isinstance(records[-1].event, events.Ended) if records else self.is_end_logged
         )

@@ -14,6 +14,7 @@ from psboot.runs.time_account import TimeAccount
 from psboot.spec.settings import Settings
 
 LIVE_STATES = ("pending", "starting", "running")
+_TURNING_EVENTS = (events.Requeued, events.JobStarted, events.Ended)
 _ACTIVE = ("running", "ready", "paused")
 
 
@@ -70,6 +71,8 @@ class RunView:
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.attempt = -1
+        # The log has damaged lines, so events may be missing.
+        self.has_gaps = False
         self.history: list[TaskView] = []
         self.launches: list[Launch] = []
         # How each earlier submission ended, as far as that was recorded.
@@ -111,14 +114,32 @@ class RunView:
         self.requeues = 0
         # The id of the job that waits to take over, in a chain.
         self.successor = ""
+        self.successor_queued_at, self.is_successor_settled = time, False
+        self.earlier_jobs: list[str] = []
+        # The number of decisions that have handed the run on, claimed it or ended it.
+        self.turn = 0
+        # The launch for which a batch job holds the run, and the latest that may have started.
+        self.claim = self.last_claim = ""
+        self.given_up: events.GivenUp | None = None
         # No supervisor was left at the run's end, so a later process has worked out the ending.
         self.is_end_inferred = False
-        # The run's progress at the start of each job of a chain.
-        self.progress_at_starts: list[str] = []
+        # The run's progress when the current job started, and when each that timed out did.
+        self.progress_at_start = ""
+        self.timed_out_from: list[str] = []
 
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def has_begun(self) -> bool:
+        """Tell whether the current job has taken the run up, and has not handed it on."""
+        return bool(self.claim or (self.launch and not self.launch.over))
+
+    @property
+    def standing(self) -> tuple[object, ...]:
+        """Return a value that changes when what the scheduler said earlier may no longer apply."""
+        return self.submitted_at, self.turn, self.live, self.job_ids, len(self.launches)
 
     @property
     def code_version(self) -> str:
@@ -163,14 +184,20 @@ class RunView:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        time, launch_name, event, submission = record
+        time, launch_name, event, submission, turn = record
         if not launch_name:
             # An earlier submission may still write events after the next one has begun.
             current = self.submitted.submission if self.submitted else submission
-            if isinstance(event, events.Submitted) or submission in ("", current):
-                self._apply_submission_event(event, time)
+            if not (isinstance(event, events.Submitted) or submission in ("", current)):
+                return
+            if turn is not None:
+                if turn < self.turn:
+                    return
+                self.turn = turn + isinstance(event, _TURNING_EVENTS)
+            self._apply_submission_event(event, time)
         elif isinstance(event, events.Launched):
-            self._begin_launch(launch_name, event, time)
+            if self._is_new_launch(launch_name, event):
+                self._begin_launch(launch_name, event, time)
         # Ignore a cut-off coordinator that keeps writing after its launch has ended.
         elif self.launch and self.launch.name == launch_name and not self.launch.over:
             self.updated_at = self.launch.last_seen = time
@@ -188,7 +215,8 @@ class RunView:
                     self.endings[self.submitted.submission] = self.state
                 self._end_launch(self.updated_at)
                 self._reset_for_submission(event, time)
-            case events.Queued():
+            # A slow launcher may log its job after the run has gone on in another.
+            case events.Queued() if not self.job or event.job_id == self.job.job_id:
                 self.queued_at = self.queued_at if self.job else time
                 cluster = event.cluster or (self.job.cluster if self.job else "")
                 self.job = replace(event, cluster=cluster)
@@ -197,42 +225,57 @@ class RunView:
                 self.warnings += [event.text] if event.is_warning else []
             case events.Interrupted() if not self.cancel_requested:
                 self.interrupted = event
-            # Slurm may requeue a run that has ended, but that never undoes the user's cancel.
-            case events.Requeued() if self.live or not self.cancel_requested:
-                self._end_launch(time, event.reason)
-                self.state, self.failure = "pending", None
-                if event.job_id and self.job:
-                    self.job, self.queued_at = events.Queued(event.job_id, self.job.cluster), time
-                    self.successor = ""
-                self.requeues += event.counted
-                self.earlier_failures += [event.failure] if event.failure else []
-                self.interrupted = self.interrupted if self.cancel_requested else None
+            case events.Requeued() if self.live:
+                self._go_back_to_queue(event, time)
             case events.JobStarted():
-                self.progress_at_starts.append(event.progress)
-            case events.SuccessorQueued():
-                self.successor = event.job_id
+                self.progress_at_start, self.claim = event.progress, event.claim
+                self.last_claim = event.claim or self.last_claim
+                self.interrupted = self.interrupted if self.cancel_requested else None
+            # A scheduler that has forgotten the current job may give its id out again.
+            case events.SuccessorQueued() if not self.job or event.job_id != self.job.job_id:
+                self.successor, self.successor_queued_at = event.job_id, time
+                self.is_successor_settled = event.is_settled
             # An end that was only inferred never overrides an earlier one.
             case events.Ended() if self.live or not event.is_inferred:
                 self._end_launch(time, event.failure.reason if event.failure else event.state)
                 self.state, self.failure = event.state, event.failure
-                self.is_end_inferred = event.is_inferred
+                self.is_end_inferred, self.given_up = event.is_inferred, event.given_up
         self.updated_at = time
 
-    def _begin_launch(self, name: str, event: events.Launched, time: float) -> None:
+    def _go_back_to_queue(self, event: events.Requeued, time: float) -> None:
+        self._end_launch(time, event.reason)
+        self.state, self.failure, self.claim = "pending", None, ""
+        if event.job_id and self.job:
+            self.earlier_jobs.append(self.job.job_id)
+            self.job, self.queued_at = events.Queued(event.job_id, self.job.cluster), time
+            self.successor = ""
+        self.requeues += event.counted
+        if event.cause is events.Cause.TIME_LIMIT:
+            self.timed_out_from.append(self.progress_at_start)
+        self.earlier_failures += [event.failure] if event.failure else []
+        self.interrupted = self.interrupted if self.cancel_requested else None
+
+    def _is_new_launch(self, name: str, event: events.Launched) -> bool:
+        """Tell a launch that counts from a late word of one that has been replaced."""
+        if self.launch and self.launch.name == name:
+            return False
+        if self.turn:
+            return self.live and name == self.claim
         is_this_submission = self.submitted and name.startswith(self.submitted.submission)
-        is_stale = self.launch and event.restarts <= self.launch.event.restarts
-        if self.launch and self.job and event.job_id != self.launch.event.job_id:
-            is_stale = event.job_id != self.job.job_id
-        if not is_this_submission or is_stale or (not self.live and not event.restarts):
-            return
+        is_other_job = self.launch and self.job and event.job_id != self.job.job_id
+        # In format 1, no job claimed the run, and a requeue could follow the recorded end.
+        return bool(is_this_submission and not is_other_job and (self.live or event.restarts))
+
+    def _begin_launch(self, name: str, event: events.Launched, time: float) -> None:
         self._end_launch(self.updated_at)
         self.launch = Launch(name, event, time, time)
         self.launches.append(self.launch)
+        self.last_claim = name
         if event.job_id:
             self.queued_at = self.queued_at if self.job else time
             self.job = events.Queued(event.job_id, self.job.cluster if self.job else "")
         self.state, self.failure, self.tasks, self.updated_at = "starting", None, {}, time
-        if event.restarts and not self.cancel_requested:
+        if event.restarts and not (self.claim or self.cancel_requested):
             self.interrupted = None
 
     def _end_launch(self, time: float, ending: str | None = None) -> None:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from psboot.base.errors import OUTAGE_SECONDS, RETRY_SECONDS, SchedulerError
+
 T = TypeVar("T")
 TIMEOUT = 20
-# How long a job keeps its nodes while slurmctld is away, and the pause between tries.
-OUTAGE_SECONDS, RETRY_SECONDS = 1800, 2
 _USER_PREFERENCE_PREFIXES = (
     "SQUEUE_",
     "SINFO_",
@@ -21,13 +21,11 @@ _USER_PREFERENCE_PREFIXES = (
 )
 
 
-class SlurmError(Exception):
+class SlurmError(SchedulerError):
     """A Slurm command failed; the message is Slurm's own."""
 
-    @property
-    def unanswered(self) -> bool:
-        """Tell whether the controller was unreachable, as opposed to refusing the command."""
-        return tells_of_outage(str(self))
+    def __init__(self, message: str) -> None:
+        super().__init__(message, unanswered=tells_of_outage(message))
 
 
 _NO_ANSWER = re.compile(

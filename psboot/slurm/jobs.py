@@ -26,23 +26,12 @@ WAITING_STATES = frozenset(
         "EXPEDITING",
     )
 )
-# The run's state for each final job state, if the run recorded no last event.
-FINAL_STATES = {
-    "COMPLETED": "failed",
-    "FAILED": "failed",
-    "NODE_FAIL": "failed",
-    "BOOT_FAIL": "failed",
-    "OUT_OF_MEMORY": "failed",
-    "CANCELLED": "cancelled",
-    "REVOKED": "cancelled",
-    "PREEMPTED": "preempted",
-    "TIMEOUT": "timed_out",
-    "DEADLINE": "timed_out",
-}
-
-
-# What is kept back from a preempted job's grace time, to clean up.
-CLEANUP_SECONDS = 5
+_FINAL_STATES = frozenset(
+    (
+        *("COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "CANCELLED"),
+        *("REVOKED", "PREEMPTED", "TIMEOUT", "DEADLINE"),
+    )
+)
 _STEPS_SECONDS = 60
 _TAG = "psboot:"
 # The allowed skew between the clocks of the login host and the controller.
@@ -97,10 +86,11 @@ class JobInfo(Struct, frozen=True):
     # When it started or is expected to, as a Unix time.
     start: int | None = None
     may_requeue: bool = True
+    dependency: str = ""
 
     @property
     def over(self) -> bool:
-        return self.state in FINAL_STATES
+        return self.state in _FINAL_STATES
 
     @property
     def waiting(self) -> bool:
@@ -121,18 +111,15 @@ class Job(Struct, frozen=True):
     listing: QueueListing | None = None
 
     @classmethod
-    def find(cls, fingerprint: JobFingerprint, listing: QueueListing | None = None) -> "Job | None":
-        """Search the queue for a job whose id was not recorded. Raises SlurmError."""
-        if listing:
-            jobs = (
-                cls(id_, "", fingerprint, listing) for id_ in sorted(listing.records(""), key=int)
-            )
-            return next((job for job in jobs if (info := job.info()) and not info.over), None)
-        return next(cls.find_all(fingerprint), None)
-
-    @classmethod
-    def find_all(cls, fingerprint: JobFingerprint, cluster: str = "") -> "Iterator[Job]":
+    def find_all(
+        cls, fingerprint: JobFingerprint, cluster: str = "", listing: QueueListing | None = None
+    ) -> "Iterator[Job]":
         """Yield each of a submission's jobs that is in the queue. Raises SlurmError."""
+        if listing:
+            ids = sorted(listing.records(cluster), key=int)
+            jobs = (cls(job_id, cluster, fingerprint, listing) for job_id in ids)
+            yield from (job for job in jobs if (info := job.info()) and not info.over)
+            return
         query = ("--noheader", "--all", f"--user={fingerprint.uid}", "--format=%A|%k|%j")
         # Sort by id, because a heterogeneous job is addressed by its first component.
         lines = ask(["squeue", *query], cluster=cluster).splitlines()
@@ -216,6 +203,7 @@ class Job(Struct, frozen=True):
             resources=_text(record, "ReqTRES") or _text(record, "TRES"),
             start=start,
             may_requeue=record.get("Requeue") != "0",
+            dependency=_text(record, "Dependency"),
         )
 
     def with_failed_prolog(self, info: JobInfo, since: float) -> JobInfo:
@@ -323,6 +311,12 @@ class Job(Struct, frozen=True):
 
     def update(self, *settings: str) -> None:
         self._call("scontrol", "update", f"JobId={self.id}", *settings)
+
+    def wait_for(self, jobs: Collection[str], info: JobInfo) -> None:
+        """Have the job wait for the end of further jobs, beside all that it waits for now."""
+        conditions = re.sub(r"\([a-z]+\)", "", info.dependency).split(",")
+        conditions += [f"afterany:{job}" for job in jobs]
+        self.update(f"Dependency={','.join(dict.fromkeys(filter(None, conditions)))}")
 
     def avoid(self, nodes: Collection[str], info: JobInfo, nodes_needed: int) -> bool:
         """Exclude `nodes` from the job, unless it could then never start. Returns True if done."""

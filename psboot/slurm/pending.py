@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from psboot.slurm.accounting import read_accounting
 from psboot.slurm.commands import SlurmError
 from psboot.slurm.job_plan import JobPlan
-from psboot.slurm.jobs import Job, JobInfo
+from psboot.slurm.jobs import JobInfo
 from psboot.slurm.limits import CPU, GPU, MEMORY, NODE, TIME, Limit, parse_megabytes
 from psboot.slurm.site import read_site
 
@@ -73,9 +73,9 @@ def names_a_size_limit(text: str) -> bool:
     return bool(_SIZE_LIMIT.search(text))
 
 
-def is_given_up(reason: str) -> bool:
-    """Tell whether a run's failure is one from `reason_to_give_up`."""
-    return reason.startswith(("the job can never start", "the job is over a limit"))
+def is_examined(info: JobInfo) -> bool:
+    """Tell whether the scheduler has checked a pending job against its limits."""
+    return info.reason not in ("", "Priority")
 
 
 def why_never(info: JobInfo, cluster: str = "") -> str | None:
@@ -96,14 +96,13 @@ def why_never(info: JobInfo, cluster: str = "") -> str | None:
     )
 
 
-def reason_to_give_up(settings: JobPlan, job: Job, info: JobInfo) -> str | None:
-    """Say why a job that was just submitted should not wait: it never starts, or a smaller may."""
-    may_be_ours = settings.may_shrink and not settings.knows_limits and info.waiting
-    if may_be_ours and not _has_alternatives(info) and names_a_size_limit(info.reason):
-        limits = [] if _FOR_GOOD.fullmatch(info.reason) else _limits_behind(info, job.cluster)
-        if not limits or _exceeded_alone(info, limits):  # Otherwise it only waits for other jobs.
-            return f"the job is over a limit ({info.reason})"
-    return why_never(info, job.cluster)
+def may_be_too_large(plan: JobPlan, info: JobInfo, cluster: str) -> bool:
+    """Tell whether what psboot has added to the request may be what keeps a job pending."""
+    may_be_ours = plan.may_shrink and not plan.knows_limits and info.waiting
+    if not (may_be_ours and names_a_size_limit(info.reason)) or _has_alternatives(info):
+        return False
+    limits = [] if _FOR_GOOD.fullmatch(info.reason) else _limits_behind(info, cluster)
+    return not limits or bool(_exceeded_alone(info, limits))  # Or it only waits for other jobs.
 
 
 def _has_alternatives(info: JobInfo) -> bool:

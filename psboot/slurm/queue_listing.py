@@ -1,6 +1,5 @@
 """One listing of Slurm's queue, which answers for many jobs without a call for each."""
 
-import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -25,7 +24,6 @@ _FIELDS = {
     "JobName": "Name",
 }
 _MAX_CALLS = 3
-_CLOCK_SKEW_SECONDS = 60
 _SEPARATOR = "\x1f"
 
 
@@ -38,11 +36,6 @@ class QueueListing:
     def __init__(self, uid: int | None) -> None:
         self._user = () if uid is None else (f"--user={uid}",)
         self._answers: dict[Hashable, Any] = {}
-        self._made_at = time.time()
-
-    def may_predate(self, event_time: float) -> bool:
-        """Tell whether an event, timed by another host's clock, may have come after the answers."""
-        return event_time > self._made_at - _CLOCK_SKEW_SECONDS
 
     def config(self) -> dict[str, str]:
         return self._once(site.local_config)

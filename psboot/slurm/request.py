@@ -5,9 +5,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from psboot.base import codec
+from psboot.plan.request import Request
 from psboot.slurm.durations import parse_duration, warning_seconds
 from psboot.slurm.gres import speaks_of_gpus
 from psboot.slurm.job_plan import JobPlan
@@ -27,17 +26,6 @@ _STEP_ONLY = re.compile(
 # Every agent gets srun's stdin, since Slurm need not put task 0 on the coordinator's node. One
 # agent's death must leave the others time for an orderly stop.
 STEP_OPTIONS = ("--input=all", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none")
-
-
-class Request(Struct, frozen=True):
-    """The command that a backend runs. With a `script`, it is sbatch, and reads that from stdin."""
-
-    argv: tuple[str, ...]
-    script: str = ""
-    # What the agents get on top of the environment.
-    variables: dict[str, str] = {}
-    # What running it does, for `--dry_run`.
-    effect: str = "submit"
 
 
 def srun_job(settings: JobPlan, program: Sequence[str]) -> JobRequest:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from psboot.slurm import hostlist
 
-StopState = Literal["cancelled", "preempted", "timed_out", "failed"]
+_StopState = Literal["cancelled", "preempted", "timed_out", "failed"]
 
 _QUEUED = re.compile(
     r"(?:srun|salloc): (?:job|Granted job allocation) ([0-9]+)(?: queued and waiting|$)"
@@ -19,7 +19,7 @@ _ROUTINE = re.compile(
     r"|Relinquishing|Waiting for resource conf|Nodes .* are ready for job|Hangup|Step created"
     r"|cluster configuration lacks support for cpu binding)"
 )
-_STOP_CAUSES: dict[str, StopState] = {
+_STOP_CAUSES: dict[str, _StopState] = {
     "PREEMPTION": "preempted",
     "TIME LIMIT": "timed_out",
     "JOB REQUEUE": "preempted",
@@ -61,10 +61,29 @@ def ended_agents(line: str) -> list[tuple[str, str]]:
     return [(node, match[2]) for node in hostlist.expand(match[1])] if match else []
 
 
-def stop_cause(line: str, *, was_queued: bool = True) -> StopState | None:
+def over_memory(line: str) -> tuple[int, int] | None:
+    """Return the bytes used and the limit, if Slurm has killed the step for memory."""
+    match = re.search(r"exceeded memory limit \(([0-9]+) > ([0-9]+)\)", line)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def refusal(line: str) -> str | None:
+    """Return Slurm's reason, if it refuses the job or its step."""
+    is_refusal = re.search(
+        r"Unable to (allocate resources|create step)|submit/allocate failed", line
+    )
+    return line.rpartition("error: ")[2] if is_refusal else None
+
+
+def is_revocation(line: str) -> bool:
+    """Tell whether the job is taken back. salloc also prints this when Slurm refuses a request."""
+    return "has been revoked" in line
+
+
+def stop_cause(line: str) -> _StopState | None:
     """Return the run's final state if this line says that Slurm is stopping the job."""
-    if "has been revoked" in line:  # salloc also prints this when Slurm refuses a request.
-        return "cancelled" if was_queued else None
+    if is_revocation(line):
+        return "cancelled"
     match = _STOPPED.search(line)
     if not match:
         return None

@@ -31,6 +31,7 @@ class RunPaths:
         self.credentials = os.path.join(path, OWNER_FILE)
         self.list_row = f"{self.meta}/list_row.json"
         self.replaced = f"{self.meta}/replaced"
+        self.waiters = f"{self.meta}/waiters"
         self.lock = os.path.join(self.meta, "lock")
         self.snapshot_list = os.path.join(self.meta, "snapshot.json")
         self.linked_files = os.path.join(self.meta, "linked_files.json")

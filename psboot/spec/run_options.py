@@ -23,6 +23,7 @@ from psboot.spec.value_types import (
     OPTIONS,
     PORT_RANGE,
     READINESS,
+    RUN_NAMES,
     SIGNAL,
     SWITCH,
     TEXT,
@@ -97,8 +98,8 @@ class Options(_Named, frozen=True, kw_only=True):
         False
     )
     after: Annotated[
-        str | None, Option(TEXT_OR_UNSET, "With --detach: start when that run has succeeded.")
-    ] = None
+        tuple[str, ...], Option(RUN_NAMES, "With --detach: start when that run has succeeded.")
+    ] = ()
     dry_run: Annotated[bool, Option(SWITCH, "Print what would be submitted and started.")] = False
     snapshot: Annotated[
         bool, Option(SWITCH, "Run from a copy of the code taken at submission.")

@@ -15,7 +15,7 @@ MIN_PATIENCE_SECONDS = 20
 
 
 class Predecessor(Struct, frozen=True):
-    """The submission that `--after` waits for."""
+    """A submission that `--after` waits for."""
 
     run_dir: str
     submission: str
@@ -72,7 +72,7 @@ class Settings(Options, frozen=True):
     earlier_result_time: int = 0
     command: tuple[str, ...] = ()
     trainer_flags: tuple[str, ...] = ()
-    predecessor: Predecessor | None = None
+    predecessors: tuple[Predecessor, ...] = ()
 
     @property
     def on_one_host(self) -> bool:
@@ -139,10 +139,6 @@ class Settings(Options, frozen=True):
         """Return the command that runs psboot in one of its internal roles for this submission."""
         run = ["--run_dir", self.run_dir, "--submission", self.submission]
         return [self.python, "-m", "psboot", "--role", role, *run]
-
-    def launch_name(self, job_id: str, restarts: int) -> str:
-        """Name one stay on the nodes. `restarts` is how often Slurm has requeued that job."""
-        return f"{self.submission}.{f'{job_id}.' * (self.max_jobs > 1)}{restarts}"
 
     @property
     def breakpoint_timeout(self) -> float:

@@ -159,6 +159,7 @@ TEXT = Kind(str)
 # An empty value unsets what a default flag file has set.
 TEXT_OR_UNSET = Kind(lambda text: text or None)
 TEXTS = Kind(str, list, collect=tuple)
+RUN_NAMES = Kind(str, list, collect=lambda names: tuple(dict.fromkeys(filter(None, names))))
 OPTIONS = Kind(str, list, collect=tuple, takes_options=True)
 VARIABLES = Kind(_variable, list, collect=tuple)
 COMMAND = Kind(split_command)

@@ -13,6 +13,7 @@ from typing import Annotated
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from psboot.backends.backend import Listing
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.base.text import duration
@@ -24,7 +25,6 @@ from psboot.runs.list_row import ListRow, store_row, stored_row
 from psboot.runs.ranking import metrics_first
 from psboot.runs.results import Result, run_result
 from psboot.runs.view import LIVE_STATES
-from psboot.slurm.queue_listing import QueueListing
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, Kind
@@ -67,11 +67,11 @@ def _rows(folders: list[RunFolder]) -> list[tuple[RunFolder, ListRow]]:
     is_all_mine = False
     with contextlib.suppress(OSError):
         is_all_mine = all(folder.is_mine for folder, row in stored if not row)
-    listing = QueueListing(os.geteuid() if is_all_mine else None)
+    listing = Listing(os.geteuid() if is_all_mine else None)
     return [(folder, row or _read_row(folder, listing)) for folder, row in stored]
 
 
-def _read_row(folder: RunFolder, listing: QueueListing) -> ListRow:
+def _read_row(folder: RunFolder, listing: Listing) -> ListRow:
     try:
         run = TrackedRun(folder, listing=listing)
         run.read()  # An ending that has just been worked out may be in the log by now.

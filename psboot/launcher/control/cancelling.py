@@ -3,15 +3,13 @@
 import signal
 import time
 
-from psboot.backends.registry import backend_of
-from psboot.base import procfs
-from psboot.base.errors import Refused, Unreachable
-from psboot.base.signals import CANCEL_SIGNAL
-from psboot.launcher.control.end_command import run_missed_end_command
-from psboot.launcher.control.tracking import TrackedRun, find_running
+from psboot.backends.registry import backend_of, find_running
+from psboot.base.errors import Refused, SchedulerError, Unreachable
+from psboot.launcher.control.end_command import finish_missed_end
+from psboot.launcher.control.tracking import TrackedRun
+from psboot.lifecycle.actions import Purpose
 from psboot.protocol import events
 from psboot.runs.folder import DamagedRunError, RunFolder
-from psboot.slurm.commands import SlurmError
 
 # How long to wait beyond --grace before the run is stopped by force.
 _EXTRA_GRACE_SECONDS = 30
@@ -27,11 +25,11 @@ def cancel(folder: RunFolder) -> str:
             outcome = _cancel(run := TrackedRun(folder))
         except DamagedRunError:
             return _cancel_damaged(folder)
-    except SlurmError as error:
+    except SchedulerError as error:
         what = "cannot be reached" if error.unanswered else "refused"
         message = f"could not cancel {folder.name}: Slurm {what} ({error}). Try again later."
         raise Unreachable(message) from None
-    problem = run_missed_end_command(run)
+    problem = finish_missed_end(run)
     return f"{outcome}; {problem}" if problem else outcome
 
 
@@ -41,12 +39,10 @@ def _cancel(run: TrackedRun) -> str:
         raise Refused(f"{run.folder.path} is a copy. Cancel the run in {run.original}.")
     if not view.live and not run.no_answer:
         backend.signal_launcher(run)  # A suspended launcher still holds the run's lock.
-        if view.is_end_inferred and view.successor:
-            backend.force_stop(run)
         return f"{name} has already ended ({view.state})"
     backend.check_can_stop(run)
     # Record the cancel first, so that the job cannot requeue itself in between.
-    is_recorded = run.record(events.Interrupted("cancelled", by="user"))
+    is_recorded = run.log(events.Interrupted("cancelled", by="user"))
     if run.no_answer:
         backend.signal_launcher(run, signal.SIGTERM)
     else:
@@ -64,12 +60,9 @@ def _cancel(run: TrackedRun) -> str:
 
 def _cancel_damaged(folder: RunFolder) -> str:
     """Cancel a run whose records are unreadable, by searching for its job and local agents."""
-    agents, jobs = find_running(folder)
-    for job in reversed(jobs):  # A successor goes first, or it would start.
-        job.cancel()
-    for agent in agents:
-        procfs.send(agent, CANCEL_SIGNAL)
-    result = "it was told to stop" if jobs or agents else "nothing of it was found running"
+    for stop in (running := find_running(folder)):
+        stop()
+    result = "it was told to stop" if running else "nothing of it was found running"
     return f"the record of {folder.name} is damaged; {result}"
 
 
@@ -79,8 +72,11 @@ def _ask_to_stop(run: TrackedRun) -> None:
 
 
 def _force_stop(run: TrackedRun) -> None:
-    if backend_of(run.settings).force_stop(run) and run.view.state == "pending":
-        run.record(events.Ended("cancelled"))
+    """Cancel the run's jobs, if it has any. Raises SchedulerError."""
+    if run.view.job:
+        for error in filter(None, run.advance(Purpose.CANCEL).tried.values()):
+            if run.view.live:
+                raise error
 
 
 def _ends_within(run: TrackedRun, seconds: float) -> bool:
@@ -90,7 +86,7 @@ def _ends_within(run: TrackedRun, seconds: float) -> bool:
         time.sleep(0.1)
         if is_due := time.monotonic() > next_poll:
             next_poll = time.monotonic() + _POLL_SECONDS
-        new_events = [record.event for record in run.refresh(look_now=is_due)]
+        new_events = [record.event for record in run.refresh(asks_now=is_due)]
         if any(isinstance(event, events.Requeued) for event in new_events):
             _force_stop(run)
         elif any(isinstance(event, events.Launched | events.Queued) for event in new_events):

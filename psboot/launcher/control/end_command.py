@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from typing import BinaryIO
 
 from psboot.base.errors import Refused
@@ -13,12 +14,15 @@ from psboot.base.hidden_variables import with_hidden
 from psboot.base.text import exit_words
 from psboot.launcher.control.run_status import status_of
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.lifecycle.actions import Purpose
 from psboot.plan import placeholders
 from psboot.protocol.events import Note
 from psboot.runs.folder import RunFolder
 from psboot.spec.settings import Settings
 
 _SECONDS = 60
+# For the clocks of two hosts, and for what a batch script does before it runs the line.
+_SLACK_SECONDS = 15
 
 
 def run_end_command(settings: Settings) -> str | None:
@@ -32,17 +36,36 @@ def run_end_command(settings: Settings) -> str | None:
             return None
         if not _claim(folder, settings.submission):
             return None
-        problem = _run(run)
+        try:
+            problem = _run(run)
+        finally:
+            with contextlib.suppress(OSError):  # An old claim shows that the line has ended.
+                os.utime(folder.end_command_claim(settings.submission), (0, 0))
     except (OSError, Refused) as error:
         return f"--on_end could not be run: {error}"
     if problem:
-        run.record(Note(note := f"--on_end {problem}; see {folder.end_command_log}"))
+        run.log(Note(note := f"--on_end {problem}; see {folder.end_command_log}"))
     return note if problem else None
 
 
-def run_missed_end_command(run: TrackedRun) -> str | None:
-    """Run the line for a run that has ended with no supervisor left to do so."""
-    return run_end_command(run.settings) if run.view.is_end_inferred else None
+def finish_missed_end(run: TrackedRun) -> str | None:
+    """Empty the queue and run the line, for a run that has ended with no supervisor left."""
+    if not run.view.is_end_inferred:
+        return None
+    if run.view.successor:
+        run.advance(Purpose.WAIT)
+    return run_end_command(run.settings)
+
+
+def is_end_command_due(run: TrackedRun) -> bool:
+    """Tell whether the line of a run that has ended is running, or is about to be."""
+    if not run.settings.on_end:
+        return False
+    try:
+        began = os.path.getmtime(run.folder.end_command_claim(run.settings.submission))
+    except OSError:
+        began = 0 if run.view.is_end_inferred else run.view.updated_at
+    return time.time() < began + _SECONDS + _SLACK_SECONDS
 
 
 def _claim(folder: RunFolder, submission: str) -> bool:

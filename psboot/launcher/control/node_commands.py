@@ -11,7 +11,6 @@ from psboot.base.errors import Refused, Unreachable
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.view import Launch
-from psboot.slurm.environment import client_environment
 
 _ANSWER_SECONDS = 60
 
@@ -55,8 +54,7 @@ def commands(
 
 
 def environment(run: TrackedRun) -> Mapping[str, str]:
-    # If this process is inside a job, that job's variables must not shape the new step.
-    return os.environ if run.settings.on_one_host else client_environment(os.environ, new_job=True)
+    return backend_of(run.settings).exec_environment(os.environ)
 
 
 def ask(run: TrackedRun, nodes: Sequence[str], request: ControlRequest) -> tuple[str, str]:

@@ -8,11 +8,13 @@ import stat
 import time
 from collections.abc import Iterable
 
+from psboot.backends.registry import find_running
 from psboot.base import locks
-from psboot.base.errors import Refused, Unreachable
-from psboot.launcher.control.tracking import TrackedRun, find_running
+from psboot.base.errors import Refused, SchedulerError, Unreachable
+from psboot.launcher.control import waiters
+from psboot.launcher.control.end_command import is_end_command_due
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import DamagedRunError, RunFolder
-from psboot.slurm.commands import SlurmError
 
 # A supervisor keeps the lock for a moment after it has recorded the run's end.
 _LOCK_SECONDS = 5
@@ -81,15 +83,25 @@ def _require_ended(folder: RunFolder, *, holds_lock: bool = False) -> None:
         run = TrackedRun(folder, holds_lock=holds_lock)
     except DamagedRunError:
         try:
-            if any(find_running(folder)):
+            if find_running(folder):
                 raise _still_live(folder, "running") from None
-        except SlurmError as error:
+        except SchedulerError as error:
             raise Unreachable(f"Slurm does not answer: {error}. Try again later.") from None
         return
     if run.no_answer:
         raise Unreachable(f"{folder.name} may still be live: {run.no_answer}. Try again later.")
     if run.view.live and not run.original:
         raise _still_live(folder, run.doubt or run.view.state)
+    if run.original:
+        return
+    for waiter in waiters.waiting_for(folder):
+        if TrackedRun(waiter.folder).view.live:
+            raise Refused(
+                f"{waiter.folder.name} is to start --after {folder.name}, and may need its files. "
+                "Remove it once that run has started, or cancel that run first."
+            )
+    while is_end_command_due(run):  # The line may be copying the run's files.
+        time.sleep(0.1)
 
 
 def _still_live(folder: RunFolder, detail: str) -> Refused:

@@ -16,7 +16,6 @@ from psboot.launcher.submitting.prepare import PreparedRun
 from psboot.launcher.submitting.submit import submit
 from psboot.protocol.events import Process
 from psboot.protocol.supervisor_input import SupervisorInput
-from psboot.slurm.job_plan import JobPlan
 from psboot.spec.paths import RunPaths
 
 
@@ -29,9 +28,9 @@ def submit_in_background(
     """
     supervisor: subprocess.Popen[bytes] | None = None
 
-    def appoint(lock: BinaryIO) -> Process:
+    def start_launcher(lock: BinaryIO) -> Process:
         nonlocal supervisor
-        if not prepared.backend.is_attached:
+        if prepared.settings.detach:
             return Process.current()
         path = RunPaths(prepared.settings.run_dir).launcher_log
         with contextlib.nullcontext() if shows_run else open(path, "ab") as log:
@@ -47,7 +46,7 @@ def submit_in_background(
         return Process.of(supervisor.pid)
 
     try:
-        with submit(prepared, say, appoint).lock as lock:
+        with submit(prepared, say, start_launcher).lock as lock:
             if supervisor and supervisor.stdin:
                 given = SupervisorInput(Process.current(), prepared.request.argv, lock.fileno())
                 supervisor.stdin.write(codec.encode(given))
@@ -56,6 +55,6 @@ def submit_in_background(
             with contextlib.suppress(BrokenPipeError):
                 supervisor.stdin.close()
             threading.Thread(target=supervisor.wait, daemon=True).start()
-    if supervisor and JobPlan.of(prepared.settings).may_shrink:
+    if supervisor and prepared.target.may_shrink:
         watch_background_supervisor(prepared.settings)
     return supervisor

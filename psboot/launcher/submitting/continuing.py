@@ -4,12 +4,12 @@ import difflib
 import os
 import shlex
 
-from psboot.base.errors import Refused
+from psboot.backends.registry import find_running
+from psboot.base.errors import Refused, SchedulerError
 from psboot.base.text import listed
-from psboot.launcher.control.tracking import TrackedRun, find_running
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.launcher.submitting.saved_work import check_goes_on
 from psboot.runs.folder import DamagedRunError, RunFolder
-from psboot.slurm.commands import SlurmError
 from psboot.spec.settings import Settings
 
 
@@ -75,9 +75,9 @@ def _has_files(path: str) -> bool:
 
 def _check_nothing_runs(settings: Settings, folder: RunFolder) -> None:
     try:
-        if any(find_running(folder)):
+        if find_running(folder):
             raise still_live(settings)
-    except SlurmError as error:
+    except SchedulerError as error:
         raise Refused(f"Slurm does not answer: {error}. Try again later.") from None
 
 

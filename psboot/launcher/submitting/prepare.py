@@ -13,11 +13,12 @@ from psboot.launcher.checking.build_settings import has_same_trials, settings_fr
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.checking.nested_launchers import check_nested_launcher
 from psboot.launcher.checking.script_hints import read_script
-from psboot.launcher.submitting.after import waiting_for_predecessor
+from psboot.launcher.submitting.after import waiting_for_predecessors
 from psboot.launcher.submitting.continuing import check_can_continue
 from psboot.plan.command import task_command
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
+from psboot.plan.request import Request
 from psboot.plan.roles import role_named
 from psboot.plan.tasks import Context, Task
 from psboot.plan.trials import TrialSlot, grouped, too_few_worker_slots, trials_of, worker_slots_of
@@ -29,8 +30,6 @@ from psboot.runs.results import time_of_earlier_result
 from psboot.runs.snapshots.checks import check_copy
 from psboot.runs.snapshots.paths import all_words, environment_for_copy, run_from_copy
 from psboot.runs.snapshots.snapshot import Snapshot, has_snapshot
-from psboot.slurm.request import Request
-from psboot.slurm.site import Site
 from psboot.spec.settings import Settings
 
 
@@ -47,17 +46,19 @@ class PreparedRun(Struct, frozen=True):
     notes: list[str]
     snapshot: Snapshot | None
     submitted: Submitted
-    site: Site
+    target: Target
 
 
 def prepare(
-    invocation: Invocation, limiting_qos: str | None = None, code_from: RunRecord | None = None
+    invocation: Invocation,
+    backend_fields: tuple[tuple[str, object], ...] = (),
+    code_from: RunRecord | None = None,
 ) -> PreparedRun:
     """Check a run, and decide what to request from the backend. Raises Refused.
 
     Under --snapshot, the code is that of the run `code_from`, if one is given.
     """
-    settings = replace(settings_from(invocation), backend_fields=(("limiting_qos", limiting_qos),))
+    settings = replace(settings_from(invocation), backend_fields=backend_fields)
     # These are as slow as the Slurm queries and independent of them, so they run in parallel.
     with ThreadPoolExecutor() as pool:
         submitted = pool.submit(
@@ -67,7 +68,7 @@ def prepare(
         earlier_run = check_can_continue(settings)
         if earlier_run and not earlier_run.original:  # A copy goes on as a run of its own.
             settings = replace(settings, first_id=earlier_run.settings.run_id)
-        backend, target = registry.choose(waiting_for_predecessor(settings), invocation.own)
+        backend, target = registry.choose(waiting_for_predecessors(settings), invocation.own)
         snapshot, snapshot_warnings, environ = None, [], dict(os.environ)
         if settings.snapshot:
             earlier = earlier_run.settings if earlier_run and has_snapshot(earlier_run) else None
@@ -99,7 +100,7 @@ def prepare(
         [*target.notes, *launcher_warnings, *snapshot_warnings, *_warnings(invocation, settings)],
         snapshot,
         replace(submitted.result(), site=target.site.name),
-        target.site,
+        replace(target, settings=settings),
     )
 
 

@@ -2,19 +2,23 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import BinaryIO
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.backends.going_on import warning_for
 from psboot.base import locks
 from psboot.base.errors import Refused
-from psboot.launcher.control.tracking import TrackedRun
-from psboot.launcher.submitting.admission import watch_new_job
+from psboot.launcher.control import waiters
+from psboot.launcher.control.surroundings import fence
+from psboot.launcher.control.tracking import TrackedRun, lifecycle_of
 from psboot.launcher.submitting.continuing import check_can_continue, still_live
 from psboot.launcher.submitting.prepare import PreparedRun
+from psboot.launcher.supervising.job_log import JobLog
+from psboot.lifecycle.actions import Actor, Purpose
+from psboot.lifecycle.conclusion import Ending
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
@@ -23,7 +27,6 @@ from psboot.runs.snapshots.links import TreeLinks
 from psboot.runs.snapshots.neighbours import Neighbours, move_copy
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
-from psboot.slurm.job_plan import JobPlan
 from psboot.transport import credentials
 
 # How long a launcher on another host may take to copy the code and record its submission.
@@ -43,11 +46,11 @@ class Submission(Struct, frozen=True):
 def submit(
     prepared: PreparedRun,
     say: Callable[[str], object],
-    appoint: Callable[[BinaryIO], events.Process],
+    start_launcher: Callable[[BinaryIO], events.Process],
 ) -> Submission:
     """Submit a run. Raises Refused, after removing the folder if it was new, or Unreachable.
 
-    `appoint` is called with the lock just before the run is recorded. It returns the process that
+    `start_launcher` is called with the lock just before the run is recorded. It returns the process that
     is recorded as the run's launcher.
     """
     settings = prepared.settings
@@ -63,10 +66,11 @@ def submit(
                 # Another launcher may have used the folder since `is_new` was computed.
                 created_here = is_new and not folder.exists()
                 earlier_run = check_can_continue(settings, holds_lock=True)
+                _fence(earlier_run, say)
                 for note in _prepare_work_dir(prepared, earlier_run):
                     say(note)
-                log = _record(prepared, folder.pinned(), appoint(lock))
-            job_id = None if prepared.backend.is_attached else _submit_detached(prepared, log, say)
+                log = _record(prepared, folder.pinned(), start_launcher(lock))
+            job_id = _submit_detached(prepared, log, say) if settings.detach else None
         except (OSError, Refused, KeyboardInterrupt) as error:
             # Keep the folder if Ctrl-C came after the run was recorded: Slurm may have the job.
             if created_here and not (isinstance(error, KeyboardInterrupt) and folder.exists()):
@@ -80,6 +84,17 @@ def submit(
             raise
         on_error.pop_all()
     return Submission(log.folder, lock, job_id)
+
+
+def _fence(earlier: TrackedRun | None, say: Callable[[str], object]) -> None:
+    """Let the earlier submission's tasks die, in case they live on a node that is only cut off."""
+    if not earlier or earlier.moved_from:
+        return
+    if seconds := fence(earlier.folder, earlier.settings, earlier.view):
+        say(
+            f"waiting {seconds:.0f} s, in case tasks of the last job live on a node that is cut off"
+        )
+        time.sleep(seconds)
 
 
 def _prepare_work_dir(prepared: PreparedRun, earlier_run: TrackedRun | None) -> list[str]:
@@ -110,18 +125,22 @@ def _record(prepared: PreparedRun, folder: RunFolder, launcher: events.Process) 
 
 def _submit_detached(prepared: PreparedRun, log: EventLog, say: Callable[[str], object]) -> str:
     """Submit a detached run's job, and return its id."""
+    backend = prepared.backend
+    waiters.register(prepared.settings)
     try:
-        job = prepared.backend.submit(prepared.settings, prepared.request, prepared.env)
-        with contextlib.suppress(OSError):  # `Job.find` can find the job without this event.
-            log.add(events.Queued(job.id, job.cluster))
-        if JobPlan.of(prepared.settings).has_limits:
-            watch_new_job(prepared.settings, job)
+        job = backend.submit(prepared.target, prepared.request, prepared.env)
+        with contextlib.suppress(OSError):  # The scheduler can find the job without this event.
+            log.add(job)
+        warning = backend.check_new_job(prepared.target, job)
     except Refused as refusal:
-        log.add(events.Ended("failed", events.Failure("setup", str(refusal))))
+        ending = Ending("failed", events.Failure("setup", str(refusal)))
+        lifecycle_of(JobLog(prepared.settings, log.folder)).advance(
+            Actor(Purpose.REPORT, ending=ending)
+        )
         raise
-    if warning := warning_for(JobPlan.of(prepared.settings), prepared.site, job):
+    if warning:
         say(warning)
-    return job.id
+    return job.job_id
 
 
 def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:

@@ -5,22 +5,24 @@ import signal
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from psboot.backends.registry import backend_of
-from psboot.launcher.supervising.handover import hand_over
+from psboot.base.errors import OUTAGE_SECONDS, RETRY_SECONDS
+from psboot.launcher.control.tracking import lifecycle_of
+from psboot.launcher.supervising.job_log import JobLog
 from psboot.launcher.supervising.streams import Signals
-from psboot.launcher.supervising.successor import Successor
 from psboot.launcher.supervising.supervision import Supervision, Viewer
-from psboot.launcher.supervising.takeover import Takeover
-from psboot.lifecycle.chain import needs_successor
+from psboot.lifecycle.actions import Actor, Purpose
+from psboot.lifecycle.chain import SETTLING_SECONDS
 from psboot.lifecycle.conclusion import exit_status
+from psboot.lifecycle.loop import Lifecycle
+from psboot.lifecycle.scheduler import CLEANUP_SECONDS, JobEnd
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
+from psboot.protocol.node_facts import LAUNCH_VARIABLE
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
-from psboot.slurm.commands import OUTAGE_SECONDS, RETRY_SECONDS
-from psboot.slurm.durations import warning_seconds
-from psboot.slurm.environment import client_environment
-from psboot.slurm.jobs import CLEANUP_SECONDS, Job, JobInfo
 from psboot.spec.settings import Settings
 
 # Slurm's TERM reaches the agents too, and they act on it. This script stays to write the last event.
@@ -28,76 +30,87 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
 # A full queue may have room later.
-_SUCCESSOR_RETRY_SECONDS = 600
+_SUCCESSOR_CHECK_SECONDS = 600
+# The agents must find the job's claim in the log, so it waits this long for a full disk.
+_DISK_SECONDS = 300
 
 
 def run_batch(
     settings: Settings, folder: RunFolder, srun: Sequence[str], signals: Signals, viewer: Viewer
 ) -> tuple[RunView, int]:
     """Return the run as this job leaves it, and the job's exit status."""
-    job = Job(os.environ["SLURM_JOB_ID"])
-    takeover, successor = Takeover(settings, folder, job), Successor(settings, job)
-    if not takeover.claim():
-        if takeover.has_ended_run:
-            successor.cancel(takeover.view)
-        return takeover.view, 0 if takeover.view.live else exit_status(takeover.view.state)
-    if needs_successor(settings, takeover.view):
-        successor.queue(takeover)
-    env, deadline = client_environment(os.environ, new_job=False), time.monotonic() + OUTAGE_SECONDS
-    launch = settings.launch_name(job.id, int(os.environ.get("SLURM_RESTART_COUNT", "0")))
+    backend, log = backend_of(settings), JobLog(settings, folder, _DISK_SECONDS)
+    job = backend.own_job()
+    actor = Actor(Purpose.START_JOB, job, f"{settings.submission}.{job}.{os.urandom(3).hex()}")
+    lifecycle = lifecycle_of(log, inside=job)
+    lifecycle.advance(actor)
+    if not log.view.live or log.view.claim != actor.launch:
+        return log.view, 0 if log.view.live else exit_status(log.view.state)
+    env, deadline = {**os.environ, LAUNCH_VARIABLE: actor.launch}, time.monotonic() + OUTAGE_SECONDS
     while True:
-        agents = backend_of(settings).start(settings, srun, env)
-        supervision = Supervision(settings, folder, agents, signals, viewer)
-        supervision.launch = launch
-        _supervise(supervision, job, successor, signals)
+        agents = backend.start(settings, srun, env)
+        lifecycle.journal = supervision = Supervision(settings, folder, agents, signals, viewer)
+        supervision.launch = actor.launch
+        _supervise(supervision, lifecycle, replace(actor, purpose=Purpose.RUN_JOB), signals)
         if not supervision.supervisor.has_met_outage or time.monotonic() > deadline:
-            return supervision.view, _conclude(supervision, job, successor)
+            return supervision.view, _conclude(supervision, lifecycle, actor)
         supervision.record(events.Note("Slurm's controller does not answer; trying again"))
         time.sleep(RETRY_SECONDS)
 
 
-def _supervise(supervision: Supervision, job: Job, successor: Successor, signals: Signals) -> None:
+def _supervise(
+    supervision: Supervision, lifecycle: Lifecycle, actor: Actor, signals: Signals
+) -> None:
     settings, view = supervision.settings, supervision.view
-    next_check, next_try = 0.0, time.monotonic() + _SUCCESSOR_RETRY_SECONDS
+    next_check, failures = 0.0, len(view.earlier_failures)
+    next_upkeep = time.monotonic() + _seconds_to_upkeep(view)
     while supervision.running:
         supervision.step()
-        if not (view.interrupted or supervision.supervisor.has_verdict):
-            if needs_successor(settings, view) and time.monotonic() > next_try:
-                successor.queue(supervision)
-                next_try = time.monotonic() + _SUCCESSOR_RETRY_SECONDS
-            successor.avoid_lost_nodes(supervision)
+        is_due = time.monotonic() > next_upkeep or len(view.earlier_failures) > failures
+        is_stopping = view.interrupted or supervision.supervisor.has_verdict
+        if is_due and settings.max_jobs > 1 and not is_stopping:
+            lifecycle.advance(actor)
+            next_upkeep = time.monotonic() + _seconds_to_upkeep(view)
+            failures = len(view.earlier_failures)
         taken = signals.take()
         if signal.SIGUSR2 in taken:
             supervision.agents.tell(PassOn(signal.SIGUSR2))
         was_warned = signal.SIGUSR1 in taken
-        if (was_warned or time.monotonic() >= next_check) and not supervision.view.interrupted:
-            info = job.info_if_known()
-            seconds = _seconds_to_warning(settings, info, was_warned=was_warned)
-            if info and info.preempted:  # The site has sent the warning at the start of its grace.
-                grace = max(settings.grace, info.grace_left - CLEANUP_SECONDS)
-                supervision.supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
-            elif seconds <= 0:
-                supervision.supervisor.stop(events.Interrupted("timed_out", by="psboot"))
-            next_check = time.monotonic() + min(seconds, _LIMIT_CHECK_SECONDS)
+        if (was_warned or time.monotonic() >= next_check) and not view.interrupted:
+            next_check = time.monotonic() + _watch_limit(supervision, was_warned=was_warned)
 
 
-def _conclude(supervision: Supervision, job: Job, successor: Successor) -> int:
-    """Record the run's end, or send it back to the queue. Returns the job's exit status."""
+def _seconds_to_upkeep(view: RunView) -> float:
+    is_new = view.successor and not view.is_successor_settled
+    return SETTLING_SECONDS + 1 if is_new else _SUCCESSOR_CHECK_SECONDS
+
+
+def _watch_limit(supervision: Supervision, *, was_warned: bool) -> float:
+    """Stop the tasks if the job is about to end. Returns the seconds until the next look.
+
+    Slurm's own warning may come a minute early, so it only makes us look at the clock.
+    """
+    job = supervision.job_state()
+    seconds = _LIMIT_CHECK_SECONDS if job.seconds_left is None else job.seconds_left
+    if not job.is_known:
+        seconds = 0 if was_warned else 30
+    if job.cause is JobEnd.PREEMPTED:  # The site has sent the warning at the start of its grace.
+        grace = max(supervision.settings.grace, job.grace_left - CLEANUP_SECONDS)
+        supervision.supervisor.stop(events.Interrupted("preempted", by="slurm"), grace)
+    elif seconds <= 0:
+        supervision.supervisor.stop(events.Interrupted("timed_out", by="psboot"))
+    return min(seconds, _LIMIT_CHECK_SECONDS)
+
+
+def _conclude(supervision: Supervision, lifecycle: Lifecycle, actor: Actor) -> int:
+    """Record the run's end, or hand the run on. Returns the job's exit status."""
     # Requeueing makes Slurm signal this script's children too.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    ended, info = supervision.conclusion()
-    if last := hand_over(supervision, job, successor, ended, info):
-        successor.cancel(supervision.view)
-        supervision.record(last)
+    ending = supervision.conclusion()
+    for seconds in lifecycle.steps(replace(actor, purpose=Purpose.END_JOB, ending=ending)):
+        # A script on a node that is cut off would otherwise wait for the controller in vain.
+        if supervision.view.live and supervision.is_replaced:
+            break
+        time.sleep(seconds)
     supervision.finish_log()
-    return exit_status(ended.state)
-
-
-def _seconds_to_warning(settings: Settings, info: JobInfo | None, *, was_warned: bool) -> float:
-    """Slurm's own warning may come a minute early, so it only makes us look at the clock."""
-    if info is None:
-        return 0 if was_warned else 30
-    if info.limit is None:
-        return _LIMIT_CHECK_SECONDS
-    warning = warning_seconds(settings.warn_before, info.limit)
-    return info.limit - info.elapsed - (warning if warning < info.limit else info.limit / 4)
+    return exit_status(ending.state)

@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
-from psboot.backends.slurm_backend import queued
 from psboot.base.signals import USER_SIGNALS
+from psboot.launcher.control.tracking import lifecycle_of
 from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision
+from psboot.lifecycle.actions import Actor, Purpose
+from psboot.lifecycle.scheduler import JobPhase, JobState
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
-from psboot.slurm.job_plan import JobPlan
-from psboot.slurm.jobs import Job, JobInfo
-from psboot.slurm.pending import reason_to_give_up
 
 _MAX_QUEUE_CHECK_SECONDS = 30
 
@@ -38,23 +37,23 @@ def supervise_until_end(
                 viewer.say("killing all tasks")
                 supervision.supervisor.kill()
         supervision.step()
-        if agents.job and not supervision.supervisor.greeted and time.monotonic() > next_check:
-            info = agents.job.info_if_known()
-            if info and info.waiting:
-                _take_pending(supervision, agents.job, info)
+        if agents.job_id and not supervision.supervisor.greeted and time.monotonic() > next_check:
+            _take_pending(supervision, supervision.job_state())
             next_check = time.monotonic() + pause
             pause = min(2 * pause, _MAX_QUEUE_CHECK_SECONDS)
         viewer.refresh(view)
-    ended, _ = supervision.conclusion()
-    lock.close()  # Whoever sees the end may submit again at once.
-    supervision.record(ended)
+    supervision.before_end = lock.close  # Whoever sees the end may submit again at once.
+    lifecycle_of(supervision).advance(Actor(Purpose.REPORT, ending=supervision.conclusion()))
+    lock.close()
     supervision.finish_log()
 
 
-def _take_pending(supervision: Supervision, job: Job, info: JobInfo) -> None:
-    """Record what the job waits for when that changes, and end a job that should not wait."""
-    known, event = supervision.view.job, queued(job, info)
-    if known and (known.reason, known.expected_start is None) != (info.reason, info.start is None):
-        supervision.record(event)
-    if reason := reason_to_give_up(JobPlan.of(supervision.settings), job, info):
-        supervision.supervisor.refuse(reason)
+def _take_pending(supervision: Supervision, job: JobState) -> None:
+    """Record what a queued job waits for when that changes, and end one that should not wait."""
+    known, now = supervision.view.job, job.waiting
+    if not (job.phase is JobPhase.QUEUED and known and now):
+        return
+    if (known.reason, known.expected_start is None) != (now.reason, now.expected_start is None):
+        supervision.record(now)
+    if job.obstacle:
+        supervision.supervisor.give_up(job.obstacle)

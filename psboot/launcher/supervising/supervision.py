@@ -1,17 +1,19 @@
-"""The I/O around the supervisor: the agents' streams, the event log, Slurm and the display."""
+"""The I/O around the supervisor: the agents' streams, the event log, the scheduler and the display."""
 
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from psboot.backends.agent_processes import AgentProcesses
-from psboot.backends.slurm_backend import fingerprint_of
+from psboot.backends.registry import backend_of
+from psboot.base.errors import SchedulerError
 from psboot.base.text import exit_words
 from psboot.launcher.supervising.streams import Line, Signals, Streams
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
-from psboot.lifecycle.chain import reason_to_go_on
-from psboot.lifecycle.conclusion import needs_slurm
+from psboot.lifecycle.conclusion import Ending, needs_scheduler
+from psboot.lifecycle.scheduler import NO_ANSWER, JobState
 from psboot.protocol import events
 from psboot.protocol.messages import Credit
 from psboot.runs.event_log import EventLog
@@ -19,8 +21,6 @@ from psboot.runs.folder import RunFolder
 from psboot.runs.list_row import store_row
 from psboot.runs.snapshots.update import leave_copy
 from psboot.runs.view import RunView
-from psboot.slurm.jobs import Job, JobInfo
-from psboot.slurm.user_options import cluster_asked_for
 from psboot.spec.settings import Settings
 
 # How long the last events are tried on a log that cannot be written.
@@ -48,16 +48,20 @@ class Supervision:
         signals: Signals,
         viewer: Viewer,
     ) -> None:
-        self.settings, self.agents, self.viewer = settings, agents, viewer
+        self.settings, self.folder, self.agents, self.viewer = settings, folder, agents, viewer
         self._log = EventLog(folder, settings.submission)
         self.view = RunView(self._log.read())
         self.supervisor = Supervisor(settings, self.view, time.monotonic(), self._log.record)
-        self.supervisor.job_id = agents.job.id if agents.job else ""
+        self.supervisor.job_id = agents.job_id
+        agents.belong_to(self)
+        inside = agents.job_id if settings.detach else ""
+        self._scheduler = backend_of(settings).scheduler(self, None, inside)
         self.supervisor.first_node = agents.node_of(0) or ""
         self._streams = Streams(agents.processes)
         self._streams.wake_on(signals.descriptor)
         # The name of the launch, where a later one may take its place.
         self.launch = ""
+        self.before_end: Callable[[], object] = lambda: None
         self._credited = 0
         self._next_write = 0.0
         self._give_credit()
@@ -69,11 +73,37 @@ class Supervision:
     @property
     def is_replaced(self) -> bool:
         """Tell whether the run has gone on without this node, which must then leave its log alone."""
-        return bool(self.launch) and self._log.folder.is_replaced(self.launch)
+        return bool(self.launch) and self.folder.is_replaced(self.launch)
 
     def record(self, event: events.Event) -> None:
         self.supervisor.record(event)
         self._carry_out()
+
+    def log(self, event: events.Event, turn: int | None = None) -> None:
+        """Record a decision about the run's life, unless another process has logged one first."""
+        if isinstance(event, events.Ended | events.Requeued) and self.settings.snapshot_root:
+            may_go_on = isinstance(event, events.Requeued)
+            for warning in (
+                () if self.is_replaced else leave_copy(self.settings, may_go_on=may_go_on)
+            ):
+                self.record(events.Note(warning, is_warning=True))
+        if isinstance(event, events.Ended):
+            self.before_end()
+        if turn is None:
+            self.record(event)
+            return
+        record = self._log.record(event, turn)
+        self._write(record.line())
+        self.catch_up()
+        # This counts only if the record could not be written, or read back.
+        if self.supervisor.take_logged_record(record):
+            self.viewer.observe(self.view, record)
+
+    def job_state(self) -> JobState:
+        with contextlib.suppress(SchedulerError):
+            if self.agents.job_id:
+                return self._scheduler.describe(self.agents.job_id)
+        return NO_ANSWER
 
     def step(self) -> None:
         """Wait a moment for input, and act on it and on the deadlines."""
@@ -96,21 +126,15 @@ class Supervision:
         self.supervisor.tick(is_input_drained=not lines)
         self._carry_out()
 
-    def conclusion(self) -> tuple[events.Ended, JobInfo | None]:
-        """Return the last event, not yet recorded, and what Slurm said if it had to be asked."""
+    def conclusion(self) -> Ending:
+        """Wait for the agents' processes, and return how the launch has ended."""
         for process in self.agents.processes:
             process.wait()
         self.catch_up()
-        job = self.agents.job
-        must_ask = needs_slurm(self.view) and not self.is_replaced
-        info = job.info_if_known() if job and must_ask else None
-        ended = self.supervisor.conclude(info)
+        must_ask = needs_scheduler(self.view) and not self.is_replaced
+        ending = self.supervisor.conclude(self.job_state() if must_ask else NO_ANSWER)
         self._carry_out()
-        if self.settings.snapshot_root and not self.is_replaced:
-            may_go_on = self.settings.detach and bool(reason_to_go_on(self.view, ended))
-            for warning in leave_copy(self.settings, may_go_on=may_go_on):
-                self.record(events.Note(warning, is_warning=True))
-        return ended, info
+        return ending
 
     def catch_up(self) -> None:
         """Read from the log what did not come over the live stream."""
@@ -130,8 +154,8 @@ class Supervision:
             self.viewer.say(f"the end of this run could not be recorded: {error.strerror}")
             return
         with contextlib.suppress(OSError):
-            log_size = os.stat(self._log.folder.events).st_size
-            store_row(self._log.folder, self.settings, self.view, log_size)
+            log_size = os.stat(self.folder.events).st_size
+            store_row(self.folder, self.settings, self.view, log_size)
 
     def _read(self, line: Line) -> None:
         if line.text is None:
@@ -143,7 +167,7 @@ class Supervision:
         elif not line.is_stderr and line.text.startswith(b'{"time":'):
             return  # The coordinator exited in the middle of a line, which the log has whole.
         elif text := line.text.decode(errors="replace").strip():
-            self.supervisor.take_text(text)
+            self.supervisor.take_text(text, self.agents.notice_of)
             self._learn_job()
 
     def _read_record(self, record: events.Record) -> None:
@@ -157,12 +181,10 @@ class Supervision:
 
     def _learn_job(self) -> None:
         job_id, self.agents.step = self.supervisor.job_id, self.supervisor.step
-        if job_id and not self.agents.job:
-            cluster = cluster_asked_for(self.settings)
+        if job_id and not self.agents.job_id:
+            self.agents.job_id = job_id
             if not self.view.job:
-                self.record(events.Queued(job_id, cluster))
-            fingerprint = fingerprint_of(self.settings, self.view, self._log.folder)
-            self.agents.job = Job(job_id, cluster, fingerprint)
+                self.record(events.Queued(job_id))
 
     def _carry_out(self) -> None:
         agents, actions = self.agents, self.supervisor.actions
@@ -172,9 +194,7 @@ class Supervision:
                     self._write(action.line())
                     self.viewer.observe(self.view, action)
                 case Command.QUERY_JOB:
-                    self.supervisor.take_job_info(
-                        agents.job.info_if_known() if agents.job else None
-                    )
+                    self.supervisor.take_job_state(self.job_state())
                 case Command.SIGNAL_AGENTS:
                     agents.ask_to_leave()
                 case Command.KILL_AGENTS:

@@ -9,16 +9,16 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from psboot.base.clock import Clock
 from psboot.coordinator.shared.blame import agent_ended, node_failure
-from psboot.lifecycle.conclusion import conclude
+from psboot.lifecycle.conclusion import Ending, conclude
+from psboot.lifecycle.scheduler import NO_ANSWER, JobPhase, JobState, Notice, Obstacle, StopState
 from psboot.protocol import events
 from psboot.protocol.agent_lines import NOTE_PREFIX, AgentLine, parse_agent_line
 from psboot.protocol.messages import AgentGone, Interrupt
 from psboot.runs.view import RunView
-from psboot.slurm import hostlist, srun_messages
-from psboot.slurm.commands import tells_of_outage
-from psboot.slurm.jobs import JobInfo
 from psboot.spec.settings import Settings
 
 TICK_SECONDS = 0.25
@@ -33,7 +33,7 @@ _RESUMING_SECONDS = 5
 class Command(enum.Enum):
     """What the supervisor wants done, beside logging an event or instructing the coordinator."""
 
-    QUERY_JOB = enum.auto()  # Ask Slurm about the job, and answer with `take_job_info`.
+    QUERY_JOB = enum.auto()  # Ask the scheduler about the job, and answer with `take_job_state`.
     SIGNAL_AGENTS = enum.auto()
     KILL_AGENTS = enum.auto()
     ABANDON_AGENTS = enum.auto()
@@ -63,12 +63,13 @@ class Supervisor:
         self.has_abandoned = False
         self._settings, self._make_record = settings, make_record
         self._clock = Clock(now, 2 * TICK_SECONDS)
-        self._slurm_output: deque[str] = deque(maxlen=20)
+        self._problems: deque[Notice] = deque(maxlen=20)
         self._departed: set[str] = set()
         # The losses that came before any agent had said which node is the first.
         self._early_losses: list[AgentGone] = []
         self._has_launched = self._has_killed = False
         self._coordinator_failure: events.Failure | None = None
+        self._given_up: events.GivenUp | None = None
         self._silent_at = self._kill_at = self._abandon_at = math.inf
         self._suspended_at = ""
         # The live records with the latest time. Times are rounded, so there can be several.
@@ -87,11 +88,12 @@ class Supervisor:
     def has_met_outage(self) -> bool:
         """Tell whether srun has started no agent because it could not reach the controller."""
         is_untouched = not (self.greeted or self.view.interrupted)
-        return is_untouched and any(map(tells_of_outage, self._slurm_output))
+        return is_untouched and any(notice.is_outage for notice in self._problems)
 
-    def refuse(self, reason: str) -> None:
-        """Give up a job that is still pending, and fail the run for `reason`."""
-        self._coordinator_failure = events.Failure("setup", reason)
+    def give_up(self, obstacle: Obstacle) -> None:
+        """Give up a job that is still pending, and fail the run for that reason."""
+        self._coordinator_failure = events.Failure("setup", obstacle.reason)
+        self._given_up = obstacle.kind
         self._kill_within(0)
 
     def record(self, event: events.Event) -> None:
@@ -132,12 +134,12 @@ class Supervisor:
         elif clock.now > self._abandon_at and not self.has_abandoned:
             self.abandon()
 
-    def take_job_info(self, info: JobInfo | None) -> None:
+    def take_job_state(self, job: JobState) -> None:
         """Give up on a silent coordinator, unless its job is suspended or has just been resumed."""
         settings = self._settings
-        if info:
-            before, self._suspended_at = self._suspended_at, info.suspended_at
-            if info.state in ("SUSPENDED", "STOPPED") or before != info.suspended_at:
+        if job.is_known:
+            before, self._suspended_at = self._suspended_at, job.suspended_at
+            if job.phase is JobPhase.SUSPENDED or before != job.suspended_at:
                 self._silent_at += _RESUMING_SECONDS
                 return
         what = f"was lost: it was silent for {settings.node_timeout:g} s"
@@ -155,10 +157,14 @@ class Supervisor:
         self._silent_at = self._clock.now + timeout
 
     def take_logged_record(self, record: events.Record) -> bool:
-        """Take a `psboot cancel`, or what the live stream missed. Returns True for the latter."""
+        """Take a cancel, a decision, or what the live stream missed. Returns whether to show it."""
         if isinstance(record.event, events.Interrupted) and record.event.by == "user":
             self.view.apply(record)
             return False
+        if record.turn is not None:
+            counts = record.turn >= self.view.turn
+            self.view.apply(record)
+            return counts
         is_later = not self._latest or record.time >= self._latest[0].time
         is_missed = bool(record.launch) and is_later and record not in self._latest
         if is_missed and not self.has_verdict:
@@ -167,32 +173,21 @@ class Supervisor:
             return True
         return False
 
-    def take_text(self, text: str) -> None:
-        """Take a line that is no record: an agent's greeting or note, or a message of Slurm's."""
+    def take_text(self, text: str, notice_of: Callable[[str], Notice]) -> None:
+        """Take a line that is no record: an agent's greeting or note, or the scheduler's."""
         if agent_line := parse_agent_line(text):
             self._take_agent_line(agent_line)
         elif text.startswith(NOTE_PREFIX):
             self.record(events.Note(text.removeprefix(NOTE_PREFIX)))
-        elif nodes := srun_messages.failed_nodes(text):
-            for node in hostlist.expand(nodes):
-                self._take_loss(AgentGone(node, "", is_down=True))
-        elif job_id := srun_messages.queued_job(text):
-            self.job_id = self.job_id or job_id
-        elif srun_messages.step_waits(text):
-            self.record(events.Note("waiting for the job's other steps to free their nodes"))
-        elif not self._has_killed and not srun_messages.is_routine(text):
-            self._slurm_output.append(text)
-            for node, fate in srun_messages.ended_agents(text):
-                self.take_agent_exit(node, fate)
-            if state := srun_messages.stop_cause(text, was_queued=bool(self.job_id)):
-                self._take_stop_by_slurm(state, is_revoked="revoked" in text)
+        else:
+            self._take_notice(notice_of(text))
 
     def take_agent_exit(self, node: str, fate: str) -> None:
         if node not in self._departed and not self._has_killed:
             self._take_loss(AgentGone(node, fate))
 
-    def conclude(self, info: JobInfo | None) -> events.Ended:
-        """Return the last event, once all agents have ended. `info` is Slurm's word on the job."""
+    def conclude(self, job: JobState) -> Ending:
+        """Return how the launch has ended, once all its agents have."""
         # No agent ever ran. srun reports the nodes in any order, and the first is to be named.
         for loss in sorted(self._early_losses, key=lambda loss: loss.node):
             if loss.is_down:
@@ -200,8 +195,22 @@ class Supervisor:
             else:
                 self._lose_coordinator(loss.node, agent_ended(loss.fate, had_joined=False))
         # After we have killed the agents, Slurm's "cancelled" is only the result of that.
-        info = None if self._has_killed else info
-        return conclude(self.view, info, self._coordinator_failure, self._slurm_output)
+        job = NO_ANSWER if self._has_killed else job
+        ending = conclude(self.view, job, self._coordinator_failure, self._problems)
+        return replace(ending, given_up=self._given_up or ending.given_up)
+
+    def _take_notice(self, notice: Notice) -> None:
+        self.job_id = self.job_id or notice.job_id
+        for node in notice.down_nodes:
+            self._take_loss(AgentGone(node, "", is_down=True))
+        if notice.note:
+            self.record(events.Note(notice.note))
+        if notice.problem and not self._has_killed:
+            self._problems.append(notice)
+            for node, how in notice.exits:
+                self.take_agent_exit(node, how)
+            if notice.stop and (self.job_id or not notice.is_revoked):
+                self._take_stop_by_slurm(notice.stop, is_revoked=notice.is_revoked)
 
     def _take_agent_line(self, line: AgentLine) -> None:
         if line.word == "bye":
@@ -242,7 +251,7 @@ class Supervisor:
             self.record(events.Interrupted("failed", by="slurm", node=node))
             self.actions.append(Interrupt("signal"))
 
-    def _take_stop_by_slurm(self, state: srun_messages.StopState, *, is_revoked: bool) -> None:
+    def _take_stop_by_slurm(self, state: StopState, *, is_revoked: bool) -> None:
         # In a job that survives the loss of a node, this comes only from the node that failed.
         is_one_node = state == "failed" and self._settings.survives_node_loss
         # salloc calls the ordinary end of a heterogeneous job a revocation.

@@ -209,7 +209,9 @@ def test_a_pause_of_the_coordinator_itself_loses_no_node():
 
 
 def test_nodes_that_never_join_are_named():
-    world = World(Settings("x", "/x", backend="local", num_nodes=3, ready_timeout=5), ["", "", ""])
+    world = World(
+        Settings("x", "/x", local_gpus=((),) * 3, num_nodes=3, ready_timeout=5), ["", "", ""]
+    )
     world.silent = {"local1", "local2"}
     world.deliver()
     world.tick(6)

@@ -1,6 +1,6 @@
 """What counts as progress from one job of a chain to the next."""
 
-from psboot.launcher.supervising.takeover import progress_mark
+from psboot.launcher.control.surroundings import progress_mark
 from psboot.plan.tasks import Task
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.grid import Axis

@@ -5,12 +5,13 @@ import random
 
 import pytest
 
+from psboot.backends.srun_agents import notice_of
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
+from psboot.lifecycle.scheduler import NO_ANSWER, JobPhase, JobState
 from psboot.protocol import events
 from psboot.protocol.agent_lines import AgentLine
 from psboot.protocol.messages import AgentGone
 from psboot.runs.view import RunView
-from psboot.slurm.jobs import JobInfo
 from psboot.spec.settings import Settings
 
 NODES = ("n1", "n2", "n3")
@@ -28,7 +29,7 @@ class Harness:
 
     def __init__(self, **flags):
         self.settings = Settings("x", "/x", num_nodes=3, submission="s", ready_timeout=30, **flags)
-        self.now, self.job, self.actions = 0.0, JobInfo("RUNNING"), []
+        self.now, self.job, self.actions = 0.0, JobState(JobPhase.RUNNING), []
         view = RunView([events.Record(0, "", events.Submitted("s", events.Process("h", 1, 1)))])
         self.supervisor = Supervisor(
             self.settings, view, 0, lambda event: events.Record(self.now, "", event, "s")
@@ -36,7 +37,7 @@ class Harness:
 
     def feed(self, item):
         if isinstance(item, str):
-            self.supervisor.take_text(item)
+            self.supervisor.take_text(item, notice_of)
         else:
             self.supervisor.take_live_record(events.Record(self.now, "s.0", item))
 
@@ -48,16 +49,16 @@ class Harness:
             while self.supervisor.actions:
                 self.actions.append(self.supervisor.actions.pop(0))
                 if self.actions[-1] is Command.QUERY_JOB:
-                    self.supervisor.take_job_info(self.job)
+                    self.supervisor.take_job_state(self.job)
 
     def suspend(self, seconds, *, with_supervisor):
         """In the foreground, the supervisor runs on while Slurm suspends the job."""
-        self.job = JobInfo("SUSPENDED", suspended_at=str(self.now))
+        self.job = JobState(JobPhase.SUSPENDED, suspended_at=str(self.now))
         if with_supervisor:
             self.now += seconds
         else:
             self.tick(seconds)
-        self.job = JobInfo("RUNNING", suspended_at=str(self.now))
+        self.job = JobState(JobPhase.RUNNING, suspended_at=str(self.now))
         self.tick(1)
 
 
@@ -140,7 +141,7 @@ def test_a_node_failure_is_no_cancel_in_whatever_order_slurm_tells_it(lines):
     for line in ("salloc: Granted job allocation 7", *lines):
         harness.feed(line)
 
-    ended = harness.supervisor.conclude(None)
+    ended = harness.supervisor.conclude(NO_ANSWER)
 
     assert (ended.state, ended.failure.reason) == ("failed", "node n2 was lost: Slurm set it DOWN")
 
@@ -158,6 +159,6 @@ def test_an_agent_that_dies_before_any_has_spoken_is_named():
     harness = Harness()
     harness.feed("srun: error: n2: task 0: Exited with exit code 2")
 
-    assert harness.supervisor.conclude(None).failure.reason == (
+    assert harness.supervisor.conclude(NO_ANSWER).failure.reason == (
         "node n2 could not start: its agent ended (Exited with exit code 2)"
     )

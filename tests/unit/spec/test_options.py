@@ -52,9 +52,9 @@ def read(tmp_path, monkeypatch):
 
 
 def test_a_new_flag_yields_to_the_trainers(read):
-    assert read([], "--after=a") == read([], "--psboot_after=a") == ("a", [])
-    assert read(["after"], "--after", "a") == (None, ["--after=a"])
-    assert read(["after"], "--after=a", "--psboot_after=b") == ("b", ["--after=a"])
+    assert read([], "--after=a") == read([], "--psboot_after=a") == (("a",), [])
+    assert read(["after"], "--after", "a") == ((), ["--after=a"])
+    assert read(["after"], "--after=a", "--psboot_after=b") == (("b",), ["--after=a"])
 
 
 def test_a_flag_of_the_first_release_is_ambiguous_instead(read):
