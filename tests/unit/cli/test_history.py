@@ -8,7 +8,7 @@ import pytest
 
 from psboot.runs.ranking import ranking_of
 from psboot.runs.results import Result
-from tests.unit.runs.test_stored_runs import psboot  # noqa: F401
+from tests.unit.cli.test_stored_runs import psboot  # noqa: F401
 
 # ruff: noqa: F811
 
