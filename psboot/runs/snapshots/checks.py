@@ -29,7 +29,12 @@ def check_copy(
 ) -> list[str]:
     """Return notes, given the settings before and after their adjustment. Raises Refused."""
     _check_scripts_are_copied(snapshot, typed)
-    texts = {"the command": " ".join(adjusted.command), **snapshot.shell_scripts(typed.command)}
+    # A word that psboot has adjusted leads where psboot means it to.
+    pairs = zip(typed.command, adjusted.command, strict=True)
+    line = " ".join(
+        word for word, used in pairs if word == used or not os.path.isabs(used.rpartition("=")[2])
+    )
+    texts = {"the command": line, **snapshot.shell_scripts(typed.command)}
     variables = {**environ, **dict(typed.env)}
     for where, text in texts.items():
         _check_names_no_original(snapshot, where, text, variables)
