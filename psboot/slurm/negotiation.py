@@ -180,7 +180,9 @@ class Negotiation:
         self, candidate: JobPlan, partitions: Sequence[str], reason: str
     ) -> Grant | None:
         """Return a grant if the request may run once drained or reserved nodes are back."""
-        if _TEMPORARILY_UNAVAILABLE.search(reason):
+        # This is what --test-only says of a reservation that has yet to begin.
+        is_early = "Invalid time specified" in reason and passed_on(candidate, "--reservation")
+        if is_early or _TEMPORARILY_UNAVAILABLE.search(reason):
             return Grant(candidate, partitions)
         if _NO_NODES not in reason:
             return None

@@ -225,13 +225,13 @@ def test_a_limit_factor_scales_the_limits_of_the_association(site):
         admin.run(*limit, "GrpTRES=gres/gpu=-1")
 
 
-def test_a_job_waits_for_its_reservation_until_that_is_deleted(own_slurm):
+def test_a_job_waits_for_its_reservation_to_begin(own_slurm):
     slurm = own_slurm("1")
     reservation = ("ReservationName=later", "StartTime=now+1hour", "Duration=60", "Nodes=ALL")
     assert slurm.run("scontrol", "create", "reservation", "Users=root", *reservation).code == 0
-    slurm.launch(PLAIN, "--detach", "-t5", "--slurm_arg=--reservation=later", "--", "true").wait()
+    flags = ("--detach", "-t5", "--slurm_arg=--reservation=later")
+    submitted = slurm.launch(PLAIN, *flags, "--", "true").wait()
+    assert submitted.code == 0, submitted.text
     wait_for(lambda: "its reservation to begin" in slurm.status()["phase"], every=0.5)
-    assert slurm.run("scontrol", "delete", "ReservationName=later").code == 0
-
-    result = slurm.psboot("wait", "x")
-    assert (result.code, "has been deleted" in result.text, slurm.queue()) == (1, True, [])
+    assert slurm.run("scontrol", "update", "ReservationName=later", "StartTime=now").code == 0
+    assert slurm.psboot("wait", "x").code == 0

@@ -38,3 +38,7 @@ def test_a_job_that_may_yet_start_is_left_waiting(info):
 
 def test_a_usage_threshold_is_no_hold():
     assert "fair share" in explanation("QOSUsageThreshold", "7")
+
+
+def test_a_job_whose_reservation_is_gone_never_starts():
+    assert "has been deleted" in why_never(JobInfo("RESV_DEL_HOLD", "ReservationDeleted"))
