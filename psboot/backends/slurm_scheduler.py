@@ -38,6 +38,8 @@ _FIRST_JOB_ONLY = (
     *("--dependency", "-d", "--kill-on-invalid-dep", "--hold", "-H", "--begin", "-b"),
     *("--wait", "-W"),
 )
+# A controller that is back has asked all nodes what they run by then.
+_DELAY_SECONDS = 30
 _PHASES = {
     "SUSPENDED": JobPhase.SUSPENDED,
     "STOPPED": JobPhase.SUSPENDED,
@@ -104,6 +106,8 @@ class SlurmScheduler:
         slurm_job = self.job(job)
         if change.forbids_requeue:
             slurm_job.update("Requeue=0")
+        if change.is_delayed:
+            slurm_job.update(f"StartTime=now+{_DELAY_SECONDS}")
         if not (change.after or change.avoid) or (info := slurm_job.info()) is None:
             return
         if change.after:

@@ -7,6 +7,7 @@ from psboot.lifecycle.actions import (
     Change,
     Facts,
     PassOnWaiters,
+    Purpose,
     Record,
     Say,
     Submit,
@@ -89,6 +90,22 @@ def keep_successor(settings: Settings, view: RunView, facts: Facts, actor: Actor
         actions += facts.untried(no_requeue, PassOnWaiters(successor))
         actions += avoid_lost_nodes(view, facts, successor, actor.ending)
     return actions
+
+
+def after_going_back(view: RunView, facts: Facts, actor: Actor) -> list[Action]:
+    """Deal with a scheduler that has crashed, and takes a job that has run to be still queued.
+
+    It may take the job before to be still running, and would make this one wait for that in vain.
+    """
+    job = view.job.job_id if view.job else ""
+    has_run = actor.job == job or (actor.purpose is Purpose.WAIT and view.has_run_in(job))
+    if not has_run or facts.state_of(job).phase is not JobPhase.QUEUED:
+        return []
+    stale = [Cancel(j) for j in view.earlier_jobs if facts.state_of(j).phase is JobPhase.RUNNING]
+    # Slurm drains a node on which it finds a job still running that it means to start.
+    delay = Change(job, JobChange(is_delayed=True))
+    is_needed = stale or actor.purpose is Purpose.RUN_JOB
+    return facts.untried(delay, *stale) if is_needed and not facts.tried.get(delay) else []
 
 
 def avoid_lost_nodes(view: RunView, facts: Facts, job: str, ending: Ending | None) -> list[Action]:

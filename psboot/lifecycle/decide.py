@@ -42,6 +42,8 @@ def decide(settings: Settings, view: RunView, facts: Facts, actor: Actor) -> lis
     # The launcher has seen more than a process that has only inferred the end.
     if not (view.live or (actor.purpose is Purpose.REPORT and view.is_end_inferred)):
         return decision.after_the_end()
+    if actions := chain.after_going_back(view, facts, actor):
+        return actions
     match actor.purpose:
         case Purpose.READ | Purpose.WAIT:
             return decision.as_reader()

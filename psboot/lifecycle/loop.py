@@ -11,7 +11,7 @@ from psboot.lifecycle import actions
 from psboot.lifecycle.actions import Action, Actor, Awaited, Facts, Purpose
 from psboot.lifecycle.chain import cause_to_go_on
 from psboot.lifecycle.decide import decide
-from psboot.lifecycle.scheduler import NO_ANSWER, JobState, Notice, Scheduler
+from psboot.lifecycle.scheduler import NO_ANSWER, JobPhase, JobState, Notice, Scheduler
 from psboot.protocol import events
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
@@ -106,7 +106,10 @@ class Lifecycle:
             return jobs
         for job in dict.fromkeys([*view.job_ids, *filter(None, [actor.job])]):
             jobs[job] = self._state_of(job)
-            if actor.purpose in _READERS and view.live and not jobs[job].is_gone:
+            # A job that has run and is queued again may be held up by one that is stale.
+            may_be_held_up = actor.purpose is Purpose.WAIT and jobs[job].phase is JobPhase.QUEUED
+            is_enough = not (jobs[job].is_gone or (may_be_held_up and view.has_run_in(job)))
+            if actor.purpose in _READERS and view.live and is_enough:
                 return jobs
         if not (self.no_answer or (actor.job and self.journal.settings.max_jobs == 1)):
             try:

@@ -120,6 +120,8 @@ class JobChange(Struct, frozen=True):
     # Nodes to keep off. If it cannot keep off all, the last one matters most.
     avoid: tuple[str, ...] = ()
     forbids_requeue: bool = False
+    # It is not to start until what is left of its last start has gone.
+    is_delayed: bool = False
 
 
 class Scheduler(Protocol):

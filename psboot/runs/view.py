@@ -136,6 +136,9 @@ class RunView:
         """Tell whether the current job has taken the run up, and has not handed it on."""
         return bool(self.claim or (self.launch and not self.launch.over))
 
+    def has_run_in(self, job: str) -> bool:
+        return self.launch is not None and self.launch.event.job_id == job
+
     @property
     def standing(self) -> tuple[object, ...]:
         """Return a value that changes when what the scheduler said earlier may no longer apply."""

@@ -266,6 +266,13 @@ class Host:
                     matches.setdefault(f"local{rank}" if rank else env["SLURMD_NODENAME"], process)
         return matches
 
+    def batch_script(self) -> psutil.Process:
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[3:5] == ["--role", "batch"]:
+                    return process
+        raise psutil.NoSuchProcess(0)
+
     def leftovers(self, seconds: float = 0) -> list[str]:
         """Return the processes and temporary files that are still there after `seconds`."""
 
@@ -326,6 +333,10 @@ class Host:
     def controller(self) -> psutil.Process:
         init = psutil.Process(self.cluster.pid if self.cluster else None)
         return psutil.Process(min(pids_named(init.children(), "slurmctld")))
+
+    def state_folder(self) -> str:
+        lines = Path(self.env["SLURM_CONF"]).read_text().splitlines()
+        return next(line for line in lines if line.startswith("StateSaveLoc")).partition("=")[2]
 
     def stop_controller(self) -> None:
         self.run("scontrol", "shutdown", "slurmctld")

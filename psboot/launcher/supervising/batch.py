@@ -17,7 +17,7 @@ from psboot.lifecycle.actions import Actor, Purpose
 from psboot.lifecycle.chain import SETTLING_SECONDS
 from psboot.lifecycle.conclusion import exit_status
 from psboot.lifecycle.loop import Lifecycle
-from psboot.lifecycle.scheduler import CLEANUP_SECONDS, JobEnd
+from psboot.lifecycle.scheduler import CLEANUP_SECONDS, JobEnd, JobPhase, JobState
 from psboot.protocol import events
 from psboot.protocol.messages import PassOn
 from psboot.protocol.node_facts import LAUNCH_VARIABLE
@@ -31,6 +31,9 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 _LIMIT_CHECK_SECONDS = 300
 # A full queue may have room later.
 _SUCCESSOR_CHECK_SECONDS = 600
+# A scheduler that crashes this soon after a handover may forget that. Once it is back, this script
+# has only seconds to set that right, before it is killed.
+_HANDOVER_SECONDS, _HANDOVER_CHECK_SECONDS = 8, 1
 # The agents must find the job's claim in the log, so it waits this long for a full disk.
 _DISK_SECONDS = 300
 
@@ -64,6 +67,7 @@ def _supervise(
     settings, view = supervision.settings, supervision.view
     next_check, failures = 0.0, len(view.earlier_failures)
     next_upkeep = time.monotonic() + _seconds_to_upkeep(view)
+    young_until = time.monotonic() + _HANDOVER_SECONDS if view.earlier_jobs else 0
     while supervision.running:
         supervision.step()
         is_due = time.monotonic() > next_upkeep or len(view.earlier_failures) > failures
@@ -77,7 +81,16 @@ def _supervise(
             supervision.agents.tell(PassOn(signal.SIGUSR2))
         was_warned = signal.SIGUSR1 in taken
         if (was_warned or time.monotonic() >= next_check) and not view.interrupted:
-            next_check = time.monotonic() + _watch_limit(supervision, was_warned=was_warned)
+            job = supervision.job_state()
+            seconds = _watch_limit(supervision, job, was_warned=was_warned)
+            if next_check < young_until:
+                seconds = min(seconds, _HANDOVER_CHECK_SECONDS)
+                if job.phase is JobPhase.NO_ANSWER:
+                    young_until = time.monotonic() + _HANDOVER_SECONDS
+                elif job.phase is JobPhase.QUEUED:
+                    lifecycle.advance(actor)
+                    supervision.supervisor.stop(events.Interrupted("cancelled", by="slurm"))
+            next_check = time.monotonic() + seconds
 
 
 def _seconds_to_upkeep(view: RunView) -> float:
@@ -85,12 +98,11 @@ def _seconds_to_upkeep(view: RunView) -> float:
     return SETTLING_SECONDS + 1 if is_new else _SUCCESSOR_CHECK_SECONDS
 
 
-def _watch_limit(supervision: Supervision, *, was_warned: bool) -> float:
+def _watch_limit(supervision: Supervision, job: JobState, *, was_warned: bool) -> float:
     """Stop the tasks if the job is about to end. Returns the seconds until the next look.
 
     Slurm's own warning may come a minute early, so it only makes us look at the clock.
     """
-    job = supervision.job_state()
     seconds = _LIMIT_CHECK_SECONDS if job.seconds_left is None else job.seconds_left
     if not job.is_known:
         seconds = 0 if was_warned else 30

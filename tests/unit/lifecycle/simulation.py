@@ -117,6 +117,9 @@ class Cluster:
         scripts = [script for script in self.world.scripts if script.is_alive]
         for script in (script for script in scripts if not self.runs(script)):
             script.is_signalled = True
+        self.schedule()
+        yield self.world.random.choice((0, 1800))  # It may take long to miss a job's script.
+        scripts = [script for script in self.world.scripts if script.is_alive]
         for job in list(self.jobs):
             is_running = self.phase_of(job) in (JobPhase.RUNNING, JobPhase.ENDING)
             if is_running and not any(s.job == job and self.runs(s) for s in scripts):
