@@ -203,3 +203,57 @@ def test_min_time_takes_a_gap_and_a_pending_run_shows_its_start(own_slurm):
     assert "Slurm expects it to start at" in slurm.status("long")["phase"]
     slurm.launch(*flags, "--min_time=5", "--", "true").wait()
     assert slurm.psboot("wait", "x").code == 0
+
+
+def test_two_early_preemptions_do_not_end_a_chain(own_slurm):
+    slurm = own_slurm("1", *PREEMPTION)
+    task = slurm.probe("mark(f'up{ATTEMPT}'); ATTEMPT < 2 and forever()")
+    slurm.launch(*CHAIN, "--checkpoint=step-*", *task).wait()
+    slurm.add_priority_partition()
+    for attempt in range(2):
+        slurm.wait_for_marks(f"up{attempt}", 1)
+        slurm.run("srun", "--partition=hi", "--exclusive", "true")
+    assert ends(slurm)["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("who_notices", ["the batch script", "psboot wait"])
+def test_a_chain_goes_on_when_the_controller_goes_back_past_a_handover(own_slurm, who_notices):
+    slurm = own_slurm("1")
+    state, saved = slurm.state_folder(), slurm.folder / "saved"
+    slurm.launch(*CHAIN, *ON_CUE, "--env=LAST=2", TELL, *slurm.probe(SAVES)).wait()
+    slurm.wait_for_marks("up0", 1)
+    slurm.stop_controller()  # This saves its state.
+    slurm.run("cp", "-a", state, saved)
+    slurm.start_controller()
+    slurm.reach_time_limit(0)
+    slurm.wait_for_marks("up1", 1)
+
+    slurm.controller().kill()
+    slurm.run("cp", "-aT", saved, state)
+    if who_notices == "psboot wait":
+        slurm.batch_script().kill()
+    slurm.start_controller()
+    if who_notices == "the batch script":
+        slurm.wait_for_end()
+
+    assert ends(slurm)["state"] == "succeeded"
+    assert (slurm.folder / "ends").read_text() == "succeeded\n"
+
+
+def test_a_new_submission_lets_a_cut_off_worker_die_first(own_slurm):
+    slurm = own_slurm("1,1,1")
+    task = slurm.probe("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if TASK else signal.SIG_DFL)
+        for _ in range(20 if ATTEMPT else 10**6):
+            with open(f"writes{TASK}", "a") as file:
+                file.write(str(ATTEMPT))
+            time.sleep(0.05)
+    """)
+    flags = ("--framework=plain", "-N2", "--node_timeout=3", "--grace=60")
+    slurm.launch(*flags, "--detach", *task).wait()
+    slurm.wait_for_state("running")
+    slurm.set_link("gpu02", "down")
+    assert slurm.wait_for_end().state == "failed"
+
+    assert slurm.launch(*flags, "--slurm_arg=--exclude=gpu02", *task).wait().code == 0
+    assert "10" not in (slurm.folder / "writes1").read_text()

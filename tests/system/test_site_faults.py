@@ -75,3 +75,16 @@ def test_a_job_keeps_its_nodes_if_the_controller_is_away_as_it_starts(own_slurm)
     slurm.start_controller()
     assert slurm.psboot("wait", "x").code == 0
     assert slurm.view().launch.event.restarts == 0
+
+
+def test_a_run_that_begins_inside_a_job_waits_for_the_controller(own_slurm):
+    slurm = own_slurm("1,1", "--conf", "MessageTimeout=2")
+    run = "psboot --run_name=x --framework=plain -N2 -- true"
+    script = f"touch up; until [ -e go ]; do sleep 0.1; done; {run}"
+    slurm.run("sbatch", "-N2", "--output=out", f"--wrap={script}")
+    wait_for((slurm.folder / "up").exists)
+    slurm.stop_controller()
+    (slurm.folder / "go").touch()
+    wait_for(lambda: "waiting for it" in (slurm.folder / "out").read_text())
+    slurm.start_controller()
+    assert slurm.wait_for_state("succeeded", "failed").state == "succeeded"

@@ -1,5 +1,6 @@
 """Removes the files of a run that has ended, and nothing that others have put beside them."""
 
+import logging
 import os
 import re
 import shlex
@@ -18,6 +19,7 @@ from psboot.runs.folder import DamagedRunError, RunFolder
 
 # A supervisor keeps the lock for a moment after it has recorded the run's end.
 _LOCK_SECONDS = 5
+_log = logging.getLogger("psboot")
 
 
 def removable_bytes(folder: RunFolder) -> int:
@@ -100,7 +102,9 @@ def _require_ended(folder: RunFolder, *, holds_lock: bool = False) -> None:
                 f"{waiter.folder.name} is to start --after {folder.name}, and may need its files. "
                 "Remove it once that run has started, or cancel that run first."
             )
-    while is_end_command_due(run):  # The line may be copying the run's files.
+    if is_end_command_due(run):  # The line may be copying the run's files.
+        _log.warning("psboot: waiting for the --on_end of %s to finish", folder.name)
+    while is_end_command_due(run):
         time.sleep(0.1)
 
 
