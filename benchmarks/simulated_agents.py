@@ -93,8 +93,8 @@ class _Agent:
             case PackedCluster():
                 self._fleet.spec = order
             case messages.Start():
-                self.tasks = [task.name for task in order.tasks]
-                for name in (name for name in self.tasks if name != order.held):
+                self.tasks += [task.name for task in order.tasks]
+                for name in (task.name for task in order.tasks):
                     self.link.send(events.TaskStarted(name, 0, 1))
                     self.link.send(events.TaskReady(name, 0))
             case messages.Stop():
@@ -133,7 +133,8 @@ async def _phases(process: psutil.Process, agents: list[_Agent], fleet: _Fleet) 
         return sum(process.cpu_times()[:2])
 
     size, began, at_first, empty = len(agents), time.monotonic(), cpu(), process.memory_info().rss
-    released, at_release = await fleet.got(messages.Release, 1), cpu()
+    # The last start is that of the chief.
+    released, at_release = await fleet.got(messages.Start, size + 1), cpu()
     await asyncio.sleep(_IDLE_SECONDS)
     if fleet.orders[messages.Stop]:
         raise RuntimeError("the coordinator stopped a healthy run")

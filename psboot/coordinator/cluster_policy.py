@@ -146,10 +146,10 @@ class ClusterPolicy:
     def _conclude_attempt(self) -> None:
         """Decide whether the run ends, restarts or holds, once the nodes are clean."""
         gang, state = self._gang, self._state
-        failure = gang.root_cause()
+        failure = gang.conclude()
         if failure and failure.kind == "task" and failure.node in self._unhealthy:
             failure = replace(failure, kind="node")  # So that a requeue avoids the node.
-        goes_back = gang.go_back_a_checkpoint(failure)
+        goes_back = gang.plan_next_checkpoint(failure)
         # These use up no --max_restarts.
         is_free = self._is_restart_asked or gang.lost_node or goes_back
         # Training again would mend neither a faulty GPU nor a failed evaluator.

@@ -63,7 +63,8 @@ def unused(state: SharedState, facts: NodeFacts) -> str | None:
     """Return a warning if the job holds GPUs that no task will get. Raises Refused."""
     reports = state.nodes.assigned_reports()
     held = per_node(facts.gpus_held, (report.name for report in reports))
-    in_use = {(task.node, gpu) for task in state.nodes.tasks() for gpu in task.gpus}
+    tasks = (*state.nodes.tasks(), *state.nodes.tasks(lasting=True))
+    in_use = {(task.node, gpu) for task in tasks for gpu in task.gpus}
     idle, is_within_reach = {}, False
     for report in reports:
         used = sum((report.name, gpu) in in_use for gpu in set(report.gpus))

@@ -4,6 +4,7 @@ import re
 
 from psboot.coordinator.shared.blame import task_failure
 from psboot.coordinator.shared.state import SharedState
+from psboot.plan.roles import SIDECAR
 from psboot.plan.tasks import Task
 from psboot.protocol import events, messages
 from psboot.runs.hints import error_line
@@ -20,7 +21,7 @@ class Sidecars:
         state = self._state
         if not state.settings.sidecar:
             return
-        tasks = tuple(state.nodes.tasks(lasting=True))
+        tasks = tuple(task for task in state.nodes.tasks(lasting=True) if task.role == SIDECAR.name)
         self._tasks = {task.name: task for task in tasks}
         state.record(events.SidecarsStarted(tasks))
         state.send(tasks[0].node, messages.Start(attempt, tasks))

@@ -99,7 +99,7 @@ def _text(value: object) -> str:
         case float():
             return f"{value:.15g}"
         case Axis():
-            return f"{value.name}={','.join(value.values)}"
+            return f"{value.name}={','.join(map(str, value.values))}"
         case Sidecar():
             return f"{value.name}={shlex.join(value.command)}"
         case tuple() if value:

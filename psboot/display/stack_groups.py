@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from psboot.base.text import listed
-from psboot.plan.roles import role_named
+from psboot.plan.roles import role_of_kind
 
 _Frames = tuple[str, ...]
 _NO_STACKS = (
@@ -21,7 +21,7 @@ def stack_lines(printed: str) -> Iterator[str]:
     for (task, number), text in sorted(texts.items(), key=lambda item: (len(item[0][0]), item[0])):
         threads = _threads(text)
         # A ps or a data loader always differs from the trainers, so it sorts after them.
-        is_passive = role_named(task.rpartition(".")[2].partition("-")[0]).is_passive
+        is_passive = role_of_kind(task.rpartition(".")[2].partition("-")[0]).is_passive
         priority = 3 if not threads else 2 if is_passive else int(number > 0)
         name = f"{task} (child {number})" if number else task
         groups.setdefault((priority, threads[0] if threads else ()), []).append((name, threads))

@@ -18,6 +18,7 @@ KEYWORDS = (
     *("run_name", "base_folder", "backend", "snapshot", "flagfile"),
     *options_of(Resources),
     *("workers_per_node", "gpus_per_worker", "jobs_per_gpu", "sidecar"),
+    *("service", "service_gpus", "service_ready"),
     *("host_suffix", "control_ports", "ready_timeout", "gpu_log_interval"),
     *("setup", "env", "spare_nodes", "min_nodes", "grace", "node_timeout", "on_end"),
     *("preload", "bind", "jemalloc", "stage", "stage_dir"),

@@ -6,6 +6,7 @@ import os
 from psboot.base.errors import Refused
 from psboot.plan import placeholders
 from psboot.plan.command import placed_names
+from psboot.plan.frameworks import framework_of
 from psboot.plan.tasks import Task
 from psboot.plan.trials import trials_of
 from psboot.spec.paths import RunPaths
@@ -18,8 +19,10 @@ def needs_checkpoint(settings: Settings) -> bool:
 
 
 def places_checkpoint(settings: Settings) -> bool:
-    """Tell whether a placeholder in the command stands for the checkpoint or a part of its path."""
-    return bool({"checkpoint", "checkpoint_dir", "checkpoint_name"} & placed_names(settings))
+    """Tell whether a placeholder stands for the checkpoint or a part of its path."""
+    names = {"checkpoint", "checkpoint_dir", "checkpoint_name"}
+    roles = (role for role in framework_of(settings).roles if not role.lasts)
+    return any(names & placed_names(settings, role) for role in roles)
 
 
 def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:

@@ -38,6 +38,8 @@ def flags_for(settings: Settings, role: Role) -> tuple[str, ...]:
     if settings.cluster_flags == MASTER and role.name == PS.name:
         # A --ps_command starts its own server, so it needs the hosts.
         return SPELLINGS["task"] if settings.ps_command else ()
+    if settings.cluster_flags == MASTER and role.is_observer:
+        return ("train_dir",)  # It has no server, and reads the checkpoints by itself.
     return SPELLINGS[settings.cluster_flags]
 
 

@@ -13,9 +13,10 @@ from psboot.plan import placeholders
 from psboot.plan.cluster_flags import MASTER, SPELLINGS, flag_words, flags_for, with_server
 from psboot.plan.container import contained
 from psboot.plan.frameworks import framework_of, master_of
-from psboot.plan.roles import PS, SERVICE, WORKER
+from psboot.plan.roles import PS, SERVICE, WORKER, Role
 from psboot.plan.slurm_variables import OTHER_RANK_VARIABLES, slurm_world
 from psboot.plan.tasks import Context, is_mig
+from psboot.spec.grid import as_given
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
@@ -45,7 +46,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         for word in _command_words(settings, context, values)
     ]
     argv += framework.arguments(settings, context)
-    starts_server = settings.cluster_flags == MASTER and not role.own_command(settings, task.index)
+    starts_server = settings.cluster_flags == MASTER and not (role.command or role.is_observer)
     if starts_server:
         argv = with_server(argv, role)
     # A trial gets Slurm variables of its own, or it would take the agent's rank for its rank.
@@ -70,7 +71,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         },
     }
     files = {}
-    if "hostfile" in placed_names(settings):
+    if "hostfile" in placed_names(settings, role) | placeholders.names_in(settings.resume_arg):
         slots = (
             f"{node} slots={n * int(task_values['num_gpus'])}\n"
             for node, n in context.cluster.nodes.items()
@@ -78,7 +79,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         files[values["hostfile"]] = "".join(slots)
     if task.trial_number is not None:
         files[os.path.join(task_values["train_dir"], "params.json")] = (
-            json.dumps(task.parameters) + "\n"
+            json.dumps(as_given(settings.sweep, task.parameters)) + "\n"
         )
     if framework.takes_cluster_flags and settings.append_flags and role.is_in_framework:
         flags = [placeholders.fill(word, values) for word in flag_words(flags_for(settings, role))]
@@ -103,10 +104,10 @@ def _as_cuda_sees_it(context: Context) -> Context:
     return replace(context, task=task, node_workers=(task.gpus,))
 
 
-def placed_names(settings: Settings) -> set[str]:
-    """Return the names of the placeholders in the trainer's command, --service and --env."""
-    words = [*settings.command, *(word for each in settings.service for word in each.command)]
-    return placeholders.names_in([*words, *(value for _, value in settings.env)])
+def placed_names(settings: Settings, role: Role = WORKER) -> set[str]:
+    """Return the names of the placeholders in a role's command, and in --env."""
+    words = [*(role.command or settings.command), *(value for _, value in settings.env)]
+    return placeholders.names_in(words)
 
 
 def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
@@ -127,7 +128,7 @@ def placeholder_values(settings: Settings, context: Context) -> dict[str, str]:
 
 def _command_words(settings: Settings, context: Context, values: Mapping[str, str]) -> list[str]:
     task = context.task
-    role_command = framework_of(settings).role_of(task).own_command(settings, task.index)
+    role_command = framework_of(settings).role_of(task).command
     words = [placeholders.fill(word, values) for word in role_command or settings.command]
     if role_command:
         return words

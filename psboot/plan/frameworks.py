@@ -1,7 +1,6 @@
-"""Defines each `--framework`: its roles, and the environment that its tasks get."""
+"""Defines each `--framework`, as a function from a run's options to its roles and environment."""
 
 import enum
-import functools
 import json
 from collections.abc import Callable
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.base.procfs import NO_JOB
-from psboot.plan.ray_cluster import RAY_WORKER, ray_arguments, ray_variables
+from psboot.plan.ray_cluster import ray_arguments, ray_nodes, ray_variables
 from psboot.plan.roles import (
     CALL_WORKER,
     CHIEF,
@@ -18,27 +17,39 @@ from psboot.plan.roles import (
     PS,
     SERVICE,
     SERVING_WORKER,
-    SIDECAR,
+    SHARED_SERVICE,
     TRIAL,
     WORKER,
     Role,
-    role_named,
+    named_roles,
+    parameter_servers,
+    role_of_kind,
     within_trials,
 )
 from psboot.plan.slurm_variables import slurm_world
-from psboot.plan.tasks import Context, Task
+from psboot.plan.tasks import Cluster, Context, Task
 from psboot.spec.settings import Settings
 
 
 def _tf_config(_: Settings, context: Context) -> dict[str, str]:
     task = {"type": context.task.role, "index": context.task.index}
     hosts = context.cluster.hosts.items()
-    cluster = {role: addresses for role, addresses in hosts if role_named(role).is_in_framework}
+    cluster = {role: addresses for role, addresses in hosts if role_of_kind(role).is_in_framework}
     config = {"cluster": cluster, "task": task}
     return {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
 
 
+def _as_a_rank(context: Context) -> Context:
+    """Show an evaluator a world of its own, in which it is the only rank."""
+    if not context.task.own_role.is_observer:
+        return context
+    task = replace(context.task, rank=0, local_rank=0, node_rank=0)
+    cluster = Cluster({WORKER.name: (task.address,)}, {task.node: 1})
+    return replace(context, task=task, cluster=cluster, node_workers=((),))
+
+
 def _torchrun_variables(settings: Settings, context: Context) -> dict[str, str]:
+    context = _as_a_rank(context)
     task, workers = context.task, context.cluster.of(WORKER)
     values = {
         "RANK": task.rank,
@@ -79,11 +90,12 @@ def _rendezvous_variables(context: Context) -> dict[str, str]:
 
 def _srun_variables(settings: Settings, context: Context) -> dict[str, str]:
     # Lightning ignores Slurm in a job called `interactive` or `bash`, as salloc's are.
-    job_name = {"SLURM_JOB_NAME": settings.run_name}
+    context, job_name = _as_a_rank(context), {"SLURM_JOB_NAME": settings.run_name}
     return slurm_world(settings, context) | _rendezvous_variables(context) | job_name
 
 
 def _jax_variables(settings: Settings, context: Context) -> dict[str, str]:
+    context = _as_a_rank(context)
     visible = _node_gpus(context)
     device_ids = ",".join(str(visible.index(gpu)) for gpu in context.task.gpus)
     variables = {
@@ -109,7 +121,7 @@ class Schedule(enum.Enum):
 
 
 class Framework(Struct, frozen=True):
-    """One entry of `--framework`."""
+    """The roles of one run, and how its tasks learn their places."""
 
     # Ordered as their slots are on a node. Task 0 of the first driver role is the chief.
     roles: tuple[Role, ...]
@@ -118,8 +130,6 @@ class Framework(Struct, frozen=True):
     arguments: Callable[[Settings, Context], list[str]] = lambda _settings, _context: []
     # The tasks run servers whose readiness can be probed, so the chief can start after them.
     can_hold_chief: bool = False
-    # The chief always starts after the others are ready, and not only under --synchronous.
-    holds_chief: bool = False
     # Each node has one worker, which divides the node's GPUs and CPUs by itself.
     divides_nodes: bool = False
     takes_cluster_flags: bool = False
@@ -127,6 +137,8 @@ class Framework(Struct, frozen=True):
     fresh_ports_on_restart: bool = False
     # The workers wait for each other in collectives, so none can join or leave alone.
     is_lockstep: bool = False
+    # A worker that is cut off holds the others up for ever, although one that dies does not.
+    waits_for_cut_off_nodes: bool = False
     # The tasks read their ranks from Slurm's variables.
     speaks_slurm: bool = False
     # The signal that such trainers expect before the time limit, as from `sbatch --signal`.
@@ -144,7 +156,7 @@ class Framework(Struct, frozen=True):
 
     @property
     def schedule(self) -> Schedule:
-        if self.driver is CALL_WORKER:
+        if self.driver.kind == CALL_WORKER.kind:
             return Schedule.ON_CALL
         return Schedule.QUEUED if self.driver.is_queued else Schedule.TOGETHER
 
@@ -157,75 +169,79 @@ class Framework(Struct, frozen=True):
         return self.environment is _tf_config
 
     def role_of(self, task: Task) -> Role:
-        return next(role for role in self.roles if role.name == task.role)
+        return next(r for r in self.roles if r.name == task.role and r.index in (None, task.index))
 
 
-FRAMEWORKS = {
-    "tf_ps": Framework((PS, WORKER), _tf_config, can_hold_chief=True, takes_cluster_flags=True),
-    "tf_coordinator": Framework((PS, SERVING_WORKER, CHIEF), _tf_config, can_hold_chief=True),
-    "tf_mirrored": Framework((WORKER,), _tf_config, is_lockstep=True),
-    "torch": Framework(
-        (WORKER,),
-        _torchrun_variables,
-        can_share_gpus=False,
-        fresh_ports_on_restart=True,
-        is_lockstep=True,
-        defaults=(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),),
-    ),
-    "slurm": Framework(
-        (WORKER,),
-        _srun_variables,
-        can_share_gpus=False,
-        fresh_ports_on_restart=True,
-        is_lockstep=True,
-        speaks_slurm=True,
-        deadline_signal="SIGUSR1",
-        defaults=(("SLURM_JOB_ID", NO_JOB),),
-    ),
-    "jax": Framework(
-        (WORKER,),
-        _jax_variables,
-        can_share_gpus=False,
-        fresh_ports_on_restart=True,
-        is_lockstep=True,
-        speaks_slurm=True,
-        defaults=(("SLURM_JOB_ID", NO_JOB),),
-    ),
-    "ray": Framework(
-        (RAY_WORKER, DRIVER),
+def _tf_ps(settings: Settings) -> Framework:
+    roles = (parameter_servers(settings), WORKER)
+    return Framework(roles, _tf_config, can_hold_chief=True, takes_cluster_flags=True)
+
+
+def _tf_coordinator(settings: Settings) -> Framework:
+    roles = (parameter_servers(settings), SERVING_WORKER, CHIEF)
+    return Framework(roles, _tf_config, can_hold_chief=True, waits_for_cut_off_nodes=True)
+
+
+def _ray(settings: Settings) -> Framework:
+    return Framework(
+        (ray_nodes(settings), DRIVER),
         ray_variables,
         ray_arguments,
-        holds_chief=True,
         divides_nodes=True,
         fresh_ports_on_restart=True,
         is_lockstep=True,
         defaults=(("RAY_USAGE_STATS_ENABLED", "0"),),
+    )
+
+
+_COLLECTIVE = Framework(
+    (WORKER,), can_share_gpus=False, fresh_ports_on_restart=True, is_lockstep=True
+)
+_AS_UNDER_SRUN = replace(_COLLECTIVE, speaks_slurm=True, defaults=(("SLURM_JOB_ID", NO_JOB),))
+FRAMEWORKS: dict[str, Callable[[Settings], Framework]] = {
+    "tf_ps": _tf_ps,
+    "tf_coordinator": _tf_coordinator,
+    "tf_mirrored": lambda _: Framework((WORKER,), _tf_config, is_lockstep=True),
+    "torch": lambda _: replace(
+        _COLLECTIVE,
+        environment=_torchrun_variables,
+        defaults=(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),),
     ),
-    "plain": Framework((WORKER,)),
+    "slurm": lambda _: replace(
+        _AS_UNDER_SRUN, environment=_srun_variables, deadline_signal="SIGUSR1"
+    ),
+    "jax": lambda _: replace(_AS_UNDER_SRUN, environment=_jax_variables),
+    "ray": _ray,
+    "plain": lambda _: Framework((WORKER,)),
 }
-SWEEP = Framework((TRIAL,))
-EXECUTOR = Framework((CALL_WORKER,))
+# The last answer of `framework_of`. Hashing a sweep's settings would cost more than it saves.
+_latest: list[tuple[Settings, Framework]] = []
 
 
 def framework_of(settings: Settings) -> Framework:
     """Return the run's framework, with the roles that its flags add."""
-    added = (EVALUATOR,) * settings.evaluator + (SIDECAR,) * bool(settings.sidecar)
-    added += (SERVICE,) * bool(settings.service)
-    if settings.is_executor:
-        return _with_roles(EXECUTOR, added)
-    if (settings.sweep or settings.sweep_file) and not settings.has_cluster_trials:
-        return _with_roles(SWEEP, added)
-    return _with_roles(FRAMEWORKS[settings.framework], added, is_swept=settings.has_cluster_trials)
+    for known, framework in _latest[:]:
+        if known is settings:
+            return framework
+    _latest[:] = [(settings, framework := _framework_for(settings))]
+    return framework
 
 
-@functools.cache
-def _with_roles(
-    framework: Framework, added: tuple[Role, ...], *, is_swept: bool = False
-) -> Framework:
-    if is_swept:
-        roles = (TRIAL, *map(within_trials, framework.roles))
-        framework = replace(framework, roles=roles, can_hold_chief=False, deadline_signal="")
-    return replace(framework, roles=(*framework.roles, *added))
+def _framework_for(settings: Settings) -> Framework:
+    queued = replace(CALL_WORKER if settings.is_executor else TRIAL, count=settings.jobs_per_gpu)
+    is_queued = settings.is_executor or settings.sweep or settings.sweep_file
+    others = named_roles(settings, SHARED_SERVICE if is_queued else SERVICE)
+    if is_queued and not settings.has_cluster_trials:
+        return Framework((queued, *others))
+    framework = FRAMEWORKS[settings.framework](settings)
+    roles = framework.roles
+    if settings.evaluator:
+        roles += (replace(EVALUATOR, stage=framework.driver.stage),)
+    if is_queued:
+        return replace(
+            framework, roles=(queued, *map(within_trials, roles), *others), deadline_signal=""
+        )
+    return replace(framework, roles=(*roles, *others))
 
 
 def closes_ports(settings: Settings) -> bool:
@@ -243,8 +259,12 @@ def is_tf_ps_by_default(settings: Settings) -> bool:
 
 def task_title(settings: Settings, task: Task) -> str:
     """Return a task's name for messages, such as `worker-1` or `service-0 (model)`."""
-    alias = framework_of(settings).role_of(task).alias(settings, task.index)
-    return f"{task.name} ({alias})" if alias else task.name
+    role = framework_of(settings).role_of(task)
+    return (
+        f"{task.name} ({role.title})"
+        if role.title and task.index == (role.index or 0)
+        else task.name
+    )
 
 
 def is_asynchronous(settings: Settings) -> bool:
@@ -254,3 +274,8 @@ def is_asynchronous(settings: Settings) -> bool:
         return False
     # Under tf_coordinator, --synchronous only delays the chief, which is not a worker.
     return not (settings.synchronous and framework.driver.is_ranked)
+
+
+def may_restart_alone(settings: Settings) -> bool:
+    """Tell whether the run has a task that --max_worker_restarts can apply to."""
+    return settings.evaluator or is_asynchronous(settings)

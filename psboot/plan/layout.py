@@ -8,7 +8,7 @@ from msgspec import Struct
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import SERVICE, TRIAL, Gpus, Home, PortRange, Role, role_named
+from psboot.plan.roles import SERVICE, TRIAL, Gpus, Place, PortRange, Role
 from psboot.plan.service_gpus import take_service_gpus
 from psboot.plan.tasks import Cluster, NodeReport, Task
 from psboot.spec.settings import Settings
@@ -46,15 +46,38 @@ def node_slots(settings: Settings, node_rank: int, gpus: Sequence[str]) -> list[
     shares = _gpu_shares(settings, tuple(gpus)) if node_rank < settings.worker_nodes else []
     slots = []
     for role in framework_of(settings).roles:
-        placed = role.place(settings, node_rank, shares)
-        reserved = role.reserve(settings, node_rank, shares)[len(placed) :]
-        slots += [Slot(role, slot_gpus, is_extra=role.lasts) for slot_gpus in placed]
-        slots += [Slot(role, slot_gpus, is_extra=True) for slot_gpus in reserved]
+        if role.place in (Place.RANKED, Place.QUEUED):
+            slots += [Slot(role, share) for share in shares * role.count]
+            continue
+        used, most = _counts_on_node(settings, role, node_rank, len(shares))
+        slots += [Slot(role, is_extra=role.lasts or at >= used) for at in range(max(used, most))]
     return slots
 
 
-def gpus_by_local_rank(tasks: Sequence[Task], node: str) -> tuple[tuple[str, ...], ...]:
-    return tuple(task.gpus for task in tasks if task.node == node and task.rank >= 0)
+def _counts_on_node(settings: Settings, role: Role, node_rank: int, shares: int) -> tuple[int, int]:
+    """Return how many tasks of a role without GPUs a node surely holds, and how many it may."""
+    if role.place is Place.FIRST_NODE:
+        return int(node_rank == 0), 0
+    if role.place is Place.BESIDE_FIRST_WORKER:
+        return 0, int(node_rank < settings.worker_nodes)
+    if role.place is Place.BESIDE_EACH_SLOT:
+        return 0, shares * settings.jobs_per_gpu * role.count
+    servers = settings.ps_nodes or settings.num_nodes
+    turn = node_rank - settings.worker_nodes if settings.ps_nodes else node_rank
+    used = len(range(turn, role.count, servers)) if 0 <= turn < servers else 0
+    # A node may hold more of them once other nodes are lost.
+    may_grow = settings.survives_node_loss and not (
+        settings.ps_nodes and node_rank < settings.num_nodes
+    )
+    return used, -(-role.count // (settings.ps_nodes or settings.fewest_nodes)) if may_grow else 0
+
+
+def workers_by_node(tasks: Sequence[Task]) -> dict[str, tuple[Gpus, ...]]:
+    """Return the GPUs of each worker on each node, by local rank."""
+    workers: dict[str, tuple[Gpus, ...]] = dict.fromkeys((task.node for task in tasks), ())
+    for task in tasks:
+        workers[task.node] += (task.gpus,) if task.rank >= 0 else ()
+    return workers
 
 
 def _gpu_shares(settings: Settings, gpus: Gpus, where: str = "") -> list[Gpus]:
@@ -105,7 +128,9 @@ def place_tasks(
     """Return the tasks of all roles, given each node's report by its rank. Raises Refused."""
     layout, tasks = _Layout(settings, reports, assignment or NodeAssignment.at_first(settings)), []
     for role in framework_of(settings).roles:
-        for index, (rank, on_node, position, gpus) in enumerate(layout.places(role)):
+        for index, (rank, on_node, position, gpus) in enumerate(
+            layout.places(role), role.index or 0
+        ):
             report = reports[rank]
             tasks.append(
                 Task(
@@ -118,6 +143,7 @@ def place_tasks(
                     gpus,
                     rank=index if role.is_ranked else -1,
                     local_rank=on_node if role.is_ranked else -1,
+                    kind=role.kind,
                 )
             )
     return sorted(tasks, key=lambda task: (task.role, task.index))
@@ -152,32 +178,35 @@ class _Layout:
 
     def places(self, role: Role) -> Iterator[tuple[int, int, int, Gpus]]:
         """Yield each task's node, its index among the role's tasks there, its slot and its GPUs."""
-        if role.home is Home.ROUND_THE_SERVERS:
+        if role.place is Place.SPREAD:
             servers = self._assignment.servers or self._assignment.workers
-            for index in range(self._settings.num_ps):
+            for index in range(role.count):
                 on_node, turn = divmod(index, len(servers))
                 yield servers[turn], on_node, self._positions(role, servers[turn])[on_node], ()
-        elif role.home is Home.BESIDE_FIRST_WORKER:
-            elsewhere = self._services if role is SERVICE else {}
-            for index in range(len(self._positions(role, self._workers[0]))):
-                rank, gpus = elsewhere.get(index, (self._workers[0], ()))
-                yield rank, index, self._positions(role, rank)[index], gpus
+        elif role.place in (Place.FIRST_NODE, Place.BESIDE_FIRST_WORKER):
+            rank = 0 if role.place is Place.FIRST_NODE else self._workers[0]
+            with_gpus = self._services if role.name == SERVICE.name else {}
+            rank, gpus = with_gpus.get(role.index or 0, (rank, ()))
+            yield rank, 0, self._positions(role, rank)[0], gpus
         else:
-            for rank in self._workers if role.home is Home.EACH_WORKER_NODE else [0]:
+            for rank in self._workers:
                 positions = self._positions(role, rank)
                 shares = [self._slots[rank][position].gpus for position in positions]
-                shares = self._shares.get(rank, shares) if role.is_ranked else shares
+                if (left := self._shares.get(rank)) is not None:
+                    if role.place is Place.BESIDE_EACH_SLOT:
+                        left = [()] * (len(left) * self._settings.jobs_per_gpu)
+                    shares = left * role.count
                 for on_node, gpus in enumerate(shares):
                     yield rank, on_node, positions[on_node], gpus
 
     def _positions(self, role: Role, rank: int) -> list[int]:
-        return [position for position, slot in enumerate(self._slots[rank]) if slot.role is role]
+        return [position for position, slot in enumerate(self._slots[rank]) if slot.role == role]
 
 
 def cluster_of(tasks: Sequence[Task]) -> Cluster:
     hosts: dict[str, list[str]] = {}
     for task in tasks:
-        if not role_named(task.role).is_observer:
+        if not task.own_role.is_observer:
             hosts.setdefault(task.role, []).append(task.address)
     workers = [task for task in tasks if task.rank >= 0]
     hosts.pop(TRIAL.name, None)  # A trial of one process has no peers.

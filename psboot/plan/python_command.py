@@ -21,7 +21,7 @@ class PythonCommand(Struct, frozen=True):
 
 def parse_python(argv: Sequence[str]) -> PythonCommand | None:
     """Return None for a command that is not a plain call of Python."""
-    if not _INTERPRETER.fullmatch(os.path.basename(argv[0])):
+    if not (argv and _INTERPRETER.fullmatch(os.path.basename(argv[0]))):
         return None
     index = 1
     while index < len(argv):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from psboot.plan.hook import HOOK
 from psboot.plan.python_command import parse_python
-from psboot.plan.roles import SERVING_WORKER, WORKER
+from psboot.plan.roles import NODE_WORKER, WORKER, Role
 from psboot.plan.tasks import Context
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
@@ -37,21 +37,21 @@ def ray_python(settings: Settings) -> tuple[str, ...]:
     return python.interpreter if python else ("python3",)
 
 
-RAY_WORKER = replace(
-    SERVING_WORKER,
-    is_passive=True,
-    must_stay_up=True,
-    runs_trainer_code=True,
-    ready="notify",
-    extra_ports=len(_PORT_OPTIONS),
-    own_command=lambda settings, _: (*ray_python(settings), os.path.join(HOOK, "ray_node.py")),
-    alias=lambda _, index: "" if index else "Ray's head",
-)
+def ray_nodes(settings: Settings) -> Role:
+    return replace(
+        NODE_WORKER,
+        title="Ray's head",
+        command=(*ray_python(settings), os.path.join(HOOK, "ray_node.py")),
+        ready="notify",
+        runs_trainer_code=True,
+        extra_ports=len(_PORT_OPTIONS),
+    )
 
 
 def ray_variables(settings: Settings, context: Context) -> dict[str, str]:
     # The driver sees its node's GPUs too, since a script may ask whether there are any.
     gpus = [gpu for share in context.node_workers for gpu in share]
+    gpus = [] if context.task.own_role.is_observer else gpus
     head = context.cluster.of(WORKER)[0]
     variables = {
         "RAY_ADDRESS": head,

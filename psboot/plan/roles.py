@@ -1,7 +1,6 @@
-"""The kinds of task: how many there are, where they run, and what their exit means."""
+"""The kinds of task, as plain data: where they run, when they start, and what their exit means."""
 
 import enum
-from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,9 +8,6 @@ from msgspec.structs import replace
 from psboot.spec.settings import Settings
 
 Gpus = tuple[str, ...]
-# Takes a node's rank and the GPUs of each worker there. Returns the GPUs of each of the role's
-# tasks on that node.
-Placement = Callable[[Settings, int, Sequence[Gpus]], Sequence[Gpus]]
 
 
 class PortRange(Struct, frozen=True):
@@ -24,176 +20,160 @@ class PortRange(Struct, frozen=True):
 WORKER_PORTS, PS_PORTS = PortRange(2221, "worker_port_min"), PortRange(2220, "ps_port")
 
 
-class Home(enum.Enum):
-    """The nodes that a role's tasks run on."""
+class Place(enum.Enum):
+    """Where a role's tasks run. A share is the GPUs of one worker."""
 
-    EACH_WORKER_NODE = enum.auto()
-    # Round-robin over the ps nodes, or over the worker nodes if there are no ps nodes.
-    ROUND_THE_SERVERS = enum.auto()
+    # `count` workers on each share. Each has a rank, a local rank and a seed.
+    RANKED = enum.auto()
+    # `count` slots on each share. Each runs one independent task after another.
+    QUEUED = enum.auto()
+    # `count` tasks without a GPU, beside each slot of a queued role.
+    BESIDE_EACH_SLOT = enum.auto()
+    # `count` tasks in all, round-robin over the ps nodes, or else over the worker nodes.
+    SPREAD = enum.auto()
     FIRST_NODE = enum.auto()
-    # The first worker's node. A service with GPUs goes to a node that has enough instead.
+    # A service with GPUs goes to a node that has enough instead.
     BESIDE_FIRST_WORKER = enum.auto()
 
 
-def _nowhere(_settings: Settings, _node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return []
+class Exit(enum.Enum):
+    """What the end of a role's task means."""
+
+    DRIVES = enum.auto()  # The gang succeeds when all of these have exited with 0.
+    SERVES = enum.auto()  # A failure fails the gang, and an exit with 0 does not.
+    MUST_STAY_UP = enum.auto()
+    EVALUATES = enum.auto()  # It is waited for after the training, and only then can fail the run.
+    IGNORED = enum.auto()
+
+
+class Stage(enum.IntEnum):
+    """When a role's tasks start. Each stage waits until the one before is ready."""
+
+    FIRST = enum.auto()
+    MAIN = enum.auto()
+    LAST = enum.auto()
 
 
 class Role(Struct, frozen=True):
     """One kind of task. Its name is stored in the run folder and passed to the trainer."""
 
     name: str
-    plural: str
-    place: Placement = _nowhere
-    home: Home = Home.EACH_WORKER_NODE
-    # The most tasks that a node may ever hold, if that can be more than `place` gives.
-    reserve: Placement = _nowhere
-    # The run succeeds when all tasks of this role have exited with 0. Other roles serve them.
-    drives: bool = False
-    # Its tasks are workers: each has a rank, a local rank and a seed.
-    is_ranked: bool = False
-    # Its tasks only serve others: they are ready once started, and their silence is not a hang.
-    is_passive: bool = False
-    # Its slots run one independent task after another, each task in a separate folder.
-    is_queued: bool = False
-    # Its tasks are left out of the cluster spec, and no other task waits for them.
-    is_observer: bool = False
-    # Its tasks belong to no attempt, and survive restarts.
+    place: Place
+    exit: Exit
+    count: int = 1
+    # Tells roles of the same name apart. A stored task refers to its role by this.
+    kind: str = ""
+    # The one index that it has, where each task of that name has a command of its own.
+    index: int | None = None
+    # The name by which the user knows its first task.
+    title: str = ""
+    # If this is empty, its tasks run the trainer's command.
+    command: tuple[str, ...] = ()
+    stage: Stage = Stage.MAIN
+    # What ready means for its tasks, in place of --ready. It may also be "port" or "http:/PATH".
+    ready: str = ""
+    # Its tasks belong to the whole run, and not to one attempt or trial.
     lasts: bool = False
-    # Its tasks are part of the framework's cluster, and get the framework's variables and flags.
+    # Its tasks get the framework's variables and flags.
     is_in_framework: bool = True
-    # Its tasks start first, and all others wait until they are ready.
-    starts_first: bool = False
-    # The attempt fails if one of its tasks ends, even with code 0.
-    must_stay_up: bool = False
     # Its tasks start the user's code as child processes, which must not inherit a blocked SIGTERM.
     runs_trainer_code: bool = False
-    # What ready means for its tasks, in place of --ready. It may also be "port".
-    ready: str = ""
     ports: PortRange = WORKER_PORTS
     # How many more ports a node reserves for its task of this role.
     extra_ports: int = 0
-    # Takes a task's index. Returns its command, or () if it runs the trainer's command.
-    own_command: Callable[[Settings, int], Sequence[str]] = lambda _settings, _index: ()
-    # Takes a task's index. Returns the name by which the user knows it, if it has one.
-    alias: Callable[[Settings, int], str] = lambda _settings, _index: ""
+
+    @property
+    def drives(self) -> bool:
+        return self.exit is Exit.DRIVES
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.place is Place.RANKED
+
+    @property
+    def is_queued(self) -> bool:
+        return self.place is Place.QUEUED
+
+    @property
+    def is_observer(self) -> bool:
+        """Tell whether its tasks are left out of the cluster spec, so that none waits for them."""
+        return self.exit in (Exit.EVALUATES, Exit.IGNORED)
+
+    @property
+    def is_passive(self) -> bool:
+        """Tell whether its tasks do no training, so that their silence is not a hang."""
+        return not (self.drives or (self.is_ranked and self.exit is Exit.SERVES))
 
     def task_name(self, index: int | str) -> str:
         return f"{self.name}-{index}"
 
-
-def _on_each_share(_settings: Settings, _node_rank: int, shares: Sequence[Gpus]) -> Sequence[Gpus]:
-    return shares
-
-
-def _ps_round_robin(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    server_index = node_rank - settings.worker_nodes if settings.ps_nodes else node_rank
-    servers = settings.ps_nodes or settings.num_nodes
-    return (
-        [() for _ in range(server_index, settings.num_ps, servers)]
-        if 0 <= server_index < servers
-        else []
-    )
+    def ready_mode(self, settings: Settings) -> str:
+        """Return what shows that a task is ready, which is "started" if nothing else does."""
+        is_unheard = self.is_passive and settings.ready != "server"
+        return self.ready or ("started" if is_unheard else settings.ready)
 
 
-def _ps_after_node_loss(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    """Reserve slots for the most ps tasks that a node may hold after other nodes are lost."""
-    if not settings.survives_node_loss or (settings.ps_nodes and node_rank < settings.num_nodes):
-        return []
-    return [()] * -(-settings.num_ps // (settings.ps_nodes or settings.fewest_nodes))
-
-
-def _on_the_first_node(_settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return [] if node_rank else [()]
-
-
-def _each_sidecar(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return [] if node_rank else [()] * len(settings.sidecar)
-
-
-def _on_each_worker_node(settings: Settings, node_rank: int, _shares: Sequence[Gpus]) -> list[Gpus]:
-    return [()] if node_rank < settings.worker_nodes else []
-
-
-def _each_service(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
-    return _on_each_worker_node(settings, node_rank, shares) * len(settings.service)
-
-
-def _trials_on_each_share(
-    settings: Settings, _node_rank: int, shares: Sequence[Gpus]
-) -> list[Gpus]:
-    return [*shares] * settings.jobs_per_gpu
-
-
-WORKER = Role("worker", "workers", _on_each_share, drives=True, is_ranked=True)
-SERVING_WORKER = Role("worker", "workers", _on_each_share, is_ranked=True)
-PS = Role(
-    "ps",
-    "ps",
-    _ps_round_robin,
-    Home.ROUND_THE_SERVERS,
-    _ps_after_node_loss,
-    is_passive=True,
-    ports=PS_PORTS,
-    own_command=lambda settings, _index: settings.ps_command,
-)
-CHIEF = Role("chief", "chiefs", _on_the_first_node, Home.FIRST_NODE, drives=True)
-DRIVER = Role(
-    "driver", "drivers", home=Home.BESIDE_FIRST_WORKER, reserve=_on_each_worker_node, drives=True
-)
-EVALUATOR = Role(
-    "evaluator",
-    "evaluators",
-    _on_the_first_node,
-    Home.FIRST_NODE,
-    is_passive=True,
-    is_observer=True,
-)
+WORKER = Role("worker", Place.RANKED, Exit.DRIVES)
+SERVING_WORKER = replace(WORKER, kind="serving_worker", exit=Exit.SERVES)
+NODE_WORKER = replace(WORKER, kind="node_worker", exit=Exit.MUST_STAY_UP)
+CALL_WORKER = replace(WORKER, kind="call_worker", place=Place.QUEUED)
+TRIAL = Role("trial", Place.QUEUED, Exit.DRIVES)
+PS = Role("ps", Place.SPREAD, Exit.SERVES, ports=PS_PORTS)
+CHIEF = Role("chief", Place.FIRST_NODE, Exit.DRIVES)
+DRIVER = Role("driver", Place.BESIDE_FIRST_WORKER, Exit.DRIVES, stage=Stage.LAST)
+EVALUATOR = Role("evaluator", Place.FIRST_NODE, Exit.EVALUATES)
 SIDECAR = Role(
     "sidecar",
-    "sidecars",
-    _each_sidecar,
-    Home.FIRST_NODE,
-    is_passive=True,
-    is_observer=True,
+    Place.FIRST_NODE,
+    Exit.IGNORED,
     lasts=True,
     is_in_framework=False,
     ports=PortRange(6006),
-    own_command=lambda settings, index: settings.sidecar[index].command,
-    alias=lambda settings, index: settings.sidecar[index].name,
 )
 SERVICE = Role(
     "service",
-    "services",
-    home=Home.BESIDE_FIRST_WORKER,
-    reserve=_each_service,
-    is_passive=True,
+    Place.BESIDE_FIRST_WORKER,
+    Exit.MUST_STAY_UP,
+    stage=Stage.FIRST,
     is_in_framework=False,
-    starts_first=True,
-    must_stay_up=True,
-    ready="port",
     ports=PortRange(7100),
-    own_command=lambda settings, index: settings.service[index].command,
-    alias=lambda settings, index: settings.service[index].name,
 )
-TRIAL = Role("trial", "trials", _trials_on_each_share, drives=True, is_queued=True)
-CALL_WORKER = replace(TRIAL, name=WORKER.name, plural=WORKER.plural)
+SHARED_SERVICE = replace(SERVICE, kind="shared_service", lasts=True)
 
-_BY_NAME = {
-    role.name: role for role in (WORKER, PS, CHIEF, DRIVER, EVALUATOR, SIDECAR, SERVICE, TRIAL)
+_BY_KIND = {
+    role.kind or role.name: role
+    for role in (
+        *(WORKER, SERVING_WORKER, NODE_WORKER, CALL_WORKER, TRIAL, PS, CHIEF, DRIVER),
+        *(EVALUATOR, SIDECAR, SERVICE, SHARED_SERVICE),
+    )
 }
+
+
+def role_of_kind(kind: str) -> Role:
+    """Return a role without what one run's options have added to it, such as its command."""
+    return _BY_KIND[kind]
+
+
+def parameter_servers(settings: Settings) -> Role:
+    return replace(PS, count=settings.num_ps, command=settings.ps_command)
+
+
+def named_roles(settings: Settings, service: Role) -> list[Role]:
+    """Return a role for each --sidecar, and one like `service` for each --service."""
+    ready = dict(settings.service_ready)
+    return [
+        replace(
+            role,
+            index=index,
+            title=each.name,
+            command=each.command,
+            ready=ready.get(each.name, "port") if role is service else "",
+        )
+        for role, commands in ((SIDECAR, settings.sidecar), (service, settings.service))
+        for index, each in enumerate(commands)
+    ]
 
 
 def within_trials(role: Role) -> Role:
     """Adapt a role to a sweep: workers use the trials' slots, and other roles get extra slots."""
-
-    def beside_each_slot(settings: Settings, node_rank: int, shares: Sequence[Gpus]) -> list[Gpus]:
-        per_slot = settings.num_ps if role is PS else 0 if role.is_ranked else 1
-        return [() for _ in _trials_on_each_share(settings, node_rank, shares) * per_slot]
-
-    return replace(role, place=_nowhere, home=Home.EACH_WORKER_NODE, reserve=beside_each_slot)
-
-
-def role_named(name: str) -> Role:
-    """Return the role of a stored task. For `drives`, which varies, use `Framework.role_of`."""
-    return _BY_NAME[name]
+    return replace(role, count=0) if role.is_ranked else replace(role, place=Place.BESIDE_EACH_SLOT)

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from psboot.base.codec import Tagged
-from psboot.plan.roles import TRIAL, Role
+from psboot.plan.roles import TRIAL, Role, role_of_kind
 
 
 def is_mig(gpu: str) -> bool:
@@ -47,6 +47,13 @@ class Task(Struct, frozen=True):
     # In a trial of several tasks: the trial's number, and the task's name in the run.
     trial: int | None = None
     label: str = ""
+    # The `kind` of its role, where that is not the role's name.
+    kind: str = ""
+
+    @property
+    def own_role(self) -> Role:
+        """Return its role, but for what depends on the options. `Framework.role_of` has that too."""
+        return role_of_kind(self.kind or self.role)
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from psboot.base.errors import Refused
 from psboot.base.text import counted
 from psboot.plan.frameworks import FRAMEWORKS, framework_of
-from psboot.plan.roles import TRIAL, WORKER
+from psboot.plan.roles import TRIAL
 from psboot.plan.tasks import Task
 from psboot.spec.settings import Settings
 from psboot.spec.trial_file import TrialTable
@@ -33,7 +33,8 @@ def trials_of(settings: Settings, known: Mapping[str, int]) -> Iterator[Trial]:
 
     new_numbers = itertools.count(max(known.values(), default=-1) + 1)
     table = settings.sweep_file or TrialTable((), ((),))
-    for row, *values in itertools.product(table.rows, *(axis.values for axis in settings.sweep)):
+    grid = list(itertools.product(*(axis.values for axis in settings.sweep)))
+    for row, values in itertools.product(table.rows, grid):
         pairs = zip(settings.swept_names, (*row, *values), strict=True)
         parameters = {name: str(value) for name, value in pairs if value is not None}
         identity = json.dumps([settings.given, parameters], sort_keys=True)
@@ -82,16 +83,18 @@ class TrialSlot(Struct, frozen=True):
             return [self.whole(trial)]
         nodes, tasks = list(dict.fromkeys(worker.task.node for worker in self.seats)), []
         counts: Counter[str] = Counter()
+        framework = FRAMEWORKS[settings.framework](settings)
+        role = next(role for role in framework.roles if role.is_ranked)
         for rank, worker in enumerate(self.seats):
             node = worker.task.node
             ranks = {"node_rank": nodes.index(node), "rank": rank, "local_rank": counts[node]}
-            tasks.append(replace(worker.task, role=WORKER.name, index=rank, **ranks))
+            tasks.append(replace(worker.task, role=role.name, kind=role.kind, index=rank, **ranks))
             counts[node] += 1
         counts.clear()
         for helper in self.seats[0].helpers:
             tasks.append(replace(helper, index=counts[helper.role], node_rank=0))
             counts[helper.role] += 1
-        chief, name = FRAMEWORKS[settings.framework].chief, TRIAL.task_name(trial.number)
+        chief, name = framework.chief, TRIAL.task_name(trial.number)
         return [
             replace(
                 task,

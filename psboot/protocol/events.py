@@ -175,7 +175,7 @@ class CheckpointChosen(Tagged):
 
 
 class SidecarsStarted(Tagged):
-    """The sidecars, which keep running across attempts, were ordered to start."""
+    """Tasks that keep running across attempts or trials were ordered to start."""
 
     tasks: tuple[Task, ...]
 

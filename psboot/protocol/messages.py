@@ -189,11 +189,12 @@ class Locate(Tagged):
 
 
 class Start(Tagged):
-    """Start these tasks; the one that is `held` only on Release."""
+    """Start these tasks."""
 
     attempt: int
     tasks: tuple[Task, ...]
-    held: str = ""
+    # The GPUs of each of the gang's workers on this node, by local rank.
+    node_workers: tuple[tuple[str, ...], ...] = ()
     checkpoint: str = ""
     # A trial's cluster spec, which replaces that of the run.
     cluster: Cluster | None = None
@@ -203,10 +204,6 @@ class Admit(Tagged):
     """Let these networks, which hold the job's nodes and no other host, reach the closed ports."""
 
     networks: tuple[str, ...]
-
-
-class Release(Tagged):
-    """Start the held chief."""
 
 
 class Stop(Tagged):
@@ -304,7 +301,6 @@ Order = (
     | Check
     | Locate
     | Start
-    | Release
     | Stop
     | Freeze
     | Dump

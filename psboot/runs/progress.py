@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 
 from psboot.base.text import counted, duration, listed, size
 from psboot.plan.frameworks import Schedule, framework_of
-from psboot.plan.roles import role_named
 from psboot.protocol import events
 from psboot.runs.view import Launch, RunView
 from psboot.spec.settings import Settings
@@ -38,7 +37,9 @@ class _ClusterProgress:
 
     def phase(self, view: RunView) -> str:
         tasks = view.tasks
-        if failed := [name for name, task in tasks.items() if task.state == "failed"]:
+        if failed := [
+            n for n, t in tasks.items() if t.state == "failed" and not t.role.is_observer
+        ]:
             return f"{'' if self._restarts_alone else 'stopping: '}{listed(failed, 2)} failed"
         if view.state == "running":
             return f"running {counted(sum(task.active for task in tasks.values()), 'task')}"
@@ -56,8 +57,10 @@ class _ClusterProgress:
 
     def news(self, view: RunView, event: events.Event) -> str | None:
         if isinstance(event, events.AttemptStarted):
-            roles = Counter(role_named(task.role) for task in event.tasks)
-            tasks = (f"{n:,} {r.name if n == 1 else r.plural}" for r, n in reversed(roles.items()))
+            roles = Counter(task.role for task in event.tasks)
+            tasks = (
+                f"{n:,} ps" if r == "ps" else counted(n, r) for r, n in reversed(roles.items())
+            )
             held = f"; {event.held} is held until the others are ready" if event.held else ""
             attempt = f" (attempt {event.attempt})" if event.attempt else ""
             return f"starting {listed(tasks)}{attempt}{held}"

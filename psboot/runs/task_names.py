@@ -6,7 +6,6 @@ import re
 from psboot.base.errors import Refused, suggestion
 from psboot.base.text import listed
 from psboot.plan.frameworks import framework_of
-from psboot.plan.roles import SERVICE, SIDECAR
 from psboot.runs.record import RunRecord
 
 _TASK = r"[a-z]+-\d+(\.[a-z]+-\d+)?"
@@ -38,10 +37,9 @@ def task_called(run: RunRecord, name: str | None) -> str:
     framework = framework_of(run.settings)
     if not name:
         return framework.chief
-    for role, commands in ((SIDECAR, run.settings.sidecar), (SERVICE, run.settings.service)):
-        for index, command in enumerate(commands):
-            if name == command.name:
-                return role.task_name(index)
+    for role in framework.roles:
+        if role.index is not None and name == role.title:
+            return role.task_name(role.index)
     if name.isdecimal():
         name = next(r for r in framework.roles if r.is_queued or r.is_ranked).task_name(name)
     names = task_names(run)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.plan.roles import TRIAL, Role, role_named
+from psboot.plan.roles import TRIAL, Role
 from psboot.plan.tasks import Task
 from psboot.plan.trials import trials_of
 from psboot.protocol import events
@@ -35,7 +35,7 @@ class TaskView(Struct):
 
     @property
     def role(self) -> Role:
-        return role_named(self.task.role)
+        return self.task.own_role
 
     @property
     def active(self) -> bool:
@@ -92,6 +92,7 @@ class RunView:
         self.queued_at = time
         self.launch: Launch | None = None
         self.tasks: dict[str, TaskView] = {}
+        # The tasks that last for the whole launch: sidecars, and the services of a sweep.
         self.sidecars: dict[str, TaskView] = {}
         # The task that starts only once the others are ready, if there is one.
         self.held = ""
@@ -349,8 +350,9 @@ class RunView:
                 self._unstarted = set(self.tasks)
                 self.state = "starting" if event.tasks else "running"
             case events.SidecarsStarted():
-                self.sidecars = {task.name: TaskView(task, self.attempt) for task in event.tasks}
-                self.history += self.sidecars.values()
+                started = {task.name: TaskView(task, self.attempt) for task in event.tasks}
+                self.sidecars |= started
+                self.history += started.values()
             case events.TrialAssigned():
                 trial = TaskView(event.task, event.attempt, code=self.code_version)
                 self.trial_numbers[event.key] = event.task.index
@@ -361,7 +363,7 @@ class RunView:
                 # A quick task can be ready before its start is reported.
                 task.state = "ready" if task.state == "ready" else "running"
                 self._mark_started(event.task)
-            case events.TaskReady() if (task := self.tasks.get(event.task)) and not task.ended:
+            case events.TaskReady() if (task := self._task(event.task)) and not task.ended:
                 task.state = "ready"
             case events.TaskPaused():
                 self._pause(event)

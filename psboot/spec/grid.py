@@ -1,10 +1,13 @@
 """Parses `--sweep` into the axes of a grid."""
 
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from psboot.base.errors import Refused
 
@@ -13,18 +16,24 @@ NAME = r"\w[\w.\-/]*"
 
 
 class Axis(Struct, frozen=True):
-    """One `--sweep NAME=V1,V2`."""
+    """One `--sweep NAME=V1,V2`. A value of None leaves the flag out."""
 
     name: str
-    values: tuple[str, ...]
+    values: tuple[str | None, ...]
+    # If a program gave the values, each as JSON, so that it gets them back as they were.
+    given: tuple[str, ...] = ()
 
 
-def parse_axes(texts: Sequence[str]) -> tuple[Axis, ...]:
-    axes = tuple(map(_parse_axis, texts))
+def parse_axes(texts: Sequence[str | Axis]) -> tuple[Axis, ...]:
+    axes = tuple(_parse_axis(text) if isinstance(text, str) else text for text in texts)
     names = [axis.name for axis in axes]
-    for name in names:
+    for name, values, _ in map(astuple, axes):
+        if not (re.fullmatch(NAME, name) and values):
+            raise Refused(f"--sweep {name!r} is not NAME=V1,V2, as in --sweep lr=0.1,0.01.")
         if names.count(name) > 1:
             raise Refused(f"--sweep names {name} twice. Put all its values in one --sweep.")
+        if len(set(values)) < len(values):
+            raise Refused(f"--sweep {name} repeats a value. To repeat trials, sweep over a seed.")
     if grid_size(axes) > MAX_TRIALS:
         raise Refused(
             f"the grid has {grid_size(axes):,} trials, above the limit of {MAX_TRIALS:,}. "
@@ -51,10 +60,16 @@ def _parse_axis(text: str) -> Axis:
         ) from None
     if "" in values and not re.search(r"(?:^|,) *(\"\"|'') *(?:,|$)", listed):
         raise Refused(f'--sweep {name} has a stray comma. Write an empty value as "".')
-    if len(set(values)) < len(values):
-        raise Refused(f"--sweep {name} repeats a value. To repeat trials, sweep over a seed.")
     return Axis(name, tuple(values))
 
 
 def grid_size(axes: Sequence[Axis]) -> int:
     return math.prod(len(axis.values) for axis in axes) if axes else 0
+
+
+def as_given(axes: Sequence[Axis], parameters: Mapping[str, str]) -> dict[str, Any]:
+    """Return a trial's parameters, with the values that a program gave in place of their text."""
+    values: dict[str, Any] = dict(parameters)
+    for axis in (axis for axis in axes if axis.given):
+        values[axis.name] = json.loads(axis.given[axis.values.index(parameters.get(axis.name))])
+    return values

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from psboot.spec.grid import Axis, parse_axes
 from psboot.spec.options import Option
-from psboot.spec.sidecars import SERVICE_GPUS, SERVICES, SIDECARS, Sidecar
+from psboot.spec.sidecars import SERVICE_GPUS, SERVICE_READINESS, SERVICES, SIDECARS, Sidecar
 from psboot.spec.trial_file import TRIAL_FILE, TrialTable
 from psboot.spec.value_types import (
     COMMAND,
@@ -133,6 +133,10 @@ class Options(_Named, frozen=True, kw_only=True):
     service_gpus: Annotated[
         tuple[tuple[str, int], ...],
         Option(SERVICE_GPUS, "NAME=N: GPUs on one node for that service alone."),
+    ] = ()
+    service_ready: Annotated[
+        tuple[tuple[str, str], ...],
+        Option(SERVICE_READINESS, "NAME=HOW: ready by its port, http:/PATH, log:REGEX or notify."),
     ] = ()
     workers_per_node: Annotated[
         int | None, Option(whole(1, 1024), "Unset: one per GPU, or 1 without GPUs.")

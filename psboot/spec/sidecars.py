@@ -1,4 +1,4 @@
-"""Parses `--sidecar` and `--service`, which each name a command, and `--service_gpus`."""
+"""Parses `--sidecar` and `--service`, which each name a command, and a service's options."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.spec.value_types import Kind, split_command
+from psboot.spec.value_types import READINESS, Kind, split_command
 
 # Shell operators. No shell runs the command, so these would arrive as plain arguments.
 _SHELL_WORDS = frozenset({"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"})
@@ -43,6 +43,16 @@ def _parse_count(text: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
+def _parse_readiness(text: str) -> tuple[str, str]:
+    name, _, how = text.partition("=")
+    if name and how.startswith("log:") and how != "log:":
+        return name, READINESS.parse(how)
+    if not (name and re.fullmatch(r"port|notify|http:/(?!/)[!-~]*", how)):
+        raise ValueError("it takes NAME=HOW, where HOW is port, http:/PATH, log:REGEX or notify")
+    return name, how
+
+
 SIDECARS = Kind(_parse, list, collect=functools.partial(_collect, "sidecars"))
 SERVICES = Kind(_parse, list, collect=functools.partial(_collect, "services"))
 SERVICE_GPUS = Kind(_parse_count, list, collect=tuple)
+SERVICE_READINESS = Kind(_parse_readiness, list, collect=tuple)

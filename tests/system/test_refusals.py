@@ -18,7 +18,6 @@ REFUSALS = {
     "completion fish": "bash or zsh",
     f"{NAMED} --synchronous --max_worker_restarts=1": "all workers wait for the one that is gone",
     f"{NAMED} --framework=torch --max_worker_restarts=1 -- true": "Use --max_restarts",
-    f"{NAMED} --framework=torch --evaluator -- true": "as a --sidecar",
     f"{NAMED} --framework=plain --ps_nodes=1 -- true": "no parameter servers",
     f"{NAMED} --ps_partition=cpu": "Add --ps_nodes",
     f"{NAMED} --ps_nodes=2 --num_ps=1": "Raise --num_ps",

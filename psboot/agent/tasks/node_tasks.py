@@ -23,7 +23,6 @@ from psboot.base.threads import in_background, in_thread
 from psboot.hardware.gpu_sampler import GpuSampler
 from psboot.hardware.port_guard import PortGuard
 from psboot.plan.frameworks import closes_ports, framework_of
-from psboot.plan.layout import gpus_by_local_rank
 from psboot.plan.tasks import Checkpoints, Cluster, Context
 from psboot.protocol import calls, events, messages
 from psboot.protocol.messages import PackedCluster
@@ -60,7 +59,6 @@ class NodeTasks:
         self._stager = Stager(settings.stage, workspace.stage)
         self._cluster = Cluster({})
         self.runs: set[TaskRun] = set()
-        self._held: Context | None = None
         self._progressed: set[str] = set()
         self._signalled = False
         self._busy: set[str] = set()
@@ -93,8 +91,6 @@ class NodeTasks:
                 in_background(self._locate(order))
             case messages.Start():
                 self._start(order)
-            case messages.Release() if self._held:
-                self._run(self._held)
             case messages.Stop():
                 for run in self._runs_of(*order.tasks):
                     run.stop(order.grace, is_deadline=order.is_deadline)
@@ -193,20 +189,22 @@ class NodeTasks:
         return [run for run in self.runs if run.role.drives]
 
     def _start(self, order: messages.Start) -> None:
-        workers = gpus_by_local_rank(order.tasks, self._inventory.report.name)
         stage_dir = self._stager.destination if self._settings.stage else ""
         cluster, scratch = order.cluster or self._cluster, self._workspace.scratch
         for task in order.tasks:
             self._sampler.assign(task.name, task.gpus)
             context = Context(
-                task, cluster, order.attempt, workers, stage_dir, scratch, order.checkpoint
+                task,
+                cluster,
+                order.attempt,
+                order.node_workers,
+                stage_dir,
+                scratch,
+                order.checkpoint,
             )
             self._contexts.pop(task.slot, None)
             self._contexts[task.slot] = context
-            if task.name == order.held:
-                self._held = context
-            else:
-                self._run(context)
+            self._run(context)
         self._sampler.start(self._settings.gpu_log_interval)
 
     def _run(self, context: Context) -> None:
@@ -303,7 +301,6 @@ class NodeTasks:
         self._reporter.send(messages.Frozen(order.tasks, order.attempt))
 
     async def _clear(self, attempt: int) -> None:
-        self._held = None
         await _kill([run for run in self.runs if not run.role.lasts], timeout=None)
         if await self._factory.children.kill_all(helpers_too=False):
             return  # Without Cleared, the coordinator reports this node as stuck.

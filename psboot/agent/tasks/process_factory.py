@@ -25,7 +25,7 @@ from psboot.plan.command import Command, default_variables, task_command
 from psboot.plan.container import contained, forced_in, mount_option
 from psboot.plan.frameworks import framework_of
 from psboot.plan.hook import HOOK
-from psboot.plan.roles import Role
+from psboot.plan.roles import Role, Stage
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
 from psboot.spec.settings import MIN_PATIENCE_SECONDS
@@ -64,7 +64,7 @@ class ProcessFactory:
         self._note = note
         slots = zip(self._inventory.slots, self._inventory.bindings, strict=True)
         shares = sorted(slots, key=lambda pair: pair[0].role.is_passive)
-        has_trainers = any(not slot.role.own_command(self.settings, 0) for slot, _ in shares)
+        has_trainers = any(not slot.role.command for slot, _ in shares)
         if not self.settings.preload or self.settings.container or not has_trainers:
             return
         from psboot.agent.preload.preloader import Preloader
@@ -163,9 +163,9 @@ class ProcessFactory:
                 write_atomically(path, os.fsencode(content))
             else:  # The trainer may have a file of that name by now.
                 self.folder.write_if_missing(path, os.fsencode(content))
-        if role.ready == "port":
+        if role.stage is Stage.FIRST:
             self.ports.hand_over(context.task.slot)
-        is_trainer, shield = not role.own_command(self.settings, context.task.index), _shield(role)
+        is_trainer, shield = not role.command, _shield(role)
         preloader = self._preloader if is_trainer else None
         if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):
             return pid

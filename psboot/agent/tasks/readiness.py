@@ -9,6 +9,8 @@ import grpc
 from psboot.plan.tasks import Task
 from psboot.transport.client import CHANNEL_OPTIONS
 
+_ANSWER_SECONDS = 30
+
 
 async def server_answers(task: Task) -> None:
     """Return once the task's address answers as that task. Any gRPC server would connect."""
@@ -23,12 +25,25 @@ async def server_answers(task: Task) -> None:
             await asyncio.sleep(0.1)
 
 
-async def port_accepts(task: Task) -> None:
-    """Return once the task's address, as the other nodes know it, accepts a connection."""
+async def port_accepts(task: Task, path: str = "") -> None:
+    """Return once the task's address, as the other nodes know it, accepts a connection.
+
+    Given a `path`, it must also answer a GET of that with 200.
+    """
     host, _, port = task.address.rpartition(":")
     while True:
-        with contextlib.suppress(OSError):
-            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-            writer.close()
-            return
-        await asyncio.sleep(0.1)
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+            with contextlib.closing(writer):
+                if not path:
+                    return
+                writer.write(
+                    f"GET {path} HTTP/1.1\r\nHost: {task.address}\r\nConnection: close\r\n\r\n".encode()
+                )
+                status = await asyncio.wait_for(reader.readline(), _ANSWER_SECONDS)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    # The server would log an error if we hung up in the middle of its answer.
+                    await asyncio.wait_for(reader.read(), 1)
+                if status.split()[1:2] == [b"200"]:
+                    return
+        await asyncio.sleep(0.5 if path else 0.1)

@@ -19,6 +19,7 @@ from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import first_of, in_background, in_thread
 from psboot.plan.frameworks import framework_of, is_asynchronous, is_tf_ps_by_default
+from psboot.plan.roles import TRIAL
 from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
 
@@ -49,7 +50,7 @@ class TaskRun:
         # Set as soon as the task is expected to exit, so that its exit is not a failure.
         self.asked = False
         self.role = framework_of(factory.settings).role_of(context.task)
-        self.ready_mode = self.role.ready or factory.settings.ready
+        self.ready_mode = self.role.ready_mode(factory.settings)
         self.processes: TaskProcesses | None = None
         shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
         self.meter = Meter(self.task.name, self.attempt, StepRate(may_share_steps=shares_steps))
@@ -119,7 +120,7 @@ class TaskRun:
 
     async def _run(self) -> None:
         self._listen()
-        is_trainer = not self.role.own_command(self._settings, self.task.index)
+        is_trainer = not self.role.command
         for condition in filter(
             None, (self._ready_to_start, self._factory.warm if is_trainer else None)
         ):
@@ -206,26 +207,26 @@ class TaskRun:
         framework = framework_of(settings)
         if self.task.name == framework.chief and not framework.driver.is_queued:
             self.output.listeners.append(echo(self._reporter.show))
-        if settings.ready.startswith("log:") and not self.role.is_passive:
-            self.output.listeners.append(match_once(settings.ready[4:], self._ready))
+        if self.ready_mode.startswith("log:"):
+            self.output.listeners.append(match_once(self.ready_mode[4:], self._ready))
 
     def _ready(self) -> None:
         self._reporter.send(events.TaskReady(self.task.name, self.attempt))
 
     async def _probe(self) -> None:
         """Report the task as ready, under those --ready modes that the agent checks itself."""
-        settings = self._settings
-        if self.role.is_observer:
+        settings, task, (mode, _, path) = self._settings, self.task, self.ready_mode.partition(":")
+        is_chief = task.name in (
+            framework_of(settings).chief,
+            TRIAL.task_name(task.trial_number or 0),
+        )
+        if mode in ("port", "http"):
+            await port_accepts(task, path)
+        elif mode == "server" and settings.synchronous and not (is_chief or self.role.is_observer):
+            await server_answers(task)
+        elif mode != "started" or self.role.is_observer:
             return
-        if self.ready_mode == "port":
-            await port_accepts(self.task)
-            self._ready()
-        elif self.ready_mode != "server":
-            if self.role.is_passive and not self.role.ready:
-                self._ready()
-        elif settings.synchronous and self.task.name != framework_of(settings).chief:
-            await server_answers(self.task)
-            self._ready()
+        self._ready()
 
     async def _watch_port(self) -> None:
         """Find out whether the task serves its port, where that shows a forgotten --framework."""

@@ -77,7 +77,7 @@ class CheckpointChoice:
             self._state.record(self._last)
         return path
 
-    def go_back(
+    def take_end(
         self, failure: events.Failure | None, *, writer_failed: bool, is_at_once: bool
     ) -> bool:
         """Take the end of an attempt. Returns True if it should start again from an older checkpoint."""

@@ -40,7 +40,7 @@ class FailureTracker:
     def detect_hang(self, nodes: Collection[str]) -> bool:
         """Tell whether all watched tasks have been silent for --hang_timeout, and note it if so."""
         state, limit = self._state, self._state.settings.hang_timeout
-        if limit is None:
+        if limit is None or not self._last_active:
             return False
         # Activity is reported with the next heartbeat, so allow for two of those.
         deadline = max(self._last_active.values()) + limit + 2 * state.settings.heartbeat_interval
@@ -64,7 +64,7 @@ class FailureTracker:
         elif dying := blame.dying_suspect(settings, task, exited, self._time_of(exited)):
             self._dying[exited.task] = dying
 
-    def root_cause(self, record: Callable[[events.Event], None]) -> events.Failure | None:
+    def conclude(self, record: Callable[[events.Event], None]) -> events.Failure | None:
         """Pick the root cause. If that task was recorded as stopped, `record` corrects that."""
         suspects = list(self.suspects)
         if self._hung_at is not None:

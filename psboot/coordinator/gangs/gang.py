@@ -16,21 +16,26 @@ from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
 from psboot.coordinator.shared.state import KILL_SECONDS, SIGNAL_SPREAD_SECONDS, SharedState
 from psboot.plan.checkpoints import needs_checkpoint
-from psboot.plan.frameworks import framework_of, is_asynchronous, task_title
+from psboot.plan.frameworks import framework_of, is_asynchronous
+from psboot.plan.layout import workers_by_node
+from psboot.plan.roles import Exit, Stage
 from psboot.plan.tasks import Checkpoints, Cluster, Task
 from psboot.protocol import events, messages
+from psboot.runs.hints import error_line
 
 # How long a slow node may keep the others from saving their stacks.
 FREEZE_SECONDS = 5
 # How long slow storage may delay the verdict on a checkpoint that may be cut off.
 SEARCH_SECONDS = 10
+# How soon the agent of a lost node is seen to die, if that node is not cut off.
+_DYING_SECONDS = 2
 
 
 class Phase(enum.IntEnum):
     """Where a gang stands. It may skip phases, but it never goes back."""
 
-    PREPARING = enum.auto()  # The checkpoint is being found, and then the services start.
-    GATED = enum.auto()  # The chief is held until the other tasks are ready.
+    PREPARING = enum.auto()  # The checkpoint is being found.
+    STARTING = enum.auto()  # Some tasks have started, and the rest wait until those are ready.
     RUNNING = enum.auto()
     EVALUATING = enum.auto()  # The training has succeeded, and the evaluator still runs.
     SETTLING = enum.auto()  # A task has lost a connection, and the cause may yet show.
@@ -70,12 +75,11 @@ class Gang:
         self.attempt, self.began = attempt, state.now
         self.tasks = {task.name: task for task in tasks}
         self.nodes = {task.node for task in tasks}
-        self.held = chief if state.settings.synchronous or framework.holds_chief else ""
         self.phase, self._deadline = Phase.PREPARING, math.inf
         self.succeeded = False
         # The failure of a node that the run goes on without, if that has ended this gang.
         self.lost_node: events.Failure | None = None
-        self.alive = self.tasks.keys() - {self.held}
+        self.alive: set[str] = set()
 
         roles = {name: framework.role_of(task) for name, task in self.tasks.items()}
         self._evaluators = {name for name, role in roles.items() if role.is_observer}
@@ -83,10 +87,17 @@ class Gang:
         self._drivers = {name for name, role in roles.items() if role.drives}
         # The tasks whose readiness, freezing or exit will end the current phase.
         self._awaited: set[str] = set()
-        self._services = [task for task in tasks if roles[task.name].starts_first]
-        # The tasks that start once their checkpoint is found and the services are ready.
-        self._unstarted = [task for task in tasks if not roles[task.name].starts_first]
-        self._checkpoint: str | None = None
+        # The tasks that have yet to start, each with its stage.
+        self._unstarted = {name: role.stage for name, role in roles.items()}
+        if state.settings.synchronous and chief in self._drivers:
+            self._unstarted[chief] = Stage.LAST
+        self.held = chief if self._unstarted[chief] is Stage.LAST else ""
+        self._has_drivers, self._workers = bool(self._drivers), workers_by_node(tasks)
+        self._checkpoint = ""
+        # An evaluator's failure, which counts only once the training has succeeded.
+        self._evaluator_failures: list[Suspect] = []
+        # A node that the gang goes on without, and the time by which its tasks must be seen dead.
+        self._left_node: tuple[Suspect, float] | None = None
         self._has_saved = False
         self._locating_alone: set[str] = set()
         # The tasks that were stopped while the others go on, and until when each is waited for.
@@ -106,7 +117,7 @@ class Gang:
     def start(self, found: Checkpoints | None = None) -> None:
         """Start the tasks. Unless checkpoints have been `found`, the chief's node first looks."""
         if not needs_checkpoint(self._settings):
-            self._start_services("")
+            self._begin("")
         elif found is None:
             if self._settings.hang_timeout:
                 self._enter(Phase.PREPARING, self._settings.ready_timeout)
@@ -125,7 +136,7 @@ class Gang:
                 self._record(message)
             case events.TaskReady() if message.task in self.alive:
                 self._record(message)
-                if self.phase <= Phase.GATED:
+                if self.phase <= Phase.STARTING:
                     self._awaited.discard(message.task)
             case events.Progress():
                 self._failures.steps[message.task] = message.step
@@ -175,7 +186,7 @@ class Gang:
     def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:
         """Go on without a node that the run has evicted, or else stop for a new start."""
         on_node = [task for task in self.tasks.values() if task.node == suspect.failure.node]
-        unfinished = {*self.alive, *self._drivers, *self._lone.waiting}
+        unfinished = {*self.alive, *self._unstarted, *self._drivers, *self._lone.waiting}
         needed = [task for task in on_node if task.name in unfinished]
         # Its tasks may have died a moment before the node did, or have been stopped since.
         is_involved = needed or (on_node and self.phase >= Phase.SETTLING)
@@ -187,17 +198,19 @@ class Gang:
                 self.fail(suspect)
             else:
                 self._dismiss([task.name for task in needed])
+                if self._framework.waits_for_cut_off_nodes:
+                    self._left_node = self._left_node or (suspect, self._state.now + _DYING_SECONDS)
         self._forget_lost_nodes()
 
-    def root_cause(self) -> events.Failure | None:
-        """Return why the gang has failed, if it has. Call it once, when the tasks have ended."""
-        failure = None if self.succeeded else self._failures.root_cause(self._record)
+    def conclude(self) -> events.Failure | None:
+        """Record any correction, and return why the gang has failed, if it has. Call it once, at the end."""
+        failure = None if self.succeeded else self._failures.conclude(self._record)
         return failure and self._checkpoints.explain(failure, is_at_once=self._has_failed_at_once)
 
-    def go_back_a_checkpoint(self, failure: events.Failure | None) -> bool:
-        """Tell whether the next start is a free one, from an older checkpoint. Call it once."""
+    def plan_next_checkpoint(self, failure: events.Failure | None) -> bool:
+        """Prepare the next start's choice, once. Returns True if it goes back to an older one."""
         failed = any_failed(self._exit_codes.values())
-        return self._checkpoints.go_back(
+        return self._checkpoints.take_end(
             failure, writer_failed=failed, is_at_once=self._has_failed_at_once
         )
 
@@ -215,20 +228,15 @@ class Gang:
         if self.phase < Phase.SETTLING:
             for task, suspect in self._lone.due():
                 self._restart_alone(task, suspect.failure)
-        if self.phase is Phase.PREPARING and self._checkpoint is not None and not self._awaited:
-            self._start_others(self._checkpoint)
-        if self.phase is Phase.GATED and not self._awaited:
-            self._state.send(self.tasks[self._chief].node, messages.Release())
-            self.alive.add(self._chief)
-            self._failures.saw_activity([self._chief])
-            self._enter(Phase.RUNNING)
-        if self.phase is Phase.RUNNING and not self._drivers:
+        while self.phase is Phase.STARTING and not self._awaited:
+            self._start_next_stage()
+        if self.phase is Phase.RUNNING and self._has_drivers and not self._drivers:
             self._trained_at = self._state.now
             self._enter(Phase.EVALUATING, self._settings.grace)
         if self.phase is Phase.EVALUATING and not any(
             name in self.alive or name in self._lone.waiting for name in self._evaluators
         ):
-            self.succeeded = True
+            self._conclude_evaluation()
             self._kill()
         if self.phase is Phase.SETTLING and not self.alive:
             self._stop()
@@ -243,10 +251,10 @@ class Gang:
 
     def _time_out(self) -> None:
         match self.phase:
-            case Phase.PREPARING if self._checkpoint is None:
+            case Phase.PREPARING:
                 failure = blame.search_failure(self._settings, self.tasks[self._chief])
                 self._add_suspect(Suspect(self._state.now, failure))
-            case Phase.PREPARING | Phase.GATED:
+            case Phase.STARTING:
                 late = [task for name, task in self.tasks.items() if name in self._awaited]
                 failure = blame.unready_failure(self._settings, late)
                 self._add_suspect(Suspect(self._state.now, failure))
@@ -259,6 +267,12 @@ class Gang:
 
     def _watch_training(self) -> None:
         state, idle = self._state, self._idle
+        if self._left_node and state.clock.has_passed(self._left_node[1]):
+            suspect, self._left_node = self._left_node[0], None
+            if suspect.failure.node in state.maybe_writing:
+                self.lost_node = suspect.failure
+                self.fail(suspect)
+                return
         self._drivers -= {
             n for n, until in self._dismissed.items() if state.clock.has_passed(until)
         }
@@ -289,7 +303,7 @@ class Gang:
             if unattended <= settings.breakpoint_timeout:
                 # Somebody at a prompt holds up all other tasks, so no timeout may run meanwhile.
                 self._failures.saw_activity([self._chief])
-                limits = dict.fromkeys((Phase.PREPARING, Phase.GATED), settings.ready_timeout)
+                limits = dict.fromkeys((Phase.PREPARING, Phase.STARTING), settings.ready_timeout)
                 limits[Phase.EVALUATING] = settings.grace
                 limit = limits.get(self.phase, math.inf) + 2 * settings.heartbeat_interval
                 self._deadline = self._state.now + limit
@@ -302,7 +316,7 @@ class Gang:
     def _take_exit(self, task: Task, exited: messages.TaskExited) -> None:
         name, code = task.name, exited.exit_code
         role = self._framework.role_of(task)
-        is_unready = self.phase <= Phase.GATED and name in self._awaited
+        is_unready = self.phase <= Phase.STARTING and name in self._awaited
         self._forget(name)
         self._record(exited.event())
         if name in self._exit_codes:
@@ -316,14 +330,14 @@ class Gang:
         elif code:
             suspect = self._failures.suspect_for(exited)
             may_go_on = self.phase < Phase.SETTLING and not exited.gpu_faults
-            if not (may_go_on and self._lone.plan(task, suspect)):
+            if may_go_on and self._lone.plan(task, suspect):
+                self._drivers |= {name} if role.drives else set()
+                self._awaited |= {name} if is_unready else set()
+            elif name in self._evaluators:
+                self._do_without_evaluator(suspect)
+            else:
                 self._add_suspect(suspect)
-                return
-            if role.drives:
-                self._drivers.add(name)
-            if is_unready:
-                self._awaited.add(name)
-        elif is_unready or role.must_stay_up:
+        elif is_unready or role.exit is Exit.MUST_STAY_UP:
             what = blame.early_exit(self._settings, role, is_ready=not is_unready)
             self._add_suspect(self._failures.suspect_for(exited, what))
         elif name not in self._evaluators:
@@ -384,49 +398,54 @@ class Gang:
         elif located.task in self._locating_alone:
             self._locating_alone.remove(located.task)
             self._start([self.tasks[located.task]], self._checkpoints.newest(located.checkpoints))
-        elif self._unstarted:
+        elif self.phase is Phase.PREPARING:
             self._resume(located.checkpoints)
 
     def _resume(self, found: Checkpoints) -> None:
         try:
-            self._start_services(self._checkpoints.choose(found))
+            self._begin(self._checkpoints.choose(found))
         except Refused as refusal:
             self._add_suspect(Suspect(self._state.now, events.Failure("setup", str(refusal))))
 
-    def _start_services(self, checkpoint: str) -> None:
+    def _begin(self, checkpoint: str) -> None:
         if self.phase is Phase.PREPARING:
-            self._checkpoint, names = checkpoint, [task.name for task in self._services]
-            self._enter(Phase.PREPARING, self._settings.ready_timeout, names)
-            self._start(self._services, checkpoint)
-            for task in self._services:
-                title = task_title(self._settings, task)
-                self._record(events.Note(f"waiting for {title} to listen at {task.address}"))
+            self._checkpoint = checkpoint
+            self._enter(Phase.STARTING)
 
-    def _start_others(self, checkpoint: str) -> None:
-        names = {task.name for task in self._unstarted}
-        self._start(self._unstarted, checkpoint)
-        self._unstarted, self._trainers_began = [], self._state.now
+    def _start_next_stage(self) -> None:
+        """Start the earliest stage that is left, and wait for it if it serves a later one."""
+        stage = min(self._unstarted.values(), default=None)
+        names = [name for name, its_stage in self._unstarted.items() if its_stage is stage]
+        for name in names:
+            del self._unstarted[name]
+        self.alive.update(names)
+        self._start([self.tasks[name] for name in names], self._checkpoint)
         self._failures.saw_activity(names)
-        if self.held:
-            awaited = names - self._evaluators - {self.held}
-            self._enter(Phase.GATED, self._settings.ready_timeout, awaited)
+        if stage is Stage.FIRST:
+            for name in names:
+                self._record(events.Note(blame.waiting_words(self._settings, self.tasks[name])))
+        else:
+            self._trainers_began = min(self._trainers_began, self._state.now)
+        if self._unstarted or stage is Stage.FIRST:
+            self._enter(Phase.STARTING, self._settings.ready_timeout, set(names) - self._evaluators)
         else:
             self._enter(Phase.RUNNING)
 
     def _start(self, tasks: Iterable[Task], checkpoint: str) -> None:
         def order(names: tuple[str, ...]) -> messages.Start:
             on_node = tuple(self.tasks[name] for name in names)
-            return messages.Start(self.attempt, on_node, self.held, checkpoint, self._cluster)
+            workers = self._workers[on_node[0].node]
+            return messages.Start(self.attempt, on_node, workers, checkpoint, self._cluster)
 
         names = [task.name for task in tasks]
         self._exit_codes |= dict.fromkeys(self._drivers.intersection(names))
         self._order(names, order)
 
     def _cancel_starts(self) -> None:
-        """Give up the tasks that wait for their checkpoint, a service or a lone restart."""
-        for name in [*(task.name for task in self._unstarted), *self._locating_alone]:
+        """Give up the tasks that wait for their checkpoint, their stage or a lone restart."""
+        for name in [*self._unstarted, *self._locating_alone]:
             self._forget(name)
-        self._unstarted = []
+        self._unstarted = {}
         waiting = self._lone.call_off()
         if self._failures.suspects:
             self._failures.suspects += [s for s in waiting if s.evidence is Evidence.FOLLOWER]
@@ -452,8 +471,18 @@ class Gang:
     def _give_up_evaluator(self, when: str) -> None:
         warning = f"warning: the evaluator had not finished {when}, and was stopped"
         self._record(events.Note(warning, is_warning=True))
-        self.succeeded = True
+        self._conclude_evaluation()
         self._stop()
+
+    def _do_without_evaluator(self, suspect: Suspect) -> None:
+        self._evaluator_failures.append(suspect)
+        if self.phase < Phase.EVALUATING:
+            warning = "the training goes on without its evaluator, and the run will then fail"
+            self._record(events.Note(f"{warning}: {error_line(suspect.failure)}", is_warning=True))
+
+    def _conclude_evaluation(self) -> None:
+        self.succeeded = not self._evaluator_failures
+        self._failures.suspects += self._evaluator_failures
 
     def _stop(self) -> None:
         if self.phase < Phase.FREEZING:

@@ -16,8 +16,8 @@ def could_restart_alone(settings: Settings, task: Task) -> bool:
     """Tell whether a task is of a kind that `--max_worker_restarts` applies to."""
     framework = framework_of(settings)
     role = framework.role_of(task)
-    is_replaceable = role.is_observer or (role.is_ranked and task.name != framework.chief)
-    return is_replaceable and is_asynchronous(settings)
+    is_replaceable = role.is_ranked and task.name != framework.chief and is_asynchronous(settings)
+    return is_replaceable or role.is_observer
 
 
 class LoneRestarts:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from psboot.base.text import counted, exit_words, listed, size
 from psboot.plan.frameworks import framework_of, task_title
-from psboot.plan.roles import TRIAL, Role
+from psboot.plan.roles import TRIAL, Role, Stage
 from psboot.plan.tasks import Task
 from psboot.protocol.events import Failure
 from psboot.protocol.messages import NodeFailed, TaskExited
@@ -184,9 +184,16 @@ def early_exit(settings: Settings, role: Role, *, is_ready: bool) -> str:
     """Say why a task's exit with code 0 is a failure."""
     if is_ready:
         return "exited with code 0, while the others still needed it"
-    if role.ready == "port":
-        return "exited before its port accepted a connection; a service must stay in the foreground"
+    if role.stage is Stage.FIRST:
+        when = "its port accepted a connection" if role.ready == "port" else "it was ready"
+        return f"exited before {when}; a service must stay in the foreground"
     return "exited before it was ready" + ("" if role.ready else f" (--ready={settings.ready})")
+
+
+def waiting_words(settings: Settings, service: Task) -> str:
+    title, ready = task_title(settings, service), framework_of(settings).role_of(service).ready
+    how = "listen" if ready == "port" else f"be ready ({ready})"
+    return f"waiting for {title} to {how} at {service.address}"
 
 
 def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
@@ -194,8 +201,10 @@ def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
     how, hint = f" (--ready={settings.ready})", "Check that --ready suits this trainer"
     if ready := framework_of(settings).role_of(first).ready:
         how, hint = "", "See its log"
-    if ready == "port":
+    if ready == "port" or ready.startswith("http:"):
         hint = f"It must listen on {{psboot.port}}, and not only on loopback: check {first.address}"
+    if first.own_role.stage is Stage.FIRST and ready != "port":
+        how = f" (--service_ready={ready})"
     return Failure(
         "task",
         f"not ready within {settings.ready_timeout:g} s{how}: {names}",

@@ -5,7 +5,6 @@ import ipaddress
 from collections.abc import Sequence
 
 from psboot.plan.layout import NodeAssignment, place_tasks
-from psboot.plan.roles import role_named
 from psboot.plan.tasks import NodeReport, Task
 from psboot.protocol.events import Failure, NodeLeft
 from psboot.spec.settings import Settings
@@ -64,14 +63,14 @@ class Membership:
         return tuple(map(str, collapsed))
 
     def tasks(self, *, lasting: bool = False) -> list[Task]:
-        """Place an attempt's tasks on the current nodes, or with `lasting` the sidecars."""
+        """Place an attempt's tasks on the current nodes, or with `lasting` those of the whole run."""
         ranks = {node: rank for rank, node in enumerate(self.names)}
         assignment = NodeAssignment(
             [ranks[n] for n in self.workers], [ranks[n] for n in self.servers]
         )
         reports = {ranks[node]: report for node, report in self.reports.items()}
         placed = place_tasks(self._settings, reports, assignment)
-        return [task for task in placed if role_named(task.role).lasts == lasting]
+        return [task for task in placed if task.own_role.lasts == lasting]
 
     def join(self, node: str, report: NodeReport, now: float) -> None:
         self.reports[node], self.heard[node] = report, now

@@ -1,11 +1,12 @@
-"""Runs a `psboot.Executor` in the coordinator, as a sweep whose trials are long-lived workers.
+"""Runs a `psboot.Executor` in the coordinator, on trials that are long-lived workers.
 
 It keeps a worker in each slot, and relays calls and results between the workers and the caller.
 When a worker ends, it tells the caller whether the call is to blame.
 """
 
+import itertools
 import signal
-from collections import Counter
+from collections import Counter, deque
 
 from msgspec import Struct
 
@@ -14,8 +15,9 @@ from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import NodeState
 from psboot.coordinator.shared.state import SharedState
 from psboot.coordinator.sweeps.device_health import Device
-from psboot.coordinator.sweeps.sweep_policy import DYING_NODE_SECONDS, SweepPolicy
+from psboot.coordinator.sweeps.sweep_policy import DYING_NODE_SECONDS
 from psboot.coordinator.sweeps.trial_run import TrialRun
+from psboot.coordinator.sweeps.trial_runner import TrialRunner
 from psboot.plan.trials import Trial
 from psboot.protocol import calls, events, messages
 from psboot.runs.view import RunView
@@ -36,11 +38,15 @@ class _Worker(Struct):
     counts_at: float = 0
 
 
-class ExecutorPolicy(SweepPolicy):
+class ExecutorPolicy:
     """Keeps a worker in each slot, and passes messages between the workers and the caller."""
 
     def __init__(self, state: SharedState, past: RunView) -> None:
-        super().__init__(state, past)
+        self.outcome: events.Outcome | None = None
+        self._state, self._runner = state, TrialRunner(state, past, self._take_end)
+        # The numbers of the workers that are to start again, and those that are still unused.
+        self._stopped: deque[int] = deque()
+        self._numbers = itertools.count()
         self._ready: dict[str, _Worker] = {}
         self._ended: dict[str, _Worker] = {}
         self._failed_starts: Counter[int] = Counter()
@@ -48,16 +54,21 @@ class ExecutorPolicy(SweepPolicy):
         self._unlogged_counts: events.CallCounts | None = None
         self._began = self._next_counts = state.now
 
+    def start(self) -> None:
+        self._state.record(events.AttemptStarted(self._runner.attempt, ()))
+        self._runner.services.start()
+        self._advance()
+
     def receive(self, node: str, message: messages.Message) -> None:
         state = self._state
         match message:
             case calls.Calls():
-                if (worker := self._ready.get(message.worker)) and not self._is_stopping:
+                if (worker := self._ready.get(message.worker)) and not self._runner.is_stopping:
                     state.send(worker.node, message)
             case calls.Results():
                 state.to_caller.append(message)
             case calls.WorkerReady():
-                run = self._running.get(message.worker.partition(" ")[0])
+                run = self._runner.running.get(message.worker.partition(" ")[0])
                 if run and _id_of(run) == message.worker:
                     self._ready[message.worker] = _Worker(node)
                     state.to_caller.append(message)
@@ -67,14 +78,15 @@ class ExecutorPolicy(SweepPolicy):
             case events.CallCounts():
                 self._unlogged_counts = message
             case calls.Close():
-                self._is_closed = not self._is_stopping
+                self._is_closed = not self._runner.is_stopping
                 self.interrupt("cancel")
-            case _:
-                super().receive(node, message)
+            case _ if self._runner.receive(node, message):
+                self._advance()
         self._report_ended_workers()
 
     def tick(self) -> None:
-        super().tick()
+        self._runner.tick()
+        self._advance()
         self._report_ended_workers()
         if self._state.now >= self._next_counts:
             self._log_counts()
@@ -82,27 +94,45 @@ class ExecutorPolicy(SweepPolicy):
     def restart(self) -> None:
         """Do nothing: the calls bring their code with them."""
 
+    def interrupt(self, cause: str) -> None:
+        self._runner.interrupt(cause)
+        self._advance()
+
+    def node_left(self, suspect: Suspect, *, is_replaced: bool) -> None:  # noqa: ARG002
+        self._runner.node_left(suspect)
+        self._advance()
+
+    def fail(self, suspect: Suspect) -> None:
+        self._runner.fail(suspect)
+        self._advance()
+
     def _advance(self) -> None:
-        # With no slot left, the one worker that cannot start makes the sweep fail.
-        while len(self._unfinished) < max(len(self._pool.slots), 1):
-            number = len(self._trials)
-            self._trials[number] = Trial(number, f"worker-{number}", {})
-            self._unfinished.add(number)
-            self._queue.restart(self._trials[number], self._state.now)
-        super()._advance()
+        runner = self._runner
+        if runner.may_start:
+            runner.fill(self._next_worker)
+            if not runner.pool.slots:
+                runner.give_up_for_lack_of_slots()
+        if runner.is_stopping and not (runner.running or self.outcome) and runner.clean_up():
+            self._log_counts()
+            unfinished = runner.close()
+            self.outcome = events.Outcome("succeeded") if self._is_closed else unfinished
+
+    def _next_worker(self, device: Device) -> Trial | None:
+        if not self._runner.pool.health.takes_work(device, self._state.now):
+            return None
+        number = self._stopped.popleft() if self._stopped else next(self._numbers)
+        return Trial(number, f"worker-{number}", {})
 
     def _take_end(self, run: TrialRun, failure: events.Failure | None, _device: Device) -> None:
         state, number = self._state, run.trial.number
-        self._pool.health.stopped(number)
+        self._runner.pool.health.stopped(number)
         if run.gang.succeeded:  # A worker never ends by itself.
             task = run.gang.tasks[run.name]
             failure = blame.task_failure(state.settings, task, run.exits[0])
         if run.gpu_faults():
             failure = None
-        if run.gang.lost_node or run.gpu_faults() or run.has_left_processes:
-            self._unfinished.discard(number)  # Its slot is gone.
-        else:
-            self._queue.restart(run.trial, state.now)
+        if not (run.gang.lost_node or run.gpu_faults() or run.has_left_processes):
+            self._stopped.append(number)  # Otherwise its slot is gone.
         if worker := self._ready.pop(_id_of(run), None):
             self._ended[_id_of(run)], worker.failure = worker, failure
             del self._failed_starts[number]
@@ -111,16 +141,13 @@ class ExecutorPolicy(SweepPolicy):
                 worker.counts_at = state.now + DYING_NODE_SECONDS
         elif failure:
             self._failed_starts[number] += 1
-            if self._failed_starts[number] >= _MAX_FAILED_STARTS and not self._is_stopping:
-                self._fatal.append(Suspect(state.now, failure))
-                self._is_stopping = True
-                for other in self._running.values():
-                    other.gang.stop()
+            if self._failed_starts[number] >= _MAX_FAILED_STARTS and not self._runner.is_stopping:
+                self._runner.give_up(failure)
 
     def _report_ended_workers(self) -> None:
         """Tell the caller of each worker's end, once it is clear whether its call is to blame."""
         state = self._state
-        for name, worker in list(self._ended.items()) if not self._is_stopping else ():
+        for name, worker in list(self._ended.items()) if not self._runner.is_stopping else ():
             if state.nodes.state_of(worker.node) is NodeState.LOST:
                 if worker.node in state.maybe_writing:  # Its call may still be running.
                     continue
@@ -138,10 +165,6 @@ class ExecutorPolicy(SweepPolicy):
             self._state.record(self._unlogged_counts)
             self._unlogged_counts = None
             self._next_counts = now + min(60, (now - self._began) / 200)
-
-    def _conclude(self) -> events.Outcome:
-        self._log_counts()
-        return events.Outcome("succeeded") if self._is_closed else super()._conclude()
 
 
 def _id_of(run: TrialRun) -> str:

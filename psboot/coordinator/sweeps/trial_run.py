@@ -1,11 +1,14 @@
 """One start of one trial: a gang whose tasks the event log shows as a single task."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice
 from psboot.coordinator.gangs.gang import Gang
 from psboot.coordinator.shared.state import SharedState
 from psboot.plan.layout import cluster_of
+from psboot.plan.tasks import Task
 from psboot.plan.trials import Trial, TrialSlot
 from psboot.protocol import events, messages
 
@@ -13,19 +16,20 @@ from psboot.protocol import events, messages
 class TrialRun:
     """Starts a trial in a slot, and sums up its tasks' exits when its `gang` is over."""
 
-    def __init__(
+    def __init__(  # noqa: PLR0913, PLR0917
         self,
         state: SharedState,
         trial: Trial,
         slot: TrialSlot,
         attempt: int,
         checkpoints: CheckpointChoice,
+        services: Sequence[Task],
     ) -> None:
         self.trial, self.slot, self._state = trial, slot, state
         self.exits: list[messages.TaskExited] = []
         tasks = slot.tasks(state.settings, trial)
         self.name = tasks[0].name
-        cluster = cluster_of(sorted(tasks, key=lambda task: (task.role, task.index)))
+        cluster = cluster_of(sorted([*tasks, *services], key=lambda task: (task.role, task.index)))
         self.gang = Gang(
             state,
             attempt,
@@ -39,9 +43,8 @@ class TrialRun:
         self.gang.start()
 
     def receive(self, message: messages.Message) -> None:
-        is_exit = isinstance(message, messages.TaskExited) and message.task in self.gang.alive
-        if is_exit and message.attempt == self.gang.attempt:  # type: ignore[union-attr]
-            self.exits.append(message)  # type: ignore[arg-type]
+        if isinstance(message, messages.TaskExited) and message.task in self.gang.alive:
+            self.exits += [message] if message.attempt == self.gang.attempt else []
         self.gang.receive(message)
 
     @property

@@ -15,8 +15,8 @@ from psboot.launcher.checking.invocation import SHARED, Invocation
 from psboot.plan.checkpoints import check_pattern
 from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
-from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
-from psboot.plan.ray_cluster import RAY_WORKER, ray_python
+from psboot.plan.frameworks import FRAMEWORKS, framework_of, may_restart_alone
+from psboot.plan.ray_cluster import ray_python
 from psboot.plan.roles import WORKER
 from psboot.runs.folder import RunFolder
 from psboot.spec.arguments import Given
@@ -64,11 +64,7 @@ def settings_from(invocation: Invocation) -> Settings:
         run_dir=paths.path,
         submission=new_submission(),
         use_gpus=given["gres"] != "none",
-        has_cluster_trials=bool(given["sweep"] or given["sweep_file"])
-        and (
-            given["workers_per_trial"] > 1
-            or (given.on_command_line("workers_per_trial") and given.on_command_line("framework"))
-        ),
+        has_cluster_trials=_has_cluster_trials(given),
         is_executor=invocation.is_executor,
         asked=tuple(given.assignments),
         login=os.uname().nodename,
@@ -83,6 +79,8 @@ def settings_from(invocation: Invocation) -> Settings:
         command=invocation.command or (python, "-m", reference.__name__),
         trainer_flags=tuple(assignment.argument for assignment in invocation.trainer),
     )
+    if settings.has_cluster_trials and invocation.command and not _names_a_cluster(given):
+        settings = replace(settings, framework="plain")  # Only the evaluator is to join each trial.
     settings = replace(settings, cluster_flags=_cluster_flags(invocation, settings))
     _check_trainer(invocation, settings)
     settings = replace(settings, synchronous=_holds_chief(invocation, settings))
@@ -105,12 +103,23 @@ def settings_from(invocation: Invocation) -> Settings:
         num_ps=max(settings.num_ps, ps_nodes) if framework.has_ps else 0,
         ps_nodes=ps_nodes,
         max_jobs=settings.max_jobs if is_chain else 1,
-        max_worker_restarts=settings.max_worker_restarts if is_asynchronous(settings) else 0,
+        max_worker_restarts=settings.max_worker_restarts if may_restart_alone(settings) else 0,
         stage=checks.stage(settings.stage),
         container=checks.container(settings),
         container_mount=checks.container_mounts(settings),
         deadline_signal="" if "stop_signal" in given.assignments else framework.deadline_signal,
     )
+
+
+def _names_a_cluster(given: Given) -> bool:
+    is_typed = given.on_command_line("framework")
+    is_plain = given["framework"] == "plain" and not given.on_command_line("workers_per_trial")
+    return bool(given["workers_per_trial"] > 1 or (is_typed and not is_plain))
+
+
+def _has_cluster_trials(given: Given) -> bool:
+    is_sweep = given["sweep"] or given["sweep_file"]
+    return bool(is_sweep and (given["evaluator"] or _names_a_cluster(given)))
 
 
 def _default_preload(invocation: Invocation) -> tuple[str, ...]:
@@ -148,12 +157,6 @@ def _cluster_flags(invocation: Invocation, settings: Settings) -> str:
         return "task"
     if spelling == MASTER:
         with_server(invocation.command, WORKER)
-        if settings.evaluator:
-            raise given.error(
-                "evaluator",
-                "--cluster_flags master has no flag that tells a task that it is the evaluator. "
-                "Give its command as a --sidecar instead.",
-            )
     return spelling
 
 
@@ -161,13 +164,12 @@ def _check_trainer(invocation: Invocation, settings: Settings) -> None:
     """Check the tasks' commands, the swept parameters and the values of the trainer's flags."""
     command, framework = invocation.command, framework_of(settings)
     gets_cluster_flags = framework.takes_cluster_flags and settings.append_flags
-    named = (each.command for each in (*settings.sidecar, *settings.service))
-    for other_command in filter(None, (settings.ps_command, *named)):
-        checks.command(other_command, settings)
-    checks.service_placeholders(settings)
+    for role in framework.roles:
+        if role.command and not role.is_ranked:
+            checks.command(role.command, settings)
     if command:
         checks.command(command, settings)
-        if RAY_WORKER in framework.roles:
+        if settings.framework == "ray" and framework.divides_nodes:
             checks.command([*ray_python(settings), "-m", "ray"], settings)
     elif settings.container:
         raise Refused("--container is for a trainer of your own. Give its command after `--`.")
@@ -205,7 +207,7 @@ def _holds_chief(invocation: Invocation, settings: Settings) -> bool:
     # Plain workers have no server to probe, but they can report that they are ready.
     reports_ready = (
         settings.framework == "plain"
-        and not framework.driver.is_queued
+        and (settings.has_cluster_trials or not framework.driver.is_queued)
         and settings.ready != "server"
     )
     if not settings.synchronous or framework.can_hold_chief or reports_ready:

@@ -13,12 +13,10 @@ from collections.abc import Sequence
 
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
-from psboot.plan.command import placeholder_values, staged_name
+from psboot.plan.command import staged_name
 from psboot.plan.container import RUNTIMES
-from psboot.plan.placeholders import fill, names_in
+from psboot.plan.placeholders import names_in
 from psboot.plan.python_command import parse_python
-from psboot.plan.roles import SERVICE
-from psboot.plan.tasks import Cluster, Context, Task
 from psboot.spec.settings import Settings
 
 _MAX_NAME_BYTES = 128
@@ -86,15 +84,6 @@ def command(words: Sequence[str], settings: Settings) -> None:
         and not has_module(python.target)
     ):
         raise Refused(f"there is no module {python.target!r} for {executable}. Install it.")
-
-
-def service_placeholders(settings: Settings) -> None:
-    """Check that each placeholder in the services' commands exists."""
-    cluster = Cluster({SERVICE.name: ("",) * len(settings.service)})
-    values = placeholder_values(settings, Context(Task(SERVICE.name, 0, ""), cluster, 0))
-    for service in settings.service:
-        for word in service.command:
-            fill(word, values)
 
 
 def has_module(name: str) -> bool:

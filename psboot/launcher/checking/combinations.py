@@ -1,7 +1,7 @@
 """Refuses combinations of flags that conflict or would have no effect."""
 
 from psboot.base.errors import Refused, suggestion
-from psboot.plan.frameworks import FRAMEWORKS, framework_of, is_asynchronous
+from psboot.plan.frameworks import framework_of, may_restart_alone
 from psboot.spec.arguments import Given
 from psboot.spec.grid import MAX_TRIALS
 from psboot.spec.settings import Settings
@@ -38,16 +38,10 @@ def check_combinations(given: Given, settings: Settings) -> None:
 
 
 def _check_sweep(given: Given, settings: Settings) -> None:
-    is_used = given.on_command_line("framework") or settings.has_cluster_trials
-    if is_used and FRAMEWORKS[settings.framework].divides_nodes:
+    if framework_of(settings).divides_nodes:
         raise Refused(
             f"--framework={settings.framework} takes all nodes, so it cannot run a sweep's trials. "
             "Run the trials from its driver."
-        )
-    is_framework_typed = given.on_command_line("framework") and settings.framework != "plain"
-    if is_framework_typed and not settings.has_cluster_trials:
-        raise Refused(
-            "a sweep runs single-process trials. Leave --framework out, or add --workers_per_trial."
         )
     names = settings.swept_names
     if duplicates := [name for name in names if names.count(name) > 1]:
@@ -77,27 +71,14 @@ def _check_roles(given: Given, settings: Settings) -> None:
         raise Refused("--ps_partition is where --ps_nodes come from. Add --ps_nodes 1.")
     if "num_ps" in given.assignments and framework.has_ps and settings.num_ps < settings.ps_nodes:
         raise Refused("--ps_nodes is more than --num_ps, so a node would sit idle. Raise --num_ps.")
-    takes_evaluator = framework.uses_tf_config or not framework.is_lockstep
-    if settings.evaluator and (framework.driver.is_queued or not takes_evaluator):
-        raise given.error(
-            "evaluator",
-            f"{title(settings)} has no way to tell a task that it is the evaluator. "
-            "Give its command as a --sidecar instead.",
-        )
 
 
 def _check_services(given: Given, settings: Settings) -> None:
     names = [service.name for service in settings.service]
-    if names and settings.trial_count:
-        raise given.error(
-            "service",
-            "--service starts and restarts with a cluster, and a sweep is many. Start the server "
-            "in each trial's command, or give it as a --sidecar.",
-        )
-    for name, _ in settings.service_gpus if given.on_command_line("service_gpus") else ():
-        if name not in names:
+    for flag in filter(given.on_command_line, ("service_gpus", "service_ready")):
+        for name in dict(given[flag]).keys() - names:
             advice = suggestion(name, names) or f" Add --service {name}=COMMAND."
-            raise Refused(f"--service_gpus: no service is called {name}.{advice}")
+            raise Refused(f"--{flag}: no service is called {name}.{advice}")
     if shared := [sidecar.name for sidecar in settings.sidecar if sidecar.name in names]:
         raise Refused(f"a service and a sidecar are both called {shared[0]}. Rename one.")
 
@@ -112,7 +93,7 @@ def _check_recovery(given: Given, settings: Settings) -> None:
         if not settings.detach:
             raise Refused("--max_jobs hands the run from job to job, so it needs --detach.")
     is_typed = given.on_command_line("max_worker_restarts")
-    if is_typed and settings.max_worker_restarts and not is_asynchronous(settings):
+    if is_typed and settings.max_worker_restarts and not may_restart_alone(settings):
         if framework_of(settings).driver.is_queued:
             why = "each trial of a sweep restarts alone anyway"
         else:

@@ -5,14 +5,17 @@ import csv
 import enum
 import functools
 import io
+import json
 import os
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from psboot.base.errors import Refused
 from psboot.launcher.checking.invocation import Invocation, load_trainer_flags, read_invocation
 from psboot.spec.arguments import PREFIX, spellings
 from psboot.spec.flag_files import with_defaults
+from psboot.spec.grid import Axis
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
 from psboot.trainer_flags.in_subprocess import SubprocessFlags
@@ -37,7 +40,31 @@ def read_keywords(
         psboot_options = spellings(options_of(Options), trainer_flags)
         repeating = {"flagfile", *(name for name, flag in trainer_flags.items() if flag.repeats)}
         repeating |= {name for name, option in psboot_options.items() if option.kind.collect}
-        yield read_invocation([*_flags_for(keywords, repeating), *flags, *command_words], load)
+        flag_words = [*_flags_for(keywords, repeating), *flags]
+        axes = _axes(keywords.get("sweep"))
+        words = [word._replace(parsed=axes.get(word.text)) for word in with_defaults(flag_words)]
+        yield read_invocation([*flag_words, *command_words], load, words=words)
+
+
+def _axes(sweep: object) -> dict[str, Axis]:
+    """Return each axis that is given as values, by its flag, whose text would lose their types."""
+    axes = {}
+    for name, given in sweep.items() if isinstance(sweep, Mapping) else ():
+        if given is not None and not isinstance(given, str):
+            values = list(given) if _is_collection(given) else [given]
+            texts = tuple(None if value is None else _text(value) for value in values)
+            flag = f"--sweep={name}={_entry_text('sweep', given)}"
+            axes[flag] = Axis(str(name), texts, tuple(map(_as_json, values)))
+    return axes
+
+
+def _as_json(value: Any) -> str:
+    """Return a value as JSON. One that JSON cannot hold, such as a path, becomes its flag's text."""
+    try:
+        plain = value.tolist() if hasattr(value, "tolist") else value  # It is NumPy's.
+        return json.dumps(plain, allow_nan=False)
+    except (TypeError, ValueError):
+        return json.dumps(_text(value))
 
 
 def _rereadable(value: object) -> object:
@@ -62,11 +89,14 @@ def _flags_for_keyword(name: str, value: object, repeating: Collection[str]) -> 
     if isinstance(value, Mapping):
         if name not in repeating:
             raise Refused(f"{name} cannot be a mapping.")
-        value = [f"{key}={_entry_text(name, item)}" for key, item in value.items()]
+        value = [
+            f"{key}={_entry_text(name, item)}" for key, item in value.items() if item is not None
+        ]
     elif name.removeprefix(PREFIX) == "ps_command" and name not in repeating:
         value = _entry_text("sidecar", value)
     for item in value if name in repeating and _is_collection(value) else [value]:  # type: ignore[attr-defined]
-        yield f"--{name}={_text(item)}"
+        if item is not None:
+            yield f"--{name}={_text(item)}"
 
 
 def _entry_text(name: str, value: object) -> str:

@@ -11,6 +11,8 @@ from psboot.runs.progress import phase
 from psboot.runs.provenance import typed_command
 from psboot.runs.results import run_result, trial_result
 from psboot.runs.view import Launch, TaskView
+from psboot.spec.grid import as_given
+from psboot.spec.settings import Settings
 
 
 class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,7 +44,7 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     """Its peak resident memory in bytes, including its child processes."""
     cpu_seconds: float | None
     """Its CPU time, including its child processes."""
-    parameters: dict[str, str] | None = None
+    parameters: dict[str, Any] | None = None
     """A trial's point of the grid."""
 
 
@@ -51,7 +53,7 @@ class TrialStatus(msgspec.Struct, frozen=True):
 
     trial: int
     """Its number."""
-    parameters: dict[str, str]
+    parameters: dict[str, Any]
     """Its point of the grid, or its row of the sweep file."""
     state: str
     """One of the values of `TaskStatus.state`."""
@@ -134,7 +136,7 @@ def status_of(run: TrackedRun) -> Status:
         run.doubt or None,
         view.job.job_id if view.job else None,
         max(view.attempt, 0),
-        [task_status(task) for task in view.all_tasks(settings)],
+        [task_status(settings, task) for task in view.all_tasks(settings)],
         view.failure,
         seconds_of(settings, view),
         [_trial_status(run, trial) for trial in view.all_trials(settings)] or None,
@@ -156,10 +158,11 @@ def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
     number = view.task.index
     result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
     folder = run.folder.trial(number)
-    return TrialStatus(number, view.task.parameters, view.state, folder, result, view.code or None)
+    parameters = as_given(run.settings.sweep, view.task.parameters)
+    return TrialStatus(number, parameters, view.state, folder, result, view.code or None)
 
 
-def task_status(view: TaskView) -> TaskStatus:
+def task_status(settings: Settings, view: TaskView) -> TaskStatus:
     task, vitals = view.task, view.vitals or TaskVitals("", 0)
     return TaskStatus(
         task.role,
@@ -175,5 +178,5 @@ def task_status(view: TaskView) -> TaskStatus:
         view.attempt if view.role.is_queued else task.restarts,
         vitals.peak_memory,
         vitals.cpu_seconds,
-        task.parameters if view.role.is_queued else None,
+        None if task.trial_number is None else as_given(settings.sweep, task.parameters),
     )

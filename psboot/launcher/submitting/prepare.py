@@ -17,10 +17,9 @@ from psboot.launcher.submitting.after import waiting_for_predecessors
 from psboot.launcher.submitting.continuing import check_can_continue
 from psboot.plan.command import task_command
 from psboot.plan.frameworks import framework_of
-from psboot.plan.layout import cluster_of, expected_reports, gpus_by_local_rank, place_tasks
+from psboot.plan.layout import cluster_of, expected_reports, place_tasks, workers_by_node
 from psboot.plan.request import Request
-from psboot.plan.roles import role_named
-from psboot.plan.tasks import Context, Task
+from psboot.plan.tasks import Context
 from psboot.plan.trials import TrialSlot, grouped, too_few_worker_slots, trials_of, worker_slots_of
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import RunFolder
@@ -86,9 +85,7 @@ def prepare(
             settings, invocation.arguments, _workers_by_node(target, contexts)
         )
         # Build each distinct command once, to check its placeholders and its size.
-        for context in {
-            c.task.name if role_named(c.task.role).lasts else c.task.role: c for c in contexts
-        }.values():
+        for context in {framework_of(settings).role_of(c.task): c for c in contexts}.values():
             task_command(settings, context, os.environ)
         request = backend.request(target, settings.role_command("node"))
     return PreparedRun(
@@ -115,9 +112,9 @@ def _expected_contexts(target: Target) -> list[Context]:
     """Return the contexts of the tasks that would start first, if the nodes are as requested."""
     settings = target.settings
     placed = place_tasks(settings, expected_reports(settings, target.gpus))
-    gangs = [placed]
+    gangs, lasting = [placed], []
     if settings.trial_count:
-        lasting = [task for task in placed if role_named(task.role).lasts]
+        lasting = [task for task in placed if task.own_role.lasts]
         worker_slots = worker_slots_of(settings, [task for task in placed if task not in lasting])
         slots, _ = grouped(settings, worker_slots)
         if not slots and not target.may_have_more_gpus:
@@ -129,12 +126,8 @@ def _expected_contexts(target: Target) -> list[Context]:
     stage_dir = os.path.join(settings.stage_dir or "TEMP", "STAGE") if settings.stage else ""
     contexts = []
     for tasks in gangs:
-        cluster, by_node = cluster_of(tasks), dict[str, list[Task]]()
-        for task in tasks:
-            by_node.setdefault(task.node, []).append(task)
-        gpus_by_node = {
-            node: gpus_by_local_rank(node_tasks, node) for node, node_tasks in by_node.items()
-        }
+        cluster = cluster_of(tasks if tasks is lasting else [*tasks, *lasting])
+        gpus_by_node = workers_by_node(tasks)
         contexts += [
             Context(task, cluster, 0, gpus_by_node[task.node], stage_dir, "TEMP") for task in tasks
         ]

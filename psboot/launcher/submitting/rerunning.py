@@ -125,6 +125,11 @@ def _carried_over(word: Word, old: RunRecord, new_names: Collection[str]) -> Wor
     name = flag_name(word.text)
     if name == "sweep_file":  # The file may have changed since, or be gone.
         return word._replace(parsed=old.settings.sweep_file)
+    if name == "sweep":  # A program may have given values that the flag's text does not show.
+        axes = (
+            axis for axis in old.settings.sweep if word.text.startswith(f"--sweep={axis.name}=")
+        )
+        return word._replace(parsed=next(axes, None))
     if name in _ALTERNATIVES and any(other in new_names for other in _ALTERNATIVES):
         return word._replace(layer=1)  # As a default, it gives way to the new flag.
     return word

@@ -20,17 +20,16 @@ class Node:
         self.world, self.report = world, report
         self.up, self.down = deque([messages.Joined(report, 0)]), deque()
         self.running, self.ready, self.asked = {}, set(), set()
-        self.held = None
-        self.faults = {}
+        self.faults, self.lasting = {}, set()
 
     def obey(self, order):
         match order:
             case messages.Start():
                 for task in order.tasks:
-                    if task.name == order.held:
-                        self.held = task.name, order.attempt
-                    else:
-                        self.start(task.name, order.attempt)
+                    if task.name == self.world.held(order.attempt):
+                        self.world.releases.append((order.attempt, set(self.world.said_ready)))
+                    self.lasting |= {task.name} if task.own_role.lasts else set()
+                    self.start(task.name, order.attempt)
             case messages.Check():
                 self.world.sick_at[order.attempt] |= {self.report.name} if self.faults else set()
                 self.up.append(messages.Checked(order.attempt, self.faults, self.world.checkpoints))
@@ -38,9 +37,6 @@ class Node:
                 self.up.append(
                     messages.Located(order.task.name, order.attempt, self.world.checkpoints)
                 )
-            case messages.Release():
-                self.world.releases.append((self.held[1], set(self.world.said_ready)))
-                self.start(*self.held)
             case messages.Stop() | messages.Dump():
                 self.asked |= self.running.keys() & order.tasks
             case messages.Freeze():
@@ -48,7 +44,7 @@ class Node:
             case messages.Kill():
                 self.kill(order.tasks)
             case messages.Clear():
-                self.kill([name for name in self.running if "sidecar" not in name])
+                self.kill([name for name in self.running if name not in self.lasting])
                 self.up.append(messages.Cleared(order.attempt, self.report.ports))
 
     def start(self, name, attempt):
@@ -95,6 +91,11 @@ class World:
         framework = framework_of(self.settings)
         role = name.rpartition(".")[2].partition("-")[0]
         return any(each.drives for each in framework.roles if each.name == role)
+
+    def held(self, attempt):
+        return next(
+            (e.held for e in self.of_kind(events.AttemptStarted) if e.attempt == attempt), ""
+        )
 
     def reachable(self):
         return [node for name, node in self.nodes.items() if name not in self.silent]

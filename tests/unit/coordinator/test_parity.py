@@ -17,7 +17,11 @@ ERRORS = ("ValueError: bad", "ConnectionResetError: Connection reset by peer")
 def cluster_and_trial(framework, **flags):
     """Return two worlds in which the same four workers run on the same two nodes."""
     flags |= {"backend": "slurm", "num_nodes": 2, "framework": framework}
-    flags |= {"num_ps": int(FRAMEWORKS[framework].has_ps), "node_timeout": 3, "grace": 2}
+    flags |= {
+        "num_ps": int(FRAMEWORKS[framework](Settings("x", "/x")).has_ps),
+        "node_timeout": 3,
+        "grace": 2,
+    }
     swept = {"sweep": (Axis("a", ("1",)),), "has_cluster_trials": True, "workers_per_trial": 4}
     return [World(Settings("x", "/x", **flags, **more), ["01", "01"]) for more in ({}, swept)]
 
@@ -25,7 +29,11 @@ def cluster_and_trial(framework, **flags):
 def name_in(world, task):
     if not world.settings.sweep:
         return task
-    return "trial-0" if task == FRAMEWORKS[world.settings.framework].chief else f"trial-0.{task}"
+    return (
+        "trial-0"
+        if task == FRAMEWORKS[world.settings.framework](world.settings).chief
+        else f"trial-0.{task}"
+    )
 
 
 def random_history(chance, tasks):
@@ -86,7 +94,7 @@ def play(world, history, tasks):
     outcome = world.coordinator.outcome
     if not (failure := outcome.failure):
         return outcome.state, None, None
-    chief = FRAMEWORKS[world.settings.framework].chief
+    chief = FRAMEWORKS[world.settings.framework](world.settings).chief
     reason = failure.reason.replace("trial-0.", "").replace("trial-0", chief)
     return outcome.state, failure.kind, (reason, failure.followers, failure.exit_code)
 
