@@ -57,3 +57,10 @@ def exit_words(code: int) -> str:
 def printable(text: str) -> str:
     """Drop colour codes and control characters, so that log text cannot control a terminal."""
     return re.sub(_CONTROL, "", text)
+
+
+def decoded(content: bytes) -> str:
+    """Return a file's text. It is UTF-8, unless a byte order mark says otherwise."""
+    import webencodings  # Agents read no such file.
+
+    return str(webencodings.decode(content, "utf-8")[0])

@@ -1,12 +1,12 @@
-"""Reads the default flag files and `--flagfile`, allowing for quotes, comments and encodings."""
+"""Reads the default flag files and `--flagfile`, allowing for quotes and comments."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from psboot.base.errors import Refused
+from psboot.base.text import decoded
 
 COMMAND_LINE = "the command line"
 _FLAG_LINE = re.compile(r"(--?[\w.\-]+)(?:\s*=\s*|\s+|$)(.*)")
@@ -61,7 +61,7 @@ def _expand(words: Sequence[Word], open_files: tuple[str, ...]) -> Iterator[Word
 
 
 def _words(content: bytes, path: str, layer: int) -> list[Word]:
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = decoded(content)
     words = []
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text.rstrip("\x1a")), start=1):
         word = Word(raw.replace("\ufeff", "").strip(), f"{path}, line {number}", layer)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from psboot.base.text import size
+from psboot.base.text import decoded, size
 from psboot.spec.grid import MAX_TRIALS, NAME
 from psboot.spec.value_types import Kind
 
@@ -55,7 +55,7 @@ def _text_of(path: str) -> str:
         raise ValueError(f"it cannot be read ({error.strerror})") from None
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is larger than {size(MAX_BYTES)}; split it over several runs")
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = decoded(content)
     if bad := re.search("[\ufffd\0]", text):
         line = text.count("\n", 0, bad.start()) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8")
