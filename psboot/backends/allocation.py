@@ -36,7 +36,7 @@ _log = logging.getLogger("psboot")
 class AllocationBackend(SlurmBackend):
     """Runs in an existing job. The job is the user's, so psboot only ever cancels the step."""
 
-    def target(self, asked: Settings, own: Given) -> Target | None:
+    def negotiate(self, asked: Settings, own: Given) -> Target | None:
         if not job_in(os.environ) or asked.detach or not site.has_client():
             return None
         # Site defaults describe new jobs; here the allocation decides.

@@ -82,7 +82,7 @@ class Backend(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def target(self, settings: Settings, own: Given, /) -> Target | None:
+    def negotiate(self, settings: Settings, own: Given, /) -> Target | None:
         """Decide what to request, or return None if this backend does not apply. Raises Refused."""
 
     @abc.abstractmethod

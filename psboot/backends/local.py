@@ -68,7 +68,7 @@ class LocalBackend(Backend):
 
     name = "local"
 
-    def target(self, settings: Settings, own: Given) -> Target:
+    def negotiate(self, settings: Settings, own: Given) -> Target:
         names = [name for name in options_of(Resources) if name != "num_nodes"]
         slurm_flags = [
             f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)

@@ -34,7 +34,7 @@ from psboot.spec.settings import Settings
 from psboot.spec.value_types import ALL_NODES
 
 
-def negotiate(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:
+def negotiate_job(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Target] | None:
     """Find a request that Slurm accepts, or return None if there is no cluster."""
     settings, variables = with_choices(
         replace(JobPlan.of(asked), backend="slurm", has_own_job=True), os.environ

@@ -28,7 +28,9 @@ def choose(settings: Settings, own: Given) -> tuple[Backend, Target]:
     """Return the first backend that accepts the run, and its target. Raises Refused."""
     settings = checked(settings, own)
     for backend in BACKENDS:
-        if settings.backend in ("auto", backend.name) and (target := backend.target(settings, own)):
+        if settings.backend in ("auto", backend.name) and (
+            target := backend.negotiate(settings, own)
+        ):
             return backend, target
     raise no_cluster(f"--backend={settings.backend}")
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
-from psboot.backends.going_on import warning_for
-from psboot.backends.new_job import negotiate
+from psboot.backends.continuation_check import warning_for
+from psboot.backends.new_job import negotiate_job
 from psboot.backends.slurm_backend import SlurmBackend
 from psboot.backends.slurm_scheduler import obstacle_of
 from psboot.backends.srun_agents import SrunAgents, notice_of
@@ -44,8 +44,8 @@ _POLL_SECONDS = 0.5
 class SbatchBackend(SlurmBackend):
     """Submits a batch job, which outlives the launcher and can be requeued."""
 
-    def target(self, settings: Settings, own: Given) -> Target | None:
-        found = negotiate(settings, own) if settings.detach else None
+    def negotiate(self, settings: Settings, own: Given) -> Target | None:
+        found = negotiate_job(settings, own) if settings.detach else None
         return found[2] if found else None
 
     def has_run(self, settings: Settings) -> bool:
@@ -113,7 +113,7 @@ class SbatchBackend(SlurmBackend):
 def _find_submitted_job(settings: Settings, *, is_uncertain: bool) -> Job | None:
     """Look for a job that Slurm may have accepted even though sbatch failed."""
     fingerprint = JobFingerprint(settings.submission, job_name(settings), os.geteuid())
-    deadline = time.monotonic() + _SEARCH_SECONDS * is_uncertain
+    deadline = time.monotonic() + (_SEARCH_SECONDS if is_uncertain else 0)
     while True:
         is_last = time.monotonic() >= deadline
         try:

@@ -110,9 +110,8 @@ class SlurmBackend(Backend):
                 else record.get("HetJobOffset")
             )
             nodes_by_group.setdefault(group, []).append(node)
-        gpus = launch.gpu_counts.get(nodes[0], 0) * (
-            options.has_gpus and not settings.has_unlisted_gpus
-        )
+        asks_for_gpus = options.has_gpus and not settings.has_unlisted_gpus
+        gpus = launch.gpu_counts.get(nodes[0], 0) if asks_for_gpus else 0
         gres = [f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
         if gpus and re.search("shard|mps", record.get("TresPerNode", "")):
             gres = []  # The job holds no whole GPU, so let the step inherit its request.

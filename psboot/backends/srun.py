@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.backend import Target
-from psboot.backends.new_job import negotiate
+from psboot.backends.new_job import negotiate_job
 from psboot.backends.slurm_backend import SlurmBackend
 from psboot.backends.srun_agents import SrunAgents
 from psboot.plan.request import Request
@@ -47,8 +47,8 @@ class SrunBackend(SlurmBackend):
     GPU count depends on which nodes Slurm picks, salloc gets the job first (see `allocate.py`).
     """
 
-    def target(self, settings: Settings, own: Given) -> Target | None:
-        found = None if settings.detach else negotiate(settings, own)
+    def negotiate(self, settings: Settings, own: Given) -> Target | None:
+        found = None if settings.detach else negotiate_job(settings, own)
         if found is None:
             return None
         negotiation, grant, target = found

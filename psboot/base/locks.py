@@ -9,8 +9,9 @@ import contextlib
 import fcntl
 import os
 import struct
-import time
 from collections.abc import Iterator
+
+from psboot.base.waiting import wait_until
 
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # conda's Python lacks the names.
 _WHOLE_FILE = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -45,14 +46,12 @@ def exclusive(path: str, descriptor: int, patience: float) -> Iterator[None]:
     holder that takes more than `patience` seconds counts as dead or suspended, and is passed.
     """
     claim, host = f"{path}.held", os.uname().nodename
-    deadline = time.monotonic() + patience
-    while not (try_lock(descriptor) and _claim(claim, host)):
-        if time.monotonic() > deadline:
-            with contextlib.suppress(OSError):
-                os.unlink(claim)
-            _claim(claim, host)
-            break
-        time.sleep(_POLL_SECONDS)
+    if not wait_until(
+        lambda: try_lock(descriptor) and _claim(claim, host), patience, _POLL_SECONDS
+    ):
+        with contextlib.suppress(OSError):
+            os.unlink(claim)
+        _claim(claim, host)
     try:
         yield
     finally:

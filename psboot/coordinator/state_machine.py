@@ -108,7 +108,7 @@ class Coordinator:
         if isinstance(instruction, messages.AgentGone):
             if (node := instruction.node) not in self.state.nodes.names:
                 return  # The job may hold more nodes than the run uses.
-            what = agent_ended(instruction.fate, had_joined=node in self.state.nodes.reports)
+            what = agent_ended(instruction.how, had_joined=node in self.state.nodes.reports)
             self._lose(node, node_failure(node, SET_DOWN if instruction.is_down else what))
             if not instruction.is_down:  # Its watchdog has killed its tasks by now.
                 self._know_stopped(node)

@@ -11,7 +11,6 @@ import os
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +20,7 @@ from psboot.base.codec import Tagged
 from psboot.base.errors import Refused
 from psboot.base.ports import is_free
 from psboot.base.text import counted, listed
+from psboot.base.waiting import wait_until
 from psboot.doctor.findings import Finding
 from psboot.hardware import visibility
 from psboot.hardware.gpus import Card
@@ -119,16 +119,16 @@ def _check_interpreter(node: str) -> Finding:
 
 
 def _check_base_folder(node: str, token: str) -> Finding:
-    folder, deadline = os.path.dirname(token), time.monotonic() + _TIMEOUT_SECONDS
-    while not os.path.exists(token):
-        if time.monotonic() > deadline:
-            fix = "Choose a --base_folder on a file system that all nodes share."
-            return Finding(
-                "FAIL", node, f"the base folder {folder} is not shared with this node", fix
-            )
+    folder = os.path.dirname(token)
+
+    def is_shown() -> bool:
         with contextlib.suppress(OSError):
             os.listdir(folder)  # This refreshes NFS's cached listing.
-        time.sleep(0.2)
+        return os.path.exists(token)
+
+    if not wait_until(is_shown, _TIMEOUT_SECONDS, every=0.2):
+        fix = "Choose a --base_folder on a file system that all nodes share."
+        return Finding("FAIL", node, f"the base folder {folder} is not shared with this node", fix)
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".psboot-doctor-", buffering=0) as file:
             file.write(b"x")

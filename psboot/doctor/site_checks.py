@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from psboot.backends.backend import Target
-from psboot.backends.going_on import try_with_held_job
+from psboot.backends.continuation_check import try_with_held_job
 from psboot.base.text import counted, duration, listed
 from psboot.doctor.findings import Finding
 from psboot.slurm.commands import SlurmError

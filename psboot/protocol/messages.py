@@ -257,7 +257,7 @@ class AgentGone(Tagged):
     """From the supervisor: an agent's process has ended, or Slurm has taken its node away."""
 
     node: str
-    fate: str
+    how: str
     is_down: bool = False
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from psboot.base.waiting import wait_until
 from psboot.slurm import hostlist
 from psboot.slurm.commands import TIMEOUT, SlurmError, ask, fields
 from psboot.slurm.durations import parse_duration
@@ -274,9 +275,7 @@ class Job(Struct, frozen=True):
 
     def wait_until_it_takes_steps(self) -> None:
         """A restarted controller refuses steps for a while, and srun would retry only after a minute."""
-        deadline = time.monotonic() + _STEPS_SECONDS
-        while time.monotonic() < deadline and not self.takes_step():
-            time.sleep(1)
+        wait_until(self.takes_step, _STEPS_SECONDS, every=1)
 
     def takes_step(self, *options: str) -> bool:
         """Try a step that does nothing, and tell whether Slurm has run it."""

@@ -96,8 +96,16 @@ def _argument(line: Word) -> str:
 
 def site_default(name: str, otherwise: str) -> str:
     """Return the value that the default flag files give a flag, or `otherwise`."""
-    pairs = (word.text.partition("=") for word in with_defaults([]))
-    return [otherwise, *(value for flag, _, value in pairs if flag_name(flag) == name)][-1]
+    return last_value(with_defaults([]), name, otherwise)
+
+
+def last_value(words: Sequence[Word], name: str, otherwise: str) -> str:
+    """Return a flag's value, where that is needed before the words can be parsed as a whole."""
+    value = otherwise
+    for word, following in zip(words, [*words[1:], Word("")], strict=False):
+        if flag_name(word.text) == name:
+            value = word.text.partition("=")[2] if "=" in word.text else following.text
+    return value
 
 
 def flag_name(word: str) -> str:

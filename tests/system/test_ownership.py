@@ -94,8 +94,8 @@ def test_a_run_whose_folder_was_replaced_stops_and_writes_nothing_there(slurm, h
     assert [path.name for path in slurm.path("gpu").iterdir()] == [f"{node}.jsonl"]
 
 
-@pytest.mark.parametrize("fate", ["removed", "moved"])
-def test_a_run_whose_folder_is_gone_stops(host, fate):
+@pytest.mark.parametrize(("fate", "said"), [("removed", "there is no run"), ("moved", "cancelled")])
+def test_a_run_whose_folder_is_gone_stops(host, fate, said):
     run = host.launch(PLAIN, "--num_nodes=2", "--", "sleep", "300")
     host.wait_for_state("running")
     host.path().rename(host.path(name="y"))
@@ -105,7 +105,7 @@ def test_a_run_whose_folder_is_gone_stops(host, fate):
     assert run.wait(60).code == 130
     assert "was removed or moved" in run.text
     assert not host.path().exists()
-    assert fate == "removed" or host.status("y")["state"] == "cancelled"
+    assert said in host.psboot("status", "y").text.splitlines()[0]
 
 
 def test_a_removed_runs_folder_is_not_recreated_by_a_last_save(local):

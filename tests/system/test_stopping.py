@@ -127,8 +127,10 @@ def test_a_launcher_killed_before_slurm_named_the_job(slurm):
     assert (slurm.status()["state"], slurm.status()["job_id"]) == ("cancelled", None)
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "cancel", "detached", "kill"])
-def test_a_pending_run_leaves_the_queue(slurm, how):
+@pytest.mark.parametrize(
+    ("how", "code"), [("ctrl-c", 130), ("cancel", 130), ("detached", 0), ("kill", -signal.SIGKILL)]
+)
+def test_a_pending_run_leaves_the_queue(slurm, how, code):
     detach = ["--detach"] if how == "detached" else []
     run = slurm.launch("--slurm_arg=--begin=now+600", *detach, "--", "true")
     wait_for(lambda: slurm.view().job)
@@ -137,7 +139,7 @@ def test_a_pending_run_leaves_the_queue(slurm, how):
     else:
         assert slurm.psboot("cancel", "x").code == 0
 
-    assert how == "kill" or run.wait().code == (0 if detach else 130)
+    assert run.wait().code == code
     wait_for(lambda: not slurm.queue(), 30)
     assert slurm.status()["state"] == "cancelled"
 

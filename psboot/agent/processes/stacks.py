@@ -17,6 +17,7 @@ from psboot.agent.processes.output import Output
 from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.base import procfs
 from psboot.base.procfs import Stat
+from psboot.base.waiting import wait_until
 
 # These match the signals in python_hook/sitecustomize.py.
 _TO_THREAD, _TO_FAULT_HANDLER = signal.SIGRTMAX - 1, signal.SIGRTMAX - 2
@@ -29,7 +30,7 @@ def live_stacks(task: TaskProcesses, output: Output, scratch: str) -> list[str]:
     """Return the stacks of each Python process, parents first, and leave it running. Blocks."""
     pythons = [process for process in task.members() if _has_hook(process.pid)][:_MAX_PROCESSES]
     files = {process: _ask_thread(process.pid, scratch) for process in pythons}
-    _wait_until(lambda: all(map(os.path.exists, filter(None, files.values()))))
+    _wait_for_answer(lambda: all(map(os.path.exists, filter(None, files.values()))))
     return [_read(file) or _ask_fault_handler(process, output) for process, file in files.items()]
 
 
@@ -121,12 +122,12 @@ def _ask_fault_handler(process: Stat, output: Output, *, may_abort: bool = False
             resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
         procfs.send(process.id, signal.SIGABRT)
         procfs.send(process.id, signal.SIGCONT)
-        _wait_until(lambda: not procfs.find(process.id))
+        _wait_for_answer(lambda: not procfs.find(process.id))
     else:
         procfs.send(process.id, _TO_FAULT_HANDLER)
-        _wait_until(lambda: b"most recent call first" in printed)
+        _wait_for_answer(lambda: b"most recent call first" in printed)
         time.sleep(0.1)  # It writes word by word, and does not mark the end.
-    _wait_until(output.is_drained)
+    _wait_for_answer(output.is_drained)
     output.listeners.remove(printed.extend)
     return printed.decode(errors="replace")
 
@@ -143,7 +144,5 @@ def _is_safe_to_signal(process: Stat) -> bool:
     )
 
 
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
+def _wait_for_answer(condition: Callable[[], bool]) -> None:
+    wait_until(condition, _ANSWER_SECONDS, every=0.01)

@@ -55,7 +55,8 @@ def _list(given: Given) -> int:
         # An indent would make `json` use its slow encoder, so each run gets one line.
         print("[" + ",\n ".join(itertools.starmap(_json_line, runs)) + "]")
     elif not runs:
-        print(f"There are no {' or '.join(states)}{' ' * bool(states)}runs in {base}.")
+        kind = f"{' or '.join(states)} runs" if states else "runs"
+        print(f"There are no {kind} in {base}.")
     else:
         heading = ("run", "state", "job", "nodes", "submitted", "took", "result", "command")
         print("\n".join(table([heading, *itertools.starmap(_cells, runs)])))
@@ -94,7 +95,8 @@ def _cells(name: str, row: ListRow, result: Result) -> tuple[object, ...]:
         times = time.strftime("%F %R", time.localtime(row.submitted)), duration(row.seconds or 0)
     names = metrics_first(result.numbers)
     shown = " ".join(f"{key}={number(result.numbers[key])}" for key in names[:_MAX_NUMBERS])
-    shown += " ..." * (len(names) > _MAX_NUMBERS)
+    if len(names) > _MAX_NUMBERS:
+        shown += " ..."
     if best := row.best:
         parameters = shorten(best.parameters, _MAX_PARAMETER_CHARACTERS)
         shown = f"best {best.metric}={number(best.value)} with {parameters}"

@@ -69,8 +69,9 @@ def _watch(run: TrackedRun) -> None:
 
         show_latest()
         while view.live:
-            if not is_terminal() and shown != (shown := phase(run.settings, view)):
-                console.say(shown)
+            if not is_terminal() and (current := phase(run.settings, view)) != shown:
+                console.say(current)
+                shown = current
             if view.launch and is_terminal() and time.monotonic() > next_samples:
                 next_samples = time.monotonic() + _SAMPLE_SECONDS
                 for node, count in view.launch.gpu_counts.items():

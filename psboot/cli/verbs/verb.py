@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -17,7 +18,7 @@ from psboot.launcher.checking.invocation import split_command
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, find_run, latest_run, runs_in
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
-from psboot.spec.flag_files import Word, flag_name, with_defaults
+from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
 from psboot.spec.options import Option, options_of
 from psboot.spec.run_options import Options
 
@@ -102,13 +103,14 @@ def _parse(verb: Verb, options: Mapping[str, Option], flags: Sequence[str]) -> G
 
 def _nearest_base_folder(default: str) -> str:
     """Return the base folder, or if there is none here, that of the nearest folder above with runs."""
-    folder = current_folder()
-    while not os.path.lexists(absolute(default)) and folder != (folder := os.path.dirname(folder)):
+    if os.path.lexists(absolute(default)):
+        return default
+    for folder in Path(current_folder()).parents:
         with contextlib.suppress(Refused):
-            project_file = os.path.join(folder, "psboot.flags")
-            words = with_defaults([f"--flagfile={project_file}"] * os.path.isfile(project_file))
-            named = [w.text.partition("=")[2] for w in words if flag_name(w.text) == "base_folder"]
-            candidate = os.path.join(folder, os.path.expanduser([default, *named][-1]))
+            project_file = folder / "psboot.flags"
+            words = with_defaults([f"--flagfile={project_file}"] if project_file.is_file() else [])
+            named = last_value(words, "base_folder", default)
+            candidate = os.path.join(folder, os.path.expanduser(named))
             if runs_in(candidate):
                 return candidate
     return default

@@ -176,8 +176,8 @@ def gpu_fault_failure(node: str, gpu_faults: Mapping[str, str]) -> Failure:
     return Failure("node", f"node {node} is unhealthy: {cards}", node, hint=hint)
 
 
-def agent_ended(fate: str, *, had_joined: bool) -> str:
-    return f"{'was lost' if had_joined else 'could not start'}: its agent ended ({fate})"
+def agent_ended(how: str, *, had_joined: bool) -> str:
+    return f"{'was lost' if had_joined else 'could not start'}: its agent ended ({how})"
 
 
 def early_exit(settings: Settings, role: Role, *, is_ready: bool) -> str:

@@ -11,7 +11,7 @@ from psboot.base.errors import Refused, suggestion
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.python_command import parse_python
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, spellings, winning
-from psboot.spec.flag_files import Word, flag_name, with_defaults
+from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import Loader, NoFlags, TrainerFlags, own_names
@@ -43,12 +43,8 @@ def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]
 
 def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Loader) -> TrainerFlags:
     """Load the trainer's flag definitions, which the parser needs to tell flags from values."""
-    modules: Sequence[str] = () if command else reference.FLAG_MODULES
-    for word, following in zip(words, [*words[1:], Word("")], strict=False):
-        _, equals, value = word.text.partition("=")
-        if flag_name(word.text) == "flag_modules":
-            listed = (value if equals else following.text).split(",")
-            modules = [name.strip() for name in listed if name.strip()]
+    listed = last_value(words, "flag_modules", "" if command else ",".join(reference.FLAG_MODULES))
+    modules = [name.strip() for name in listed.split(",") if name.strip()]
     folders = [] if command else [reference.root()]
     if command and (python := parse_python(command)) and python.kind == "script":
         folders.append(os.path.dirname(os.path.abspath(python.target)))

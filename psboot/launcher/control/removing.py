@@ -1,17 +1,18 @@
 """Removes the files of a run that has ended, and nothing that others have put beside them."""
 
 import logging
+import math
 import os
 import re
 import shlex
 import shutil
 import stat
-import time
 from collections.abc import Iterable
 
 from psboot.backends.registry import find_running
 from psboot.base import locks
 from psboot.base.errors import Refused, SchedulerError, Unreachable
+from psboot.base.waiting import wait_until
 from psboot.launcher.control import waiters
 from psboot.launcher.control.end_command import is_end_command_due
 from psboot.launcher.control.tracking import TrackedRun
@@ -62,11 +63,8 @@ def remove(folder: RunFolder) -> None:
 
 def _remove_under_lock(folder: RunFolder) -> None:
     with open(os.open(folder.lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644), "wb") as lock:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not locks.try_lock(lock.fileno()):
-            if time.monotonic() > deadline:
-                raise _still_live(folder, "its launcher is still there")
-            time.sleep(0.05)
+        if not wait_until(lambda: locks.try_lock(lock.fileno()), _LOCK_SECONDS, every=0.05):
+            raise _still_live(folder, "its launcher is still there")
         _require_ended(folder, holds_lock=True)
         # `meta` goes last, so that a folder that is half removed is still a run to `psboot rm`.
         _remove_trees(path for path in folder.own_paths if path != folder.meta)
@@ -104,8 +102,7 @@ def _require_ended(folder: RunFolder, *, holds_lock: bool = False) -> None:
             )
     if is_end_command_due(run):  # The line may be copying the run's files.
         _log.warning("psboot: waiting for the --on_end of %s to finish", folder.name)
-    while is_end_command_due(run):
-        time.sleep(0.1)
+        wait_until(lambda: not is_end_command_due(run), math.inf, every=0.1)
 
 
 def _still_live(folder: RunFolder, detail: str) -> Refused:

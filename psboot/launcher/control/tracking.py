@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from psboot.backends.backend import Listing
 from psboot.backends.registry import backend_of
 from psboot.base import locks
 from psboot.base.errors import Refused
+from psboot.base.waiting import wait_until
 from psboot.launcher.control.surroundings import FolderSurroundings
 from psboot.lifecycle.actions import Actor, Purpose
 from psboot.lifecycle.loop import Journal, Lifecycle
@@ -86,15 +88,17 @@ class TrackedRun(RunRecord):
 
         A job of this user's that can never start is cancelled, or the wait would never end.
         """
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         if self._is_first_wait and self.view.state == "pending":
             self._is_first_wait, self._next_poll = False, 0
-        while self.view.live and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(left, _POLL_SECONDS))
+
+        def has_ended() -> bool:
             if not self.folder.exists():
                 raise Refused(f"{self.folder.path} was removed or moved before its run ended.")
             self.refresh(Purpose.WAIT)
-        return not self.view.live
+            return not self.view.live
+
+        seconds = math.inf if timeout is None else timeout
+        return not self.view.live or wait_until(has_ended, seconds, _POLL_SECONDS)
 
     def catch_up(self) -> None:
         self._news += self.read()

@@ -14,7 +14,7 @@ from psboot.protocol.events import Submitted
 from psboot.runs.folder import DamagedRunError, RunFolder, find_run
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshots.snapshot import has_snapshot
-from psboot.spec.flag_files import Word, flag_name, with_defaults
+from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import Loader
@@ -24,7 +24,6 @@ HYDRA_BATCH_VARIABLE = "PSBOOT_HYDRA_BATCH"
 # The layers of words above the old run's own, each of which overrides the one before.
 _RESET, _NEW, _FIXED = 3, 4, 5
 _ALTERNATIVES = ("max_jobs", "max_requeues")
-_DEFAULT_BASE_FOLDER: str = options_of(Options)["base_folder"].default
 
 
 class Rerun(Struct, frozen=True):
@@ -80,11 +79,7 @@ def read_rerun(name: str, arguments: Sequence[str], load: Loader) -> Rerun:
 
 
 def _base_folder(words: Sequence[Word]) -> str:
-    folder = _DEFAULT_BASE_FOLDER
-    for word, following in zip(words, [*words[1:], Word("")], strict=True):
-        if flag_name(word.text) == "base_folder":
-            folder = word.text.partition("=")[2] if "=" in word.text else following.text
-    return folder
+    return last_value(words, "base_folder", options_of(Options)["base_folder"].default)
 
 
 def _open(base_folder: str, name: str) -> tuple[RunRecord, Submitted]:

@@ -10,6 +10,7 @@ from psboot.backends.agent_processes import AgentProcesses
 from psboot.backends.registry import backend_of
 from psboot.base.errors import SchedulerError
 from psboot.base.text import exit_words
+from psboot.base.waiting import wait_until
 from psboot.launcher.supervising.streams import Line, Signals, Streams
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
 from psboot.lifecycle.conclusion import Ending, needs_scheduler
@@ -145,12 +146,9 @@ class Supervision:
 
     def finish_log(self) -> None:
         """Write what could not be written so far. If that still fails, tell the user."""
-        deadline = time.monotonic() + _LOG_SECONDS
-        while (error := self._write()) and os.path.isdir(self.settings.run_dir):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.2)
-        if error:
+        run_dir = self.settings.run_dir
+        wait_until(lambda: not (self._write() and os.path.isdir(run_dir)), _LOG_SECONDS, every=0.2)
+        if error := self._write():
             self.viewer.say(f"the end of this run could not be recorded: {error.strerror}")
             return
         with contextlib.suppress(OSError):
@@ -160,8 +158,8 @@ class Supervision:
     def _read(self, line: Line) -> None:
         if line.text is None:
             if node := self.agents.node_of(line.source):
-                fate = "it " + exit_words(self.agents.processes[line.source].wait())
-                self.supervisor.take_agent_exit(node, fate)
+                how = "it " + exit_words(self.agents.processes[line.source].wait())
+                self.supervisor.take_agent_exit(node, how)
         elif not line.is_stderr and (record := events.Record.parse(line.text)):
             self._read_record(record)
         elif not line.is_stderr and line.text.startswith(b'{"time":'):

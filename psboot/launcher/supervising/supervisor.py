@@ -182,9 +182,9 @@ class Supervisor:
         else:
             self._take_notice(notice_of(text))
 
-    def take_agent_exit(self, node: str, fate: str) -> None:
+    def take_agent_exit(self, node: str, how: str) -> None:
         if node not in self._departed and not self._has_killed:
-            self._take_loss(AgentGone(node, fate))
+            self._take_loss(AgentGone(node, how))
 
     def conclude(self, job: JobState) -> Ending:
         """Return how the launch has ended, once all its agents have."""
@@ -193,7 +193,7 @@ class Supervisor:
             if loss.is_down:
                 self._end_for_down_node(loss.node)
             else:
-                self._lose_coordinator(loss.node, agent_ended(loss.fate, had_joined=False))
+                self._lose_coordinator(loss.node, agent_ended(loss.how, had_joined=False))
         # After we have killed the agents, Slurm's "cancelled" is only the result of that.
         job = NO_ANSWER if self._has_killed else job
         ending = conclude(self.view, job, self._coordinator_failure, self._problems)
@@ -239,7 +239,7 @@ class Supervisor:
             if loss.node != self.first_node:
                 self.actions.append(loss)
             else:
-                what = agent_ended(loss.fate, had_joined=self._has_launched)
+                what = agent_ended(loss.how, had_joined=self._has_launched)
                 self._lose_coordinator(loss.node, what)
 
     def _end_for_down_node(self, node: str) -> None:
