@@ -18,8 +18,6 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.transport.server import Server
 
-# gRPC gives up a connection by itself only after 20 s without an answer.
-_HANG_UP_SECONDS = 10
 # The time that Slurm or the watchdog gets to kill an agent's tasks after the agent.
 _KILLING_SECONDS = 0.5
 
@@ -49,7 +47,6 @@ class CoordinatorRuntime:
         self.concluded_at = math.inf
         # An agent has been signalled, perhaps by Slurm.
         self.signalled = asyncio.Event()
-        self._heard_at: dict[str, float] = {}
         self._progress_from = ""
         self._next_keepalive = self._next_vitals = 0.0
         self._vitals: dict[str, events.Vitals] = {}
@@ -68,15 +65,12 @@ class CoordinatorRuntime:
             in_background(self._notice_killed_agent(instruction.node))
 
     async def _notice_killed_agent(self, node: str) -> None:
-        """Stop waiting for a DOWN node's tasks once Slurm has killed its agent, and them with it.
-
-        Only a node that is not cut off can close its connection so soon after its last message.
-        """
+        """Tell the coordinator when the agent of a DOWN node has hung up for good."""
         await self.server.hung_up([node])
-        if time.monotonic() < self._heard_at.get(node, -math.inf) + _HANG_UP_SECONDS:
-            await asyncio.sleep(_KILLING_SECONDS)
-            if not self.server.is_connected(node):
-                self.instruct(messages.AgentGone(node, "Killed"))
+        await asyncio.sleep(_KILLING_SECONDS)
+        if not self.server.is_connected(node):
+            self._coordinator.take_hang_up(time.monotonic(), node)
+            self._carry_out()
 
     async def finished(self) -> None:
         """Wait until the run has an outcome, and the agents and the log have received it."""
@@ -102,7 +96,6 @@ class CoordinatorRuntime:
             loop.call_soon(self._receive, first_node, codec.decode(line, calls.FromCaller))
 
     def _receive(self, node: str, message: messages.Message) -> None:
-        self._heard_at[node] = time.monotonic()
         if isinstance(message, events.GpuReport | events.Output):
             self.recorder.show(message)
         elif isinstance(message, events.Vitals):

@@ -1,5 +1,6 @@
 """The coordinator's state machine: messages and time in, orders and events out, with no I/O."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from psboot.base.errors import Refused
@@ -22,6 +23,9 @@ from psboot.protocol import events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
+
+# gRPC gives up a connection to a node that is cut off only after 20 s without an answer.
+_HANG_UP_SECONDS = 10
 
 
 def _sweep_policy(state: SharedState, past: RunView) -> Policy:
@@ -67,11 +71,11 @@ class Coordinator:
         self.state.clock.advance(now)
         if self.outcome:
             return
+        state.nodes.hear(node, state.now)
         if state.nodes.state_of(node) is NodeState.LOST:
             if isinstance(message, messages.Cleared):
                 self._know_stopped(node)
             return
-        state.nodes.hear(node, state.now)
         if self._holds_back(node, message):
             return
         if isinstance(message, messages.Joined | messages.Heartbeat):
@@ -127,6 +131,12 @@ class Coordinator:
         else:
             self._finish(events.Outcome("interrupted"))
         self._check_policy()
+
+    def take_hang_up(self, now: float, node: str) -> None:
+        """Take a lost node's agent to be dead, with its tasks, if it has hung up by itself."""
+        last_heard = self.state.nodes.lost.get(node, -math.inf)
+        if self.state.clock.advance(now) < last_heard + _HANG_UP_SECONDS:
+            self._know_stopped(node)
 
     def tick(self, now: float) -> None:
         state, settings = self.state, self.state.settings

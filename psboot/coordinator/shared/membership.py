@@ -28,6 +28,8 @@ class Membership:
         self.reports: dict[str, NodeReport] = {}
         # The time of the last message from each connected node.
         self.heard: dict[str, float] = {}
+        # The same for each lost node that had joined.
+        self.lost: dict[str, float] = {}
         # A spare takes the list position of the node that it replaces.
         self.workers = list(names[: settings.num_nodes])
         self.spares = list(names[settings.num_nodes : settings.worker_nodes])
@@ -79,6 +81,8 @@ class Membership:
     def hear(self, node: str, now: float) -> None:
         if node in self.heard:
             self.heard[node] = now
+        elif node in self.lost:
+            self.lost[node] = now
 
     def set_aside(self, node: str) -> None:
         if self.is_usable(node):
@@ -103,4 +107,6 @@ class Membership:
     def lose(self, node: str) -> float | None:
         """Mark a node as lost, and return the time of its last message."""
         self._states[node] = NodeState.LOST
-        return self.heard.pop(node, None)
+        if node in self.heard:
+            self.lost[node] = self.heard.pop(node)
+        return self.lost.get(node)

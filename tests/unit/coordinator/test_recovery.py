@@ -27,9 +27,8 @@ KINDS = (
 
 
 def world_of(seed=0, gpus="01", **flags):
-    settings = Settings(
-        "x", "/x", backend="slurm", node_timeout=3, ready_timeout=20, grace=2, **flags
-    )
+    timeouts = {"node_timeout": 3, "ready_timeout": 20, "grace": 2}
+    settings = Settings("x", "/x", backend="slurm", **(timeouts | flags))
     return World(settings, [gpus] * settings.worker_nodes + [""] * settings.ps_nodes, seed)
 
 
@@ -387,3 +386,14 @@ def test_a_slow_search_for_a_trials_checkpoint_is_no_hang():
     world.coordinator.receive(0, node.report.name, node.up.popleft())
     world.tick(10)
     assert [type(order) for order in node.down] == [messages.Locate]
+
+
+@pytest.mark.parametrize(("seconds", "still_writing"), [(1, set()), (15, {"node1"})])
+def test_only_a_prompt_hang_up_shows_that_a_down_node_is_dead(seconds, still_writing):
+    world = world_of(num_nodes=2, spare_nodes=1, node_timeout=15, grace=20)
+    world.deliver()
+    world.silent.add("node1")
+    world.coordinator.instruct(world.now, messages.AgentGone("node1", "", is_down=True))
+    world.tick(seconds)
+    world.coordinator.take_hang_up(world.now, "node1")
+    assert set(world.coordinator.state.maybe_writing) == still_writing
