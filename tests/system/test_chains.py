@@ -231,7 +231,7 @@ def test_a_chain_goes_on_when_the_controller_goes_back_past_a_handover(own_slurm
     slurm.controller().kill()
     slurm.run("cp", "-aT", saved, state)
     if who_notices == "psboot wait":
-        slurm.batch_script().kill()
+        slurm.batch_script().suspend()
     slurm.start_controller()
     if who_notices == "the batch script":
         slurm.wait_for_end()

@@ -88,8 +88,8 @@ def _supervise(
                 if job.phase is JobPhase.NO_ANSWER:
                     young_until = time.monotonic() + _HANDOVER_SECONDS
                 elif job.phase is JobPhase.QUEUED:
+                    # Slurm must find this job running and kill it, or it would drain the node.
                     lifecycle.advance(actor)
-                    supervision.supervisor.stop(events.Interrupted("cancelled", by="slurm"))
             next_check = time.monotonic() + seconds
 
 
