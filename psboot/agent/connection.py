@@ -125,7 +125,7 @@ class Connection:
         config, workspace = self._config, self._workspace
         try:
             make_locked_folder(workspace.scratch)
-            notes = await in_thread(workspace.remove_abandoned)
+            notes = list(map(events.Note, await in_thread(workspace.remove_abandoned)))
             if config.identity.job_id:
                 await self._signal_probe.start()
             if self._settings.snapshot_root and config.identity.rank == 0:
@@ -146,7 +146,7 @@ class Connection:
         if self.signalled.is_set():
             return
         self._link.send(messages.Joined(inventory.report, time.time(), workspace.scratch, found))
-        for note in (*map(events.Note, notes), *inventory.notes):
+        for note in (*notes, *inventory.notes):
             self._link.send(note)
         self._tasks.begin()
         await ControlSocket(

@@ -287,6 +287,8 @@ class Note(Tagged):
 
     text: str
     is_warning: bool = False
+    # It is about the update of the frozen code, which has failed if it is a warning.
+    is_about_code: bool = False
 
 
 class Restarting(Tagged):

@@ -262,7 +262,7 @@ class NodeTasks:
         for note in await in_thread(
             lambda: update_copy(self._settings, is_first=self._is_first, is_restart=is_restart)
         ):
-            self._reporter.note(note)
+            self._reporter.send(note)
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None

@@ -9,7 +9,7 @@ from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol import events
 from psboot.protocol.control_requests import ControlRequest
 from psboot.runs.snapshots.snapshot import Snapshot
-from psboot.runs.snapshots.update import FAILED, PendingUpdate
+from psboot.runs.snapshots.update import PendingUpdate
 
 # NFS may take a minute to show the coordinator's RestartAsked event.
 _ACKNOWLEDGE_SECONDS = 70
@@ -37,9 +37,9 @@ def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
                     is_acknowledged = True
                 case events.AttemptStarted(number) if is_acknowledged:
                     attempt = number
-                case events.Note(text) if text.startswith(FAILED):
+                case events.Note(text, is_warning=True, is_about_code=True):
                     raise Unreachable(f"{text}. Mend that, and restart {name} again.")
-                case events.Note(text) if text.startswith("--snapshot"):
+                case events.Note(text, is_about_code=True):
                     say(text)
         if attempt is not None and not update.exists():
             say(f"{name} has restarted, as attempt {attempt}")
@@ -56,8 +56,8 @@ def _hand_over_code(run: TrackedRun, update: PendingUpdate) -> list[str]:
     if not run.view.submitted:
         return []
     snapshot = Snapshot(run.folder, run.view.submitted.work_dir, run.settings.snapshot_root)
-    if not run.settings.snapshot_root:  # The agents of an earlier release cannot update the copy.
-        return snapshot.copy(0)
+    if not run.settings.snapshot_root:
+        raise Refused(f"{run.folder.name} was started by an older psboot, which cannot do this.")
     if snapshot.levels > run.settings.snapshot_levels:
         raise Refused(
             "the code now names a path outside its tree, such as ../data, which this job's copy "

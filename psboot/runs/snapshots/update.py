@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 
 from psboot.base import codec, locks
+from psboot.protocol.events import Note
 from psboot.runs.folder import RunFolder, write_atomically
 from psboot.runs.snapshots.copy import CodeFolder, Contents, with_parents
 from psboot.runs.snapshots.links import TreeLinks
@@ -16,8 +17,6 @@ from psboot.runs.snapshots.neighbours import Neighbours, place_of_copy
 from psboot.runs.snapshots.outputs import Outputs
 from psboot.spec.settings import Settings
 
-# The start of the note with which an agent reports a failed update.
-FAILED = "--snapshot could not update the code"
 # The longest that one node may take to put new code in place.
 _LOCK_SECONDS = 300
 
@@ -70,7 +69,7 @@ class PendingUpdate:
             yield
 
 
-def update_copy(settings: Settings, *, is_first: bool, is_restart: bool = False) -> list[str]:
+def update_copy(settings: Settings, *, is_first: bool, is_restart: bool = False) -> list[Note]:
     """Ready the copy for an attempt, on a node. Blocks, and returns notes for the user.
 
     The first node links the files that have appeared in the working tree since the submission.
@@ -85,8 +84,14 @@ def update_copy(settings: Settings, *, is_first: bool, is_restart: bool = False)
             Neighbours(folder, settings.snapshot_root).link(settings.snapshot_levels)
             Outputs(folder, settings.snapshot_root).remember_links()
     except OSError as error:
-        return [f"{FAILED}: {error}"]
-    return notes
+        return [
+            Note(
+                f"--snapshot could not update the code: {error}",
+                is_warning=True,
+                is_about_code=True,
+            )
+        ]
+    return [Note(text, is_about_code=True) for text in notes]
 
 
 def leave_copy(settings: Settings, *, may_go_on: bool) -> list[str]:
