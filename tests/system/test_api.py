@@ -226,3 +226,19 @@ def test_keywords_may_be_iterators(local):
         """,
     )
     assert [(local.folder / name).exists() for name in "12"] == [True, True]
+
+
+def test_swept_values_come_back_as_they_were_given_and_none_is_left_out(local):
+    run_program(
+        local,
+        """
+        grid = {"augment": [False], "lr": [0.1, None], "shape": [[64, 64]], "name": ["1"]}
+        show = ["sh", "-c", 'echo "${KEY-unset}" "$@"', "-"]
+        run = psboot.submit(run_name="x", command=show, sweep=grid, env={"KEY": None}, **PLAIN)
+        expected = {"augment": False, "lr": 0.1, "shape": [64, 64], "name": "1"}
+        assert [t.parameters for t in run.wait().trials] == [expected, {**expected, "lr": None}]
+        assert run.logs(1) == "unset --augment=false --shape=64,64 --name=1\\n"
+        """,
+    )
+    assert local.psboot("rerun", "x", "--run_name=y").code == 0
+    assert local.status("y")["trials"][1]["parameters"]["lr"] is None
