@@ -83,6 +83,8 @@ class SlurmScheduler:
     def find(self) -> list[str]:
         with self._asking():
             jobs = [job.id for job in Job.find_all(self._fingerprint(), self._cluster, self._queue)]
+            if JobPlan.of(self._run.settings).ps_options and not self._listing:
+                jobs = [job for job in jobs if self.job(job).is_first_component()]
         if not jobs and self._run.view.job is None:
             self._unknown_job()
         return jobs

@@ -248,6 +248,10 @@ class Job(Struct, frozen=True):
             return False
         return f" --submission {submission} " in script
 
+    def is_first_component(self) -> bool:
+        """Tell a job from the later components of a heterogeneous one, which have ids too."""
+        return fields(self.describe() or "").get("HetJobOffset", "0") == "0"
+
     def info_if_known(self) -> JobInfo | None:
         try:
             return self.info()

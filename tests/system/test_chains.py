@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.hosts import ACCOUNTING, ON_CUE, PREEMPTION, wait_for
+from tests.lab.hosts import ACCOUNTING, CPU_PARTITION, ON_CUE, PREEMPTION, wait_for
 
 CHAIN = ("--detach", "--framework=plain", "--max_jobs=4")
 NO_REQUEUE = ("--job-submit", "job.requeue = 0")
@@ -257,3 +257,12 @@ def test_a_new_submission_lets_a_cut_off_worker_die_first(own_slurm):
 
     assert slurm.launch(*flags, "--slurm_arg=--exclude=gpu02", *task).wait().code == 0
     assert "10" not in (slurm.folder / "writes1").read_text()
+
+
+def test_a_chain_of_jobs_with_ps_nodes(own_slurm):
+    slurm = own_slurm("1,1,1,0", *CPU_PARTITION)
+    flags = ("--detach", "--max_jobs=2", "--ps_nodes=1", "--ps_partition=cpu", *ON_CUE)
+    slurm.launch(*flags, *slurm.probe("(ROLE == 'ps' or ATTEMPT == 0) and forever()")).wait()
+    slurm.reach_time_limit(0)
+    status = ends(slurm)
+    assert (status["state"], len(status["jobs"])) == ("succeeded", 2)

@@ -38,7 +38,7 @@ class FolderSurroundings:
         return waiters.awaited_by(self._run.settings, self._track)
 
     def pass_on_waiters(self, job: str) -> None:
-        waiters.pass_on(self._run.folder, job)
+        waiters.pass_on(self._run.folder, self._run.settings.submission, job)
 
     def fence(self, view: RunView) -> float:
         return fence(self._run.folder, self._run.settings, view)

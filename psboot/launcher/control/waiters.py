@@ -41,11 +41,11 @@ def waiting_for(folder: RunFolder) -> Iterator[RunRecord]:
             yield run
 
 
-def pass_on(folder: RunFolder, job: str) -> None:
+def pass_on(folder: RunFolder, submission: str, job: str) -> None:
     """Have the waiting runs wait for one more job. One that misses this finds out when it starts."""
     for run in waiting_for(folder):
         with contextlib.suppress(SchedulerError):
-            if run.view.job:
+            if run.view.job and submission in (p.submission for p in run.settings.predecessors):
                 scheduler = backend_of(run.settings).scheduler(run)
                 scheduler.change(run.view.job.job_id, JobChange(after=(job,)))
 
