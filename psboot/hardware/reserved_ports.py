@@ -33,7 +33,9 @@ class Ports:
 
     def hand_over(self, slot: int) -> None:
         """Unbind a port for a server that may not set SO_REUSEADDR. Other agents still avoid it."""
-        self._holders.pop(self.numbers[slot]).close()
+        # A sweep's service starts again on the port that it already has.
+        if holder := self._holders.pop(self.numbers[slot], None):
+            holder.close()
 
     def renew(self, *, first_too: bool) -> None:
         """Move the slots whose ports were handed over to ports that no earlier attempt used.
