@@ -15,7 +15,6 @@ from psboot.runs.hints import error_line
 from psboot.runs.record import RunRecord
 from psboot.runs.results import trial_results
 from psboot.runs.snapshots.snapshot import has_snapshot
-from psboot.runs.stragglers import straggler_line
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
 TITLE_END = ": psboot report</title>"
@@ -156,8 +155,6 @@ def _tasks(run: RunRecord) -> Iterator[str]:
     view = run.view
     if view.tasks and not view.trials:
         yield "<h2>Tasks</h2>"
-        if straggler := straggler_line(view):
-            yield f"<p><strong>{_escape(straggler)}</strong></p>"
         yield _table(task_rows(run.settings, list(view.tasks.values())[:_MAX_ROWS]))
 
 

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from psboot.base.text import duration, printable
 from psboot.display.console import PlainConsole
+from psboot.display.tables import rate_words
 from psboot.protocol import events
 from psboot.runs.progress import phase, progress_of, staging_progress
-from psboot.runs.stragglers import rate_words, straggler_line
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
@@ -105,8 +105,6 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
         parts.append(bar)
-    if straggler := straggler_line(view):
-        parts.append(_line(straggler, "bold yellow"))
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if tasks and view.launch:
         uses = list(view.launch.gpus.values())

@@ -14,7 +14,6 @@ from psboot.runs.progress import phase
 from psboot.runs.provenance import commit_words, typed_command
 from psboot.runs.ranking import metrics_first
 from psboot.runs.results import run_result
-from psboot.runs.stragglers import straggler_line
 
 _MAX_TASKS, _MAX_SWEEP_TASKS, _MAX_GPU_ROWS, _MAX_NOTES, _MAX_COMMAND_LETTERS = 20, 4, 8, 6, 400
 
@@ -30,7 +29,6 @@ def status_lines(run: TrackedRun, sort: str | None = None) -> list[str]:
         lines += _tasks(run)
     if view.live:
         lines += _gpu_use(run)
-        lines += [straggler] if (straggler := straggler_line(view)) else []
         trials = view.all_trials(settings)
         if any(trial.state == "succeeded" for trial in trials):
             lines += sweeps.trial_lines(settings, view, trials, sort)

@@ -13,7 +13,6 @@ from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 from psboot.runs.hints import error_line
 from psboot.runs.progress import call_counts_line
 from psboot.runs.snapshots.outputs import only_in_copy_line
-from psboot.runs.stragglers import straggler_line
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
@@ -31,7 +30,6 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     lines += [sweeps.count_line(trials)] if is_large else []
     lines += sweeps.trial_lines(settings, view, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
-    lines += [f"psboot: {straggler}"] if (straggler := straggler_line(view)) else []
     lines += recovery_lines(settings, view)
     lines += [f"psboot: time: {time_line(settings, view)}"] if view.launch else []
     lines += [f"psboot: suggestion: {line}" for line in suggestions(settings, view)]

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from psboot.base.text import listed, printable, size
 from psboot.plan.frameworks import task_title
 from psboot.runs.results import Result
-from psboot.runs.stragglers import rate_words
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
@@ -49,6 +48,11 @@ def _cells(settings: Settings, view: TaskView) -> dict[str, str]:
         "CPU s": vitals and vitals.cpu_seconds,
     }
     return {name: "" if cell is None else str(cell) for name, cell in cells.items()}
+
+
+def rate_words(task: TaskView) -> str:
+    rate = task.vitals.steps_per_second if task.vitals else None
+    return "" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def trial_rows(

@@ -212,7 +212,7 @@ def test_a_restart_does_not_wait_for_unified_memory_to_fall(local, driver):
     assert (result.code, "still holds" in result.text) == (0, False), result.text
 
 
-def test_a_worker_that_is_ten_times_slower_is_named(local):
+def test_each_worker_has_its_own_step_and_rate(local):
     probe = local.probe("""
         from psboot import client
         for step in range(10**6):
@@ -224,13 +224,10 @@ def test_a_worker_that_is_ten_times_slower_is_named(local):
     local.launch("--framework=plain", "--workers_per_node=3", *probe)
     local.wait_for_state("running")
 
-    text = wait_for(lambda: "far behind" in (t := local.psboot("status").text) and t, every=0.3)
+    wait_for(lambda: (local.status()["tasks"][2]["step"] or 0) > 5, every=0.3)
     quick, _, slow = local.status()["tasks"]
     finish(local)
-    local.psboot("report")
 
-    assert "far behind: worker-2 on local0" in text
     assert quick["step"] > 3 * slow["step"] > 0
     assert 2 < slow["steps_per_second"] < 6 < quick["steps_per_second"]
-    assert "far behind: worker-2 on local0" in local.path("report.html").read_text()
     assert json.loads(local.path("usage", "local0.jsonl").read_text().splitlines()[0])["memory"] > 0
