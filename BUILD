@@ -36,6 +36,7 @@ py_test(
         "requirements.txt",
     ] + glob([
         "docs/*.md",
+        "tests/unit/agent/recordings/*",
         "tests/unit/format1/**",
         "tests/unit/slurm/recordings/*",
     ]),

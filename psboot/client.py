@@ -1,9 +1,14 @@
 """Optional calls that a trainer can make. They do nothing outside a psboot run."""
 
 import contextlib
+import json
 import os
+from typing import SupportsFloat, SupportsInt
 
 __all__ = ["progress", "ready"]
+
+# A notice must fit one write that Linux keeps whole, which is 4,096 bytes.
+_MAX_METRICS_BYTES = 3800
 
 
 def ready() -> None:
@@ -11,9 +16,20 @@ def ready() -> None:
     _send("ready", may_drop=False)
 
 
-def progress(step: int, total: int | None = None) -> None:
-    """Report that training reached `step`, of `total` if known. Cheap enough for every step."""
-    _send(f"progress {int(step)} {int(total or 0)}", may_drop=True)
+def progress(step: SupportsInt, total: SupportsInt | None = None, **metrics: SupportsFloat) -> None:
+    """Report that training reached `step`, of `total` if known. Cheap enough for every step.
+
+    A metric is a number, or a scalar of PyTorch, NumPy or JAX. The training loss is `loss`.
+    """
+    if "PSBOOT_NOTIFY" not in os.environ:
+        return
+    numbers = {}
+    for name, value in metrics.items():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+    while len(text := json.dumps(numbers)) > _MAX_METRICS_BYTES:
+        del numbers[next(name for name in reversed(numbers) if name != "loss")]
+    _send(f"progress {int(step)} {0 if total is None else int(total)} {text}", may_drop=True)
 
 
 def _send(message: str, *, may_drop: bool) -> None:

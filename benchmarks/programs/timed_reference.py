@@ -10,7 +10,7 @@ from psboot.reference import put_on_path
 name = "steps-{PSBOOT_TASK}-{PSBOOT_ATTEMPT}-{PSBOOT_RESTARTS}".format_map(os.environ)
 
 
-def progress(step: int, total: int | None = None) -> None:  # noqa: ARG001
+def progress(step: object, *_: object, **_metrics: object) -> None:
     with open(name, "a", encoding="ascii") as file:
         file.write(f"{time.time()} {step}\n")
     time.sleep(float(os.environ["STEP_SECONDS"]))

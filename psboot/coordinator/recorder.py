@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from psboot.base import codec
 from psboot.base.background_writer import BackgroundWriter
 from psboot.base.threads import in_thread
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import write_atomically
+from psboot.runs.metrics import MetricsLog
 
 _MAX_BACKLOG_BYTES = 1024 * 1024
 _RETRY_SECONDS = 1
@@ -39,13 +41,12 @@ class Recorder:
         )
         self._to_launcher = BackgroundWriter(self._send)
         self._to_vitals = BackgroundWriter(self._replace_vitals)
-        self._started = time.monotonic()
-        self._next_progress = 0.0
-        self._unlogged_progress: events.Progress | None = None
+        self._to_metrics = BackgroundWriter(self._add_metrics)
+        # For the run or each trial: when its attempt first reported, and when that was last logged.
+        self._progress_times: dict[str, tuple[float, float]] = {}
+        self._metrics: dict[str, MetricsLog] = {}
 
     def record(self, event: events.Event) -> None:
-        if isinstance(event, events.Outcome) and self._unlogged_progress:
-            self.record(self._unlogged_progress)
         line = events.Record.now(event, self.launch).line()
         self._to_log.put(line)
         self._to_launcher.put(line)
@@ -56,15 +57,18 @@ class Recorder:
             self._to_launcher.put(events.Record.now(event, self.launch).line())
 
     def progress(self, event: events.Progress) -> None:
-        """Log progress ever more rarely, so that a week of it stays small."""
+        """Keep a sample. The event log gets one each time that the attempt's age has doubled."""
         now = time.monotonic()
-        if now < self._next_progress:
-            self._unlogged_progress = event
-            self.show(event)
-        else:
-            self._next_progress = now + min(60, max(1, (now - self._started) / 200))
-            self._unlogged_progress = None
+        first, logged = self._progress_times.pop(event.trial, (now, -math.inf))
+        if event.is_last or now - logged >= max(1, logged - first):
+            logged = now
             self.record(event)
+        else:
+            self.show(event)
+        if not event.is_last:
+            self._progress_times[event.trial] = first, logged
+        if self._to_metrics.backlog <= _MAX_BACKLOG_BYTES:
+            self._to_metrics.put(codec.encode(event) + b"\n")
 
     def keep_vitals(self, vitals: events.Vitals) -> None:
         """Overwrite the file of task vitals that `status` reads. They would bloat the log."""
@@ -82,8 +86,9 @@ class Recorder:
         if lines := self._log.unwritten:
             unlogged = events.Unlogged(lines.decode())
             self._to_launcher.put(events.Record.now(unlogged, self.launch).line())
-        if self._to_vitals.backlog:
-            await in_thread(self._to_vitals.close, _RETRY_SECONDS)
+        for writer in (self._to_vitals, self._to_metrics):
+            if writer.backlog:
+                await in_thread(writer.close, _SLOW_LAUNCHER_SECONDS)
         await in_thread(self._to_launcher.close, _SLOW_LAUNCHER_SECONDS)
 
     def _append(self, lines: bytes) -> None:
@@ -94,6 +99,16 @@ class Recorder:
                 warning = f"the event log cannot be written ({error.strerror}); psboot keeps trying"
                 self._loop.call_soon_threadsafe(self.record, events.Note(warning))
             self._log_has_failed = True
+
+    def _add_metrics(self, lines: bytes) -> None:
+        for line in lines.splitlines():
+            event: events.Progress = codec.decode(line, events.Progress)
+            number = int(event.trial.rpartition("-")[2]) if event.trial else None
+            log = self._metrics.pop(event.trial, None) or MetricsLog(
+                self._log.folder.metrics(number)
+            )
+            log.add(event)
+            self._metrics |= {} if event.is_last else {event.trial: log}
 
     def _replace_vitals(self, line: bytes) -> None:
         with contextlib.suppress(OSError):

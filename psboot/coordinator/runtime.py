@@ -11,7 +11,6 @@ from psboot.base.threads import in_background
 from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.shared.state import TICK_SECONDS
 from psboot.coordinator.state_machine import Coordinator
-from psboot.plan.frameworks import framework_of
 from psboot.protocol import calls, events, messages
 from psboot.protocol.node_facts import NodeFacts
 from psboot.runs.view import RunView
@@ -36,18 +35,12 @@ class CoordinatorRuntime:
         self.recorder = recorder
         self.server = Server(recorder.launch, names, self._receive)
         self._settings = settings
-        # The roles whose steps are the run's progress. A sweep counts trials instead.
-        self._training_roles = {
-            role.name
-            for role in framework_of(settings).roles
-            if (role.drives or role.is_ranked) and not framework_of(settings).driver.is_queued
-        }
         self._coordinator = Coordinator(settings, names, time.monotonic(), past, facts)
         self._concluded = asyncio.Event()
         self.concluded_at = math.inf
         # An agent has been signalled, perhaps by Slurm.
         self.signalled = asyncio.Event()
-        self._progress_from = ""
+        self._progress: dict[str, events.Progress] = {}
         self._next_keepalive = self._next_vitals = 0.0
         self._vitals: dict[str, events.Vitals] = {}
         self._has_new_vitals = False
@@ -101,13 +94,6 @@ class CoordinatorRuntime:
         elif isinstance(message, events.Vitals):
             self.recorder.show(message)
             self._vitals[node], self._has_new_vitals = message, True
-        elif isinstance(message, events.Progress) and (
-            message.task.partition("-")[0] in self._training_roles
-        ):
-            # Follow one task, the lowest that reports, so that the bar does not jump about.
-            self._progress_from = min(self._progress_from or message.task, message.task)
-            if message.task == self._progress_from:
-                self.recorder.progress(message)
         elif isinstance(message, messages.Interrupt) and message.cause == "signal":
             self.signalled.set()
         self._coordinator.receive(time.monotonic(), node, message)
@@ -125,13 +111,19 @@ class CoordinatorRuntime:
         if self._has_new_vitals and now >= self._next_vitals:
             tasks = tuple(task for vitals in self._vitals.values() for task in vitals.tasks)
             self._has_new_vitals, self._next_vitals = False, now + 1 + len(tasks) / 1000
-            self.recorder.keep_vitals(events.Vitals(tasks))
+            self.recorder.keep_vitals(events.Vitals(tasks, tuple(self._progress.values())))
 
     def _carry_out(self) -> None:
         """Send the orders and record the events that the state machine has produced."""
         state = self._coordinator.state
         for nodes, order in state.orders:
             self.server.send(nodes, order)
+        for progress in state.new_progress:
+            self.recorder.progress(progress)
+            self._progress[progress.trial], self._has_new_vitals = progress, True
+            if progress.is_last:
+                del self._progress[progress.trial]
+        state.new_progress.clear()
         for event in state.events:
             self.recorder.record(event)
         state.orders.clear()

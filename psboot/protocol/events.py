@@ -1,6 +1,7 @@
 """The events of a run. Their class and field names are the format of meta/events.jsonl."""
 
 import enum
+import math
 import os
 import time
 from typing import Literal, NamedTuple
@@ -211,13 +212,30 @@ class TaskPaused(Tagged):
     is_paused: bool
 
 
+# A value that is not finite is a string, since JSON has no such numbers.
+Metrics = dict[str, float | str]
+
+
+def as_stored(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
 class Progress(Tagged):
-    """A task called `psboot.client.progress`. A total of 0 is unknown."""
+    """How far the training has got, by one of its tasks. A total of 0 is unknown."""
 
     task: str
     attempt: int
-    step: int
+    step: int | None
     total: int
+    metrics: Metrics = field(default_factory=dict)
+    # When that step was made.
+    time: float = 0
+    steps_per_second: float | None = None
+    # The trial's name, in a sweep.
+    trial: str = ""
+    is_guess: bool = False
+    # The attempt has ended.
+    is_last: bool = False
 
 
 class CallCounts(Tagged):
@@ -249,6 +267,7 @@ class Vitals(Tagged):
     """The latest figures of some tasks. Sent live and kept in meta/vitals.json, never logged."""
 
     tasks: tuple[TaskVitals, ...]
+    progress: tuple[Progress, ...] = ()
 
 
 class TaskEnded(Tagged):

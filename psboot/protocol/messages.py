@@ -13,9 +13,9 @@ from psboot.protocol.calls import Calls, Close, Results, WorkerLeft, WorkerReady
 from psboot.protocol.events import (
     CallCounts,
     GpuReport,
+    Metrics,
     Note,
     Output,
-    Progress,
     Staging,
     TaskEnded,
     TaskPaused,
@@ -72,6 +72,30 @@ class Heartbeat(Tagged):
     busy: tuple[str, ...] = ()
     # The tasks that wait in `breakpoint()`, with the seconds for which nobody has been attached.
     paused: dict[str, float] = field(default_factory=dict)
+    # The tasks that make no step, but do work such as a validation or a save.
+    working: tuple[str, ...] = ()
+
+
+class Sample(Tagged):
+    """A task's latest progress. A total of 0 is unknown."""
+
+    task: str
+    attempt: int
+    step: int | None = None
+    total: int = 0
+    metrics: Metrics = field(default_factory=dict)
+    # When the step was reported, on the node's clock.
+    time: float = 0
+    first_step: int | None = None
+    first_loss: float | None = None
+    # How many losses it has reported, and how many of the latest were not finite, since what time.
+    losses: int = 0
+    bad_losses: int = 0
+    bad_since: float = 0
+    # The counter is a bar that may as well count something else.
+    is_guess: bool = False
+    # It comes from --progress or from `client.progress`.
+    is_told: bool = False
 
 
 class Joined(Tagged):
@@ -275,7 +299,7 @@ Message = (
     | TaskStarted
     | TaskReady
     | TaskPaused
-    | Progress
+    | Sample
     | TaskExited
     | GpuReport
     | Note
@@ -317,7 +341,7 @@ Instruction = Interrupt | AgentGone | PassOn | Credit
 def tasks_in(message: Message) -> tuple[str, ...]:
     """Return the names of the tasks that a message is about."""
     if isinstance(message, Heartbeat):
-        return (*message.active, *message.busy, *message.paused)
+        return (*message.active, *message.busy, *message.paused, *message.working)
     if isinstance(message, Frozen):
         return message.tasks
     return (message.task,) if hasattr(message, "task") else ()

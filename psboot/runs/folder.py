@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import weakref
 
 from msgspec import to_builtins
@@ -32,6 +33,11 @@ class RunFolder(RunPaths):
 
     def exists(self) -> bool:
         return any(map(os.path.lexists, (self.settings, self.events, self.credentials)))
+
+    @property
+    def own_paths(self) -> tuple[str, ...]:
+        # A trainer may have a file of that name.
+        return (*filter(is_metrics_log, [self.metrics()]), *super().own_paths)
 
     def other_paths(self) -> list[str]:
         """Return what someone else has put at the top of the folder."""
@@ -135,6 +141,13 @@ class DamagedRunError(Refused):
             "trainer's files are not affected: `psboot cancel` still stops the run, and its "
             "command with --resume continues it."
         )
+
+
+def is_metrics_log(path: str) -> bool:
+    """Tell whether a file begins as the metrics.jsonl that psboot writes does."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return bool(re.match(rb'\{"time": [\d.]+, "attempt": \d+, "step": ', file.read(80)))
+    return False
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:

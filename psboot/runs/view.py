@@ -32,6 +32,7 @@ class TaskView(Struct):
     vitals: events.TaskVitals | None = None
     # For a trial: the version of the code that it ran, if that is known.
     code: str = ""
+    progress: events.Progress | None = None
 
     @property
     def role(self) -> Role:
@@ -167,11 +168,23 @@ class RunView:
         return [*(self.all_trials(settings) or self.tasks.values()), *self.sidecars.values()]
 
     def take_vitals(self, vitals: events.Vitals) -> None:
-        """Store each active task's latest step, memory and CPU figures."""
+        """Store each active task's latest figures, and the latest progress."""
         for task_vitals in vitals.tasks:
             task = self._task(task_vitals.task)
             if task and task.active and (task.attempt == task_vitals.attempt or task.role.lasts):
                 task.vitals = task_vitals
+        for progress in vitals.progress:
+            self._take_progress(progress)
+
+    def _take_progress(self, progress: events.Progress) -> None:
+        trial = self.tasks.get(progress.trial)
+        known = trial.progress if trial else self.progress
+        if known and (known.attempt, known.time) > (progress.attempt, progress.time):
+            return
+        if trial:
+            trial.progress = progress
+        elif not progress.trial:
+            self.progress = progress
 
     def _task(self, name: str) -> TaskView | None:
         return self.tasks.get(name) or self.sidecars.get(name)
@@ -310,7 +323,7 @@ class RunView:
                 self.checkpoints[event.trial] = event
                 self.checkpoint = "" if event.trial else event.path
             case events.Progress():
-                self.progress = event
+                self._take_progress(event)
             case events.CallCounts():
                 self.calls = event
             case events.Note():

@@ -48,6 +48,9 @@ class RunPaths:
     def trial(self, number: int) -> str:
         return os.path.join(self.trials, str(number))
 
+    def metrics(self, trial: int | None = None) -> str:
+        return os.path.join(self._root if trial is None else self.trial(trial), "metrics.jsonl")
+
     def task_log(self, task: str) -> str:
         return os.path.join(self.logs, f"{task}.log")
 

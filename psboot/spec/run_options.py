@@ -22,6 +22,7 @@ from psboot.spec.value_types import (
     NODE_COUNT,
     OPTIONS,
     PORT_RANGE,
+    PROGRESS_PATTERN,
     READINESS,
     RUN_NAMES,
     SIGNAL,
@@ -250,6 +251,11 @@ class Options(_Named, frozen=True, kw_only=True):
         ),
     ] = None
     on_end: Annotated[str, Option(TEXT, "A line of bash to run once, when the run has ended.")] = ""
+
+    # Watching the training.
+    progress: Annotated[
+        str, Option(PROGRESS_PATTERN, "A regex with the groups step, total and any metrics.")
+    ] = ""
 
     # Tuning.
     preload: Annotated[

@@ -68,6 +68,16 @@ def _readiness(text: str) -> str:
     return text
 
 
+def _progress_pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groupindex
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a regular expression ({error})") from None
+    if text and not groups:
+        raise ValueError(r"it needs named groups, as in 'at (?P<step>\d+): (?P<loss>\S+)'")
+    return text
+
+
 def _count_or_all(text: str) -> int | None:
     if text != "all" and not re.fullmatch(r"[1-9][0-9]{0,3}", text):
         raise ValueError("it takes a number from 1, or all")
@@ -169,6 +179,7 @@ FOLDER = Kind(lambda text: text and absolute(text))
 NAME_IN_FOLDER = Kind(_name_in_folder)
 SIGNAL = Kind(_signal)
 READINESS = Kind(_readiness)
+PROGRESS_PATTERN = Kind(_progress_pattern)
 COUNT_OR_ALL = Kind(_count_or_all)
 NODE_COUNT = Kind(_node_count, object)
 PORT_RANGE = Kind(_port_range)

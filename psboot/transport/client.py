@@ -10,7 +10,7 @@ import grpc
 from psboot.base import codec
 from psboot.plan.layout import address
 from psboot.protocol import messages
-from psboot.protocol.events import GpuReport, Output, Progress, Vitals
+from psboot.protocol.events import GpuReport, Output, Vitals
 from psboot.transport import credentials, wire
 
 # Without the cap on the back-off, a server that starts late is noticed seconds late.
@@ -53,7 +53,7 @@ class Client:
         self._ports: Sequence[int] = ()
 
     def send(self, message: messages.Message) -> None:
-        if isinstance(message, Progress | GpuReport | Vitals):
+        if isinstance(message, messages.Sample | GpuReport | Vitals):
             self._mailbox.post_latest(
                 getattr(message, "task", type(message).__name__), codec.encode(message)
             )

@@ -4,29 +4,41 @@ import asyncio
 import contextlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Protocol
 
-from psboot.protocol.events import Note, Progress, TaskReady
+from psboot.base import codec
+from psboot.protocol.events import Note
 
-_NOTICE = rb"(?m)^(\S+) (\d+) (?:ready|progress (-?\d{1,18}) (-?\d{1,18}))$"
+_READY = rb"(?m)^(\S+) (\d+) ready$"
+# The trainer's environment may have an earlier psboot, which sends no metrics.
+_PROGRESS = rb"(?m)^(\S+) (\d+) progress (-?\d{1,18}) (-?\d{1,18})(?: (\{.*\}))?$"
 _PAUSE = rb"(?m)^(\S+) \d+ (paused|attached|resumed) (\d{1,9})$"
 _WARNING = rb"(?m)^\S+ \d+ warning (.*)$"
-# A trainer may report thousands of steps a second; only the latest of them matters.
-_BATCH_SECONDS = 0.1
+# A trainer may report thousands of steps a second; only the first and the latest of them matter.
+_BATCH_SECONDS, _LATEST_REPORTS = 0.1, 8
+
+# A step, its total, and the metrics.
+Report = tuple[int, int, dict[str, float]]
+
+
+class Listener(Protocol):
+    """Takes the notices of a node's tasks."""
+
+    def take_ready(self, task: str, attempt: int) -> None: ...
+
+    def take_progress(self, task: str, steps: list[int], reports: list[Report]) -> None: ...
+
+    def take_pause(self, task: str, pid: int, change: str) -> None: ...
 
 
 class ClientPipe:
-    """Reads the tasks' notices. It delivers the latest of each kind, with all the new steps."""
+    """Reads the tasks' notices in batches."""
 
-    def __init__(
-        self,
-        folder: str,
-        deliver: Callable[[TaskReady | Progress, list[int]], object],
-        pause: Callable[[str, int, str], object],
-        send: Callable[[Note], object],
-    ) -> None:
+    def __init__(self, folder: str, listener: Listener, send: Callable[[Note], object]) -> None:
         self._path = os.path.join(folder, "notices")
-        self._deliver, self._pause, self._send = deliver, pause, send
+        self._listener, self._send = listener, send
         os.mkfifo(self._path, 0o600)
         self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
         self._loop = asyncio.get_running_loop()
@@ -36,23 +48,27 @@ class ClientPipe:
         return {"PSBOOT_NOTIFY": f"{task} {attempt}:{self._path}"}
 
     def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            latest: dict[tuple[bytes, bytes, bool], tuple[bytes, list[int]]] = {}
+        try:
             received = os.read(self._pipe, 1024 * 1024)
-            for (task, pid), change in {
-                (t, p): w for t, w, p in re.findall(_PAUSE, received)
-            }.items():
-                self._pause(task.decode(errors="replace"), int(pid), change.decode())
-            for text in re.findall(_WARNING, received):
-                self._send(Note(f"warning: {text.decode(errors='replace')}", is_warning=True))
-            for task, attempt, step, total in re.findall(_NOTICE, received):
-                steps = latest.get(key := (task, attempt, bool(step)), (b"", []))[1]
-                steps += [int(step)] if step else []
-                latest[key] = total, steps
-            for (task, attempt, _), (total, steps) in latest.items():
-                sender = task.decode(errors="replace"), int(attempt)
-                notice = Progress(*sender, steps[-1], int(total)) if steps else TaskReady(*sender)
-                self._deliver(notice, steps)
+        except BlockingIOError:
+            return
+        for (task, pid), change in {(t, p): c for t, c, p in re.findall(_PAUSE, received)}.items():
+            self._listener.take_pause(task.decode(errors="replace"), int(pid), change.decode())
+        for text in re.findall(_WARNING, received):
+            self._send(Note(f"warning: {text.decode(errors='replace')}", is_warning=True))
+        for task, attempt in dict.fromkeys(re.findall(_READY, received)):
+            self._listener.take_ready(task.decode(errors="replace"), int(attempt))
+        by_task = defaultdict(list)
+        for task, _, *report in re.findall(_PROGRESS, received):
+            by_task[task.decode(errors="replace")].append(report)
+        for name, reports in by_task.items():
+            kept = [reports[0], *reports[1:][-_LATEST_REPORTS:]]
+            with contextlib.suppress(ValueError):
+                parsed = [
+                    (int(step), int(total), codec.decode(metrics or b"{}", dict[str, float]))
+                    for step, total, metrics in kept
+                ]
+                self._listener.take_progress(name, [int(report[0]) for report in reports], parsed)
 
     def _listen(self) -> None:
         self._loop.add_reader(self._pipe, self._read)

@@ -10,7 +10,7 @@ from psboot.agent.checkpoint_search import find_checkpoints
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Children
 from psboot.agent.staging import Stager
-from psboot.agent.tasks.client_pipe import ClientPipe
+from psboot.agent.tasks.client_pipe import ClientPipe, Report
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.task_run import TaskReporter, TaskRun
 from psboot.agent.tasks.task_sampler import TaskSampler
@@ -49,9 +49,7 @@ class NodeTasks:
         self._inventory = inventory
         self._workspace = workspace
         self._reporter = reporter
-        client_pipe = ClientPipe(
-            workspace.scratch, self._take_notice, self._take_pause, reporter.send
-        )
+        client_pipe = ClientPipe(workspace.scratch, self, reporter.send)
         self._guard = PortGuard(reporter.send)
         self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
         samples = config.folder.samples(inventory.report.name)
@@ -140,7 +138,7 @@ class NodeTasks:
         active, self._progressed = self._progressed, set()
         for run in self.runs:
             for pid in [pid for pid in run.paused if not procfs.stat(pid)]:
-                self._take_pause(run.task.name, pid, "resumed")
+                self.take_pause(run.task.name, pid, "resumed")
             # Counting heartbeats leaves out the time for which the job is suspended.
             is_unattended = bool(run.paused) and not any(run.paused.values())
             waited = run.unattended_seconds + self._settings.heartbeat_interval
@@ -154,7 +152,8 @@ class NodeTasks:
             if run.output.is_active or run.meter.started_at is None:
                 run.output.is_active = False
                 active.add(run.task.name)
-        return messages.Heartbeat(time.time(), tuple(active), busy, paused)
+        working = tuple(run.task.name for run in self.runs if run.progress.take_is_working())
+        return messages.Heartbeat(time.time(), tuple(active), busy, paused, working)
 
     def exec_command(self, task: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """Return the argv and environment to run a command or a shell as a task. Raises Refused."""
@@ -225,6 +224,7 @@ class NodeTasks:
         if closes_ports(self._settings) and role.is_in_framework:
             self._guard.close_port(self._inventory.ports.holder(task.slot))
         run = TaskRun(self._factory, context, self._reporter, ready)
+        run.progress.on_steps = self._task_sampler.wake
         self.runs.add(run)
         self._used_gpus.update(task.gpus)
         self._task_sampler.wake()
@@ -274,19 +274,17 @@ class NodeTasks:
         if all(other.task.name != run.task.name for other in self.runs):
             self._sampler.unassign(run.task.name)
 
-    def _take_notice(self, notice: events.TaskReady | events.Progress, steps: list[int]) -> None:
-        if isinstance(notice, events.Progress):
-            self._progressed.add(notice.task)
-            self._task_sampler.wake()
-            for run in self._runs_of(notice.task):
-                if run.meter.started_at is not None:
-                    run.meter.showed_life()
-                    run.meter.step_rate.report(time.monotonic(), steps)
-        modes = [run.ready_mode for run in self._runs_of(notice.task)] or [self._settings.ready]
-        if isinstance(notice, events.Progress) or "notify" in modes:
-            self._reporter.send(notice)
+    def take_ready(self, task: str, attempt: int) -> None:
+        if "notify" in ([run.ready_mode for run in self._runs_of(task)] or [self._settings.ready]):
+            self._reporter.send(events.TaskReady(task, attempt))
 
-    def _take_pause(self, task: str, pid: int, change: str) -> None:
+    def take_progress(self, task: str, steps: list[int], reports: list[Report]) -> None:
+        self._progressed.add(task)
+        for run in self._runs_of(task):
+            if run.meter.started_at is not None:
+                run.progress.take_told(steps, reports)
+
+    def take_pause(self, task: str, pid: int, change: str) -> None:
         """Note that a process is "paused" in `breakpoint()`, "attached" or "resumed"."""
         for run in self._runs_of(task):
             was_paused = bool(run.paused)

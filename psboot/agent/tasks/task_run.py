@@ -15,6 +15,7 @@ from psboot.agent.processes.task_processes import TaskProcesses
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import port_accepts, server_answers
+from psboot.agent.tasks.task_progress import TaskProgress
 from psboot.base.errors import Refused
 from psboot.base.signals import USER_SIGNALS
 from psboot.base.threads import first_of, in_background, in_thread
@@ -54,6 +55,7 @@ class TaskRun:
         self.processes: TaskProcesses | None = None
         shares_steps = framework_of(factory.settings).has_ps and is_asynchronous(factory.settings)
         self.meter = Meter(self.task.name, self.attempt, StepRate(may_share_steps=shares_steps))
+        self.progress = TaskProgress(factory.settings, context, self.meter, reporter.send)
         # Its processes that wait in `breakpoint()`, and whether somebody is attached to each.
         self.paused: dict[int, bool] = {}
         self.unattended_seconds = 0.0
@@ -204,6 +206,8 @@ class TaskRun:
     def _listen(self) -> None:
         settings = self._settings
         self.output.listeners.append(self.meter.showed_life)
+        if self.progress.trains:
+            self.output.listeners.append(self.progress.log_reader.listen)
         framework = framework_of(settings)
         if self.task.name == framework.chief and not framework.driver.is_queued:
             self.output.listeners.append(echo(self._reporter.show))
@@ -242,6 +246,7 @@ class TaskRun:
         exited = self._exited
         await self.output.close()
         self._factory.client_pipe.drain()
+        self.progress.close()
         if self._dump:
             dumped = await self._dump
             exited.main_frames = stacks.main_thread_frames(dumped)

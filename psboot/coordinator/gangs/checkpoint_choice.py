@@ -33,7 +33,7 @@ class CheckpointChoice:
         *,
         writer_failed: bool,
     ) -> None:
-        self._state, self._trial = state, trial
+        self._state, self.trial = state, trial
         self._last = last or events.CheckpointChosen(trial, "")
         self._writer_failed = writer_failed
         self._chosen: Checkpoint | None = None
@@ -69,11 +69,11 @@ class CheckpointChoice:
             doubtful.append(latest)
         self._chosen, self._older = (*self._sound(found), None, None)[:2]
         self._last = events.CheckpointChosen(
-            self._trial, path, latest.modified if latest else 0, tuple(doubtful)
+            self.trial, path, latest.modified if latest else 0, tuple(doubtful)
         )
         for ignored, defect in found.ignored.items():
             self._state.record(events.Note(f"{ignored} is no checkpoint: it {defect}"))
-        if path or last.path or not self._trial:
+        if path or last.path or not self.trial:
             self._state.record(self._last)
         return path
 
@@ -90,7 +90,7 @@ class CheckpointChoice:
             self._broken.add(self._chosen)
             self._has_gone_back = True
             text = (
-                f"warning: {self._trial or 'the attempt'} failed at once on {self._chosen.path}, "
+                f"warning: {self.trial or 'the attempt'} failed at once on {self._chosen.path}, "
                 f"whose writer had not ended cleanly; going back to {self._older.path}"
             )
             self._state.record(events.Note(text, is_warning=True))

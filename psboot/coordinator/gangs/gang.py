@@ -15,6 +15,7 @@ from psboot.coordinator.gangs.lone_restarts import LoneRestarts
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import SETTLE_SECONDS, Evidence, Suspect
 from psboot.coordinator.shared.state import KILL_SECONDS, SIGNAL_SPREAD_SECONDS, SharedState
+from psboot.coordinator.watching.training_watch import TrainingWatch
 from psboot.plan.checkpoints import needs_checkpoint
 from psboot.plan.frameworks import framework_of, is_asynchronous
 from psboot.plan.layout import workers_by_node
@@ -107,6 +108,7 @@ class Gang:
         self._trained_at: float | None = None
         self._chief_alone_at = math.inf
         watched = [name for name, role in roles.items() if not role.is_passive]
+        self.watch = TrainingWatch(state, checkpoints.trial)
         self._failures = FailureTracker(state, self.tasks, watched)
 
     @property
@@ -138,8 +140,10 @@ class Gang:
                 self._record(message)
                 if self.phase <= Phase.STARTING:
                     self._awaited.discard(message.task)
-            case events.Progress():
-                self._failures.steps[message.task] = message.step
+            case messages.Sample() if message.task in self.tasks:
+                if not message.is_guess:
+                    self._failures.steps[message.task] = message.step or 0
+                self.watch.take_sample(message)
             case messages.Located():
                 self._take_checkpoint(message)
             case messages.Frozen() if self.phase is Phase.FREEZING:
@@ -204,6 +208,7 @@ class Gang:
 
     def conclude(self) -> events.Failure | None:
         """Record any correction, and return why the gang has failed, if it has. Call it once, at the end."""
+        self.watch.close()
         failure = None if self.succeeded else self._failures.conclude(self._record)
         return failure and self._checkpoints.explain(failure, is_at_once=self._has_failed_at_once)
 

@@ -9,7 +9,7 @@ from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import Membership, NodeState
 from psboot.plan.tasks import Checkpoints
 from psboot.protocol.calls import ToCaller
-from psboot.protocol.events import Event, Failure, Outcome
+from psboot.protocol.events import Event, Failure, Outcome, Progress
 from psboot.protocol.messages import Clear, Finish, Message, Order
 from psboot.spec.settings import Settings
 
@@ -48,6 +48,7 @@ class SharedState:
         self.maybe_writing: dict[str, float] = {}
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
+        self.new_progress: list[Progress] = []
         self.to_caller: list[ToCaller] = []
         self._clock_offsets: dict[str, float] = {}
         self._comparisons: Counter[str] = Counter()

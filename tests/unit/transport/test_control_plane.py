@@ -9,7 +9,8 @@ import pytest
 
 from psboot.base import codec
 from psboot.protocol import messages
-from psboot.protocol.events import Note, Progress
+from psboot.protocol.events import Note
+from psboot.protocol.messages import Sample
 from psboot.transport import credentials, wire
 from psboot.transport.client import CHANNEL_OPTIONS, Client
 from psboot.transport.server import Server
@@ -164,7 +165,7 @@ def test_dropped_connections_lose_and_repeat_nothing(run_scenario):
 def test_a_flood_of_progress_is_thinned_and_holds_up_no_heartbeat(run_scenario):
     async def scenario(connection):
         for step in range(1, 100_001):
-            connection.client.send(Progress("worker-0", 0, step, 0))
+            connection.client.send(Sample("worker-0", 0, step))
         connection.client.beat(messages.Heartbeat(0))
         received = []
         while not received or getattr(received[-1], "step", 0) < 100_000:
