@@ -15,6 +15,7 @@ from psboot.display.console import PlainConsole
 from psboot.display.tables import rate_words
 from psboot.protocol import events
 from psboot.runs.progress import phase, progress_of, staging_progress
+from psboot.runs.training import words_for
 from psboot.runs.view import RunView, TaskView
 from psboot.spec.settings import Settings
 
@@ -103,9 +104,15 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
     if progress := _progress(settings, view):
         label, done, total = progress
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(ProgressBar(total or None, done, width=40), _line(label))
+        bar.add_row(
+            ProgressBar(total or None, done, width=20 if view.progress else 40), _line(label)
+        )
         parts.append(bar)
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
+    if len(tasks) <= rows // 2:
+        parts += [
+            _line(f"{t.task.name}: {words_for(view, t.progress)}") for t in tasks if t.progress
+        ]
     if tasks and view.launch:
         uses = list(view.launch.gpus.values())
         parts += _by_task(tasks, uses) if len(tasks) <= rows else _by_node(tasks, uses, rows)

@@ -14,6 +14,7 @@ from psboot.runs.progress import phase
 from psboot.runs.provenance import commit_words, typed_command
 from psboot.runs.ranking import metrics_first
 from psboot.runs.results import run_result
+from psboot.runs.training import words_for
 
 _MAX_TASKS, _MAX_SWEEP_TASKS, _MAX_GPU_ROWS, _MAX_NOTES, _MAX_COMMAND_LETTERS = 20, 4, 8, 6, 400
 
@@ -23,6 +24,7 @@ def status_lines(run: TrackedRun, sort: str | None = None) -> list[str]:
     job = f", job {view.job.job_id}" if view.job else ""
     lines = [f"{settings.run_name}: {view.state}{job}, attempt {max(view.attempt, 0)}"]
     lines += [phase(settings, view)] if view.live else []
+    lines += [f"progress: {words}"] if (words := words_for(view, view.progress)) else []
     lines += _what_ran(run)
     # Once trials have ended, the summary has their table.
     if view.tasks and (view.live or not view.trials):
@@ -30,6 +32,8 @@ def status_lines(run: TrackedRun, sort: str | None = None) -> list[str]:
     if view.live:
         lines += _gpu_use(run)
         trials = view.all_trials(settings)
+        running = [trial for trial in trials if trial.active and trial.progress]
+        lines += [f"{t.task.name}: {words_for(view, t.progress)}" for t in running[:_MAX_GPU_ROWS]]
         if any(trial.state == "succeeded" for trial in trials):
             lines += sweeps.trial_lines(settings, view, trials, sort)
         lines += sweeps.failure_lines(trials)

@@ -13,12 +13,13 @@ from psboot.runs.folder import META_MODE, RunFolder, write_atomically
 from psboot.runs.provenance import typed_command
 from psboot.runs.ranking import ranking_of
 from psboot.runs.results import trial_results
+from psboot.runs.training import TrainingProgress, training_progress
 from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 from psboot.spec.submission import Ownership, ownership
 
 # Raise this when a row would come out differently, so that the stored ones are worked out again.
-_ROW_VERSION = 1
+_ROW_VERSION = 2
 
 
 class BestTrial(msgspec.Struct):
@@ -39,6 +40,7 @@ class ListRow(msgspec.Struct):
     submitted: float | None = None
     seconds: float | None = None
     command: tuple[str, ...] | None = None
+    progress: TrainingProgress | None = None
     # These two are left out of the JSON.
     best: BestTrial | None = None
     earlier_result_time: int = 0
@@ -55,6 +57,7 @@ class ListRow(msgspec.Struct):
             view.submitted_at,
             round(seconds, 3),
             tuple(typed_command(settings, view)),
+            training_progress(view, view.progress),
             _best_trial(settings, view),
             settings.earlier_result_time,
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from psboot.base.text import counted, duration, listed, size
 from psboot.plan.frameworks import Schedule, framework_of
 from psboot.protocol import events
+from psboot.runs.training import words_for
 from psboot.runs.view import Launch, RunView
 from psboot.spec.settings import Settings
 
@@ -51,8 +52,7 @@ class _ClusterProgress:
 
     def bar(self, view: RunView) -> Bar | None:
         if progress := view.progress:
-            of = f" of {progress.total:,}" if progress.total else ""
-            return Bar(f"step {progress.step:,}{of}", progress.step, progress.total)
+            return Bar(words_for(view, progress), progress.step or 0, progress.total)
         return None
 
     def news(self, view: RunView, event: events.Event) -> str | None:

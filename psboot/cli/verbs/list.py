@@ -10,8 +10,7 @@ import time
 from textwrap import shorten
 from typing import Annotated
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec import Struct, to_builtins
 
 from psboot.backends.backend import Listing
 from psboot.base.errors import Refused
@@ -24,6 +23,7 @@ from psboot.runs.folder import RunFolder, runs_in
 from psboot.runs.list_row import ListRow, store_row, stored_row
 from psboot.runs.ranking import metrics_first
 from psboot.runs.results import Result, run_result
+from psboot.runs.training import progress_words
 from psboot.runs.view import LIVE_STATES
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -84,7 +84,7 @@ def _read_row(folder: RunFolder, listing: Listing) -> ListRow:
 
 
 def _json_line(name: str, row: ListRow, result: Result) -> str:
-    fields = {"run_name": name, **asdict(row), "result": result.whole}
+    fields = {"run_name": name, **to_builtins(row), "result": result.whole}
     del fields["best"], fields["earlier_result_time"]
     return json.dumps(fields)
 
@@ -101,6 +101,8 @@ def _cells(name: str, row: ListRow, result: Result) -> tuple[object, ...]:
         parameters = shorten(best.parameters, _MAX_PARAMETER_CHARACTERS)
         shown = f"best {best.metric}={number(best.value)} with {parameters}"
         shown += f" ({best.code})" if best.code else ""
+    if row.progress and (row.state in LIVE_STATES or not shown):
+        shown = progress_words(row.progress, is_live=row.state in LIVE_STATES)
     return name, row.state, row.job_id, row.num_nodes, *times, shown, _short(row.command or ())
 
 

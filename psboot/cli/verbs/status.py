@@ -19,12 +19,14 @@ from psboot.runs.progress import phase
 from psboot.runs.ranking import ranking_of
 from psboot.runs.results import trial_results
 from psboot.runs.tail import LatestLines
+from psboot.runs.training import words_for
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, TEXT
 
 _WATCH_SECONDS = 0.5
 _SAMPLE_SECONDS = 2
+_PROGRESS_SECONDS = 60
 _LATEST_LINES = 10
 
 
@@ -59,7 +61,7 @@ def _json(run: TrackedRun, sort: str | None) -> str:
 
 def _watch(run: TrackedRun) -> None:
     """Show the run until it ends. This polls the event log, since inotify fails over NFS."""
-    view, shown, next_samples = run.view, "", 0.0
+    view, shown, next_samples, next_progress = run.view, "", 0.0, 0.0
     chief = LatestLines(run.folder.task_log(framework_of(run.settings).chief), _LATEST_LINES)
     with open_console(run.settings) as console:
 
@@ -72,6 +74,9 @@ def _watch(run: TrackedRun) -> None:
             if not is_terminal() and (current := phase(run.settings, view)) != shown:
                 console.say(current)
                 shown = current
+            if not is_terminal() and view.progress and time.monotonic() > next_progress:
+                next_progress = time.monotonic() + _PROGRESS_SECONDS
+                console.say(words_for(view, view.progress))
             if view.launch and is_terminal() and time.monotonic() > next_samples:
                 next_samples = time.monotonic() + _SAMPLE_SECONDS
                 for node, count in view.launch.gpu_counts.items():

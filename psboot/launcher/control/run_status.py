@@ -10,6 +10,7 @@ from psboot.runs.costs import seconds_of
 from psboot.runs.progress import phase
 from psboot.runs.provenance import typed_command
 from psboot.runs.results import run_result, trial_result
+from psboot.runs.training import TrainingProgress, training_progress
 from psboot.runs.view import Launch, TaskView
 from psboot.spec.grid import as_given
 from psboot.spec.settings import Settings
@@ -35,7 +36,7 @@ class TaskStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     state: str
     """`waiting`, `running`, `ready`, `paused`, `succeeded`, `failed` or `stopped`."""
     step: int | None
-    """The last step that it reported through `psboot.client.progress`."""
+    """The last step that it printed or reported."""
     steps_per_second: float | None
     """Its rate over the last 10 s; once it has ended, over all of its steps."""
     restarts: int
@@ -63,6 +64,8 @@ class TrialStatus(msgspec.Struct, frozen=True):
     """The object in its result.json, once it has succeeded."""
     code: str | None = None
     """The code that it ran: the commit, and after a `+` a digest of what git did not have."""
+    progress: TrainingProgress | None = None
+    """How far its training has got."""
 
 
 class JobStatus(msgspec.Struct, frozen=True):
@@ -119,6 +122,8 @@ class Status(msgspec.Struct, frozen=True):
     """When Slurm expects its pending job to start, as a Unix time."""
     jobs: list[JobStatus] = []
     """Each job that has run, over all submissions."""
+    progress: TrainingProgress | None = None
+    """How far the training has got, if the trainer says."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -146,6 +151,7 @@ def status_of(run: TrackedRun) -> Status:
         checkpoint=view.checkpoint or None,
         expected_start=view.job.expected_start if view.job and view.state == "pending" else None,
         jobs=[_job_status(launch) for launch in view.launches if launch.event.job_id],
+        progress=training_progress(view, view.progress),
     )
 
 
@@ -159,7 +165,8 @@ def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
     result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
     folder = run.folder.trial(number)
     parameters = as_given(run.settings.sweep, view.task.parameters)
-    return TrialStatus(number, parameters, view.state, folder, result, view.code or None)
+    progress = training_progress(run.view, view.progress)
+    return TrialStatus(number, parameters, view.state, folder, result, view.code or None, progress)
 
 
 def task_status(settings: Settings, view: TaskView) -> TaskStatus:
