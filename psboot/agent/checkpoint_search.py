@@ -11,27 +11,33 @@ from psboot.agent.checkpoint_defects import defect_of
 from psboot.plan.checkpoint_names import is_never_a_save, is_output, is_temporary, newest_first
 from psboot.plan.checkpoints import checkpoint_pattern, needs_checkpoint
 from psboot.plan.savers import SAVERS
-from psboot.plan.tasks import Checkpoint, Checkpoints, Task
+from psboot.plan.tasks import Checkpoint, Checkpoints, Skips, Task
 from psboot.spec.settings import Settings
 
 # psboot goes back by one checkpoint at most, but some that it knows to be broken may come first.
 _MAX_REPORTED = 8
 # These limit the load on a shared file system.
 _MAX_OPENED, _MAX_FILES_IN_EACH = 16, 200
+_MAX_MEASURED, _MAX_FILES_MEASURED = 2, 2000
 
 
-def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoints:
+def find_checkpoints(
+    settings: Settings, trial: Task | None = None, skips: Skips | None = None
+) -> Checkpoints:
     """Return the newest matches of --checkpoint, and those that are no checkpoints. Blocks."""
     if not needs_checkpoint(settings):
         return Checkpoints()
     pattern = checkpoint_pattern(settings, trial)
     ignored = _unreadable_folders(pattern)
     unopened = iter(newest_first(_saves_among(_matches(pattern)), pattern))
-    opened = itertools.islice(filter(None, map(_with_time_of_its_files, unopened)), _MAX_OPENED)
+    # A skipped folder is known by the time of its files, so then all are opened.
+    most = None if skips else _MAX_OPENED
+    opened = itertools.islice(filter(None, map(_with_time_of_its_files, unopened)), most)
     ordered = newest_first([*opened, *unopened], pattern)
     paths = [match.path for match in ordered]
     usable: list[Checkpoint] = []
-    for match in ordered:
+    skipped = dict.fromkeys(skips.among(ordered) if skips else ())
+    for match in (match for match in ordered if match not in skipped):
         defect = "has a temporary name" if is_temporary(match.path, pattern) else None
         defect = defect or defect_of(match.path, paths, settings.checkpoint_marker)
         if not defect:
@@ -40,7 +46,25 @@ def find_checkpoints(settings: Settings, trial: Task | None = None) -> Checkpoin
             ignored[match.path] = defect
         if len(usable) == _MAX_REPORTED:
             break
-    return Checkpoints(tuple(usable), ignored)
+    return Checkpoints(tuple(usable), ignored, tuple(skipped))
+
+
+def latest_saving(settings: Settings, trial: Task | None) -> tuple[int, int]:
+    """Return the time of the last write to any save, whole or not, and a save's size. Blocks."""
+    matches = _matches(checkpoint_pattern(settings, trial)) if needs_checkpoint(settings) else []
+    time = largest = 0
+    for match in sorted(matches, key=_time_of)[-_MAX_MEASURED:]:
+        size = 0
+        for path in [match, *itertools.islice(_files_in(match), _MAX_FILES_MEASURED)]:
+            with contextlib.suppress(OSError):
+                stat = os.stat(path)
+                time, size = max(time, stat.st_mtime_ns), size + stat.st_size
+        largest = max(largest, size)
+    return time, largest
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    return (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -101,8 +125,7 @@ def _with_time_of_its_files(match: Checkpoint) -> Checkpoint | None:
 
     The folder's own time stays when a file is saved over, and changes when a score is added.
     """
-    paths = (os.path.join(top, name) for top, _, names in os.walk(match.path) for name in names)
-    files = list(itertools.islice(paths, _MAX_FILES_IN_EACH))
+    files = list(itertools.islice(_files_in(match.path), _MAX_FILES_IN_EACH))
     saved = [path for path in files if not is_output(os.path.basename(path))]
     if saved:
         return Checkpoint(match.path, max(map(_time_of, saved)))

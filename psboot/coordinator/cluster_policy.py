@@ -43,7 +43,7 @@ class ClusterPolicy:
         writers = (t for t in past.history if t.attempt == past.attempt and t.role.drives)
         failed = any_failed(task.exit_code for task in writers)
         self._checkpoints = CheckpointChoice(
-            state, "", past.checkpoints.get(""), writer_failed=failed
+            state, "", past.checkpoints.get(""), writer_failed=failed, skips=past.skips.get("")
         )
         self._gang = self._new_gang(past.attempt + 1)
 
@@ -83,6 +83,7 @@ class ClusterPolicy:
             return
         self._state.record(events.RestartAsked())
         self._is_restart_asked = True
+        self._state.baselines[""].startup = 0  # The new code may print no steps.
         if self._pause and self._pause.unchecked is None:
             self._pause = _Pause(self._state.now)
         self._gang.stop()

@@ -54,6 +54,7 @@ class Coordinator:
         self, settings: Settings, names: Sequence[str], now: float, past: RunView, facts: NodeFacts
     ) -> None:
         self.state = SharedState(settings, names, now)
+        self.state.baselines.update(past.baselines)
         self.outcome: events.Outcome | None = None
         self._past, self._facts = past, facts
         self._policy: Policy | None = None
@@ -95,6 +96,8 @@ class Coordinator:
                 state.record(message)
             case events.GpuReport():
                 self._gpus[node] = message
+                if self._policy:
+                    self._policy.receive(node, message)
             case messages.NodeFailed():
                 self._lose(node, setup_failure(node, message))
             case messages.Interrupt():

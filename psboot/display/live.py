@@ -108,6 +108,7 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
             ProgressBar(total or None, done, width=20 if view.progress else 40), _line(label)
         )
         parts.append(bar)
+    parts += [_line(f"alert ({a.kind}): {a.message}", "bold yellow") for a in view.alerts[-1:]]
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if len(tasks) <= rows // 2:
         parts += [

@@ -10,11 +10,13 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 
-def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: PLR0911
+def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: C901, PLR0911
     """Return the line for an event that must stay on the screen, even with a live view."""
     match event:
         case events.Note():
             return event.text
+        case events.Alert():
+            return f"alert ({event.kind}): {event.message}"
         case events.Restarting() if not event.failure.role and event.failure.kind != "hang":
             return "restarting all tasks on the nodes that remain"
         case events.Restarting():

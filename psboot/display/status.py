@@ -5,7 +5,7 @@ from collections import Counter
 
 from psboot.base.text import counted, listed, printable, size
 from psboot.display import sweeps
-from psboot.display.summary import explain, recovery_lines, summary
+from psboot.display.summary import alert_lines, explain, recovery_lines, summary
 from psboot.display.tables import number, table, task_rows
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol.events import GpuUse
@@ -42,7 +42,8 @@ def status_lines(run: TrackedRun, sort: str | None = None) -> list[str]:
         notes[:-_MAX_NOTES] = [f"{counted(len(notes) - _MAX_NOTES, 'earlier note')} left out"]
     lines += [f"note: {note}" for note in (*notes, run.doubt) if note]
     if view.live:
-        lines += recovery_lines(settings, view) + (explain(view.failure) if view.failure else [])
+        lines += alert_lines(view) + recovery_lines(settings, view)
+        lines += explain(view.failure) if view.failure else []
     return [*map(printable, lines), *([] if view.live else summary(settings, view, sort))]
 
 

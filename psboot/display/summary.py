@@ -1,6 +1,7 @@
 """Builds the summary that is printed when a run ends. Its last lines give the root cause."""
 
 import shlex
+import time
 from collections.abc import Sequence
 
 from psboot.base.text import counted, duration, listed, printable, size
@@ -30,7 +31,7 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     lines += [sweeps.count_line(trials)] if is_large else []
     lines += sweeps.trial_lines(settings, view, trials, sort) if trials else []
     lines += [f"psboot: {warning}" for warning in dict.fromkeys(view.warnings)]
-    lines += recovery_lines(settings, view)
+    lines += alert_lines(view) + recovery_lines(settings, view)
     lines += [f"psboot: time: {time_line(settings, view)}"] if view.launch else []
     lines += [f"psboot: suggestion: {line}" for line in suggestions(settings, view)]
     if settings.snapshot_root and (outputs := only_in_copy_line(RunFolder(settings.run_dir))):
@@ -48,6 +49,19 @@ def summary(settings: Settings, view: RunView, sort: str | None = None) -> list[
     if view.failure and not is_one_of_many:
         lines += explain(view.failure)
     return [printable(line) for line in lines]
+
+
+def alert_lines(view: RunView, most: int = 5) -> list[str]:
+    lines = [
+        f"psboot: alert ({alert.kind}, {time.strftime('%F %R', time.localtime(alert.time))}): {alert.message}"
+        for alert in view.alerts[-most:]
+    ]
+    left_out = len(view.alerts) - most
+    return (
+        [f"psboot: {counted(left_out, 'earlier alert')} left out", *lines]
+        if left_out > 0
+        else lines
+    )
 
 
 def recovery_lines(settings: Settings, view: RunView) -> list[str]:

@@ -1,5 +1,7 @@
 """The data types of a plan: node reports, tasks, the cluster spec and a task's context."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from psboot.base.codec import Tagged
@@ -95,6 +97,31 @@ class Checkpoints(Struct, frozen=True):
     usable: tuple[Checkpoint, ...] = ()
     # What is wrong with each newer match that is no checkpoint, by its path.
     ignored: dict[str, str] = {}
+    # The matches that the search was asked to pass over.
+    skipped: tuple[Checkpoint, ...] = ()
+
+
+class Skips(Struct, frozen=True):
+    """Which checkpoints a search passes over."""
+
+    known: tuple[Checkpoint, ...] = ()
+    # All that are newer than this file time, unless it is 0.
+    since: int = 0
+    # All that would be taken in preference to the one at this path, and never that one.
+    goes_back_to: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.known or self.since or self.goes_back_to)
+
+    def among(self, newest_first: Sequence[Checkpoint]) -> list[Checkpoint]:
+        paths, known = [match.path for match in newest_first], set(self.known)
+        later = paths.index(self.goes_back_to) if self.goes_back_to in paths else 0
+        return [
+            match
+            for place, match in enumerate(newest_first)
+            if match.path != self.goes_back_to
+            and (place < later or match in known or 0 < self.since < match.modified)
+        ]
 
 
 class Context(Struct, frozen=True):

@@ -7,6 +7,7 @@ import time
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from psboot.base import codec, procfs
 from psboot.base.codec import Tagged
@@ -16,7 +17,7 @@ from psboot.plan.tasks import Checkpoint, Task
 class Failure(Struct):
     """A root cause. `role` and `task` are None where a node or the set-up is to blame."""
 
-    kind: Literal["task", "hang", "node", "setup"]
+    kind: Literal["task", "hang", "node", "setup", "training"]
     """What sort of thing is to blame."""
     reason: str
     """One line, for people."""
@@ -86,6 +87,8 @@ class Submitted(Tagged):
     default_flags: tuple[str, ...] = ()
     # A digest of the uncommitted changes and of the command's scripts that git does not track.
     edits: str = ""
+    # The checkpoint that `resume --from` has named.
+    goes_back_to: str = ""
 
     @property
     def code_version(self) -> str:
@@ -173,6 +176,15 @@ class CheckpointChosen(Tagged):
     latest_time: int = 0
     # Checkpoints that may be incomplete, because each was the last one of a killed attempt.
     doubtful: tuple[Checkpoint, ...] = ()
+    # Checkpoints that are passed over until they are written again.
+    skipped: tuple[Checkpoint, ...] = ()
+
+
+class LossWentBad(Tagged):
+    """Checkpoints that are newer than `since` hold a NaN loss. 0 means that it has recovered."""
+
+    trial: str
+    since: int
 
 
 class SidecarsStarted(Tagged):
@@ -220,6 +232,55 @@ def as_stored(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
 
 
+AlertKind = Literal["nan", "stalled", "slow", "idle_gpu", "disk", "not_resumed", "unfinished"]
+
+
+class Alert(Tagged):
+    """Something is wrong with the training. The message has the evidence, and what to do."""
+
+    kind: AlertKind
+    message: str
+
+
+class Baseline(Struct, omit_defaults=True):
+    """What earlier attempts have shown of a training, to judge later ones by."""
+
+    # The first report of a start from nothing.
+    first_step: int | None = None
+    first_loss: float | None = None
+    # How far it has got. The loss is a running mean, and its noise the mean change in a report.
+    step: int = 0
+    total: int = 0
+    loss: float | None = None
+    loss_noise: float = 0
+    # The counter has begun again within an attempt, as at each epoch.
+    has_epochs: bool = False
+    # The longest times without a sign of work: before the first step, and after it.
+    startup: float = 0
+    longest_gap: float = 0
+    # The usual seconds for a step, with that many tasks.
+    pace: float = 0
+    tasks: int = 0
+    # The step of the last hang, and how often the training has hung there.
+    hung_at: int | None = None
+    hangs: int = 0
+    # The alerts whose condition still holds.
+    alerts: frozenset[AlertKind] = frozenset()
+    is_from_earlier_submission: bool = False
+
+    def for_new_submission(self) -> "Baseline":
+        """Return what holds whatever has been changed: where the training began, and has got to."""
+        return replace(
+            self,
+            startup=0,
+            longest_gap=0,
+            pace=0,
+            hangs=0,
+            alerts=frozenset(),
+            is_from_earlier_submission=True,
+        )
+
+
 class Progress(Tagged):
     """How far the training has got, by one of its tasks. A total of 0 is unknown."""
 
@@ -236,6 +297,7 @@ class Progress(Tagged):
     is_guess: bool = False
     # The attempt has ended.
     is_last: bool = False
+    baseline: Baseline | None = None
 
 
 class CallCounts(Tagged):
@@ -436,6 +498,8 @@ Event = (
     | TaskReady
     | TaskPaused
     | Progress
+    | Alert
+    | LossWentBad
     | CallCounts
     | TaskEnded
     | GpuReport

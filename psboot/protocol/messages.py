@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from psboot.base import codec
 from psboot.base.codec import Tagged
-from psboot.plan.tasks import Checkpoints, Cluster, NodeReport, Task
+from psboot.plan.tasks import Checkpoints, Cluster, NodeReport, Skips, Task
 from psboot.protocol.calls import Calls, Close, Results, WorkerLeft, WorkerReady
 from psboot.protocol.events import (
     CallCounts,
@@ -86,6 +86,8 @@ class Sample(Tagged):
     metrics: Metrics = field(default_factory=dict)
     # When the step was reported, on the node's clock.
     time: float = 0
+    # The steps from the report before to this one.
+    stride: int = 0
     first_step: int | None = None
     first_loss: float | None = None
     # How many losses it has reported, and how many of the latest were not finite, since what time.
@@ -96,6 +98,18 @@ class Sample(Tagged):
     is_guess: bool = False
     # It comes from --progress or from `client.progress`.
     is_told: bool = False
+
+
+class DiskSpace(Tagged):
+    """The disk of a task's checkpoints has begun or ceased to be short of space."""
+
+    task: str
+    attempt: int
+    is_short: bool
+    folder: str
+    free: int
+    # The size of a checkpoint, or 0 if there is none.
+    save_size: int
 
 
 class Joined(Tagged):
@@ -210,6 +224,7 @@ class Locate(Tagged):
 
     task: Task
     attempt: int
+    skips: Skips = Skips()
 
 
 class Start(Tagged):
@@ -300,6 +315,7 @@ Message = (
     | TaskReady
     | TaskPaused
     | Sample
+    | DiskSpace
     | TaskExited
     | GpuReport
     | Note
@@ -342,6 +358,8 @@ def tasks_in(message: Message) -> tuple[str, ...]:
     """Return the names of the tasks that a message is about."""
     if isinstance(message, Heartbeat):
         return (*message.active, *message.busy, *message.paused, *message.working)
+    if isinstance(message, GpuReport):
+        return tuple(name for use in message.uses for name in (use.task or "").split(",") if name)
     if isinstance(message, Frozen):
         return message.tasks
     return (message.task,) if hasattr(message, "task") else ()

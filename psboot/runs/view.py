@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.plan.roles import TRIAL, Role
-from psboot.plan.tasks import Task
+from psboot.plan.tasks import Skips, Task
 from psboot.plan.trials import trials_of
 from psboot.protocol import events
 from psboot.protocol.events import Failure, Record
@@ -41,6 +41,17 @@ class TaskView(Struct):
     @property
     def active(self) -> bool:
         return self.state in _ACTIVE
+
+
+class AlertStatus(Struct, frozen=True):
+    """Something that is, or was, wrong with the training."""
+
+    kind: str
+    """`nan`, `stalled`, `slow`, `idle_gpu`, `disk`, `not_resumed` or `unfinished`."""
+    message: str
+    """The evidence, and what to do."""
+    time: float
+    """When it was raised, as a Unix time."""
 
 
 class Launch(Struct):
@@ -82,6 +93,9 @@ class RunView:
         self.trials: dict[int, TaskView] = {}
         # The latest choice for each trial by its name, or under "" for a cluster.
         self.checkpoints: dict[str, events.CheckpointChosen] = {}
+        # Under the same keys: the checkpoints to pass over, and what is known of the training.
+        self.skips: dict[str, Skips] = {}
+        self.baselines: dict[str, events.Baseline] = {}
         self._reset_for_submission(None, 0)
         self.update(records)
 
@@ -107,6 +121,14 @@ class RunView:
         self.time_account = TimeAccount(time)
         self._unstarted: set[str] = set()
         self.progress: events.Progress | None = None
+        self.alerts: list[AlertStatus] = []
+        self.baselines = {
+            name: known.for_new_submission() for name, known in self.baselines.items()
+        }
+        if submitted:
+            self.skips[""] = replace(
+                self.skips.get("", Skips()), goes_back_to=submitted.goes_back_to
+            )
         self.calls = events.CallCounts()
         self.failure: Failure | None = None
         self.earlier_failures: list[Failure] = []
@@ -181,6 +203,8 @@ class RunView:
         known = trial.progress if trial else self.progress
         if known and (known.attempt, known.time) > (progress.attempt, progress.time):
             return
+        if progress.baseline:
+            self.baselines[progress.trial] = progress.baseline
         if trial:
             trial.progress = progress
         elif not progress.trial:
@@ -219,6 +243,7 @@ class RunView:
         elif self.launch and self.launch.name == launch_name and not self.launch.over:
             self.updated_at = self.launch.last_seen = time
             self._apply_launch_event(self.launch, event)
+            self._apply_training_event(event, time)
             self._apply_recovery_event(self.launch, event, time)
             self._apply_task_event(event, time)
         is_between = self.is_restarting or self.holds_until is not None
@@ -319,11 +344,6 @@ class RunView:
                 launch.gpus.update({(use.node, use.gpu): use for use in event.uses})
             case events.AttemptStarted():
                 launch.skipped, self.checkpoint = event.skipped_trials, ""
-            case events.CheckpointChosen():
-                self.checkpoints[event.trial] = event
-                self.checkpoint = "" if event.trial else event.path
-            case events.Progress():
-                self._take_progress(event)
             case events.CallCounts():
                 self.calls = event
             case events.Note():
@@ -331,6 +351,20 @@ class RunView:
                 self.warnings += [event.text] if event.is_warning else []
             case events.Outcome():
                 launch.outcome = event
+
+    def _apply_training_event(self, event: events.Event, time: float) -> None:
+        match event:
+            case events.CheckpointChosen():
+                self.checkpoints[event.trial], self.skips[event.trial] = event, Skips(event.skipped)
+                self.checkpoint = "" if event.trial else event.path
+            case events.LossWentBad():
+                self.skips[event.trial] = replace(
+                    self.skips.get(event.trial, Skips()), since=event.since
+                )
+            case events.Progress():
+                self._take_progress(event)
+            case events.Alert():
+                self.alerts.append(AlertStatus(event.kind, event.message, time))
 
     def _apply_recovery_event(self, launch: Launch, event: events.Event, time: float) -> None:
         match event:

@@ -16,6 +16,7 @@ from psboot.spec.value_types import (
     COMMAND,
     COUNT_OR_ALL,
     FOLDER,
+    HANG_TIMEOUT,
     MODULES,
     NAME_IN_FOLDER,
     NAMES,
@@ -246,9 +247,7 @@ class Options(_Named, frozen=True, kw_only=True):
     ] = 15
     hang_timeout: Annotated[
         float | None,
-        Option(
-            seconds(0, zero_is_off=True), "Seconds without output or progress that mean a hang."
-        ),
+        Option(HANG_TIMEOUT, "Seconds of silence that mean a hang, or auto to go by the steps."),
     ] = None
     on_end: Annotated[str, Option(TEXT, "A line of bash to run once, when the run has ended.")] = ""
 

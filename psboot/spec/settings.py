@@ -37,6 +37,8 @@ class Settings(Options, frozen=True):
     has_own_job: bool = False
     # The high end of `--num_nodes LOW-HIGH`. `num_nodes` is the low end until the nodes are known.
     max_nodes: int | None = None
+    # Under `--hang_timeout auto`, `hang_timeout` is only the floor of a limit that is learnt.
+    learns_hang_timeout: bool = False
     # The id of the run's first submission. Use `run_id`, since this is empty in that one.
     first_id: str = ""
     # The CUDA_VISIBLE_DEVICES entries of each node, if all nodes are on one host.

@@ -11,6 +11,8 @@ from psboot.base.linked_paths import absolute
 
 # The value of `--num_nodes all`, until the backend has counted the nodes.
 ALL_NODES = 0
+# The fewest seconds without a step that mean a stall, unless --hang_timeout auto:FLOOR says so.
+USUAL_HANG_FLOOR = 600.0
 
 
 class Kind(Struct, frozen=True):
@@ -105,11 +107,27 @@ def _node_count(text: str) -> int | tuple[int, int]:
     return int(low) if low == high else (low, high)
 
 
-def with_node_range(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the options' values as settings, where `--num_nodes LOW-HIGH` fills two fields."""
-    count = values["num_nodes"]
+def _hang_timeout(text: str) -> float | tuple[float] | None:
+    """Return the seconds, or for `auto` its floor in a tuple."""
+    word, colon, floor = text.partition(":")
+    try:
+        if word == "auto":
+            return (seconds().parse(floor) if colon else USUAL_HANG_FLOOR,)
+        return float(seconds(0).parse(text)) or None
+    except ValueError as error:
+        raise ValueError(f"{error}, auto, or auto:SECONDS") from None
+
+
+def as_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the options' values as settings, where --num_nodes and --hang_timeout fill two fields."""
+    count, timeout = values["num_nodes"], values.get("hang_timeout")
     low, high = count if isinstance(count, tuple) else (count, None)
-    return values | {"num_nodes": low, "max_nodes": high}
+    learnt = (
+        {"hang_timeout": timeout[0], "learns_hang_timeout": True}
+        if isinstance(timeout, tuple)
+        else {}
+    )
+    return values | {"num_nodes": low, "max_nodes": high} | learnt
 
 
 def _name_in_folder(text: str) -> str:
@@ -151,15 +169,15 @@ def whole(least: int = 1, most: int | None = None) -> Kind:
     return Kind(parse, int)
 
 
-def seconds(least: float = 0.01, *, zero_is_off: bool = False) -> Kind:
-    def parse(text: str) -> float | None:
+def seconds(least: float = 0.01) -> Kind:
+    def parse(text: str) -> float:
         try:
             number = float(text)
         except ValueError:
             raise ValueError("it takes a number") from None
         if not least <= number < 1e9:  # This also refuses nan.
             raise ValueError(f"it takes a number of seconds from {least:g}")
-        return None if zero_is_off and not number else number
+        return number
 
     return Kind(parse, float)
 
@@ -182,4 +200,5 @@ READINESS = Kind(_readiness)
 PROGRESS_PATTERN = Kind(_progress_pattern)
 COUNT_OR_ALL = Kind(_count_or_all)
 NODE_COUNT = Kind(_node_count, object)
+HANG_TIMEOUT = Kind(_hang_timeout, object)
 PORT_RANGE = Kind(_port_range)

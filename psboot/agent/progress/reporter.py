@@ -64,6 +64,7 @@ class ProgressReporter:
             sample.first_step = reading.step
         if reading.step != sample.step or reading.step is None:
             sample.time = round(time.time(), 3)
+            sample.stride = max(0, (reading.step or 0) - (sample.step or 0))
         sample.step, sample.total, self._trust = reading.step, reading.total, reading.trust
         sample.is_guess = reading.trust is Trust.GUESS
         sample.is_told = reading.trust is Trust.TOLD

@@ -266,7 +266,7 @@ class NodeTasks:
 
     async def _locate(self, order: messages.Locate) -> None:
         trial = order.task if self._settings.trial_count else None
-        found = await in_thread(find_checkpoints, self._settings, trial)
+        found = await in_thread(find_checkpoints, self._settings, trial, order.skips)
         self._reporter.send(messages.Located(order.task.name, order.attempt, found))
 
     def _forget(self, run: TaskRun) -> None:

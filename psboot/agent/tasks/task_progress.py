@@ -32,7 +32,7 @@ class TaskProgress:
         interval = max(_SAMPLE_SECONDS, seconds)
         self._reporter = ProgressReporter(task.name, context.attempt, interval, self._pass_on)
         self.log_reader = LogReader(settings.progress, self._reporter.take)
-        self._has_client = False
+        self._has_client = self._is_saving = False
 
     def take_told(self, steps: list[int], reports: list[Report]) -> None:
         """Take a batch of the client's calls: the steps of all, and the whole of some."""
@@ -43,7 +43,12 @@ class TaskProgress:
             self._reporter.take(Reading(Trust.TOLD, step, total, metrics))
 
     def take_is_working(self) -> bool:
-        return self.log_reader.take_is_working()
+        """Tell whether it has done work other than steps since the last call."""
+        is_saving, self._is_saving = self._is_saving, False
+        return self.log_reader.take_is_working() or is_saving
+
+    def saw_saving(self) -> None:
+        self._is_saving = True
 
     def close(self) -> None:
         self.log_reader.close()

@@ -12,6 +12,7 @@ from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
+from psboot.agent.tasks.disk_space import watch_saves
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import port_accepts, server_answers
@@ -157,16 +158,15 @@ class TaskRun:
 
     async def _watch(self, child: Child, processes: TaskProcesses) -> None:
         """Return when the first process has exited, and the others have had their grace."""
-        probe, stopping = (
-            in_background(self._probe()),
-            in_background(self._obey_stop(child, processes)),
-        )
-        watching = in_background(self._watch_port())
+        stopping = in_background(self._obey_stop(child, processes))
+        watchers = [
+            in_background(watch()) for watch in (self._probe, self._watch_port, self._watch_saves)
+        ]
         exited = self._exited
         exited.exit_code = code = await child.exit_code
         exited.time, exited.asked = time.time(), self.asked
-        probe.cancel()
-        watching.cancel()
+        for watcher in watchers:
+            watcher.cancel()
         self.meter.close(child.usage[0])
         may_be_from_term = not self.asked and (code >= 0 or code == -signal.SIGTERM)
         if may_be_from_term and await self._reporter.is_step_stopping():
@@ -217,16 +217,26 @@ class TaskRun:
     def _ready(self) -> None:
         self._reporter.send(events.TaskReady(self.task.name, self.attempt))
 
+    @property
+    def _is_chief(self) -> bool:
+        chiefs = framework_of(self._settings).chief, TRIAL.task_name(self.task.trial_number or 0)
+        return self.task.name in chiefs
+
+    async def _watch_saves(self) -> None:
+        if self._is_chief and self.progress.trains:
+            send, is_saving = self._reporter.send, self.progress.saw_saving
+            await watch_saves(self._settings, self._context, send, is_saving)
+
     async def _probe(self) -> None:
         """Report the task as ready, under those --ready modes that the agent checks itself."""
         settings, task, (mode, _, path) = self._settings, self.task, self.ready_mode.partition(":")
-        is_chief = task.name in (
-            framework_of(settings).chief,
-            TRIAL.task_name(task.trial_number or 0),
-        )
         if mode in ("port", "http"):
             await port_accepts(task, path)
-        elif mode == "server" and settings.synchronous and not (is_chief or self.role.is_observer):
+        elif (
+            mode == "server"
+            and settings.synchronous
+            and not (self._is_chief or self.role.is_observer)
+        ):
             await server_answers(task)
         elif mode != "started" or self.role.is_observer:
             return

@@ -19,7 +19,7 @@ from psboot.spec.arguments import Given
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options, Resources
 from psboot.spec.settings import Settings
-from psboot.spec.value_types import with_node_range
+from psboot.spec.value_types import as_settings
 
 _JOB_MINUTES = "5"
 
@@ -44,7 +44,7 @@ def _findings(given: Given) -> Iterator[Finding]:
     machine_findings = list(check_machine(base_folder))
     yield from machine_findings
     values: dict[str, Any] = {
-        **with_node_range(given.values),
+        **as_settings(given.values),
         "max_nodes": None,
         "framework": "plain",
         "num_ps": 0,

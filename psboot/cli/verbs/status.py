@@ -62,6 +62,7 @@ def _json(run: TrackedRun, sort: str | None) -> str:
 def _watch(run: TrackedRun) -> None:
     """Show the run until it ends. This polls the event log, since inotify fails over NFS."""
     view, shown, next_samples, next_progress = run.view, "", 0.0, 0.0
+    alerts_shown = max(0, len(view.alerts) - 1)
     chief = LatestLines(run.folder.task_log(framework_of(run.settings).chief), _LATEST_LINES)
     with open_console(run.settings) as console:
 
@@ -77,6 +78,9 @@ def _watch(run: TrackedRun) -> None:
             if not is_terminal() and view.progress and time.monotonic() > next_progress:
                 next_progress = time.monotonic() + _PROGRESS_SECONDS
                 console.say(words_for(view, view.progress))
+            for alert in view.alerts[alerts_shown:]:
+                console.say(f"alert ({alert.kind}): {alert.message}")
+            alerts_shown = len(view.alerts)
             if view.launch and is_terminal() and time.monotonic() > next_samples:
                 next_samples = time.monotonic() + _SAMPLE_SECONDS
                 for node, count in view.launch.gpu_counts.items():

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from psboot.base.errors import Refused
+from psboot.base.text import listed
 from psboot.coordinator.shared.state import SharedState
-from psboot.plan.tasks import Checkpoint, Checkpoints
+from psboot.plan.tasks import Checkpoint, Checkpoints, Skips
 from psboot.protocol import events
 
 # A large model takes minutes to load, so a failure up to this late may be due to its checkpoint.
@@ -32,7 +33,9 @@ class CheckpointChoice:
         last: events.CheckpointChosen | None,
         *,
         writer_failed: bool,
+        skips: Skips | None = None,
     ) -> None:
+        self.skips = skips or Skips()
         self._state, self.trial = state, trial
         self._last = last or events.CheckpointChosen(trial, "")
         self._writer_failed = writer_failed
@@ -63,19 +66,41 @@ class CheckpointChoice:
                 f"the checkpoint {left} {found.ignored[left]}, and there is no other. "
                 "psboot does not start afresh by itself: restore it, or remove it to start again"
             )
+        if not path and last.path and found.skipped:
+            raise Refused(
+                f"all checkpoints, up to {found.skipped[0].path}, were saved with a NaN loss or "
+                "have been gone back from. psboot does not start afresh by itself: name one with "
+                "`psboot resume --from`, or remove them to start again"
+            )
         doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]
         latest = max(found.usable, key=lambda checkpoint: checkpoint.modified, default=None)
         if self._writer_failed and latest and self.has_saved(found):
             doubtful.append(latest)
         self._chosen, self._older = (*self._sound(found), None, None)[:2]
         self._last = events.CheckpointChosen(
-            self.trial, path, latest.modified if latest else 0, tuple(doubtful)
+            self.trial, path, latest.modified if latest else 0, tuple(doubtful), found.skipped
         )
+        if found.skipped and (self.skips.since or self.skips.goes_back_to):
+            why = "are later" if self.skips.goes_back_to else "were saved after the loss went NaN"
+            paths = listed((checkpoint.path for checkpoint in found.skipped), 2)
+            self._state.record(
+                events.Note(f"keeping but skipping the checkpoints that {why}: {paths}")
+            )
+        self.skips = Skips(found.skipped)
         for ignored, defect in found.ignored.items():
             self._state.record(events.Note(f"{ignored} is no checkpoint: it {defect}"))
-        if path or last.path or not self.trial:
+        if path or last.path or found.skipped or not self.trial:
             self._state.record(self._last)
         return path
+
+    def take_loss(self, bad_since: float | None) -> None:
+        """Take since when the loss has been bad. If that is 0, the chosen checkpoint is bad too."""
+        since = 0 if bad_since is None else max(1, int(bad_since * 1e9))
+        if bad_since == 0 and self._chosen:
+            since = self._chosen.modified - 1
+        if bool(since) != bool(self.skips.since):
+            self.skips = replace(self.skips, since=since)
+            self._state.record(events.LossWentBad(self.trial, since))
 
     def take_end(
         self, failure: events.Failure | None, *, writer_failed: bool, is_at_once: bool

@@ -7,6 +7,7 @@ from psboot.base.text import counted
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import SharedState
+from psboot.coordinator.watching.training_watch import TrainingWatch
 from psboot.plan.tasks import Task
 from psboot.protocol import events
 from psboot.protocol.messages import TaskExited
@@ -27,6 +28,7 @@ class FailureTracker:
         self._state, self._tasks = state, tasks
         self._last_active = dict.fromkeys(watched, state.now)
         self._hung_at: float | None = None
+        self._hang_words = ""
         # The exits of a hung gang, which say where each task stood.
         self._dumps: list[TaskExited] = []
         # The tasks that were asked to stop, but may have been failing already.
@@ -37,16 +39,21 @@ class FailureTracker:
             if name in self._last_active:
                 self._last_active[name] = self._state.now
 
-    def detect_hang(self, nodes: Collection[str]) -> bool:
-        """Tell whether all watched tasks have been silent for --hang_timeout, and note it if so."""
+    def detect_hang(self, nodes: Collection[str], watch: TrainingWatch) -> bool:
+        """Tell whether --hang_timeout has passed without a sign of life, and note it if so."""
         state, limit = self._state, self._state.settings.hang_timeout
         if limit is None or not self._last_active:
             return False
+        since, missing = max(self._last_active.values()), "output or progress"
+        if state.settings.learns_hang_timeout:
+            limit, since = watch.pause_limit, max(since, watch.pauses.last_work)
+            if watch.goes_by_steps:
+                since, missing = watch.pauses.last_work, "step"
         # Activity is reported with the next heartbeat, so allow for two of those.
-        deadline = max(self._last_active.values()) + limit + 2 * state.settings.heartbeat_interval
+        deadline = since + limit + 2 * state.settings.heartbeat_interval
         # A silent node is a matter for --node_timeout.
         if state.clock.has_passed(deadline) and not any(map(state.is_overdue, nodes)):
-            self._hung_at = state.now
+            self._hung_at, self._hang_words = state.now, f"no {missing} for {limit:g} s"
         return self._hung_at is not None
 
     def suspect_for(self, exited: TaskExited, what: str = "") -> Suspect:
@@ -94,4 +101,6 @@ class FailureTracker:
             key=lambda dump: (self._tasks[dump.task].role, self._tasks[dump.task].index)
         )
         dump = blame.straggler(self._dumps, self.steps, self._last_active)
-        return blame.hang_failure(self._state.settings, self._tasks[dump.task], dump)
+        return blame.hang_failure(
+            self._state.settings, self._tasks[dump.task], dump, self._hang_words
+        )

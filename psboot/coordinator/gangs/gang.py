@@ -108,7 +108,7 @@ class Gang:
         self._trained_at: float | None = None
         self._chief_alone_at = math.inf
         watched = [name for name, role in roles.items() if not role.is_passive]
-        self.watch = TrainingWatch(state, checkpoints.trial)
+        self._watch = TrainingWatch(state, checkpoints.trial, set(watched))
         self._failures = FailureTracker(state, self.tasks, watched)
 
     @property
@@ -120,7 +120,7 @@ class Gang:
         """Start the tasks. Unless checkpoints have been `found`, the chief's node first looks."""
         if not needs_checkpoint(self._settings):
             self._begin("")
-        elif found is None:
+        elif found is None or self._checkpoints.skips:
             if self._settings.hang_timeout:
                 self._enter(Phase.PREPARING, self._settings.ready_timeout)
             self._locate(self.tasks[self._chief])
@@ -140,10 +140,8 @@ class Gang:
                 self._record(message)
                 if self.phase <= Phase.STARTING:
                     self._awaited.discard(message.task)
-            case messages.Sample() if message.task in self.tasks:
-                if not message.is_guess:
-                    self._failures.steps[message.task] = message.step or 0
-                self.watch.take_sample(message)
+            case messages.Sample() | messages.DiskSpace() | events.GpuReport():
+                self._take_measurement(message)
             case messages.Located():
                 self._take_checkpoint(message)
             case messages.Frozen() if self.phase is Phase.FREEZING:
@@ -208,7 +206,7 @@ class Gang:
 
     def conclude(self) -> events.Failure | None:
         """Record any correction, and return why the gang has failed, if it has. Call it once, at the end."""
-        self.watch.close()
+        self._watch.close(has_succeeded=self.succeeded)
         failure = None if self.succeeded else self._failures.conclude(self._record)
         return failure and self._checkpoints.explain(failure, is_at_once=self._has_failed_at_once)
 
@@ -285,21 +283,40 @@ class Gang:
         may_hang = not self._lone.waiting and not (
             idle and (idle.is_new or self._drivers <= self._dismissed.keys())
         )
-        if may_hang and self._failures.detect_hang(self.nodes):
-            self._cancel_starts()
-            # Pause all tasks first, or the death of one would wake those that wait for it.
-            self._enter(Phase.FREEZING, FREEZE_SECONDS, self.alive)
-            self._order(self.alive, lambda names: messages.Freeze(names, self.attempt))
+        if not idle:
+            self._watch.tick()
+        if may_hang and self._failures.detect_hang(self.nodes, self._watch):
+            self._watch.take_hang()
+            self._freeze()
         elif idle:
-            self._dismiss(idle.find_idle((self._drivers & self.alive).difference(self._dismissed)))
+            names = idle.find_idle((self._drivers & self.alive).difference(self._dismissed))
+            self._watch.take_stop(names)
+            self._dismiss(names)
         elif state.now > self._chief_alone_at:
             self._chief_alone_at = math.inf
             note = f"only {self._chief} is still running: the other workers have finished"
             self._record(events.Note(note))
 
+    def _take_measurement(
+        self, message: messages.Sample | messages.DiskSpace | events.GpuReport
+    ) -> None:
+        watch = self._watch
+        if isinstance(message, messages.DiskSpace):
+            watch.take_disk(message)
+        elif isinstance(message, events.GpuReport):
+            if self.phase is Phase.RUNNING:
+                watch.take_gpus(message)
+        elif message.task in self.alive:
+            if not message.is_guess:
+                self._failures.steps[message.task] = message.step or 0
+            watch.take_sample(message)
+            if needs_checkpoint(self._settings):
+                self._checkpoints.take_loss(watch.bad_since)
+
     def _take_heartbeat(self, heartbeat: messages.Heartbeat) -> None:
         settings = self._settings
         self._failures.saw_activity(heartbeat.active)
+        self._watch.take_work((*heartbeat.working, *heartbeat.paused))
         if self._idle:
             self._idle.saw_work(heartbeat.busy)
         for name, unattended in heartbeat.paused.items():
@@ -375,6 +392,7 @@ class Gang:
         self.tasks[task.name] = task
         self.alive.add(task.name)
         self._failures.saw_activity([task.name])
+        self._watch.take_work([task.name])
         if self._idle:
             self._idle.saw_work([task.name])
         self._record(events.RestartingAlone(task, failure))
@@ -385,7 +403,7 @@ class Gang:
             self._start([task], "")
 
     def _locate(self, task: Task) -> None:
-        self._state.send(task.node, messages.Locate(task, self.attempt))
+        self._state.send(task.node, messages.Locate(task, self.attempt, self._checkpoints.skips))
 
     def _search_for_saves(self) -> None:
         """Look for a new checkpoint, which would show that the one in doubt was loaded."""
@@ -431,6 +449,7 @@ class Gang:
                 self._record(events.Note(blame.waiting_words(self._settings, self.tasks[name])))
         else:
             self._trainers_began = min(self._trainers_began, self._state.now)
+            self._watch.begin(self._checkpoint)
         if self._unstarted or stage is Stage.FIRST:
             self._enter(Phase.STARTING, self._settings.ready_timeout, set(names) - self._evaluators)
         else:
@@ -501,6 +520,12 @@ class Gang:
         self._order(
             self._awaited, lambda names: messages.Stop(names, state.grace, state.is_deadline)
         )
+
+    def _freeze(self) -> None:
+        """Pause all tasks before their stacks are saved, or the death of one would wake the others."""
+        self._cancel_starts()
+        self._enter(Phase.FREEZING, FREEZE_SECONDS, self.alive)
+        self._order(self.alive, lambda names: messages.Freeze(names, self.attempt))
 
     def _dump(self) -> None:
         self._enter(Phase.STOPPING, self._state.grace + KILL_SECONDS, self.alive)

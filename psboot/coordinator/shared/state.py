@@ -1,6 +1,6 @@
 """The state that the coordinator shares with its policy, and the interface of a policy."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.membership import Membership, NodeState
 from psboot.plan.tasks import Checkpoints
 from psboot.protocol.calls import ToCaller
-from psboot.protocol.events import Event, Failure, Outcome, Progress
+from psboot.protocol.events import Baseline, Event, Failure, Outcome, Progress
 from psboot.protocol.messages import Clear, Finish, Message, Order
 from psboot.spec.settings import Settings
 
@@ -48,6 +48,8 @@ class SharedState:
         self.maybe_writing: dict[str, float] = {}
         self.orders: list[tuple[Sequence[str], Order]] = []
         self.events: list[Event] = []
+        # What is known of the training, under "", or of each trial's under its name.
+        self.baselines: dict[str, Baseline] = defaultdict(Baseline)
         self.new_progress: list[Progress] = []
         self.to_caller: list[ToCaller] = []
         self._clock_offsets: dict[str, float] = {}

@@ -194,7 +194,7 @@ class TrialRunner:
             failed = before is not None and any_failed([before.exit_code])
             last = self._past.checkpoints.get(name)
             self._checkpoints[trial.number] = CheckpointChoice(
-                self._state, name, last, writer_failed=failed
+                self._state, name, last, writer_failed=failed, skips=self._past.skips.get(name)
             )
         checkpoints = self._checkpoints[trial.number]
         run = TrialRun(

@@ -24,7 +24,7 @@ from psboot.spec.settings import Settings
 from psboot.spec.submission import new_submission
 from psboot.spec.trainer_flags import Usage, own_names
 from psboot.spec.trial_file import TrialTable
-from psboot.spec.value_types import with_node_range
+from psboot.spec.value_types import as_settings
 
 # These options' choices are defined in layers above `spec`, so `spec` cannot check them.
 CHOICES = {
@@ -60,7 +60,7 @@ def settings_from(invocation: Invocation) -> Settings:
     python, work_dir = through_user_links(sys.executable), current_folder()
     trainer_assignments = sorted(invocation.trainer, key=lambda assignment: assignment.name)
     settings = Settings(
-        **with_node_range(given.values),
+        **as_settings(given.values),
         run_dir=paths.path,
         submission=new_submission(),
         use_gpus=given["gres"] != "none",

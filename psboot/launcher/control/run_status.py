@@ -11,7 +11,7 @@ from psboot.runs.progress import phase
 from psboot.runs.provenance import typed_command
 from psboot.runs.results import run_result, trial_result
 from psboot.runs.training import TrainingProgress, training_progress
-from psboot.runs.view import Launch, TaskView
+from psboot.runs.view import AlertStatus, Launch, TaskView
 from psboot.spec.grid import as_given
 from psboot.spec.settings import Settings
 
@@ -124,6 +124,8 @@ class Status(msgspec.Struct, frozen=True):
     """Each job that has run, over all submissions."""
     progress: TrainingProgress | None = None
     """How far the training has got, if the trainer says."""
+    alerts: list[AlertStatus] = []
+    """The alerts of the latest submission."""
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -152,6 +154,7 @@ def status_of(run: TrackedRun) -> Status:
         expected_start=view.job.expected_start if view.job and view.state == "pending" else None,
         jobs=[_job_status(launch) for launch in view.launches if launch.event.job_id],
         progress=training_progress(view, view.progress),
+        alerts=view.alerts,
     )
 
 

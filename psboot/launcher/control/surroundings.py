@@ -70,6 +70,9 @@ def progress_mark(settings: Settings, view: RunView) -> str:
     saved = [
         checkpoint
         for trial in (unfinished if settings.trial_count else [None])
-        for checkpoint in (find_checkpoints(settings, trial).usable if settings.checkpoint else ())
+        if settings.checkpoint
+        for checkpoint in find_checkpoints(
+            settings, trial, view.skips.get(trial.name if trial else "")
+        ).usable
     ]
     return hashlib.sha256(repr((len(ends), saved)).encode()).hexdigest()[:16]
