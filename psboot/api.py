@@ -16,9 +16,9 @@ from psboot.base.linked_paths import absolute
 from psboot.launcher.checking import keywords
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.control import cancelling
-from psboot.launcher.control.end_command import finish_missed_end
 from psboot.launcher.control.run_status import Status, status_of
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.control.user_commands import finish_missed_end
 from psboot.launcher.submitting.admission import with_smaller_retry
 from psboot.launcher.submitting.background_supervisor import submit_in_background
 from psboot.launcher.submitting.prepare import prepare

@@ -7,7 +7,7 @@ from psboot.agent.agent_config import read_submission
 from psboot.base.errors import Refused
 from psboot.cli.supervising import sum_up
 from psboot.display.console import PlainConsole
-from psboot.launcher.control.end_command import run_end_command
+from psboot.launcher.control.user_commands import run_end_command
 from psboot.launcher.supervising import batch
 from psboot.launcher.supervising.streams import Signals
 from psboot.spec.submission import Ownership, ownership

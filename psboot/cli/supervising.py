@@ -8,7 +8,7 @@ from psboot.backends.agent_processes import AgentProcesses
 from psboot.display.console import PlainConsole
 from psboot.display.summary import summary
 from psboot.display.terminal import open_console
-from psboot.launcher.control.end_command import run_end_command
+from psboot.launcher.control.user_commands import run_end_command
 from psboot.launcher.supervising import foreground
 from psboot.launcher.supervising.streams import Signals
 from psboot.launcher.supervising.supervision import Supervision

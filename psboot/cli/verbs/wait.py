@@ -3,7 +3,7 @@
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.console import say, write
 from psboot.display.summary import summary
-from psboot.launcher.control.end_command import finish_missed_end
+from psboot.launcher.control.user_commands import finish_missed_end
 from psboot.lifecycle.conclusion import exit_status
 from psboot.spec.arguments import Given
 

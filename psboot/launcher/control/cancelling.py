@@ -5,8 +5,8 @@ import time
 
 from psboot.backends.registry import backend_of, find_running
 from psboot.base.errors import Refused, SchedulerError, Unreachable
-from psboot.launcher.control.end_command import finish_missed_end
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.control.user_commands import finish_missed_end
 from psboot.lifecycle.actions import Purpose
 from psboot.protocol import events
 from psboot.runs.folder import DamagedRunError, RunFolder

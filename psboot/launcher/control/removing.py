@@ -14,8 +14,8 @@ from psboot.base import locks
 from psboot.base.errors import Refused, SchedulerError, Unreachable
 from psboot.base.waiting import wait_until
 from psboot.launcher.control import waiters
-from psboot.launcher.control.end_command import is_end_command_due
 from psboot.launcher.control.tracking import TrackedRun
+from psboot.launcher.control.user_commands import is_end_command_due
 from psboot.runs.folder import DamagedRunError, RunFolder
 
 # A supervisor keeps the lock for a moment after it has recorded the run's end.
