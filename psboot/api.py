@@ -50,7 +50,8 @@ class Run:
         return self._folder.path
 
     def status(self) -> Status:
-        return status_of(TrackedRun(self._folder))
+        run = TrackedRun(self._folder)
+        return status_of(run, run.doubt)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the run to end in any state. After `timeout` seconds, raise TimeoutError."""
@@ -58,7 +59,7 @@ class Run:
         if not run.wait(timeout):
             raise TimeoutError(f"{self.name} is still {run.view.state} after {timeout:g} s")
         finish_missed_end(run)
-        return status_of(run)
+        return status_of(run, run.doubt)
 
     def logs(self, task: str | int | None = None, tail: int | None = None) -> str:
         """Return what a task has printed so far, or its last lines. The default is the chief."""

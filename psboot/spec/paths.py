@@ -24,6 +24,7 @@ class RunPaths:
         self.report = os.path.join(path, "report.html")
         self.batch_log = os.path.join(self.logs, "batch.out")
         self.end_command_log = f"{self.logs}/on_end.out"
+        self.alert_command_log = f"{self.logs}/on_alert.out"
         self.launcher_log = os.path.join(self.logs, "launcher.out")
         self.settings = os.path.join(self.meta, "settings.json")
         self.events = os.path.join(self.meta, "events.jsonl")

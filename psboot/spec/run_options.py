@@ -255,6 +255,7 @@ class Options(_Named, frozen=True, kw_only=True):
     progress: Annotated[
         str, Option(PROGRESS_PATTERN, "A regex with the groups step, total and any metrics.")
     ] = ""
+    on_alert: Annotated[str, Option(TEXT, "A line of bash to run for each alert.")] = ""
 
     # Tuning.
     preload: Annotated[

@@ -51,7 +51,7 @@ def _status(given: Given) -> int:
 
 
 def _json(run: TrackedRun, sort: str | None) -> str:
-    status = status_of(run)
+    status = status_of(run, run.doubt)
     results = trial_results(run.folder, run.view.all_trials(run.settings)) if sort else {}
     if status.trials and (ranking := ranking_of(results, sort)):
         places = {trial: place for place, trial in enumerate(ranking.order(results))}

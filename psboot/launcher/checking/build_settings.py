@@ -87,7 +87,8 @@ def settings_from(invocation: Invocation) -> Settings:
     check_combinations(given, settings)
     framework = framework_of(settings)
     checks.bash_lines("--setup", settings.setup)
-    checks.bash_lines("--on_end", [settings.on_end] if settings.on_end else ())
+    for flag, line in (("--on_end", settings.on_end), ("--on_alert", settings.on_alert)):
+        checks.bash_lines(flag, [line] if line else ())
     check_pattern(settings)
     ps_nodes = settings.ps_nodes if framework.has_ps and not settings.trial_count else 0
     is_chain = settings.detach and not given.on_command_line("max_requeues")

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from psboot.launcher.control.tracking import TrackedRun
 from psboot.protocol.events import Failure, TaskVitals
 from psboot.runs.costs import seconds_of
 from psboot.runs.progress import phase
 from psboot.runs.provenance import typed_command
+from psboot.runs.record import KnownRun
 from psboot.runs.results import run_result, trial_result
 from psboot.runs.training import TrainingProgress, training_progress
 from psboot.runs.view import AlertStatus, Launch, TaskView
@@ -132,7 +132,7 @@ class Status(msgspec.Struct, frozen=True):
         return dict(msgspec.to_builtins(self))
 
 
-def status_of(run: TrackedRun) -> Status:
+def status_of(run: KnownRun, doubt: str = "") -> Status:
     view, settings = run.view, run.settings
     return Status(
         settings.run_name,
@@ -140,7 +140,7 @@ def status_of(run: TrackedRun) -> Status:
         settings.backend,
         view.state,
         phase(settings, view),
-        run.doubt or None,
+        doubt or None,
         view.job.job_id if view.job else None,
         max(view.attempt, 0),
         [task_status(settings, task) for task in view.all_tasks(settings)],
@@ -163,7 +163,7 @@ def _job_status(launch: Launch) -> JobStatus:
     return JobStatus(event.job_id, list(event.nodes), launch.started, ended, launch.ending)
 
 
-def _trial_status(run: TrackedRun, view: TaskView) -> TrialStatus:
+def _trial_status(run: KnownRun, view: TaskView) -> TrialStatus:
     number = view.task.index
     result = trial_result(run.folder, number).whole if view.state == "succeeded" else None
     folder = run.folder.trial(number)

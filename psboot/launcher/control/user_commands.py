@@ -1,12 +1,15 @@
-"""`--on_end`: runs the user's line of bash once, when the run has ended for good."""
+"""Runs the user's lines of bash: `--on_end` once, and `--on_alert` for each alert."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import BinaryIO
 
 from psboot.base.errors import Refused
@@ -18,6 +21,7 @@ from psboot.lifecycle.actions import Purpose
 from psboot.plan import placeholders
 from psboot.protocol.events import Note
 from psboot.runs.folder import RunFolder
+from psboot.runs.record import KnownRun
 from psboot.spec.settings import Settings
 
 _SECONDS = 60
@@ -37,7 +41,7 @@ def run_end_command(settings: Settings) -> str | None:
         if not _claim(folder, settings.submission):
             return None
         try:
-            problem = _run(run)
+            problem = _prepared(run, settings.on_end, folder.end_command_log, run.doubt)()
         finally:
             with contextlib.suppress(OSError):  # An old claim shows that the line has ended.
                 os.utime(folder.end_command_claim(settings.submission), (0, 0))
@@ -68,6 +72,36 @@ def is_end_command_due(run: TrackedRun) -> bool:
     return time.time() < began + _SECONDS + _SLACK_SECONDS
 
 
+class AlertCommands:
+    """Runs `--on_alert` for each new alert of a run that is being supervised, one after another."""
+
+    def __init__(self, run: KnownRun) -> None:
+        self._run, self._taken = run, len(run.view.alerts)
+        self._thread = ThreadPoolExecutor(1)
+        self._running: list[Future[str | None]] = []
+
+    def advance(self) -> list[str]:
+        """Start the line for the new alerts, and return a note for each time that it has failed."""
+        run, log = self._run, self._run.folder.alert_command_log
+        for alert in run.view.alerts[self._taken :] if run.settings.on_alert else ():
+            variables = {"PSBOOT_ALERT": alert.kind, "PSBOOT_ALERT_MESSAGE": alert.message}
+            self._running.append(
+                self._thread.submit(_prepared(run, run.settings.on_alert, log, **variables))
+            )
+        self._taken = len(run.view.alerts)
+        done = [call for call in self._running if call.done()]
+        self._running = [call for call in self._running if call not in done]
+        problems = (call.exception() or call.result() for call in done if not call.cancelled())
+        return [f"--on_alert {problem}; see {log}" for problem in problems if problem]
+
+    def finish(self) -> list[str]:
+        """Wait for the lines. Those that have not begun within a minute are left out."""
+        notes = self.advance()
+        wait(self._running, _SECONDS)
+        self._thread.shutdown(cancel_futures=True)
+        return notes + self.advance()
+
+
 def _claim(folder: RunFolder, submission: str) -> bool:
     try:
         os.close(os.open(folder.end_command_claim(submission), os.O_CREAT | os.O_EXCL, 0o644))
@@ -78,19 +112,27 @@ def _claim(folder: RunFolder, submission: str) -> bool:
     return True
 
 
-def _run(run: TrackedRun) -> str | None:
-    """Return what went wrong with the line, if anything did."""
+def _prepared(
+    run: KnownRun, line: str, log: str, doubt: str = "", **variables: str
+) -> Callable[[], str | None]:
+    """Return a call that runs the line for the run as it is now, and says what went wrong."""
     work_dir = run.view.submitted.work_dir if run.view.submitted else "."
-    with tempfile.TemporaryFile("w+") as status, _open_log(run.folder) as log:
-        print(json.dumps(status_of(run).as_dict(), indent=1), file=status)
-        status.seek(0)
+    folder = work_dir if os.path.isdir(work_dir) else run.folder.path
+    status = json.dumps(status_of(run, doubt).as_dict(), indent=1)
+    return functools.partial(_run, line, status, log, folder, _environment(run) | variables)
+
+
+def _run(line: str, status: str, log_path: str, folder: str, env: dict[str, str]) -> str | None:
+    with tempfile.TemporaryFile("w+") as given, _open_log(log_path) as log:
+        print(status, file=given)
+        given.seek(0)
         shell = subprocess.Popen(
-            ["bash", "-c", run.settings.on_end],
-            stdin=status,
+            ["bash", "-c", line],
+            stdin=given,
             stdout=log,
             stderr=log,
-            cwd=work_dir if os.path.isdir(work_dir) else run.folder.path,
-            env=_environment(run),
+            cwd=folder,
+            env=env,
             start_new_session=True,
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),  # noqa: PLW1509
         )
@@ -105,15 +147,15 @@ def _run(run: TrackedRun) -> str | None:
             shell.wait()
 
 
-def _open_log(folder: RunFolder) -> BinaryIO:
+def _open_log(path: str) -> BinaryIO:
     """Open the line's log. If the disk is full, the line runs without one."""
     try:
-        return open(folder.end_command_log, "ab")
+        return open(path, "ab")
     except OSError:
         return open(os.devnull, "ab")
 
 
-def _environment(run: TrackedRun) -> dict[str, str]:
+def _environment(run: KnownRun) -> dict[str, str]:
     settings = run.settings
     values = {
         "state": run.view.state,

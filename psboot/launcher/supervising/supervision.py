@@ -11,6 +11,7 @@ from psboot.backends.registry import backend_of
 from psboot.base.errors import SchedulerError
 from psboot.base.text import exit_words
 from psboot.base.waiting import wait_until
+from psboot.launcher.control.user_commands import AlertCommands
 from psboot.launcher.supervising.streams import Line, Signals, Streams
 from psboot.launcher.supervising.supervisor import TICK_SECONDS, Command, Supervisor
 from psboot.lifecycle.conclusion import Ending, needs_scheduler
@@ -63,6 +64,7 @@ class Supervision:
         # The name of the launch, where a later one may take its place.
         self.launch = ""
         self.before_end: Callable[[], object] = lambda: None
+        self._alert_commands = AlertCommands(self)
         self._credited = 0
         self._next_write = 0.0
         self._give_credit()
@@ -124,6 +126,8 @@ class Supervision:
             and self.is_replaced
         ):
             self.supervisor.abandon()
+        for note in self._alert_commands.advance():
+            self.record(events.Note(note))
         self.supervisor.tick(is_input_drained=not lines)
         self._carry_out()
 
@@ -145,7 +149,9 @@ class Supervision:
                     self.viewer.observe(self.view, record)
 
     def finish_log(self) -> None:
-        """Write what could not be written so far. If that still fails, tell the user."""
+        """Wait for --on_alert, and write what could not be written so far, or else tell the user."""
+        for note in self._alert_commands.finish():
+            self.viewer.say(note)
         run_dir = self.settings.run_dir
         wait_until(lambda: not (self._write() and os.path.isdir(run_dir)), _LOG_SECONDS, every=0.2)
         if error := self._write():
