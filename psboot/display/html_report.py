@@ -7,18 +7,21 @@ import time
 from collections.abc import Iterator, Sequence
 
 from psboot.base.text import duration, listed, printable
-from psboot.display.summary import explain, how_to_go_on
+from psboot.display.summary import alert_lines, explain, how_to_go_on
 from psboot.display.tables import earlier_code_line, result_problems, task_rows, trial_rows
 from psboot.runs.costs import seconds_of, suggestions
 from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage, training_share
 from psboot.runs.hints import error_line
+from psboot.runs.metrics import curves_of, read_metrics, repeated_seconds
 from psboot.runs.record import RunRecord
 from psboot.runs.results import trial_results
 from psboot.runs.snapshots.snapshot import has_snapshot
+from psboot.runs.training import words_for
+from psboot.runs.view import RunView
 
 NO_PLOTS = "The plots need matplotlib: install psboot with the [report] extra."
 TITLE_END = ": psboot report</title>"
-_MAX_ROWS = 5000
+_MAX_ROWS, _MAX_CURVES, _MAX_PICTURES = 5000, 64, 12
 _CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2329; max-width: 62rem; margin: 2rem auto;
@@ -92,7 +95,11 @@ def _figures(run: RunRecord, usage: Usage) -> str:
         "GPU-hours held": _hours(usage.held_hours),
         f"GPU-hours idle (under {IDLE_BELOW_PERCENT}%)": _hours(usage.idle_hours),
     }
-    if (share := training_share(view)) is not None:
+    if words := words_for(view, view.progress):
+        figures["Progress"] = words
+    if (
+        share := training_share(view, repeated_seconds(read_metrics(run.folder.metrics())))
+    ) is not None:
         figures["Held GPU time spent training"] = f"{share:.0%}"
     items = (
         f"<div><dt>{name}</dt><dd>{_escape(value)}</dd></div>" for name, value in figures.items()
@@ -108,6 +115,8 @@ def _failures(run: RunRecord) -> Iterator[str]:
     view = run.view
     if view.failure:
         yield _block("Root cause", [view.failure.reason, *explain(view.failure)[1:]])
+    if view.alerts:
+        yield _block("Alerts", [line.removeprefix("psboot: ") for line in alert_lines(view, 100)])
     if advice := how_to_go_on(run.settings, view):
         yield f"<p>{_escape(advice)}</p>"
     if advice_lines := suggestions(run.settings, view):
@@ -124,15 +133,38 @@ def _plots(run: RunRecord, usage: Usage) -> Iterator[str]:
     from psboot.display import plots
 
     def picture(heading: str, png: bytes) -> str:
-        data = base64.b64encode(png).decode()
+        heading, data = _escape(heading), base64.b64encode(png).decode()
         return f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{data}">'
 
+    for metric, png in plots.curves(_curves(run), _marks(run.view), usage):
+        yield picture(metric, png)
     if started := [task for task in run.view.history if task.started]:
         yield picture("Timeline of tasks", plots.timeline(started, run.view.launches, usage))
     if any(card.utilization_counts for card in usage.cards):
         yield picture("GPU use", plots.utilization(usage))
     if any(card.peak_memory for card in usage.cards):
         yield picture("GPU memory", plots.memory(usage))
+
+
+def _curves(run: RunRecord) -> dict[str, dict[str, list[tuple[float, float]]]]:
+    """Return the points of each metric, for the run or for each of the first trials."""
+    files = {
+        t.task.name: run.folder.metrics(t.task.index) for t in run.view.all_trials(run.settings)
+    }
+    curves: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for owner, path in list(files.items())[:_MAX_CURVES] or [("", run.folder.metrics())]:
+        for metric, points in curves_of(read_metrics(path)).items():
+            curves.setdefault(metric, {})[owner] = points
+    return dict(list(curves.items())[:_MAX_PICTURES])
+
+
+def _marks(view: RunView) -> dict[str, list[float]]:
+    starts = {t.attempt: t.started for t in reversed(view.history) if t.started and not view.trials}
+    return {
+        "restart": sorted(starts.values())[1:],
+        "job": [launch.started for launch in view.launches[1:]],
+        "alert": [alert.time for alert in view.alerts],
+    }
 
 
 def _jobs(run: RunRecord) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import matplotlib as mpl
 import numpy as np
@@ -15,6 +15,9 @@ from psboot.runs.gpu_usage import Usage
 from psboot.runs.view import Launch, TaskView
 
 _COLOURS = {"succeeded": "#2e8b57", "failed": "#d1342f", "stopped": "#9aa3ad", "running": "#3b7dd8"}
+_MARKS = {"job": "#9aa3ad", "restart": "#e08a1e", "alert": "#d1342f"}
+# The axes of matplotlib overflow well before a float does.
+_LARGEST_VALUE = 1e100
 _MAX_LINES = 10
 _MAX_LABELS = 32
 # Keep matplotlib from reading a $ in a node or task name as math.
@@ -71,6 +74,32 @@ def memory(usage: Usage) -> bytes:
     }
     top = max((peak for card in peaks.values() for peak in card.values()), default=0)
     return _over_time(usage, peaks, "GPU memory (GiB)", top or 1)
+
+
+def curves(
+    lines: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]],
+    marks: Mapping[str, Sequence[float]],
+    usage: Usage,
+) -> Iterator[tuple[str, bytes]]:
+    """Yield each metric's name and picture. `lines` has its points, for the run or for each trial."""
+    unit, seconds = _unit(usage.end - usage.start)
+    for metric, by_owner in lines.items():
+        figure, axes = _figure(2.2, unit, (usage.end - usage.start) / seconds)
+        for owner, points in by_owner.items():
+            times, values = np.array(points).T
+            values[~(np.abs(values) < _LARGEST_VALUE)] = math.nan
+            style = ".-" if len(points) < 50 else "-"
+            axes.plot(
+                (times - usage.start) / seconds, values, style, linewidth=1, label=owner or None
+            )
+        for kind, moments in marks.items():
+            places = [(moment - usage.start) / seconds for moment in moments]
+            if places:
+                across = axes.get_xaxis_transform()
+                axes.vlines(places, 0, 1, _MARKS[kind], transform=across, linewidth=0.8, label=kind)
+        if 0 < len(axes.get_legend_handles_labels()[0]) <= _MAX_LINES + len(_MARKS):
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+        yield metric, _png(figure)
 
 
 def _over_time(

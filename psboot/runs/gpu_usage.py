@@ -3,7 +3,7 @@
 import bisect
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -112,15 +112,18 @@ class Usage:
                 self._busy_seconds += max(0, min(time, self._ends[launch]) - card.busy_since)
 
 
-def training_share(view: RunView) -> float | None:
-    """Return the share of held GPU time in which a worker was past its start-up, if any was held."""
+def training_share(view: RunView, repeated: Mapping[int, float]) -> float | None:
+    """Return the share of held GPU time in which a worker was past its start-up, if any was held.
+
+    `repeated` has each attempt's seconds that do not count, since their steps were made again.
+    """
     spans: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for task in view.history:
         if task.started and task.task.gpus and view.launches:
             began = task.started + ((task.vitals and task.vitals.quiet_seconds) or 0)
+            ended = (task.ended or view.launches[-1].last_seen) - repeated.get(task.attempt, 0)
             for gpu in task.task.gpus:
-                span = began, task.ended or view.launches[-1].last_seen
-                spans.setdefault((task.task.node, gpu), []).append(span)
+                spans.setdefault((task.task.node, gpu), []).append((began, ended))
     training = 0.0
     for own in spans.values():
         covered = 0.0  # Tasks may share a GPU.

@@ -65,7 +65,7 @@ def curves_of(samples: list[dict[str, Any]]) -> dict[str, list[tuple[float, floa
     return {name: points for name, points in curves.items() if points}
 
 
-def repeated_spans(samples: list[dict[str, Any]]) -> dict[int, float]:
+def repeated_seconds(samples: list[dict[str, Any]]) -> dict[int, float]:
     """Return, by attempt, the seconds that it spent on steps which the next one made again."""
     by_attempt: dict[int, list[tuple[float, int]]] = {}
     for sample in samples:
