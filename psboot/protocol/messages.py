@@ -146,6 +146,8 @@ class TaskExited(Tagged):
     memory_kills: int = 0
     # Whether the task ever listened on its port, or None if the agent did not watch for that.
     has_served: bool | None = None
+    # Which disk had no room when it failed, in words.
+    full_disk: str = ""
 
     def event(self) -> TaskEnded:
         if self.asked:

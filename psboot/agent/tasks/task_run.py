@@ -12,7 +12,7 @@ from psboot.agent.processes import signalling, stacks
 from psboot.agent.processes.children import Child
 from psboot.agent.processes.output import Output, echo, match_once
 from psboot.agent.processes.task_processes import TaskProcesses
-from psboot.agent.tasks.disk_space import watch_saves
+from psboot.agent.tasks.disk_space import full_disk, watch_saves
 from psboot.agent.tasks.meter import Meter, StepRate
 from psboot.agent.tasks.process_factory import ProcessFactory
 from psboot.agent.tasks.readiness import port_accepts, server_answers
@@ -24,6 +24,9 @@ from psboot.plan.frameworks import framework_of, is_asynchronous, is_tf_ps_by_de
 from psboot.plan.roles import TRIAL
 from psboot.plan.tasks import Context
 from psboot.protocol import events, messages
+
+# How long a slow disk may delay the news of a failure.
+_DISK_SECONDS = 2
 
 
 class TaskReporter(Struct, frozen=True):
@@ -270,5 +273,9 @@ class TaskRun:
             exited.memory_limit = self._factory.memory_limit
             exited.memory_kills = self._factory.memory.kills() - self._memory_kills
             exited.gpu_faults = await self._factory.health.faults_of(self.task.gpus)
+            if exited.exit_code != -signal.SIGKILL:
+                looking = in_thread(full_disk, self._settings, self.task)
+                if await first_of(looking, timeout=_DISK_SECONDS):
+                    exited.full_disk = looking.result()
         exited.vitals = self.meter.vitals(is_over=True)
         self._reporter.send(exited)

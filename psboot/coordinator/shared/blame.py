@@ -90,6 +90,8 @@ def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str =
         hint = cluster_flags_hint(exited.last_lines, settings) or hint
     if _was_killed(exited) and not exited.asked:
         what, hint = _with_memory(exited, what, hint)
+    if exited.full_disk:
+        what, hint = f"{what}, and {exited.full_disk}", hint_for(["No space left on device"])
     if exited.gpu_faults:
         what += ", and its " + listed(f"GPU {gpu} {why}" for gpu, why in exited.gpu_faults.items())
         hint = gpu_fault_failure(task.node, exited.gpu_faults).hint
