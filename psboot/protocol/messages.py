@@ -148,6 +148,8 @@ class TaskExited(Tagged):
     has_served: bool | None = None
     # Which disk had no room when it failed, in words.
     full_disk: str = ""
+    # Its main thread died of an error, and it had to be killed.
+    has_lingered: bool = False
 
     def event(self) -> TaskEnded:
         if self.asked:

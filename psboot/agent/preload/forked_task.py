@@ -86,5 +86,6 @@ def _run_as_main(kind: str, target: str) -> None:
     except Exception as error:  # noqa: BLE001 - printed as Python would, without our frames
         own_frame = error.__traceback__
         error.__traceback__ = own_frame.tb_next if own_frame else None
+        sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)

@@ -39,6 +39,16 @@ class TaskProcesses(Struct, frozen=True):
 
         return procfs.family(belongs, among=descendants)
 
+    def is_main_python(self, pid: int) -> bool:
+        """Tell whether a process is alive, and was not started by another Python of the task. Blocks."""
+        parents = {member.pid: member.parent for member in self.members()}
+        ancestor = parents.get(pid)
+        while ancestor in parents:
+            if procfs.read(ancestor, "comm").startswith(b"python"):
+                return False
+            ancestor = parents[ancestor]
+        return pid in parents
+
     def kill(self) -> list[Stat]:
         """Kill the task's processes, and return those that survive. Blocks."""
         return procfs.kill_all(self.members)

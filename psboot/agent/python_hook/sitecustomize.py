@@ -69,6 +69,22 @@ def _breakpoint(*arguments: object, **keywords: object) -> object:
     return _prompts[0].set_trace(sys._getframe(1))  # noqa: SLF001
 
 
+def _report_uncaught_error(
+    kind: "type[BaseException]", error: BaseException, trace: object
+) -> None:
+    """Tell the agent that the main thread has died, since another may keep the process alive."""
+    _print_error(kind, error, trace)  # type: ignore[arg-type]
+    sender, _, path = os.environ.get("PSBOOT_NOTIFY", "").partition(":")
+    # A program may call this hook itself, only to print an error. Python sets this name first.
+    if path and getattr(sys, "last_value", None) is error:
+        try:
+            pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            os.write(pipe, (sender + " died " + str(os.getpid()) + "\n").encode())
+            os.close(pipe)
+        except OSError:
+            return
+
+
 def _run_users_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     this_module = sys.modules.pop(__name__)
@@ -89,6 +105,9 @@ if sys.version_info >= (3, 12):
     os.register_at_fork(before=_end_thread_before_fork)
 faulthandler.register(_TO_FAULT_HANDLER, 2, all_threads=True)
 sys.breakpointhook = _breakpoint
+# Both names, since some libraries do without their own hook if they find that one has been set.
+_print_error = sys.excepthook
+sys.excepthook = sys.__excepthook__ = _report_uncaught_error
 sys.modules["_psboot_hook"] = sys.modules[__name__]
 if "PSBOOT_SNAPSHOT_COPY" in os.environ:
     __import__("_psboot_snapshot").import_from_copy()

@@ -15,6 +15,7 @@ _READY = rb"(?m)^(\S+) (\d+) ready$"
 # The trainer's environment may have an earlier psboot, which sends no metrics.
 _PROGRESS = rb"(?m)^(\S+) (\d+) progress (-?\d{1,18}) (-?\d{1,18})(?: (\{.*\}))?$"
 _PAUSE = rb"(?m)^(\S+) \d+ (paused|attached|resumed) (\d{1,9})$"
+_DEATH = rb"(?m)^(\S+) \d+ died (\d{1,9})$"
 _WARNING = rb"(?m)^\S+ \d+ warning (.*)$"
 # A trainer may report thousands of steps a second; only the first and the latest of them matter.
 _BATCH_SECONDS, _LATEST_REPORTS = 0.1, 8
@@ -31,6 +32,8 @@ class Listener(Protocol):
     def take_progress(self, task: str, steps: list[int], reports: list[Report]) -> None: ...
 
     def take_pause(self, task: str, pid: int, change: str) -> None: ...
+
+    def take_death(self, task: str, pid: int) -> None: ...
 
 
 class ClientPipe:
@@ -54,6 +57,8 @@ class ClientPipe:
             return
         for (task, pid), change in {(t, p): c for t, c, p in re.findall(_PAUSE, received)}.items():
             self._listener.take_pause(task.decode(errors="replace"), int(pid), change.decode())
+        for task, pid in re.findall(_DEATH, received):
+            self._listener.take_death(task.decode(errors="replace"), int(pid))
         for text in re.findall(_WARNING, received):
             self._send(Note(f"warning: {text.decode(errors='replace')}", is_warning=True))
         for task, attempt in dict.fromkeys(re.findall(_READY, received)):

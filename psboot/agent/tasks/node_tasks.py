@@ -284,6 +284,10 @@ class NodeTasks:
             if run.meter.started_at is not None:
                 run.progress.take_told(steps, reports)
 
+    def take_death(self, task: str, pid: int) -> None:
+        for run in self._runs_of(task):
+            in_background(run.await_exit_after_error(pid))
+
     def take_pause(self, task: str, pid: int, change: str) -> None:
         """Note that a process is "paused" in `breakpoint()`, "attached" or "resumed"."""
         for run in self._runs_of(task):

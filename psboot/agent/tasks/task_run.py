@@ -27,6 +27,8 @@ from psboot.protocol import events, messages
 
 # How long a slow disk may delay the news of a failure.
 _DISK_SECONDS = 2
+# How long a process may take to exit, once its main thread has died of an error.
+_EXIT_SECONDS = 60
 
 
 class TaskReporter(Struct, frozen=True):
@@ -101,6 +103,21 @@ class TaskRun:
         if not self._kill.done():
             self._kill.set_result(None)
 
+    async def await_exit_after_error(self, pid: int) -> None:
+        """Fail the task if its main thread has died, and a thread or a child keeps it alive."""
+        step = self.meter.step_rate.step
+        if await first_of(self.done, self._stop, timeout=_EXIT_SECONDS):
+            return
+        processes = self.processes
+        # If the steps go on, what has died was only a helper that a script had started.
+        if (
+            processes
+            and step == self.meter.step_rate.step
+            and await in_thread(processes.is_main_python, pid)
+        ):
+            self._exited.has_lingered = True
+            await in_thread(processes.kill)
+
     def pass_on(self, number: int) -> bool:
         """Give a signal to the processes that handle it, and tell if there were any. Blocks."""
         processes = self.processes
@@ -166,7 +183,8 @@ class TaskRun:
             in_background(watch()) for watch in (self._probe, self._watch_port, self._watch_saves)
         ]
         exited = self._exited
-        exited.exit_code = code = await child.exit_code
+        code = await child.exit_code
+        exited.exit_code = code = 1 if exited.has_lingered else code
         exited.time, exited.asked = time.time(), self.asked
         for watcher in watchers:
             watcher.cancel()

@@ -82,6 +82,8 @@ def with_early_exits(
 
 
 def task_failure(settings: Settings, task: Task, exited: TaskExited, what: str = "") -> Failure:
+    if exited.has_lingered:
+        what = what or "raised an error, and was killed since a thread or a child kept it alive"
     what = what or exit_words(exited.exit_code or 0)
     hint = hint_for(exited.last_lines, exited.exit_code)
     framework = framework_of(settings)
