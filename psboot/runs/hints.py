@@ -66,10 +66,11 @@ _FLAG_REJECTED = (
 _SIGKILL_HINT = (
     "SIGKILL often means that the host ran out of memory: check --mem and the node's log."
 )
+_COLLECTIVE_TIMEOUT = r"Timed out waiting \d+ms for|collective operation timeout"
 _LOST_PEER = (
-    r"UnavailableError|\bAbortedError|UNAVAILABLE|Socket closed|[Cc]onnection (reset|closed|refused)"
+    rf"{_COLLECTIVE_TIMEOUT}|UnavailableError|\bAbortedError|UNAVAILABLE|Socket closed|[Cc]onnection (reset|closed|refused)"
     r"|Connection(Reset|Refused|Aborted)Error|BrokenPipeError|ncclRemoteError|remote process exited"
-    r"|DistNetworkError|DistStoreError|NCCL communicator was aborted|collective operation timeout"
+    r"|DistNetworkError|DistStoreError|NCCL communicator was aborted"
     r"|LocalRayletDiedError|NodeDiedError|[Rr]aylet (has )?died|node (has )?died|connect to GCS"
 )
 
@@ -140,6 +141,11 @@ def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:
         index for index, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)
     ]
     return bool(re.search(_LOST_PEER, "\n".join(lines[raised[-1] :] if raised else lines[-12:])))
+
+
+def waited_in_vain(lines: Sequence[str]) -> bool:
+    """Tell whether a collective has timed out, which means that some other rank never came."""
+    return bool(re.search(_COLLECTIVE_TIMEOUT, "\n".join(lines)))
 
 
 def error_line(failure: Failure) -> str:

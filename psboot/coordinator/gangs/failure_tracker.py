@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from psboot.base.text import counted
 from psboot.coordinator.shared import blame
-from psboot.coordinator.shared.blame import Suspect
+from psboot.coordinator.shared.blame import Evidence, Suspect
 from psboot.coordinator.shared.state import SharedState
 from psboot.coordinator.watching.training_watch import TrainingWatch
 from psboot.plan.tasks import Task
 from psboot.protocol import events
 from psboot.protocol.messages import TaskExited
+from psboot.runs.hints import lost_a_peer, waited_in_vain
 
 _KILLED_BY_TERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
@@ -28,7 +29,7 @@ class FailureTracker:
         self._state, self._tasks = state, tasks
         self._last_active = dict.fromkeys(watched, state.now)
         self._hung_at: float | None = None
-        self._hang_words = ""
+        self._hang_words, self._has_timed_out = "", False
         # The exits of a hung gang, which say where each task stood.
         self._dumps: list[TaskExited] = []
         # The tasks that were asked to stop, but may have been failing already.
@@ -56,6 +57,14 @@ class FailureTracker:
             self._hung_at, self._hang_words = state.now, f"no {missing} for {limit:g} s"
         return self._hung_at is not None
 
+    def detect_missing_rank(self) -> bool:
+        """Tell whether all that has failed had waited for a task that still runs, and note it if so."""
+        lines = [line for suspect in self.suspects for line in suspect.failure.last_lines]
+        if waited_in_vain(lines) and all(s.evidence is Evidence.FOLLOWER for s in self.suspects):
+            self._hung_at, self._hang_words = self._state.now, "a collective timed out"
+            self._has_timed_out = True
+        return self._has_timed_out
+
     def suspect_for(self, exited: TaskExited, what: str = "") -> Suspect:
         """Describe the exit of a task that nobody asked to stop. `what` replaces its exit code."""
         settings, task = self._state.settings, self._tasks[exited.task]
@@ -74,7 +83,14 @@ class FailureTracker:
     def conclude(self, record: Callable[[events.Event], None]) -> events.Failure | None:
         """Pick the root cause. If that task was recorded as stopped, `record` corrects that."""
         suspects = list(self.suspects)
-        if self._hung_at is not None:
+        if self._has_timed_out:  # A rank that has given up waiting is not the one that never came.
+            self._dumps = [
+                dump
+                for dump in self._dumps
+                if dump.task in self._last_active
+                and not (waited_in_vain(dump.last_lines) or lost_a_peer(dump.last_lines, 1))
+            ]
+        if self._hung_at is not None and (self._dumps or not self._has_timed_out):
             suspects.append(Suspect(self._hung_at, self._hang_failure()))
         if not suspects:
             return None
@@ -101,6 +117,6 @@ class FailureTracker:
             key=lambda dump: (self._tasks[dump.task].role, self._tasks[dump.task].index)
         )
         dump = blame.straggler(self._dumps, self.steps, self._last_active)
-        return blame.hang_failure(
-            self._state.settings, self._tasks[dump.task], dump, self._hang_words
-        )
+        limit = "the collective's timeout" if self._has_timed_out else "--hang_timeout"
+        task = self._tasks[dump.task]
+        return blame.hang_failure(self._state.settings, task, dump, self._hang_words, limit)

@@ -263,6 +263,8 @@ class Gang:
                 self._add_suspect(Suspect(self._state.now, failure))
             case Phase.EVALUATING:
                 self._give_up_evaluator(f"{self._settings.grace:g} s after the training (--grace)")
+            case Phase.SETTLING if self._failures.detect_missing_rank():
+                self._freeze()
             case Phase.SETTLING:
                 self._stop()
             case _:

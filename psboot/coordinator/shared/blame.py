@@ -225,14 +225,16 @@ def search_failure(settings: Settings, task: Task) -> Failure:
     return Failure("hang", reason, task.node, hint="Narrow --checkpoint, or raise --ready_timeout.")
 
 
-def hang_failure(settings: Settings, task: Task, exited: TaskExited, what: str) -> Failure:
+def hang_failure(
+    settings: Settings, task: Task, exited: TaskExited, what: str, limit: str
+) -> Failure:
     stacks = RunPaths(settings.run_dir).stacks(task.name, exited.attempt)
     return replace(
         task_failure(settings, task, exited),
         kind="hang",
         reason=f"hung: {what}; the likely straggler is {task.name} on {task.node}",
         exit_code=None,
-        hint=f"Its Python stacks are in {stacks}. If this was only slow, raise --hang_timeout.",
+        hint=f"Its Python stacks are in {stacks}. If this was only slow, raise {limit}.",
     )
 
 
