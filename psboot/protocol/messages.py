@@ -112,6 +112,14 @@ class DiskSpace(Tagged):
     save_size: int
 
 
+class StillWaiting(Tagged):
+    """A task has said that it still waits for the server of the task `awaited`, such as ps-0."""
+
+    task: str
+    attempt: int
+    awaited: str
+
+
 class Joined(Tagged):
     """An agent has set up its node, and reports the node's GPUs and ports."""
 
@@ -320,6 +328,7 @@ Message = (
     | TaskPaused
     | Sample
     | DiskSpace
+    | StillWaiting
     | TaskExited
     | GpuReport
     | Note

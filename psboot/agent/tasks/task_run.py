@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,8 @@ from psboot.protocol import events, messages
 _DISK_SECONDS = 2
 # How long a process may take to exit, once its main thread has died of an error.
 _EXIT_SECONDS = 60
+# TensorFlow prints this every 10 s for each server that a new session cannot reach.
+_STILL_WAITING = rb"still waiting for response from worker: /job:(\w+)/replica:0/task:(\d+)"
 
 
 class TaskReporter(Struct, frozen=True):
@@ -232,8 +235,15 @@ class TaskRun:
         framework = framework_of(settings)
         if self.task.name == framework.chief and not framework.driver.is_queued:
             self.output.listeners.append(echo(self._reporter.show))
+        if self.progress.trains and framework.has_ps:
+            self.output.listeners.append(self._notice_waiting)
         if self.ready_mode.startswith("log:"):
             self.output.listeners.append(match_once(self.ready_mode[4:], self._ready))
+
+    def _notice_waiting(self, chunk: bytes) -> None:
+        for role, index in set(re.findall(_STILL_WAITING, chunk)):
+            awaited = f"{role.decode()}-{index.decode()}"
+            self._reporter.send(messages.StillWaiting(self.task.name, self.attempt, awaited))
 
     def _ready(self) -> None:
         self._reporter.send(events.TaskReady(self.task.name, self.attempt))

@@ -10,10 +10,11 @@ from psboot.coordinator.shared.state import SharedState
 from psboot.coordinator.watching.training_watch import TrainingWatch
 from psboot.plan.tasks import Task
 from psboot.protocol import events
-from psboot.protocol.messages import TaskExited
+from psboot.protocol.messages import StillWaiting, TaskExited
 from psboot.runs.hints import lost_a_peer, waited_in_vain
 
 _KILLED_BY_TERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_WAITING_BREAK_SECONDS = 35
 
 
 class FailureTracker:
@@ -30,6 +31,8 @@ class FailureTracker:
         self._last_active = dict.fromkeys(watched, state.now)
         self._hung_at: float | None = None
         self._hang_words, self._has_timed_out = "", False
+        # When it was first and last said of each server that a task waits for it.
+        self._awaited: dict[str, tuple[float, float]] = {}
         # The exits of a hung gang, which say where each task stood.
         self._dumps: list[TaskExited] = []
         # The tasks that were asked to stop, but may have been failing already.
@@ -64,6 +67,17 @@ class FailureTracker:
             self._hung_at, self._hang_words = self._state.now, "a collective timed out"
             self._has_timed_out = True
         return self._has_timed_out
+
+    def take_waiting(self, waiting: StillWaiting) -> Suspect | None:
+        """Return a suspect once a server has been waited for, without a break, for --ready_timeout."""
+        now, settings = self._state.now, self._state.settings
+        since, last = self._awaited.get(waiting.awaited, (now, now))
+        since = since if now < last + _WAITING_BREAK_SECONDS else now
+        self._awaited[waiting.awaited] = since, now
+        awaited = (t for t in self._tasks.values() if f"{t.role}-{t.index}" == waiting.awaited)
+        if now - since >= settings.ready_timeout and (task := next(awaited, None)):
+            return Suspect(now, blame.absent_server_failure(settings, task, waiting.task))
+        return None
 
     def suspect_for(self, exited: TaskExited, what: str = "") -> Suspect:
         """Describe the exit of a task that nobody asked to stop. `what` replaces its exit code."""

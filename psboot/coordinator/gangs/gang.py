@@ -142,6 +142,8 @@ class Gang:
                     self._awaited.discard(message.task)
             case messages.Sample() | messages.DiskSpace() | events.GpuReport():
                 self._take_measurement(message)
+            case messages.StillWaiting() if suspect := self._failures.take_waiting(message):
+                self._add_suspect(suspect)
             case messages.Located():
                 self._take_checkpoint(message)
             case messages.Frozen() if self.phase is Phase.FREEZING:

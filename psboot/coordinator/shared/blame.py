@@ -220,6 +220,14 @@ def unready_failure(settings: Settings, late: Sequence[Task]) -> Failure:
     )
 
 
+def absent_server_failure(settings: Settings, server: Task, waiter: str) -> Failure:
+    what = (
+        f"has not started its server: {waiter} has waited for it for {settings.ready_timeout:g} s"
+    )
+    failure = task_failure(settings, server, TaskExited(server.name, 0, None, 0), what)
+    return replace(failure, hint="See in its log what it does instead, or raise --ready_timeout.")
+
+
 def search_failure(settings: Settings, task: Task) -> Failure:
     reason = f"hung: {task.node} looked for a checkpoint for {settings.ready_timeout:g} s"
     return Failure("hang", reason, task.node, hint="Narrow --checkpoint, or raise --ready_timeout.")
