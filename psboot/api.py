@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import absolute
+from psboot.base.linked_paths import absolute, current_folder
 from psboot.launcher.checking import keywords
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.control import cancelling
@@ -78,6 +78,25 @@ class Run:
         """Stop the run cleanly, and wait for it to end. Raises Unreachable."""
         _log.info("%s", cancelling.cancel(self._folder))
         return self.status()
+
+    def resume(
+        self,
+        *,
+        from_checkpoint: _PathLike = "",
+        command: Iterable[object] | None = None,
+        **flags: Any,
+    ) -> "Run":
+        """Go on with the run, with its own flags and command but for those given. Raises Refused."""
+        from psboot.launcher.submitting.rerunning import read_resumption
+
+        flags["base_folder"] = os.path.dirname(self.path)
+        with contextlib.ExitStack() as stack:
+            # The run's relative paths hold in the folder that it was submitted in.
+            stack.callback(os.environ.__setitem__, "PWD", current_folder())
+            stack.callback(os.chdir, os.getcwd())
+            arguments, load = keywords.as_arguments(flags, command), keywords.loader(stack)
+            resumption = read_resumption(self.name, arguments, load, os.fspath(from_checkpoint))
+            return submit_invocation(resumption.invocation)
 
     def __fspath__(self) -> str:
         return self.path

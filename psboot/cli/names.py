@@ -7,7 +7,7 @@ from psboot.spec.trainer_flags import TrainerFlags
 
 VERBS = (
     *("status", "logs", "wait", "cancel", "report", "list", "rerun", "diff", "rm", "doctor"),
-    *("restart", "stacks", "exec", "attach", "completion"),
+    *("resume", "restart", "stacks", "exec", "attach", "completion"),
 )
 HELP_FLAGS = ("--help", "-h", "-help", "--helpshort", "-?", "--helpfull")
 

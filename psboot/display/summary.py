@@ -1,6 +1,5 @@
 """Builds the summary that is printed when a run ends. Its last lines give the root cause."""
 
-import shlex
 import time
 from collections.abc import Sequence
 
@@ -94,7 +93,7 @@ def how_to_go_on(settings: Settings, view: RunView) -> str | None:
         return None
     if settings.is_executor:  # Its program decides which calls to make again.
         return None
-    advice = f"To go on, run the same command again: {shlex.join(view.submitted.argv)}"
+    advice = f"To go on, run the same command again, or: {settings.verb_command('resume')}"
     if settings.detach and view.requeues >= settings.further_jobs and view.state != "preempted":
         if settings.max_jobs > 1:
             return f"No job is left (--max_jobs={settings.max_jobs}). {advice}"

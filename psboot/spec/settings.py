@@ -1,5 +1,6 @@
 """The plan of one submission, as the launcher stores it and the nodes read it."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -136,6 +137,11 @@ class Settings(Options, frozen=True):
     def further_jobs(self) -> int:
         """Return how often the run may go on after a time limit or a lost node."""
         return self.max_jobs - 1 if self.max_jobs > 1 else self.max_requeues
+
+    def verb_command(self, verb: str) -> str:
+        """Return what to type, in the run's working folder, to use a verb on it."""
+        base = ["--base_folder", self.base_folder] if "base_folder" in self.asked else []
+        return shlex.join(["psboot", verb, self.run_name, *base])
 
     def role_command(self, role: str) -> list[str]:
         """Return the command that runs psboot in one of its internal roles for this submission."""

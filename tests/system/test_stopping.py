@@ -248,6 +248,6 @@ def test_a_foreground_run_that_is_preempted(own_slurm):
     slurm.run("srun", "--partition=hi", "-N2", "--exclusive", "true")
 
     assert run.wait().code == 1
-    assert "To go on, run the same command again: psboot --run_name=x" in run.text
+    assert "To go on, run the same command again, or: psboot resume x" in run.text
     assert len(slurm.marks("saved")) == 4
     assert_ended(slurm, "preempted")

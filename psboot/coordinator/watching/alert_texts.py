@@ -1,6 +1,5 @@
 """The words of each alert: its evidence, and what to do."""
 
-import shlex
 from collections.abc import Mapping
 
 from psboot.base.text import counted, duration, listed, size
@@ -16,7 +15,7 @@ def _at(sample: Sample) -> str:
 
 
 def _verb(settings: Settings, verb: str) -> str:
-    return f"`psboot {verb} {shlex.quote(settings.run_name)}`"
+    return f"`{settings.verb_command(verb)}`"
 
 
 def nan(settings: Settings, sample: Sample) -> Text:

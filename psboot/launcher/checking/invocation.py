@@ -33,6 +33,8 @@ class Invocation(Struct, frozen=True):
     # Every use of a flag that counts, in order.
     assignments: Sequence[Assignment] = ()
     is_executor: bool = False
+    # The checkpoint that `resume --from` has named.
+    goes_back_to: str = ""
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:

@@ -18,6 +18,7 @@ from psboot.spec.flag_files import with_defaults
 from psboot.spec.grid import Axis
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
+from psboot.spec.trainer_flags import Loader
 from psboot.trainer_flags.in_subprocess import SubprocessFlags
 
 _ALWAYS_REPEAT = {"flagfile", *(n for n, o in options_of(Options).items() if o.kind.collect)}
@@ -28,12 +29,10 @@ def read_keywords(
     keywords: Mapping[str, object], command: Iterable[object] | None, flags: Sequence[str] = ()
 ) -> Iterator[Invocation]:
     """Yield the invocation for the keywords, followed by the literal `flags`. Raises Refused."""
-    if isinstance(command, str | bytes):
-        raise Refused('command takes a list of words, as in ["python", "train.py"].')
-    command_words = [] if command is None else ["--", *map(_text, command)]
+    command_words = _command_words(command)
     keywords = {name: _rereadable(value) for name, value in keywords.items()}
     with contextlib.ExitStack() as stack:
-        load = functools.cache(functools.partial(SubprocessFlags, stack))
+        load = loader(stack)
         # It takes two passes: which flags repeat is known only after loading the trainer's flags.
         first_pass = with_defaults([*_flags_for(keywords, _ALWAYS_REPEAT), *flags])
         trainer_flags = load_trainer_flags(first_pass, command_words[1:], load).by_name
@@ -44,6 +43,22 @@ def read_keywords(
         axes = _axes(keywords.get("sweep"))
         words = [word._replace(parsed=axes.get(word.text)) for word in with_defaults(flag_words)]
         yield read_invocation([*flag_words, *command_words], load, words=words)
+
+
+def as_arguments(keywords: Mapping[str, object], command: Iterable[object] | None) -> list[str]:
+    """Return the command line for some keywords that change an earlier run's flags."""
+    return [*_flags_for(keywords, _ALWAYS_REPEAT), *_command_words(command)]
+
+
+def loader(stack: contextlib.ExitStack) -> Loader:
+    """Return a loader of the trainer's flags that leaves the caller's own absl alone."""
+    return functools.cache(functools.partial(SubprocessFlags, stack))
+
+
+def _command_words(command: Iterable[object] | None) -> list[str]:
+    if isinstance(command, str | bytes):
+        raise Refused('command takes a list of words, as in ["python", "train.py"].')
+    return [] if command is None else ["--", *map(_text, command)]
 
 
 def _axes(sweep: object) -> dict[str, Axis]:

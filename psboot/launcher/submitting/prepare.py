@@ -96,7 +96,7 @@ def prepare(
         contexts,
         [*target.notes, *launcher_warnings, *snapshot_warnings, *_warnings(invocation, settings)],
         snapshot,
-        replace(submitted.result(), site=target.site.name),
+        replace(submitted.result(), site=target.site.name, goes_back_to=invocation.goes_back_to),
         replace(target, settings=settings),
     )
 
