@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from psboot.backends.backend import Target
+from psboot.backends.node_avoidance import avoiding_bad_nodes
 from psboot.base.errors import Refused
 from psboot.base.text import counted, duration
 from psboot.plan.layout import expected_gpus, node_slots
@@ -51,8 +52,9 @@ def negotiate_job(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Targ
     grant = negotiation.settle(settings)
     caps = negotiation.caps(settings, grant.partitions)
     grant = _with_cpu_for_each_task(negotiation, grant, site, caps.get(CPU))
+    has_added = grant.settings.exclusive or grant.settings != settings
+    grant, avoidance_notes = avoiding_bad_nodes(negotiation, grant, site)
     if site.enforces_limits:
-        has_added = grant.settings.exclusive or grant.settings != settings
         knows_limits = negotiation.limits(settings, grant.partitions).qos_flags is not None
         grant = replace(
             grant,
@@ -75,7 +77,7 @@ def negotiate_job(asked: Settings, own: Given) -> tuple[Negotiation, Grant, Targ
     grant = replace(grant, settings=granted)
     remarks = _remarks(settings, grant, site, caps)
     notes = ["; ".join([f"using Slurm, and {_describe_nodes(granted)}", *remarks])]
-    notes += _maintenance_notes(granted, grant)
+    notes += avoidance_notes + _maintenance_notes(granted, grant)
     if variables:
         notes.append(f"following {', '.join(f'${name}' for name in variables)}")
     if (job := job_in(os.environ)) and not settings.detach:

@@ -14,6 +14,7 @@ from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of
 from psboot.protocol import events, messages
+from psboot.runs.hints import blames_the_gpu, error_line
 from psboot.runs.view import RunView
 
 
@@ -38,6 +39,7 @@ class ClusterPolicy:
         self._is_fatal = self._is_restart_asked = self._has_advised = False
         self._lone_restarts = LoneRestarts(state)
         self._unhealthy: set[str] = set()
+        self._gpu_error_on: str | None = None
         self._cleanup: NodeCleanup | None = None
         self._pause: _Pause | None = None
         writers = (t for t in past.history if t.attempt == past.attempt and t.role.drives)
@@ -150,9 +152,14 @@ class ClusterPolicy:
         failure = gang.conclude()
         if failure and failure.kind == "task" and failure.node in self._unhealthy:
             failure = replace(failure, kind="node")  # So that a requeue avoids the node.
+        is_replaced = False
+        if failure and failure.node and self._has_followed_its_node(failure):
+            state.record(events.BadNode(failure.node, error_line(failure)))
+            failure = blame.bad_node_failure(failure)
+            is_replaced = state.try_evict(failure)
         goes_back = gang.plan_next_checkpoint(failure)
         # These use up no --max_restarts.
-        is_free = self._is_restart_asked or gang.lost_node or goes_back
+        is_free = self._is_restart_asked or gang.lost_node or goes_back or is_replaced
         # Training again would mend neither a faulty GPU nor a failed evaluator.
         could_help = not gang.is_trained and not (failure and failure.kind == "node")
         may_restart = not self._is_fatal and (is_free or (self._restarts_left and could_help))
@@ -173,6 +180,18 @@ class ClusterPolicy:
             self._pause = _Pause(state.now + self._settings.hold, failure)
         else:
             self.outcome = events.Outcome("failed", failure)
+
+    def _has_followed_its_node(self, failure: events.Failure) -> bool:
+        """Tell whether a GPU error has come again on the same node, or leaves no doubt and no restart."""
+        if (
+            failure.kind != "task"
+            or self._gang.is_trained
+            or not blames_the_gpu(failure.last_lines)
+        ):
+            return False
+        is_again, self._gpu_error_on = failure.node == self._gpu_error_on, failure.node
+        is_certain = blames_the_gpu(failure.last_lines, for_certain=True)
+        return is_again or (is_certain and not self._restarts_left)
 
     def _plan_restart(self, failure: events.Failure) -> None:
         state = self._state

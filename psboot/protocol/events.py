@@ -146,6 +146,13 @@ class NodeLeft(Tagged):
     was_spare: bool = False
 
 
+class BadNode(Tagged):
+    """A hardware error has followed this node, although its driver reports nothing."""
+
+    node: str
+    error: str
+
+
 class Staging(Tagged):
     """A node has copied `done` of `total` bytes."""
 
@@ -485,6 +492,7 @@ Event = (
     | Launched
     | NodeJoined
     | NodeLeft
+    | BadNode
     | CheckpointChosen
     | SidecarsStarted
     | Vitals

@@ -9,10 +9,12 @@ from psboot.protocol.events import Failure
 from psboot.spec.settings import Settings
 
 TRACEBACK = "Traceback (most recent call last)"
-_BAD_GPU = (
+_BROKEN_GPU = (
     r"uncorrectable (ECC|NVLink) error|ECC_UNCORRECTABLE|GPU is lost|fallen off the bus"
-    r"|busy or unavailable|no CUDA-capable device|GPU requires reset"
+    r"|GPU requires reset"
 )
+# A trainer's own mistake can cause these too. An illegal memory access is its bug more often than not.
+_BAD_GPU = rf"{_BROKEN_GPU}|busy or unavailable|no CUDA-capable device"
 _FULL_DISK = r"No space left on device|Disk quota exceeded"
 _HINTS = (
     (
@@ -130,6 +132,10 @@ def _flags_fix(defined: Collection[str], settings: Settings) -> str:
 def blames_the_node(lines: Sequence[str]) -> bool:
     """Tell whether the lines point to a faulty GPU or a full disk."""
     return bool(re.search(f"{_BAD_GPU}|{_FULL_DISK}", "\n".join(lines[-12:])))
+
+
+def blames_the_gpu(lines: Sequence[str], *, for_certain: bool = False) -> bool:
+    return bool(re.search(_BROKEN_GPU if for_certain else _BAD_GPU, "\n".join(lines[-12:])))
 
 
 def lost_a_peer(lines: Sequence[str], exit_code: int | None) -> bool:

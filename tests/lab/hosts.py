@@ -135,6 +135,7 @@ class Host:
             **(cluster.env if cluster else {"CUDA_VISIBLE_DEVICES": ""}),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(folder / "config"),
+            "XDG_STATE_HOME": str(folder / "state"),
             "TMPDIR": str(folder / "tmp"),
             **({"HOME": str(folder), "USER": user, "LOGNAME": user} if user else {}),
             _OWNER_VARIABLE: self._owner,

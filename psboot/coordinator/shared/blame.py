@@ -15,7 +15,7 @@ from psboot.plan.roles import TRIAL, Role, Stage
 from psboot.plan.tasks import Task
 from psboot.protocol.events import Failure
 from psboot.protocol.messages import NodeFailed, TaskExited
-from psboot.runs.hints import TRACEBACK, cluster_flags_hint, hint_for, lost_a_peer
+from psboot.runs.hints import TRACEBACK, cluster_flags_hint, error_line, hint_for, lost_a_peer
 from psboot.spec.paths import RunPaths
 from psboot.spec.settings import Settings
 
@@ -178,6 +178,12 @@ def gpu_fault_failure(node: str, gpu_faults: Mapping[str, str]) -> Failure:
     cards = listed((f"GPU {gpu} {fault}" for gpu, fault in gpu_faults.items()), 4)
     hint = f"Tell your admins, and keep off the node with --slurm_arg=--exclude={node}."
     return Failure("node", f"node {node} is unhealthy: {cards}", node, hint=hint)
+
+
+def bad_node_failure(failure: Failure) -> Failure:
+    """Blame the node for a task's hardware error."""
+    reason = f"node {failure.node} has a faulty GPU: {error_line(failure)}"
+    return replace(failure, kind="node", reason=reason, role=None, task=None, exit_code=None)
 
 
 def agent_ended(how: str, *, had_joined: bool) -> str:

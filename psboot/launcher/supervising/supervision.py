@@ -18,6 +18,7 @@ from psboot.lifecycle.conclusion import Ending, needs_scheduler
 from psboot.lifecycle.scheduler import NO_ANSWER, JobState
 from psboot.protocol import events
 from psboot.protocol.messages import Credit
+from psboot.runs import bad_nodes
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.list_row import store_row
@@ -180,6 +181,9 @@ class Supervision:
             return
         self.supervisor.take_live_record(record)
         self.viewer.observe(self.view, record)
+        if isinstance(record.event, events.BadNode) and not self.settings.on_one_host:
+            cluster = self.view.submitted.site if self.view.submitted else ""
+            bad_nodes.remember(cluster, record.event.node, record.event.error)
         if isinstance(record.event, events.Outcome):
             self._give_credit()  # This shows the coordinator that we are not stopped.
 

@@ -1,0 +1,28 @@
+"""The nodes that a user's runs have found faulty, which later runs on that cluster avoid."""
+
+import contextlib
+import os
+import time
+from urllib.parse import quote
+
+DAYS = 3
+
+
+def folder_of(cluster: str) -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(state, "psboot", "bad_nodes", quote(cluster, safe="") or "default")
+
+
+def remember(cluster: str, node: str, error: str) -> None:
+    """Write a file for the node. Its time says how long the node is avoided."""
+    with contextlib.suppress(OSError):
+        os.makedirs(folder := folder_of(cluster), exist_ok=True)
+        with open(os.path.join(folder, node), "wb") as file:
+            file.write(error.encode(errors="replace") + b"\n")
+
+
+def remembered(cluster: str) -> list[str]:
+    oldest = time.time() - DAYS * 24 * 3600
+    with contextlib.suppress(OSError), os.scandir(folder_of(cluster)) as entries:
+        return sorted(entry.name for entry in entries if entry.stat().st_mtime > oldest)
+    return []
