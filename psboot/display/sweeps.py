@@ -1,6 +1,5 @@
 """Describes a sweep's trials and failures, in a screenful however many there are."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,7 +7,7 @@ from psboot.base.text import counted, listed
 from psboot.display.tables import earlier_code_line, measures_of, result_problems, table, trial_rows
 from psboot.protocol.events import Failure
 from psboot.runs.folder import RunFolder
-from psboot.runs.hints import error_line
+from psboot.runs.hints import error_line, error_signature
 from psboot.runs.ranking import metrics_first, ranking_of
 from psboot.runs.results import trial_results
 from psboot.runs.view import RunView, TaskView
@@ -58,7 +57,7 @@ def failure_lines(trials: Sequence[TaskView]) -> list[str]:
         return [f"failed with {t.task.parameter_words}: {error_line(f)}" for t, f in failed]
     groups: dict[str, list[tuple[TaskView, Failure]]] = {}
     for trial, failure in failed:
-        groups.setdefault(_cause(failure), []).append((trial, failure))
+        groups.setdefault(error_signature(failure), []).append((trial, failure))
     lines, ordered = [], sorted(groups.values(), key=len, reverse=True)
     for group in ordered[:_MAX_CAUSES]:
         example = error_line(group[0][1])[:_MAX_CAUSE_LETTERS]
@@ -72,10 +71,3 @@ def failure_lines(trials: Sequence[TaskView]) -> list[str]:
     if rest := sum(map(len, ordered[_MAX_CAUSES:])):
         lines.append(f"{rest:,} failed for other reasons; see `psboot logs --failed`")
     return lines
-
-
-def _cause(failure: Failure) -> str:
-    """Return what trials that failed alike have in common: their error, less its particulars."""
-    line = error_line(failure)
-    line = line.replace(failure.node, "") if failure.node and failure.kind != "node" else line
-    return f"{failure.exit_code} " + re.sub(r"0x[0-9a-f]+|-?\d[\d.,]*(e[-+]?\d+)?|/\S+", "#", line)

@@ -161,3 +161,10 @@ def error_line(failure: Failure) -> str:
     # The last output of a task that was killed from outside does not explain its failure.
     explains = failure.kind == "task" and failure.exit_code != -signal.SIGKILL
     return failure.reason + (f": {lines[-1]}" if lines and explains else "")
+
+
+def error_signature(failure: Failure) -> str:
+    """Return what failures that are alike have in common: their error, less its particulars."""
+    line = error_line(failure)
+    line = line.replace(failure.node, "") if failure.node and failure.kind != "node" else line
+    return f"{failure.exit_code} " + re.sub(r"0x[0-9a-f]+|-?\d[\d.,]*(e[-+]?\d+)?|/\S+", "#", line)
