@@ -73,6 +73,8 @@ class LocalBackend(Backend):
         slurm_flags = [
             f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)
         ]
+        if settings.unattended and settings.detach and not own.on_command_line("detach"):
+            raise Refused("--unattended submits to Slurm. To run on this machine, add --nodetach.")
         slurm_flags += ["--detach"] if settings.detach else []
         if slurm_flags and not self.has_run(settings):
             raise no_cluster(slurm_flags[0])

@@ -19,12 +19,15 @@ Examples:
   psboot --run_name tf -N 4 --synchronous -- python train.py
   psboot --run_name ddp -N 2 --framework torch --detach -- python train.py
   psboot --run_name grid --sweep lr=0.1,0.01 -- python train.py
+  psboot --run_name month -N 8 --framework torch --unattended \\
+    --checkpoint 'out/checkpoint-*' \\
+    --resume_arg='--resume={{psboot.checkpoint}}' -- python train.py
 
 Verbs: {verbs}
 """
 _COMMON = (
     *("run_name", "num_nodes", "framework", "partition", "time", "gres", "setup", "synchronous"),
-    *("max_restarts", "sweep", "detach", "dry_run"),
+    *("max_restarts", "unattended", "sweep", "detach", "dry_run"),
 )
 
 

@@ -1,5 +1,7 @@
 """The policy of a cluster run: one gang after another, until one succeeds or no restart is left."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -8,6 +10,7 @@ from psboot.coordinator.gangs.checkpoint_choice import CheckpointChoice, any_fai
 from psboot.coordinator.gangs.gang import Gang, Phase
 from psboot.coordinator.gangs.lone_restarts import LoneRestarts, could_restart_alone
 from psboot.coordinator.gangs.node_cleanup import NodeCleanup
+from psboot.coordinator.gangs.restart_rules import RestartRules
 from psboot.coordinator.shared import blame
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
@@ -34,9 +37,12 @@ class ClusterPolicy:
     def __init__(self, state: SharedState, past: RunView) -> None:
         self.outcome: events.Outcome | None = None
         self._state, self._settings = state, state.settings
-        self._restarts_left = state.settings.max_restarts
+        self._restarts_left = (
+            math.inf if state.settings.restarts_by_cause else state.settings.max_restarts
+        )
+        self._rules = RestartRules(past.earlier_failures[past.failures_before_last_save :])
         self._quick_failures = 0
-        self._is_fatal = self._is_restart_asked = self._has_advised = False
+        self._is_fatal = self._is_restart_asked = self._has_advised = self._has_given_up = False
         self._lone_restarts = LoneRestarts(state)
         self._unhealthy: set[str] = set()
         self._gpu_error_on: str | None = None
@@ -146,23 +152,41 @@ class ClusterPolicy:
         if self._pause and not self.outcome:
             self._advance_pause(self._pause)
 
-    def _conclude_attempt(self) -> None:
-        """Decide whether the run ends, restarts or holds, once the nodes are clean."""
+    def _failure_of_attempt(self) -> tuple[events.Failure | None, bool]:
+        """Return why the attempt has failed, and whether a restart would use up no --max_restarts."""
         gang, state = self._gang, self._state
-        failure = gang.conclude()
+        self._has_given_up = False
+        failure, is_free = gang.conclude(), self._is_restart_asked or bool(gang.lost_node)
         if failure and failure.kind == "task" and failure.node in self._unhealthy:
             failure = replace(failure, kind="node")  # So that a requeue avoids the node.
-        is_replaced = False
         if failure and failure.node and self._has_followed_its_node(failure):
             state.record(events.BadNode(failure.node, error_line(failure)))
             failure = blame.bad_node_failure(failure)
-            is_replaced = state.try_evict(failure)
-        goes_back = gang.plan_next_checkpoint(failure)
-        # These use up no --max_restarts.
-        is_free = self._is_restart_asked or gang.lost_node or goes_back or is_replaced
-        # Training again would mend neither a faulty GPU nor a failed evaluator.
-        could_help = not gang.is_trained and not (failure and failure.kind == "node")
-        may_restart = not self._is_fatal and (is_free or (self._restarts_left and could_help))
+            is_free |= state.try_evict(failure)
+        if gang.plan_next_checkpoint(failure):
+            return failure, True
+        is_ruled = self._settings.restarts_by_cause and not (
+            self._is_restart_asked or state.is_interrupted
+        )
+        if (
+            failure
+            and is_ruled
+            and failure.kind != "training"
+            and (final := self._rules.final(gang, failure))
+        ):
+            self._has_given_up = True
+            return final, False
+        return failure, is_free
+
+    def _conclude_attempt(self) -> None:
+        """Decide whether the run ends, restarts or holds, once the nodes are clean."""
+        gang, state = self._gang, self._state
+        failure, is_free = self._failure_of_attempt()
+        # Training again would mend neither a faulty GPU, a ruined training nor a failed evaluator.
+        could_help = not gang.is_trained and not (failure and failure.kind in ("node", "training"))
+        may_restart = not self._is_fatal and (
+            is_free or (self._restarts_left and could_help and not self._has_given_up)
+        )
         may_hold = self._settings.hold and not (self._is_fatal or state.is_interrupted)
         if gang.succeeded:
             self.outcome = events.Outcome("succeeded")

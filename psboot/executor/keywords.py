@@ -25,7 +25,7 @@ KEYWORDS = (
 )
 _REASONS = {
     "it ends with your program; use psboot.submit for a run that goes on": (
-        *("detach", "after", "max_jobs", "max_requeues", "warn_before"),
+        *("detach", "after", "max_jobs", "max_requeues", "warn_before", "unattended"),
     ),
     "give it functions with submit() or map()": ("command", "sweep", "sweep_file"),
     "a crash costs one call, and you can submit that again": (

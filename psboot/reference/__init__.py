@@ -8,6 +8,7 @@ import os
 import sys
 
 FLAG_MODULES = ("flags.cluster", "flags.training", "flags.optimizer")
+CHECKPOINTS = "{psboot.train_dir}/model.ckpt-*"
 PRELOAD = ("psboot.reference.imports",)
 
 

@@ -132,6 +132,8 @@ class RunView:
         self.calls = events.CallCounts()
         self.failure: Failure | None = None
         self.earlier_failures: list[Failure] = []
+        # How many of those came before the cluster's newest checkpoint was first found.
+        self.failures_before_last_save = 0
         self.interrupted: events.Interrupted | None = None
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -355,6 +357,8 @@ class RunView:
     def _apply_training_event(self, event: events.Event, time: float) -> None:
         match event:
             case events.CheckpointChosen():
+                if event.latest_time > self.checkpoints.get(event.trial, event).latest_time:
+                    self.failures_before_last_save = len(self.earlier_failures)
                 self.checkpoints[event.trial], self.skips[event.trial] = event, Skips(event.skipped)
                 self.checkpoint = "" if event.trial else event.path
             case events.LossWentBad():

@@ -37,6 +37,7 @@ from psboot.spec.value_types import (
     whole,
 )
 
+MAX_JOBS = 10_000
 _PORT = whole(1024, 65535)
 _AXES = Kind(str, list, collect=parse_axes)
 
@@ -204,6 +205,9 @@ class Options(_Named, frozen=True, kw_only=True):
     ] = ()
 
     # Recovery.
+    unattended: Annotated[
+        bool, Option(SWITCH, "All that a long run needs: detach, chain jobs, recover by cause.")
+    ] = False
     checkpoint: Annotated[
         str, Option(TEXT, "A glob that matches the checkpoints. Unset: anything in train/.")
     ] = ""
@@ -235,7 +239,7 @@ class Options(_Named, frozen=True, kw_only=True):
         ),
     ] = 0
     max_jobs: Annotated[
-        int, Option(whole(1, 10_000), "With --detach: go on in up to this many jobs, one by one.")
+        int, Option(whole(1, MAX_JOBS), "With --detach: go on in up to this many jobs, one by one.")
     ] = 1
     stop_signal: Annotated[str, Option(SIGNAL, "The signal that asks workers to stop.")] = "SIGTERM"
     grace: Annotated[float, Option(seconds(0), "Seconds from the stop signal to SIGKILL.")] = 20

@@ -40,6 +40,8 @@ class Settings(Options, frozen=True):
     max_nodes: int | None = None
     # Under `--hang_timeout auto`, `hang_timeout` is only the floor of a limit that is learnt.
     learns_hang_timeout: bool = False
+    # Under --unattended without --max_restarts: an attempt that has saved earns a restart.
+    restarts_by_cause: bool = False
     # The id of the run's first submission. Use `run_id`, since this is empty in that one.
     first_id: str = ""
     # The CUDA_VISIBLE_DEVICES entries of each node, if all nodes are on one host.

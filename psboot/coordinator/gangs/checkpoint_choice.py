@@ -42,7 +42,7 @@ class CheckpointChoice:
         self._chosen: Checkpoint | None = None
         self._older: Checkpoint | None = None
         self._broken: set[Checkpoint] = set()
-        self._has_gone_back = False
+        self._has_gone_back = self.follows_a_save = False
 
     @property
     def is_in_doubt(self) -> bool:
@@ -72,6 +72,7 @@ class CheckpointChoice:
                 "have been gone back from. psboot does not start afresh by itself: name one with "
                 "`psboot resume --from`, or remove them to start again"
             )
+        self.follows_a_save = self.has_saved(found)
         doubtful = [checkpoint for checkpoint in last.doubtful if checkpoint in found.usable]
         latest = max(found.usable, key=lambda checkpoint: checkpoint.modified, default=None)
         if self._writer_failed and latest and self.has_saved(found):

@@ -43,7 +43,7 @@ class Phase(enum.IntEnum):
     FREEZING = enum.auto()  # The gang has hung, and its tasks are being paused for their stacks.
     STOPPING = enum.auto()  # Tasks were asked to end, and have the grace to do so.
     KILLING = enum.auto()
-    SEARCHING = enum.auto()  # It failed early, so the chief's node looks whether it had saved.
+    SEARCHING = enum.auto()  # It has failed, and the chief's node looks whether it had saved.
     OVER = enum.auto()
 
 
@@ -99,7 +99,7 @@ class Gang:
         self._evaluator_failures: list[Suspect] = []
         # A node that the gang goes on without, and the time by which its tasks must be seen dead.
         self._left_node: tuple[Suspect, float] | None = None
-        self._has_saved = False
+        self.has_saved = False
         self._locating_alone: set[str] = set()
         # The tasks that were stopped while the others go on, and until when each is waited for.
         # Their exit codes do not count.
@@ -115,6 +115,15 @@ class Gang:
     def is_trained(self) -> bool:
         """Tell whether all drivers have succeeded."""
         return self._trained_at is not None
+
+    @property
+    def last_step(self) -> int | None:
+        return self._watch.step
+
+    @property
+    def follows_a_save(self) -> bool:
+        """Tell whether the gang before this one has saved a checkpoint."""
+        return self._checkpoints.follows_a_save
 
     def start(self, found: Checkpoints | None = None) -> None:
         """Start the tasks. Unless checkpoints have been `found`, the chief's node first looks."""
@@ -223,7 +232,7 @@ class Gang:
     def _has_failed_at_once(self) -> bool:
         # A service that fails before the trainers start says nothing about their checkpoint.
         is_early = self._trainers_began <= self._failed_at < self._trainers_began + LOADING_SECONDS
-        return is_early and not (self._failures.steps or self._has_saved)
+        return is_early and not (self._failures.steps or self.has_saved)
 
     def _enter(self, phase: Phase, seconds: float = math.inf, awaited: Iterable[str] = ()) -> None:
         self.phase, self._deadline, self._awaited = phase, self._state.now + seconds, set(awaited)
@@ -316,6 +325,9 @@ class Gang:
             watch.take_sample(message)
             if needs_checkpoint(self._settings):
                 self._checkpoints.take_loss(watch.bad_since)
+            if watch.ruin and self._settings.unattended and self.phase <= Phase.RUNNING:
+                self._failures.suspects.append(Suspect(self._state.now, watch.ruin))
+                self._kill()  # If it were asked to stop, it would save.
 
     def _take_heartbeat(self, heartbeat: messages.Heartbeat) -> None:
         settings = self._settings
@@ -410,17 +422,20 @@ class Gang:
         self._state.send(task.node, messages.Locate(task, self.attempt, self._checkpoints.skips))
 
     def _search_for_saves(self) -> None:
-        """Look for a new checkpoint, which would show that the one in doubt was loaded."""
+        """Look for a new checkpoint. It earns a restart, and shows that one in doubt was loaded."""
         self._enter(Phase.SEARCHING, SEARCH_SECONDS)
         chief = self.tasks[self._chief]
         may_be_blamed = self._has_failed_at_once and self._checkpoints.is_in_doubt
-        if may_be_blamed and chief.node in self._state.nodes.heard:
+        is_asked = self._settings.restarts_by_cause and not (
+            self.succeeded or self._state.is_interrupted
+        )
+        if (may_be_blamed or is_asked) and chief.node in self._state.nodes.heard:
             self._awaited.add(chief.name)
             self._locate(chief)
 
     def _take_checkpoint(self, located: messages.Located) -> None:
         if self.phase is Phase.SEARCHING:
-            self._has_saved = self._checkpoints.has_saved(located.checkpoints)
+            self.has_saved = self._checkpoints.has_saved(located.checkpoints)
             self._awaited.discard(located.task)
         elif located.task in self._locating_alone:
             self._locating_alone.remove(located.task)

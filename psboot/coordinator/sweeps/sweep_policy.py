@@ -1,9 +1,10 @@
 """The policy of a sweep: a queue of trials, of which each free slot takes the next at once."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 from psboot.coordinator.gangs.gang import Gang
+from psboot.coordinator.gangs.restart_rules import RestartRules
 from psboot.coordinator.shared.blame import Suspect
 from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_seconds
 from psboot.coordinator.sweeps.device_health import Device, DeviceHealth
@@ -31,6 +32,7 @@ class SweepPolicy:
         grid = trials_of(state.settings, past.trial_numbers)
         self._trials = {trial.number: trial for trial in grid if trial.number not in done}
         self._restarts: Counter[int] = Counter()
+        self._rules: dict[int, RestartRules] = defaultdict(RestartRules)
         self._unfinished = set(self._trials)
         # Those that have failed in an earlier job must not use up this one before the others run.
         failed = {number for number, trial in past.trials.items() if trial.state == "failed"}
@@ -95,6 +97,10 @@ class SweepPolicy:
                 self._runner.report_set_aside(
                     bad, f"trials that fail there succeed elsewhere ({bad.last_error})"
                 )
+        elif failure and failure.kind == "training":  # No restart or other device would mend it.
+            health.stopped(run.trial.number)
+            self._failures[run.trial.number] = failure
+            self._unfinished.discard(run.trial.number)
         elif failure and not goes_back:
             self._take_failure(run, failure, device)
         else:
@@ -106,10 +112,14 @@ class SweepPolicy:
         was_quick = now - run.gang.began < QUICK_SECONDS
         symptom = bool(run.gpu_faults()) or blames_the_node(failure.last_lines)
         self._pool.health.failed(device, trial.number, now, error_line(failure), symptom=symptom)
+        has_restart = self._restarts[trial.number] < self._settings.max_restarts
+        if self._settings.restarts_by_cause:
+            final = self._rules[trial.number].final(run.gang, failure)
+            has_restart, failure = final is None, final or failure
         if run.gpu_faults():  # The GPU gets no more work, so this cannot repeat.
             self._queue.restart(trial, now)
         # Training again would not mend a failed evaluator.
-        elif self._restarts[trial.number] < self._settings.max_restarts and not run.gang.is_trained:
+        elif has_restart and not run.gang.is_trained:
             self._restarts[trial.number] += 1
             wait = backoff_seconds(self._restarts[trial.number]) if was_quick else 0
             self._queue.restart(trial, now + wait)

@@ -50,7 +50,7 @@ class TrainingWatch:
 
     @property
     def pause_limit(self) -> float:
-        return self.pauses.limit(self._step, is_finished=self._is_finished)
+        return self.pauses.limit(self.step, is_finished=self._is_finished)
 
     @property
     def bad_since(self) -> float | None:
@@ -101,7 +101,7 @@ class TrainingWatch:
             self._clear("disk")
 
     def take_hang(self) -> None:
-        self.pauses.take_hang(self._step)
+        self.pauses.take_hang(self.step)
 
     def tick(self) -> None:
         state, sample, last_work = self._state, self._follower.sample, self.pauses.last_work
@@ -124,7 +124,7 @@ class TrainingWatch:
         self._is_closed = True
 
     @property
-    def _step(self) -> int | None:
+    def step(self) -> int | None:
         return self._follower.sample.step if self._follower.sample else None
 
     @property

@@ -12,6 +12,7 @@ from psboot.base.linked_paths import absolute, current_folder, through_user_link
 from psboot.launcher.checking import checks
 from psboot.launcher.checking.combinations import check_combinations, title
 from psboot.launcher.checking.invocation import SHARED, Invocation
+from psboot.launcher.checking.unattended import imply_unattended
 from psboot.plan.checkpoints import check_pattern
 from psboot.plan.cluster_flags import MASTER, SPELLINGS, with_server
 from psboot.plan.command import CLUSTER_FLAGS, placed_names
@@ -48,6 +49,7 @@ def settings_from(invocation: Invocation) -> Settings:
     """Return the run's settings, after every check that needs no Slurm. Raises Refused."""
     given, is_reference = invocation.own, not invocation.command
     check_choices(given)
+    imply_unattended(given, is_reference=is_reference)
     if given["role"] == "node":
         raise Refused("--role node is what the launcher starts inside a job. Leave --role out.")
     paths = RunFolder(
