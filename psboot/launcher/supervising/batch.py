@@ -1,5 +1,6 @@
 """The batch script of a detached run: it supervises the agents, watches the time limit, and hands over."""
 
+import math
 import os
 import signal
 import time
@@ -36,6 +37,8 @@ _SUCCESSOR_CHECK_SECONDS = 600
 _HANDOVER_SECONDS, _HANDOVER_CHECK_SECONDS = 8, 1
 # The agents must find the job's claim in the log, so it waits this long for a full disk.
 _DISK_SECONDS = 300
+# An exit is near the time limit within this time, or this share of the job's.
+_NEAR_LIMIT_SECONDS, _NEAR_LIMIT_SHARE = 60, 0.1
 
 
 def run_batch(
@@ -68,6 +71,7 @@ def _supervise(
     next_check, failures = 0.0, len(view.earlier_failures)
     next_upkeep = time.monotonic() + _seconds_to_upkeep(view)
     young_until = time.monotonic() + _HANDOVER_SECONDS if view.earlier_jobs else 0
+    began, stop_time = time.monotonic(), math.inf
     while supervision.running:
         supervision.step()
         is_due = time.monotonic() > next_upkeep or len(view.earlier_failures) > failures
@@ -83,6 +87,9 @@ def _supervise(
         if (was_warned or time.monotonic() >= next_check) and not view.interrupted:
             job = supervision.job_state()
             seconds = _watch_limit(supervision, job, was_warned=was_warned)
+            stop_time = (
+                stop_time if job.seconds_left is None else time.monotonic() + job.seconds_left
+            )
             if next_check < young_until:
                 seconds = min(seconds, _HANDOVER_CHECK_SECONDS)
                 if job.phase is JobPhase.NO_ANSWER:
@@ -91,6 +98,23 @@ def _supervise(
                     # Slurm must find this job running and kill it, or it would drain the node.
                     lifecycle.advance(actor)
             next_check = time.monotonic() + seconds
+    _note_exit_near_limit(supervision, time.monotonic() - began, stop_time - time.monotonic())
+
+
+def _note_exit_near_limit(supervision: Supervision, seconds: float, left: float) -> None:
+    """Say how to go on, if the trainer may have stopped by a timer of its own."""
+    settings, view = supervision.settings, supervision.view
+    outcome, progress = view.launch and view.launch.outcome, view.progress
+    has_finished = progress and progress.total and (progress.step or 0) >= progress.total
+    is_near = left < max(_NEAR_LIMIT_SECONDS, _NEAR_LIMIT_SHARE * seconds)
+    may_go_on = view.requeues < settings.further_jobs and not (has_finished or settings.trial_count)
+    if outcome and outcome.state == "succeeded" and is_near and may_go_on:
+        warning = (
+            "warning: the trainer exited with 0 shortly before the time limit, so no next job "
+            "follows. If it stopped by a timer of its own, remove that and go on with "
+            f"`{settings.verb_command('resume')}`"
+        )
+        supervision.record(events.Note(warning, is_warning=True))
 
 
 def _seconds_to_upkeep(view: RunView) -> float:
