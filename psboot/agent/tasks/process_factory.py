@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -130,6 +130,7 @@ class ProcessFactory:
         dropped = (*command.dropped, "TF_CONFIG=")
         task_variables = {
             **self._thread_variables(binding),
+            **_compile_caches(self._workspace.scratch, {**inherited, **command.variables}),
             **command.variables,
             **self.client_pipe.variable(context.task.name, context.attempt),
             procfs.MARKER: self.marker(context),
@@ -170,6 +171,17 @@ class ProcessFactory:
         if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):
             return pid
         return spawn(command.argv, env, {1: out, 2: out}, binding, shield)
+
+
+def _compile_caches(scratch: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Keep compiled kernels on the node's own disk, where a restart finds them again."""
+    chosen = {"TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"} & env.keys()
+    if chosen or os.statvfs(scratch).f_flag & os.ST_NOEXEC:  # The kernels are shared libraries.
+        return {}
+    return {
+        "TRITON_CACHE_DIR": f"{scratch}/triton",
+        "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
+    }
 
 
 def _with_hook(env: dict[str, str]) -> dict[str, str]:
