@@ -23,4 +23,6 @@ def run_background_supervisor(run_dir: str, submission: str) -> int:
 
     with open(given.lock, "ab") as lock:
         is_wanted = given.caller.runs_here
-        return show_until_end(settings, folder, lock, agents, signals, is_wanted=is_wanted)
+        return show_until_end(
+            settings, folder, lock, agents, signals, is_wanted=is_wanted, is_log=True
+        )

@@ -18,7 +18,7 @@ def run_batch(run_dir: str, submission: str, srun: Sequence[str]) -> int:
     signals.catch(batch.SIGNALS)
     try:
         settings, _, folder = read_submission(run_dir, submission)
-        console = PlainConsole(settings, shows_output=False)
+        console = PlainConsole(settings, shows_output=False, is_log=True)
         view, status = batch.run_batch(settings, folder, srun, signals, console)
     except Refused as error:
         if ownership(run_dir, submission) is not Ownership.TAKEN:  # Or the log is another run's.

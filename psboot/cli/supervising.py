@@ -26,13 +26,14 @@ def show_until_end(  # noqa: PLR0913
     signals: Signals,
     *,
     is_wanted: Callable[[], bool] = lambda: True,
+    is_log: bool = False,
     check: Callable[[RunView], object] = lambda _view: None,
 ) -> int:
     """Supervise and show an attached run, and return the exit status.
 
     `check` sees the run once it has ended. If it raises, no summary is shown.
     """
-    with open_console(settings) as console:
+    with open_console(settings, is_log=is_log) as console:
         supervision = Supervision(settings, folder, agents, signals, console)
         foreground.supervise_until_end(supervision, signals, lock, is_wanted)
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 
 from psboot.base.background_writer import BackgroundWriter
 from psboot.base.text import printable
@@ -37,9 +38,11 @@ def say(text: str, descriptor: int = 1) -> None:
 class PlainConsole:
     """Prints progress lines between the chief's output. Only `close` blocks on a slow reader."""
 
-    def __init__(self, settings: Settings, *, shows_output: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, *, shows_output: bool = True, is_log: bool = False
+    ) -> None:
         self._settings = settings
-        self._shows_output = shows_output
+        self._shows_output, self._is_log = shows_output, is_log
         self._is_mid_line = self._is_skipping = False
         self._stdout = BackgroundWriter(_write_out)
 
@@ -58,7 +61,8 @@ class PlainConsole:
         """Plain lines have nothing to redraw."""
 
     def say(self, text: str) -> None:
-        self.write(f"psboot: {printable(text)}\n")
+        stamp = time.strftime("%F %T ") if self._is_log else ""
+        self.write(f"{stamp}psboot: {printable(text)}\n")
 
     def write(self, text: str) -> None:
         self._put("\n" + text if self._is_mid_line else text)

@@ -13,9 +13,9 @@ def is_terminal() -> bool:
     return is_capable and sys.stdout.isatty()
 
 
-def open_console(settings: Settings) -> "contextlib.closing[PlainConsole]":
+def open_console(settings: Settings, *, is_log: bool = False) -> "contextlib.closing[PlainConsole]":
     if not is_terminal():
-        return contextlib.closing(PlainConsole(settings))
+        return contextlib.closing(PlainConsole(settings, is_log=is_log))
     from psboot.display.live import LiveConsole  # rich is slow to import.
 
     return contextlib.closing(LiveConsole(settings))

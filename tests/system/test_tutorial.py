@@ -21,6 +21,7 @@ def transcript(heading):
 def essentials(line):
     """Return a line without the numbers, times and paths that differ from run to run."""
     line = re.sub(r"(peak memory|[\d.]+ [KMG]iB).*", "", line)  # Absent until the first sample.
+    line = re.sub(r"\d{4}-\d\d-\d\d [\d:]{8}", "", line)
     line = re.sub(r"/\S+/runs/", "runs/", line)
     line = re.sub(r"\d+ min \d+ s", "0 s", line)
     return " ".join(re.sub(r"(?<![\w-])\d[\d.]*", "0", line).split())

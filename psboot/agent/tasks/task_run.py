@@ -82,7 +82,7 @@ class TaskRun:
         self._was_frozen: bool | None = None
         # After a hang, the stacks of each of its Python processes.
         self._dump: asyncio.Future[list[str]] | None = None
-        header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} ---\n"
+        header = f"\n--- psboot: attempt {self.attempt} on {self.task.node} at {time.strftime('%F %T')} ---\n"
         self.output = Output(factory.folder.task_log(self.task.name), header, reporter.note)
         self.done = in_background(self._run())
 
