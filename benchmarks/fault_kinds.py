@@ -214,6 +214,7 @@ def _break_a_slot(run: LiveRun) -> Expected:
 def fill_disk(host: Host) -> None:
     """Make every write to a worker's log fail as on a full disk."""
     host.path("logs").mkdir(parents=True)
+    host.path("train", "prepared").mkdir(parents=True)  # So that --resume takes the folder.
     for worker in range(WORKERS):
         os.symlink("/dev/full", host.path("logs", f"worker-{worker}.log"))
 
@@ -241,7 +242,9 @@ KINDS = {
     "worker killed, restart": Kind(
         _signal_task(signal.SIGKILL, "succeeded"), ("--max_restarts=1",)
     ),
-    "worker raises, disk full": Kind(_signal_task(RAISE, "failed"), prepare=fill_disk),
+    "worker raises, disk full": Kind(
+        _signal_task(RAISE, "failed"), ("--resume",), prepare=fill_disk
+    ),
     "worker hangs": Kind(_signal_task(HANG, "failed"), moments=_BEFORE_THE_END),
     "worker frozen": Kind(_signal_task(signal.SIGSTOP, "failed"), moments=_BEFORE_THE_END),
     "agent killed": Kind(_kill_agent("failed")),

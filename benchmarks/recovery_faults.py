@@ -56,6 +56,8 @@ def _kill_the_sidecar(run: LiveRun) -> Expected:
 
 def _kill_the_evaluator(run: LiveRun) -> Expected:
     run.task("evaluator-0").kill()
+    wait_for(lambda: run.host.view().tasks["evaluator-0"].ended)
+    run.finish()  # The training goes on without it.
     return Expected("failed", "evaluator-0")
 
 
