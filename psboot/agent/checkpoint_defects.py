@@ -7,7 +7,6 @@ import itertools
 import os
 import stat
 from collections.abc import Sequence
-from pathlib import Path
 
 from psboot.plan.checkpoint_names import form_of, is_temporary
 from psboot.plan.savers import SAVERS, Saver
@@ -99,13 +98,13 @@ def _untracked(
     saver: Saver, path: str, others: Sequence[str], newest_first: Sequence[str]
 ) -> str | None:
     """Say that a folder is newer than the one that its saver's tracker names, if it is."""
-    tracker = Path(path).with_name(saver.tracker)
-    if not tracker.exists():
+    folder = os.path.dirname(path)
+    if not os.path.exists(tracker := os.path.join(folder, saver.tracker)):
         is_first_save = not others and _holds(path, saver.typical_file)
         return f"has no {saver.tracker} beside it" if is_first_save else None
-    with contextlib.suppress(OSError, ValueError), tracker.open() as file:
+    with contextlib.suppress(OSError, ValueError), open(tracker, encoding="utf-8") as file:
         text = file.readline(255).strip()
         name = saver.tracked_name.format(int(text)) if text.isdecimal() else text
-        if newest_first.index(path) < newest_first.index(str(tracker.with_name(name))):
+        if newest_first.index(path) < newest_first.index(os.path.join(folder, name)):
             return f"is newer than {name}, which {saver.tracker} names as the last whole save"
     return None

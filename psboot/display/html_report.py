@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from psboot.base.text import duration, listed, printable
 from psboot.display.summary import alert_lines, explain, how_to_go_on
 from psboot.display.tables import earlier_code_line, result_problems, task_rows, trial_rows
+from psboot.protocol.events import IDLE_BELOW_PERCENT
 from psboot.runs.costs import seconds_of, suggestions
-from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT, Usage, training_share
+from psboot.runs.gpu_usage import Usage, training_share
 from psboot.runs.hints import error_line
 from psboot.runs.metrics import curves_of, read_metrics, repeated_seconds
 from psboot.runs.record import RunRecord

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from psboot.base.text import counted, duration, listed, printable, size
 from psboot.display import sweeps
 from psboot.display.tables import table
-from psboot.protocol.events import Failure, GpuUse
+from psboot.protocol.events import IDLE_BELOW_PERCENT, Failure, GpuUse
 from psboot.runs.costs import suggestions, time_line
 from psboot.runs.folder import RunFolder
-from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
 from psboot.runs.hints import error_line
 from psboot.runs.progress import call_counts_line
 from psboot.runs.snapshots.outputs import only_in_copy_line

@@ -7,7 +7,6 @@ import re
 import socket
 import struct
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from psboot.hardware.source_filter import admit_only
 from psboot.protocol.events import Note
@@ -23,11 +22,9 @@ _RESET = struct.pack("ii", 1, 0)
 def own_addresses() -> tuple[str, ...]:
     """Return the addresses from which this node may connect to another, on all its networks."""
     texts = []
-    with contextlib.suppress(OSError):
-        routes = Path("/proc/net/fib_trie").read_text(encoding="ascii")
-        texts += re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes)
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/net/if_inet6").read_bytes().splitlines()
+    with contextlib.suppress(OSError), open("/proc/net/fib_trie", encoding="ascii") as routes:
+        texts += re.findall(r"-- (\S+)\n(?: +/.*\n)*? +/32 host LOCAL", routes.read())
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6", "rb") as lines:
         texts += [int(line[:32], 16) for line in lines if int(line[:32], 16) > 1]
     addresses = map(ipaddress.ip_address, dict.fromkeys(texts))
     return tuple(str(address) for address in addresses if not address.is_loopback)

@@ -349,6 +349,9 @@ class TaskEnded(Tagged):
     vitals: TaskVitals | None = None
 
 
+IDLE_BELOW_PERCENT = 5
+
+
 class GpuUse(Struct):
     """One GPU's latest sample, and its totals since the agent started."""
 

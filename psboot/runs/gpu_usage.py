@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from psboot.protocol.events import GpuUse
+from psboot.protocol.events import IDLE_BELOW_PERCENT, GpuUse
 from psboot.runs.folder import RunFolder
 from psboot.runs.tail import last_lines
 from psboot.runs.view import RunView
@@ -47,7 +47,6 @@ def latest_use(folder: RunFolder, node: str, gpus: int) -> list[GpuUse]:
     ]
 
 
-IDLE_BELOW_PERCENT = 5
 BINS = 400
 
 

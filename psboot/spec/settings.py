@@ -1,6 +1,5 @@
 """The plan of one submission, as the launcher stores it and the nodes read it."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,6 +141,8 @@ class Settings(Options, frozen=True):
 
     def verb_command(self, verb: str) -> str:
         """Return what to type, in the run's working folder, to use a verb on it."""
+        import shlex  # Agents have no use for it.
+
         base = ["--base_folder", self.base_folder] if "base_folder" in self.asked else []
         return shlex.join(["psboot", verb, self.run_name, *base])
 

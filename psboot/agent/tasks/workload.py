@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from psboot.agent.tasks.task_run import TaskRun
 from psboot.base.threads import in_thread
 from psboot.hardware.gpus import Card
-from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
+from psboot.protocol.events import IDLE_BELOW_PERCENT
 
 _WINDOW_SECONDS, _WINDOWS_IN_A_MINUTE = 5, 12
 # CPU seconds and bytes, for each second. A task that polls for its chief stays below both.

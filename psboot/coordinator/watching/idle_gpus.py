@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from psboot.protocol.events import GpuReport
-from psboot.runs.gpu_usage import IDLE_BELOW_PERCENT
+from psboot.protocol.events import IDLE_BELOW_PERCENT, GpuReport
 
 # A card is idle after this many idle samples amid steps, and no less than this time.
 _SAMPLES, _MIN_SECONDS = 30, 60
