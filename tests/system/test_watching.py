@@ -196,3 +196,16 @@ def test_compiled_kernels_last_over_restarts_unless_the_user_has_chosen(local, c
 
     first, second = (local.marks(f"cache{attempt}")["worker-0"] for attempt in range(2))
     assert (first == second, first.startswith(str(local.folder / "tmp"))) == (True, not chosen)
+
+
+@pytest.mark.parametrize(
+    ("library", "steps"), [("hugging_face", 24), ("lightning", 10), ("keras", 10)]
+)
+def test_real_trainers_are_read_right_and_raise_no_alert(local, library, steps):
+    script = REPOSITORY / "tests/trainers/fitting.py"
+    run = local.launch("--framework=plain", "--", "python", script, library)
+    assert run.wait().code == 0, run.text
+
+    progress, last_loss = local.status()["progress"], float((local.folder / "loss").read_text())
+    assert (progress["step"], progress["total"], alerts(local)) == (steps, steps, [])
+    assert progress["metrics"]["loss"] == pytest.approx(last_loss, rel=0.01, abs=1e-4)

@@ -105,7 +105,11 @@ def test_other_work_is_not_the_training(form):
 
 def test_a_loss_may_come_before_its_bar_has_moved():
     bar = " 0%|  | {}/24 [00:00<?, ?it/s]"
-    assert last(bar.format(0), "{'loss': '4.4', 'learning_rate': '0.1'}", bar.format(4)) == (4, 24, 4.4)
+    assert last(bar.format(0), "{'loss': '4.4', 'learning_rate': '0.1'}", bar.format(4)) == (
+        4,
+        24,
+        4.4,
+    )
 
 
 def test_a_counter_goes_on_over_epochs():
