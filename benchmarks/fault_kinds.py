@@ -186,6 +186,8 @@ def _cancel_with_damaged_log(run: LiveRun) -> Expected:
 def _replace_folder(run: LiveRun) -> Expected:
     """Replace the run with a new one, which must not inherit the old run's success."""
     host, old = run.host, run.job()
+    # A task that marks its start later would make the folder again, and psboot would refuse that.
+    host.wait_for_marks("up", WORKERS + 1)
     wait_for(lambda: host.run("rm", "-r", host.path()).code == 0)
     host.launch("--detach", "--slurm_arg=--hold", "--framework=plain", "--", "false").wait()
     run.finish()
