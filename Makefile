@@ -57,6 +57,7 @@ bench-scale: .venv/development lab
 	"$(BIN)/python" -m benchmarks.scale
 	"$(BIN)/python" -m benchmarks.large_files
 	"$(BIN)/python" -m benchmarks.listing
+	"$(BIN)/python" -m benchmarks.watching
 
 bench-sites: .venv/development lab
 	"$(BIN)/python" -m benchmarks.sites

@@ -10,6 +10,7 @@ from collections import Counter
 
 import psutil
 
+from psboot.agent.tasks.task_progress import sample_interval
 from psboot.base import codec, procfs
 from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
@@ -77,13 +78,19 @@ class _Agent:
         uses = tuple(events.GpuUse(name, gpu, "worker", 90, 2**33, 2**35) for gpu in _GPUS)
         self.link.send(messages.Joined(self._report, time.time()))
         talking = asyncio.create_task(self.link.run("127.0.0.1", [port]))
-        next_sample = 0.0
+        next_sample, next_step, step = 0.0, 0.0, 0
         try:
             while True:
                 self.link.beat(messages.Heartbeat(time.time(), tuple(self.tasks)))
                 if self.tasks and time.monotonic() > next_sample:
                     next_sample = time.monotonic() + settings.gpu_log_interval
                     self.link.send(events.GpuReport(uses))
+                if self.tasks and time.monotonic() > next_step:
+                    next_step, step = time.monotonic() + sample_interval(settings), step + 1
+                    for task in self.tasks:
+                        self.link.send(
+                            messages.Sample(task, 0, step, 0, {"loss": 0.5}, time.time())
+                        )
                 await asyncio.sleep(settings.heartbeat_interval)
         finally:
             talking.cancel()

@@ -57,10 +57,10 @@ class Recorder:
             self._to_launcher.put(events.Record.now(event, self.launch).line())
 
     def progress(self, event: events.Progress) -> None:
-        """Keep a sample. The event log gets one each time that the attempt's age has doubled."""
+        """Keep a sample. The event log gets one each time that the attempt's age is four times as great."""
         now = time.monotonic()
         first, logged = self._progress_times.pop(event.trial, (now, -math.inf))
-        if event.is_last or now - logged >= max(1, logged - first):
+        if event.is_last or now - logged >= max(1, 3 * (logged - first)):
             logged = now
             self.record(event)
         else:

@@ -14,8 +14,12 @@ from psboot.protocol.messages import Sample
 from psboot.spec.settings import Settings
 
 _SAMPLE_SECONDS = 0.2
-# In a large run, the tasks other than the chief report more rarely: a second for this many nodes.
-_NODES_PER_SECOND = 100
+_NODES_PER_SECOND = 50
+
+
+def sample_interval(settings: Settings) -> float:
+    """Return the seconds between the samples of a task other than the chief, which grow with the run."""
+    return max(_SAMPLE_SECONDS, settings.all_nodes / _NODES_PER_SECOND)
 
 
 class TaskProgress:
@@ -28,8 +32,7 @@ class TaskProgress:
         self.trains = not (framework.role_of(task).is_passive or settings.is_executor)
         self.on_steps: Callable[[], object] = lambda: None
         self._meter, self._send = meter, send
-        seconds = 0 if task.name == framework.chief else settings.all_nodes / _NODES_PER_SECOND
-        interval = max(_SAMPLE_SECONDS, seconds)
+        interval = _SAMPLE_SECONDS if task.name == framework.chief else sample_interval(settings)
         self._reporter = ProgressReporter(task.name, context.attempt, interval, self._pass_on)
         self.log_reader = LogReader(settings.progress, self._reporter.take)
         self._has_client = self._is_saving = False
