@@ -112,13 +112,15 @@ class Line(Struct, frozen=True):
 
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.IGNORECASE)
+    return re.compile(pattern, re.IGNORECASE | re.ASCII)
 
 
 def read_line(text: str) -> Line | None:
     """Return what a line without colour says about progress, if it says anything."""
     if not _compiled(r"step|iter|update|batch|epoch|loss|\d\]|s[,\]]|s/\w|ETA").search(text):
         return None
+    # Some patterns would take cubic time on a long run of spaces.
+    text = re.sub(r"\s{3,}", "  ", text)
     epoch = _compiled(_EPOCH).search(text)
     for form in FORMS:
         if match := _compiled(form.pattern).search(text):

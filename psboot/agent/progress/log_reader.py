@@ -70,7 +70,7 @@ class LogReader:
         self._by_forms(text)  # The bar of a validation is still a sign of work.
         try:
             match = regex.search(self._pattern, text, timeout=_MATCH_SECONDS, concurrent=True)
-        except TimeoutError:
+        except (TimeoutError, regex.error):
             return None
         numbers = {}
         for name, found in match.groupdict("").items() if match else ():

@@ -1,6 +1,7 @@
 """Progress is read from what trainers print. `recordings/` holds the output of real ones."""
 
 import math
+import random
 import re
 from pathlib import Path
 
@@ -155,3 +156,16 @@ def test_a_flood_is_skipped_but_for_its_end(monkeypatch):
 
     assert len(found) < 10_000
     assert (found[-1].step, reader.take_is_working()) == (19_999, True)
+
+
+def test_no_output_raises_an_error():
+    pieces = [*"|/[]%:=, \r\n0", "9" * 20, "step ", "loss", "epoch ", "\u0131nf", "nan", "it/s]", "1e999"]
+    pieces += ["5/5 ", "s/step", "Epoch 1/2", "learning_rate 1", "train_runtime 1", "val_loss 1"]
+    text = "".join(random.Random(0).choices(pieces, k=60_000))
+
+    assert readings(text.encode() + b"\xff\nstep 10000000000 loss 1\n")
+
+
+@pytest.mark.timeout(20)
+def test_a_long_run_of_spaces_does_not_stall_the_reading():
+    assert last(*["step" + " " * 1900 + "x"] * 5, "step 1 loss 2") == (1, 0, 2)
