@@ -30,14 +30,17 @@ class Pauses:
 
     def __init__(self, baseline: Baseline, floor: float, now: float) -> None:
         self.last_work, self.steps_seen = now, 0
-        self._baseline, self._floor = baseline, floor
+        self._baseline, self._floor, self._startup = baseline, floor, 0.001
 
     def take_work(self, now: float, *, is_step: bool) -> None:
         baseline, gap = self._baseline, round(now - self.last_work, 3)
-        if self.steps_seen:
+        if not self.steps_seen:
+            self._startup = max(self._startup, gap)
+        else:
             baseline.longest_gap = max(baseline.longest_gap, gap)
-        elif is_step:
-            baseline.startup = max(baseline.startup, gap, 0.001)
+        # One line that looks like a step does not show that more will come.
+        if is_step and self.steps_seen:
+            baseline.startup = max(baseline.startup, self._startup)
         self.last_work, self.steps_seen = now, self.steps_seen + is_step
 
     def limit(self, step: int | None, *, is_finished: bool) -> float:

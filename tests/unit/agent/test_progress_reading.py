@@ -159,7 +159,17 @@ def test_a_flood_is_skipped_but_for_its_end(monkeypatch):
 
 
 def test_no_output_raises_an_error():
-    pieces = [*"|/[]%:=, \r\n0", "9" * 20, "step ", "loss", "epoch ", "\u0131nf", "nan", "it/s]", "1e999"]
+    pieces = [
+        *"|/[]%:=, \r\n0",
+        "9" * 20,
+        "step ",
+        "loss",
+        "epoch ",
+        "\u0131nf",
+        "nan",
+        "it/s]",
+        "1e999",
+    ]
     pieces += ["5/5 ", "s/step", "Epoch 1/2", "learning_rate 1", "train_runtime 1", "val_loss 1"]
     text = "".join(random.Random(0).choices(pieces, k=60_000))
 

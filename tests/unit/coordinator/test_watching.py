@@ -133,6 +133,14 @@ def test_a_stall_is_an_alert_whatever_is_printed_and_stops_nothing():
     assert (run.alerts, run.world.of_kind(events.TaskEnded)) == (["stalled"], [])
 
 
+def test_one_line_that_looks_like_a_step_makes_no_stall():
+    run = Training(**AUTO)
+    run.train(1)
+    run.world.active.add("worker-0")
+    run.world.tick(4000)
+    assert (run.alerts, run.world.nodes["node0"].asked) == ([], set())
+
+
 def test_a_stall_that_comes_again_at_the_same_step_gets_longer():
     run = Training(**UNATTENDED | {"hang_timeout": 20})
     run.world.active.add("worker-0")
