@@ -52,6 +52,7 @@ bench-chains: .venv/development lab
 
 bench-faults: .venv/development lab
 	"$(BIN)/python" -m benchmarks.faults $(ARGS)
+	"$(BIN)/python" -m benchmarks.silent_faults
 
 bench-scale: .venv/development lab
 	"$(BIN)/python" -m benchmarks.scale
