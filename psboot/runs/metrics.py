@@ -1,6 +1,7 @@
 """Writes and reads metrics.jsonl, which gets the fewer samples the larger it is."""
 
 import contextlib
+import itertools
 import json
 import os
 from typing import Any
@@ -67,15 +68,22 @@ def curves_of(samples: list[dict[str, Any]]) -> dict[str, list[tuple[float, floa
 
 def repeated_seconds(samples: list[dict[str, Any]]) -> dict[int, float]:
     """Return, by attempt, the seconds that it spent on steps which the next one made again."""
-    by_attempt: dict[int, list[tuple[float, int]]] = {}
+    by_attempt: dict[int, list[dict[str, Any]]] = {}
     for sample in samples:
         if isinstance(sample.get("step"), int):
-            by_attempt.setdefault(sample["attempt"], []).append((sample["time"], sample["step"]))
-    spans = {}
-    for (attempt, points), following in zip(
-        by_attempt.items(), list(by_attempt.values())[1:], strict=False
-    ):
-        (began, first), (ended, last), again = points[0], points[-1], following[0][1]
-        if last > first:
-            spans[attempt] = (ended - began) * min(1, max(0, last - again) / (last - first))
-    return spans
+            by_attempt.setdefault(sample["attempt"], []).append(sample)
+    seconds = {}
+    for own, (again, *_) in itertools.pairwise(by_attempt.values()):
+        first, last = own[0], own[-1]
+        if (steps := last["step"] - first["step"]) > 0 and not _only_counts_again(
+            first, last, again
+        ):
+            share = min(1, max(0, last["step"] - again["step"]) / steps)
+            seconds[first["attempt"]] = share * (last["time"] - first["time"])
+    return seconds
+
+
+def _only_counts_again(first: dict[str, Any], last: dict[str, Any], again: dict[str, Any]) -> bool:
+    """Tell whether a counter has begun again while the loss has carried on."""
+    began, ended, resumed = (float(s.get("loss", "nan")) for s in (first, last, again))
+    return bool(again["step"] <= first["step"] and abs(resumed - ended) < abs(resumed - began))

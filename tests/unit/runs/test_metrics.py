@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from psboot.protocol.events import Progress
 from psboot.runs.folder import RunFolder
 from psboot.runs.metrics import MetricsLog, read_metrics, repeated_seconds
@@ -40,3 +42,11 @@ def test_steps_that_are_made_again_are_counted_as_repeated():
     samples = [dict(zip(("time", "attempt", "step"), point, strict=True)) for point in points]
 
     assert repeated_seconds(samples) == {0: 20, 1: 0}
+
+
+@pytest.mark.parametrize(("loss", "repeated"), [(9, {0: 100}), (2, {})])
+def test_a_counter_that_begins_again_repeats_steps_only_if_the_loss_does(loss, repeated):
+    points = [(0, 0, 1, 9), (100, 0, 1000, 2), (130, 1, 1, loss)]
+    samples = [dict(zip(("time", "attempt", "step", "loss"), p, strict=True)) for p in points]
+
+    assert repeated_seconds(samples) == repeated
