@@ -10,7 +10,7 @@ CONTROL_SOCKET = "door"
 @contextlib.contextmanager
 def short_path(folder: str, name: str) -> Iterator[str]:
     """Yield a path to a file in `folder` that fits the length limit of a Unix socket address."""
-    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{handle}/{name}"
     finally:

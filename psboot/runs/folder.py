@@ -26,7 +26,7 @@ class RunFolder(RunPaths):
 
     def pinned(self) -> "RunFolder":
         """Return paths bound to this folder's inode, not to a later folder of the same name."""
-        handle = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        handle = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         folder = RunFolder(self.path, handle)
         weakref.finalize(folder, os.close, handle).atexit = False
         return folder

@@ -118,7 +118,7 @@ def _ask_fault_handler(process: Stat, output: Output, *, may_abort: bool = False
     printed = bytearray()
     output.listeners.append(printed.extend)
     if may_abort:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):  # Some of conda's Pythons lack this.
             resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
         procfs.send(process.id, signal.SIGABRT)
         procfs.send(process.id, signal.SIGCONT)

@@ -52,7 +52,7 @@ class _Terminal:
 
     def _wait_for_attach(self) -> None:
         scratch = os.path.dirname(os.environ["PSBOOT_NOTIFY"].partition(":")[2])
-        folder = os.open(scratch, os.O_PATH)
+        folder = os.open(scratch, os.O_RDONLY)
         # A socket's path must be short.
         path = f"/proc/self/fd/{folder}/prompt-{os.getpid()}"
         with socket.socket(socket.AF_UNIX) as listener:
