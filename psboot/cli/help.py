@@ -26,7 +26,7 @@ Examples:
 Verbs: {verbs}
 """
 _COMMON = (
-    *("run_name", "num_nodes", "framework", "partition", "time", "gres", "setup", "synchronous"),
+    *("run_name", "num_nodes", "framework", "partition", "time", "gres", "setup"),
     *("max_restarts", "unattended", "sweep", "detach", "dry_run"),
 )
 
