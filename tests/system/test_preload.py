@@ -11,12 +11,13 @@ import numpy.random
 import heavy
 mark("random", [random.random(), numpy.random.random()])
 varying = ("PSBOOT_NOTIFY", "PSBOOT_OWNER", "PSBOOT_ADDRESS", "PSBOOT_RUN_", "PSBOOT_TRAIN_DIR", "LAB_")
+scratch = os.path.dirname(os.environ["PSBOOT_NOTIFY"].partition(":")[2])
 mark("state", {
     "argv": sys.argv,
     "main": [__name__, globals().get("__file__"), __package__, __main__.NAME, sorted(vars(__main__))],
     "path": sys.path,
     "cwd": os.getcwd(),
-    "env": {k: v for k, v in os.environ.items() if not k.startswith(varying)},
+    "env": {k: v.replace(scratch, "") for k, v in os.environ.items() if not k.startswith(varying)},
     "cpus": sorted(os.sched_getaffinity(0)),
     "signals": [str(signal.getsignal(n)) for n in sorted(signal.valid_signals())],
     "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
