@@ -179,8 +179,8 @@ class Supervision:
         if isinstance(record.event, events.Unlogged):
             self._write(record.event.lines.encode())
             return
-        self.supervisor.take_live_record(record)
-        self.viewer.observe(self.view, record)
+        if self.supervisor.take_live_record(record):
+            self.viewer.observe(self.view, record)
         if isinstance(record.event, events.BadNode) and not self.settings.on_one_host:
             cluster = self.view.submitted.site if self.view.submitted else ""
             bad_nodes.remember(cluster, record.event.node, record.event.error)

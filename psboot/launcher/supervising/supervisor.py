@@ -74,6 +74,8 @@ class Supervisor:
         self._suspended_at = ""
         # The live records with the latest time. Times are rounded, so there can be several.
         self._latest: list[events.Record] = []
+        # The records that came from the log before they came over the live stream.
+        self._read_ahead: list[events.Record] = []
 
     @property
     def outcome(self) -> events.Outcome | None:
@@ -147,14 +149,19 @@ class Supervisor:
             what = f"did not join within {settings.ready_timeout:g} s"
         self._lose_coordinator(self.first_node, what)
 
-    def take_live_record(self, record: events.Record) -> None:
+    def take_live_record(self, record: events.Record) -> bool:
+        """Take a record of the live stream. Returns False if the log has given it already."""
         self._has_launched = True
         self._latest = [*(other for other in self._latest if other.time == record.time), record]
-        self.view.apply(record)
+        if is_new := record not in self._read_ahead:
+            self.view.apply(record)
+        else:
+            self._read_ahead.remove(record)
         if isinstance(record.event, events.Launched):
             self._learn_first_node(record.event.nodes[0])
         timeout = math.inf if self.has_verdict else self._settings.node_timeout
         self._silent_at = self._clock.now + timeout
+        return is_new
 
     def take_logged_record(self, record: events.Record) -> bool:
         """Take a cancel, a decision, or what the live stream missed. Returns whether to show it."""
@@ -169,6 +176,7 @@ class Supervisor:
         is_missed = bool(record.launch) and is_later and record not in self._latest
         if is_missed and not self.has_verdict:
             self.view.apply(record)
+            self._read_ahead.append(record)
             self._has_launched = True
             return True
         return False

@@ -162,3 +162,12 @@ def test_an_agent_that_dies_before_any_has_spoken_is_named():
     assert harness.supervisor.conclude(NO_ANSWER).failure.reason == (
         "node n2 could not start: its agent ended (Exited with exit code 2)"
     )
+
+
+def test_a_record_that_the_log_has_given_first_counts_once():
+    harness = Harness()
+    harness.feed(events.Launched(NODES, "7", "0", 0, events.Process("n1", 1, 1)))
+    supervisor, record = harness.supervisor, events.Record(1, "s.0", events.Alert("nan", "words"))
+
+    assert supervisor.take_logged_record(record)
+    assert (supervisor.take_live_record(record), len(supervisor.view.alerts)) == (False, 1)
