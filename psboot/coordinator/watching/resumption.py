@@ -26,14 +26,15 @@ def has_begun_again(baseline: Baseline, sample: Sample) -> bool:
     return 0.75 < undone < (1.25 if baseline.is_from_earlier_submission else math.inf)
 
 
-def take_position(baseline: Baseline, sample: Sample, *, has_new_loss: bool) -> None:
+def take_position(baseline: Baseline, sample: Sample, new_losses: int) -> None:
     """Note how far the training has got."""
     baseline.step, baseline.total = sample.step or 0, sample.total
     loss = float(sample.metrics.get("loss", math.nan))
-    if has_new_loss and math.isfinite(loss):
+    if new_losses > 0 and math.isfinite(loss):
         change = 0 if baseline.loss is None else loss - baseline.loss
         before = loss if baseline.loss is None else baseline.loss
         # The first losses weigh more, or the mean would stay near the start for long.
-        weight = max(_SMOOTHING, 2 / (sample.losses + 1))
+        # So does a sample that stands for several reports.
+        weight = max(min(0.5, _SMOOTHING * new_losses), 2 / (sample.losses + 1))
         baseline.loss = before + weight * change
         baseline.loss_noise += _SMOOTHING * (abs(change) - baseline.loss_noise)

@@ -152,9 +152,7 @@ class TrainingWatch:
         baseline.has_epochs |= bool(before and (sample.step or 0) < (before.step or 0))
         # The next attempt must be judged by how far the training had really got.
         if self._is_judged and (not self._has_begun_again or (sample.step or 0) >= baseline.step):
-            take_position(
-                baseline, sample, has_new_loss=not before or sample.losses > before.losses
-            )
+            take_position(baseline, sample, sample.losses - (before.losses if before else 0))
 
     def _check_loss(self, sample: Sample) -> None:
         if _has_stayed_bad(sample):
