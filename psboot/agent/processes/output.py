@@ -17,8 +17,7 @@ from psboot.runs.hints import TRACEBACK
 
 Listener = Callable[[bytes], object]
 
-_CHUNK, _FLOOD_CHUNK = 64 * 1024, 512 * 1024
-_F_SETPIPE_SZ = 1031  # Conda's Python lacks the name.
+_CHUNK = 64 * 1024
 _TAIL_BYTES = 16 * 1024
 _TAIL_LINES = 60
 _SLOW_DISK_SECONDS = 10
@@ -67,15 +66,12 @@ class Output:
 
     def _copy(self) -> None:
         self._open_log()
-        poller, size = select.poll(), _CHUNK
+        poller = select.poll()
         poller.register(self._reader, select.POLLIN)
         poller.register(self._wake_reader, select.POLLIN)
         while self._wake_reader not in dict(poller.poll()):
             self._is_reading = True
-            self._take(chunk := os.read(self._reader, size))
-            if len(chunk) == size == _CHUNK:  # In a flood, fewer and larger copies cost less.
-                with contextlib.suppress(OSError):
-                    size = fcntl.fcntl(self._reader, _F_SETPIPE_SZ, _FLOOD_CHUNK)
+            self._take(os.read(self._reader, _CHUNK))
             self._is_reading = False
         if left := self._unread_bytes():
             self._take(os.read(self._reader, left))
@@ -94,10 +90,9 @@ class Output:
 
     def _take(self, chunk: bytes) -> None:
         self.is_active = True
-        joint = self._tail[1 - len(TRACEBACK) :] + chunk[: len(TRACEBACK)]
-        if TRACEBACK.encode() in joint or TRACEBACK.encode() in chunk:
+        if TRACEBACK.encode() in self._tail[1 - len(TRACEBACK) :] + chunk:
             self.raised_at = time.time()
-        self._tail = (self._tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
         for listener in self.listeners:
             listener(chunk)
         self._write(chunk)
