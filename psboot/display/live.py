@@ -12,6 +12,7 @@ from rich.text import Text
 
 from psboot.base.text import duration, printable
 from psboot.display.console import PlainConsole
+from psboot.display.narration import alert_line
 from psboot.display.tables import rate_words
 from psboot.protocol import events
 from psboot.runs.progress import phase, progress_of, staging_progress
@@ -108,7 +109,7 @@ def render(settings: Settings, view: RunView, rows: int) -> list[RenderableType]
             ProgressBar(total or None, done, width=20 if view.progress else 40), _line(label)
         )
         parts.append(bar)
-    parts += [_line(f"alert ({a.kind}): {a.message}", "bold yellow") for a in view.alerts[-1:]]
+    parts += [_line(alert_line(alert), "bold yellow") for alert in view.alerts[-1:]]
     tasks = [task for task in view.tasks.values() if not task.role.is_queued or task.ended is None]
     if len(tasks) <= rows // 2:
         parts += [

@@ -6,8 +6,12 @@ from psboot.base.text import counted, listed, size
 from psboot.protocol import events
 from psboot.runs.hints import error_line
 from psboot.runs.progress import STOP_WORDS, phase, progress_of
-from psboot.runs.view import RunView
+from psboot.runs.view import AlertStatus, RunView
 from psboot.spec.settings import Settings
+
+
+def alert_line(alert: events.Alert | AlertStatus) -> str:
+    return f"alert ({alert.kind}): {alert.message}"
 
 
 def notice(settings: Settings, view: RunView, event: events.Event) -> str | None:  # noqa: C901, PLR0911
@@ -16,7 +20,7 @@ def notice(settings: Settings, view: RunView, event: events.Event) -> str | None
         case events.Note():
             return event.text
         case events.Alert():
-            return f"alert ({event.kind}): {event.message}"
+            return alert_line(event)
         case events.Restarting() if not event.failure.role and event.failure.kind != "hang":
             return "restarting all tasks on the nodes that remain"
         case events.Restarting():

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from psboot.base.errors import Refused
 from psboot.cli.verbs.verb import Verb, open_run
+from psboot.display.narration import alert_line
 from psboot.display.status import status_lines
 from psboot.display.terminal import is_terminal, open_console
 from psboot.launcher.control.run_status import status_of
@@ -79,7 +80,7 @@ def _watch(run: TrackedRun) -> None:
                 next_progress = time.monotonic() + _PROGRESS_SECONDS
                 console.say(words_for(view, view.progress))
             for alert in view.alerts[alerts_shown:]:
-                console.say(f"alert ({alert.kind}): {alert.message}")
+                console.say(alert_line(alert))
             alerts_shown = len(view.alerts)
             if view.launch and is_terminal() and time.monotonic() > next_samples:
                 next_samples = time.monotonic() + _SAMPLE_SECONDS
