@@ -22,12 +22,12 @@ _MAX_MEASURED, _MAX_FILES_MEASURED = 2, 2000
 
 
 def find_checkpoints(
-    settings: Settings, trial: Task | None = None, skips: Skips | None = None
+    settings: Settings, task: Task | None = None, skips: Skips | None = None
 ) -> Checkpoints:
     """Return the newest matches of --checkpoint, and those that are no checkpoints. Blocks."""
     if not needs_checkpoint(settings):
         return Checkpoints()
-    pattern = checkpoint_pattern(settings, trial)
+    pattern = checkpoint_pattern(settings, task)
     ignored = _unreadable_folders(pattern)
     unopened = iter(newest_first(_saves_among(_matches(pattern)), pattern))
     # A skipped folder is known by the time of its files, so then all are opened.
@@ -49,9 +49,9 @@ def find_checkpoints(
     return Checkpoints(tuple(usable), ignored, tuple(skipped))
 
 
-def latest_saving(settings: Settings, trial: Task | None) -> tuple[int, int]:
+def latest_saving(settings: Settings, task: Task | None) -> tuple[int, int]:
     """Return the time of the last write to any save, whole or not, and a save's size. Blocks."""
-    matches = _matches(checkpoint_pattern(settings, trial)) if needs_checkpoint(settings) else []
+    matches = _matches(checkpoint_pattern(settings, task)) if needs_checkpoint(settings) else []
     time = largest = 0
     for match in sorted(matches, key=_time_of)[-_MAX_MEASURED:]:
         size = 0

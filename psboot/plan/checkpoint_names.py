@@ -109,9 +109,14 @@ def _with_plain_numbers(name: str) -> str:
     return re.sub(_FRACTION, "#", text)
 
 
-def _varying_part(path: str, pattern: str, *, whole_names: bool) -> str:
-    """Return the path from where the glob's first wildcard is, or from the name that has it."""
+def before_wildcards(pattern: str) -> str:
+    """Return the text that all matches of a glob begin with."""
     # `glob.escape` writes a special character as `[*]`, which is no wildcard.
     fixed = re.match(r"(?:\[[*?[]\]|[^*?[])*", os.path.normpath(pattern) if pattern else "")
-    prefix = re.sub(r"\[(.)\]", r"\1", fixed[0] if fixed else "")
+    return re.sub(r"\[(.)\]", r"\1", fixed[0] if fixed else "")
+
+
+def _varying_part(path: str, pattern: str, *, whole_names: bool) -> str:
+    """Return the path from where the glob's first wildcard is, or from the name that has it."""
+    prefix = before_wildcards(pattern)
     return path.removeprefix(prefix[: prefix.rfind("/") + 1] if whole_names else prefix)

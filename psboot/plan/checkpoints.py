@@ -25,8 +25,9 @@ def places_checkpoint(settings: Settings) -> bool:
     return any(names & placed_names(settings, role) for role in roles)
 
 
-def checkpoint_pattern(settings: Settings, trial: Task | None) -> str:
-    """Return the glob for a cluster, or for one trial. Raises Refused."""
+def checkpoint_pattern(settings: Settings, task: Task | None) -> str:
+    """Return the run's glob, or in a sweep that of the task's trial. Raises Refused."""
+    trial = task if settings.trial_count else None
     paths, parameters = RunPaths(settings.run_dir), trial.parameters if trial else {}
     values = {
         "run_dir": paths.path,

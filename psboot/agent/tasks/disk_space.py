@@ -3,13 +3,13 @@
 import asyncio
 import errno
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable
 
 from psboot.agent.checkpoint_search import latest_saving
 from psboot.base.threads import in_thread
+from psboot.plan.checkpoint_names import before_wildcards
 from psboot.plan.checkpoints import checkpoint_pattern
 from psboot.plan.tasks import Context, Task
 from psboot.protocol.messages import DiskSpace
@@ -35,7 +35,7 @@ async def watch_saves(
         folder = _save_folder(settings, task)
         disk = os.statvfs(folder)
         free = disk.f_bavail * disk.f_frsize if disk.f_blocks else 2**62
-        return folder, free, *latest_saving(settings, _trial(settings, task))
+        return folder, free, *latest_saving(settings, task)
 
     while True:
         age = time.monotonic() - began
@@ -78,14 +78,9 @@ def full_disk(settings: Settings, task: Task) -> str:
     return ""
 
 
-def _trial(settings: Settings, task: Task) -> Task | None:
-    return task if settings.trial_count else None
-
-
 def _save_folder(settings: Settings, task: Task) -> str:
     """Return the deepest folder that exists on the way to the checkpoints."""
-    pattern = checkpoint_pattern(settings, _trial(settings, task))
-    folder = os.path.dirname(re.sub(r"\[([*?[])\]", r"\1", pattern))
+    folder = os.path.dirname(before_wildcards(checkpoint_pattern(settings, task)))
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     return folder

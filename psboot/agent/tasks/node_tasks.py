@@ -265,8 +265,7 @@ class NodeTasks:
             self._reporter.send(note)
 
     async def _locate(self, order: messages.Locate) -> None:
-        trial = order.task if self._settings.trial_count else None
-        found = await in_thread(find_checkpoints, self._settings, trial, order.skips)
+        found = await in_thread(find_checkpoints, self._settings, order.task, order.skips)
         self._reporter.send(messages.Located(order.task.name, order.attempt, found))
 
     def _forget(self, run: TaskRun) -> None:
