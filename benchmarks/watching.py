@@ -3,31 +3,32 @@
 import contextlib
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from benchmarks.common import cpu_seconds, ratio, show, spread, target
 from psboot.protocol.events import Progress
 from psboot.runs.metrics import MetricsLog
-from tests.lab.hosts import Host, pid_namespace, wait_for
+from tests.lab.hosts import Host, pid_namespace, pids_named, wait_for
 
-_SECONDS, _ROUNDS, _MONTH = 10, 9, 30 * 24 * 3600
+_SECONDS, _FLOOD_ROUNDS, _ROUNDS, _MONTH = 4, 5, 9, 30 * 24 * 3600
 _FLOOD = """
 began, step = time.monotonic(), 0
-mark("up")
 while True:
     step += 1
-    os.write(1, f"step {step} loss 0.25 | {'x' * 70}\\n".encode() * 5000)
+    os.write(1, f"step {step} loss 0.25 | {'x' * 70}\\n".encode() * 5500)
     time.sleep(max(0, began + step / 100 - time.monotonic()))
 """
 
 
 def _flood(host: Host) -> tuple[float, float]:
     """Return the megabytes a second that reach the log, and the agent's share of a core."""
-    run = host.launch(
-        "--framework=plain", "--num_nodes=2", *host.probe(f"TASK or forever(){_FLOOD}")
-    )
+    trainer = host.probe(f"TASK or forever()\nmark('up'){_FLOOD}")
+    run = host.launch("--framework=plain", "--num_nodes=2", *trainer)
     host.wait_for_marks("up", 1)
     agent, log = host.agents()["local1"], host.path("logs", "worker-1.log")
     time.sleep(2)
@@ -38,6 +39,21 @@ def _flood(host: Host) -> tuple[float, float]:
     run.wait()
     shutil.rmtree(host.path())
     return size / 1e6 / _SECONDS, used / _SECONDS
+
+
+def _plain_copy(host: Host) -> float:
+    """Return the share of a core that `cat` needs to copy the same flood to a file."""
+    run = host.start("sh", "-c", 'python -c "$0" | cat >copy.log', f"import os, time{_FLOOD}")
+    wait_for((host.folder / "copy.log").exists)
+    time.sleep(2)
+    (cat,) = map(psutil.Process, pids_named(host.processes(), "cat"))
+    used = cpu_seconds(cat)
+    time.sleep(_SECONDS)
+    used = cpu_seconds(cat) - used
+    cat.kill()
+    run.wait()
+    (host.folder / "copy.log").unlink()
+    return used / _SECONDS
 
 
 def _month(host: Host) -> tuple[int, dict[str, list[float]]]:
@@ -68,11 +84,18 @@ def main() -> None:
         pid_namespace() as namespace,
         contextlib.closing(Host(Path(folder), namespace=namespace)) as host,
     ):
-        (megabytes, share), (size, seconds) = _flood(host), _month(host)
+        floods = [(*_flood(host), _plain_copy(host)) for _ in range(_FLOOD_ROUNDS)]
+        size, seconds = _month(host)
+    megabytes, shares, plain_shares = zip(*floods, strict=True)
+    show(
+        ["copier", "share of a core"],
+        ["agent", spread(shares, 3)],
+        ["cat", spread(plain_shares, 3)],
+    )
     show(["status", "seconds"], *([name, spread(times)] for name, times in seconds.items()))
     show(
-        target("output copied, MB a second", megabytes, 45, at_least=True),
-        target("the agent's share of a core meanwhile", share, 0.05),
+        target("output copied, MB a second", statistics.median(megabytes), 45, at_least=True),
+        target("the agent's share of a core meanwhile", statistics.median(shares), 0.05),
         target("a month's metrics.jsonl, MB", size / 1e6, 20),
         target("status after a month, to a new run's", ratio(seconds["month"], seconds["new"]), 2),
     )

@@ -17,6 +17,7 @@ from psboot.runs.hints import TRACEBACK
 
 Listener = Callable[[bytes], object]
 
+_TRACEBACK = TRACEBACK.encode()
 _CHUNK = 64 * 1024
 _TAIL_BYTES = 16 * 1024
 _TAIL_LINES = 60
@@ -90,9 +91,11 @@ class Output:
 
     def _take(self, chunk: bytes) -> None:
         self.is_active = True
-        if TRACEBACK.encode() in self._tail[1 - len(TRACEBACK) :] + chunk:
+        across_chunks = self._tail[1 - len(_TRACEBACK) :] + chunk[: len(_TRACEBACK) - 1]
+        if _TRACEBACK in chunk or _TRACEBACK in across_chunks:
             self.raised_at = time.time()
-        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+        self._tail = (self._tail if len(chunk) < _TAIL_BYTES else b"") + chunk[-_TAIL_BYTES:]
+        self._tail = self._tail[-_TAIL_BYTES:]
         for listener in self.listeners:
             listener(chunk)
         self._write(chunk)

@@ -50,12 +50,13 @@ class ProgressReporter:
     def flush(self) -> None:
         """Send the sample, if there is anything new in it."""
         with self._lock:
-            is_due, self._is_due = self._is_due, False
+            if not self._is_due:
+                return
+            self._is_due = False
             metrics = {name: as_stored(value) for name, value in self._metrics.items()}
             sample = replace(self._sample, metrics=metrics)
-        if is_due:
-            self._next_send = self._loop.time() + self._interval
-            self._send(sample)
+        self._next_send = self._loop.time() + self._interval
+        self._send(sample)
 
     def _take_step(self, reading: Reading) -> None:
         sample = self._sample
