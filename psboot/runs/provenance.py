@@ -1,12 +1,10 @@
 """Collects a submission's provenance: its command, git commit and package versions."""
 
-import contextlib
 import os
-import subprocess
 import sys
-import zlib
 from collections.abc import Sequence
 
+from psboot.base import git
 from psboot.base.version import VERSION
 from psboot.protocol.events import Process, Submitted
 from psboot.runs.record import RunRecord
@@ -24,10 +22,7 @@ def describe_submission(
     if code_from and (source := code_from.view.submitted):
         commit, has_changes, edits = source.commit, source.uncommitted_changes, source.edits
     else:
-        commit = _git("rev-parse", "HEAD")
-        changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
-        has_changes = None if changes is None else bool(changes)
-        edits = _digest_of_edits(settings.command, has_changes=bool(has_changes))
+        commit, has_changes, edits = git.code_version(settings.command)
     return Submitted(
         settings.submission,
         Process.current(),
@@ -44,16 +39,6 @@ def describe_submission(
     )
 
 
-def _digest_of_edits(command: Sequence[str], *, has_changes: bool) -> str:
-    """Return a digest of the code that the commit does not describe, or "" if there is none."""
-    parts = [os.fsencode(_git("diff", "--no-ext-diff", "HEAD") or "")] if has_changes else []
-    for word in command:
-        if word.endswith((".py", ".sh")) and os.path.isfile(word) and not _git("ls-files", word):
-            with contextlib.suppress(OSError), open(word, "rb") as file:
-                parts.append(file.read())
-    return f"{zlib.crc32(b''.join(parts)):08x}" if parts else ""
-
-
 def typed_command(settings: Settings, view: RunView) -> list[str]:
     """Return the trainer's command as the user gave it, with the trainer's flags."""
     argv = view.submitted.argv if view.submitted else ()
@@ -64,15 +49,6 @@ def typed_command(settings: Settings, view: RunView) -> list[str]:
 def commit_words(submitted: Submitted) -> str:
     changes = ", with uncommitted changes" if submitted.uncommitted_changes else ""
     return submitted.commit[:12] + changes if submitted.commit else "unknown"
-
-
-def _git(*arguments: str) -> str | None:
-    try:
-        command = ["git", "--no-optional-locks", *arguments]
-        result = subprocess.run(command, capture_output=True, timeout=2, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return os.fsdecode(result.stdout).strip()
 
 
 def installed_packages() -> dict[str, str]:

@@ -8,11 +8,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from psboot.base.digests import LINK, digest_of
 from psboot.base.text import listed
 from psboot.runs.folder import RunFolder, write_atomically
-
-# The start of a link's digest, which goes on with its target.
-_LINK = "-> "
 
 
 class Contents(Struct):
@@ -59,7 +57,7 @@ class CodeFolder:
         code = self._folder.code
         paths = (os.path.join(top, name) for top, _, names in os.walk(code) for name in names)
         return {
-            os.path.relpath(path, code): _digest(path) or ""
+            os.path.relpath(path, code): digest_of(path) or ""
             for path in paths
             if os.lstat(path).st_mtime < self._copied_at
         }
@@ -69,9 +67,9 @@ class CodeFolder:
         contents, changed = Contents(), []
         for name, digest in sorted(self.digests().items()):
             path = os.path.join(self._folder.code, name)
-            if digest.startswith(_LINK):
-                contents.links[name] = digest.removeprefix(_LINK)
-            elif digest == _digest(path):
+            if digest.startswith(LINK):
+                contents.links[name] = digest.removeprefix(LINK)
+            elif digest == digest_of(path):
                 contents.files[name] = path
             else:
                 changed.append(name)
@@ -102,7 +100,7 @@ class CodeFolder:
     def _put(self, name: str, source: str, *, is_link: bool) -> bool:
         """Update one file or link. Returns False if a file of the trainer's is in the way."""
         target = os.path.join(self._folder.code, name)
-        wanted, existing = _LINK + source if is_link else _digest(source), _digest(target)
+        wanted, existing = LINK + source if is_link else digest_of(source), digest_of(target)
         if wanted == self.manifest.get(name) and existing is not None:
             return True
         if not self._is_inside(target) or not self._may_replace(name, target, existing):
@@ -126,7 +124,7 @@ class CodeFolder:
 
     def _remove(self, name: str) -> None:
         target = os.path.join(self._folder.code, name)
-        if self.manifest.pop(name) == _digest(target) and self._is_inside(target):
+        if self.manifest.pop(name) == digest_of(target) and self._is_inside(target):
             os.unlink(target)
             with contextlib.suppress(OSError):  # Stops at the first folder that is not empty.
                 while (target := os.path.dirname(target)) != self._folder.code:
@@ -137,18 +135,3 @@ class CodeFolder:
         parent = os.path.relpath(os.path.dirname(target), self._folder.code)
         direct = os.path.normpath(os.path.join(os.path.realpath(self._folder.code), parent))
         return os.path.realpath(os.path.dirname(target)) == direct
-
-
-def _digest(path: str) -> str | None:
-    """Return a string that identifies a file's content or a link's target, or None if absent."""
-    if os.path.islink(path):
-        return _LINK + os.readlink(path)
-    if not os.path.isfile(path):
-        return "other" if os.path.exists(path) else None
-    import hashlib  # Imported late, because it loads OpenSSL.
-
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(1024 * 1024):
-            digest.update(chunk)
-    return digest.hexdigest() + ("x" if os.access(path, os.X_OK) else "")

@@ -5,11 +5,9 @@ The run works in `code/`, where those files are copies and all others are links 
 
 import os
 import re
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
+from psboot.base import git
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import through_user_links
 from psboot.base.text import listed
@@ -42,22 +40,16 @@ class Snapshot:
         source: RunRecord | None = None,
         words: Sequence[str] = (),
     ) -> None:
-        if not shutil.which("git"):
-            raise Refused("--snapshot needs git, to follow .gitignore. Install it, or go without.")
         if not os.path.isdir(origin):
             raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
         self.folder, self.source, self.notes = folder, source, list[str]()
         origin = os.path.realpath(origin)
-        self._root = _git(origin, "rev-parse", "--show-toplevel").rstrip("\n") or origin
+        self._root = git.top_of(origin) or origin
         self.root = through_user_links(self._root)
         work_name = os.path.relpath(origin, self._root)
         self._earlier_root = earlier_root or self.root
         self._links = TreeLinks(folder, self.root, work_name)
-        is_tracked = {
-            os.path.relpath(path, self._root): tracked
-            for path, tracked in self._list_files(self._root)
-        }
-        is_tracked = _without_placeholders(is_tracked)
+        is_tracked = _without_placeholders(git.project_files(self._root, self._holds_runs))
         self._listed = with_parents(is_tracked)
         self.contents = (
             self._contents_of_run(source)
@@ -164,37 +156,9 @@ class Snapshot:
         contents.files.update({name: path for name, path in paths.items() if os.path.isfile(path)})
         return contents
 
-    def _list_files(self, root: str) -> Iterator[tuple[str, bool]]:
-        """Yield each file that git does not ignore, also in submodules, and whether it is tracked."""
-        listing = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
-        if os.path.exists(os.path.join(root, ".git")):
-            lines = _git(root, *listing)
-        else:
-            with tempfile.TemporaryDirectory() as empty:
-                _git(empty, "init", "--bare")
-                lines = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
-        skipped: dict[str, bool] = {root: False}
-        for line in filter(None, lines.split("\0")):
-            tag, _, name = line.partition(" ")
-            path = os.path.normpath(os.path.join(root, name))
-            if self._is_skipped(os.path.dirname(path), skipped):
-                continue
-            if os.path.islink(path) or os.path.isfile(path):
-                yield path, tag != "?"
-            elif os.path.isdir(path):  # A submodule.
-                yield from self._list_files(path)
-
-    def _is_skipped(self, folder: str, cache: dict[str, bool]) -> bool:
-        """Tell whether a folder holds runs, a virtualenv or bytecode, which are never copied."""
-        if folder not in cache:
-            cache[folder] = (
-                self._is_skipped(os.path.dirname(folder), cache)
-                or folder == os.path.realpath(os.path.dirname(self.folder.path))
-                or RunFolder(folder).exists()
-                or os.path.exists(os.path.join(folder, "pyvenv.cfg"))
-                or os.path.basename(folder) == "__pycache__"
-            )
-        return cache[folder]
+    def _holds_runs(self, folder: str) -> bool:
+        base_folder = os.path.realpath(os.path.dirname(self.folder.path))
+        return folder == base_folder or RunFolder(folder).exists()
 
 
 def _is_placeholder(name: str) -> bool:
@@ -213,10 +177,3 @@ def has_snapshot(run: RunRecord) -> bool:
     """Tell whether a run's latest submission works in a copy of the code."""
     submitted = run.view.submitted
     return submitted is not None and run.settings.work_dir != submitted.work_dir
-
-
-def _git(folder: str, *arguments: str) -> str:
-    result = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
-    if result.returncode and "ls-files" in arguments:
-        raise Refused(f"--snapshot: git cannot list {folder}: {os.fsdecode(result.stderr).strip()}")
-    return os.fsdecode(result.stdout)
