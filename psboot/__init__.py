@@ -9,10 +9,11 @@ from psboot.base.version import VERSION
 
 TYPE_CHECKING = False  # Importing `typing` would slow every trainer that imports the client.
 if TYPE_CHECKING:
-    from psboot.api import DryRun, Run, dry_run, list_runs, open_run, submit
+    from psboot.api import Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
     from psboot.executor.executor import Executor
     from psboot.launcher.control.run_status import JobStatus, Status, TaskStatus, TrialStatus
+    from psboot.launcher.submitting.dry_run import DryRun
     from psboot.protocol.events import Failure
 
 __version__ = VERSION

@@ -12,12 +12,13 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from psboot.api import Run, submit_invocation
+from psboot.api import Run
 from psboot.base.errors import Refused
 from psboot.executor import callers_script, pickling
 from psboot.executor.batches import MappedCalls, SingleCall
 from psboot.executor.exchange import Exchange
 from psboot.executor.keywords import read_executor_keywords
+from psboot.launcher.api_calls import submit_invocation
 from psboot.runs.folder import RunFolder
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Executor(concurrent.futures.Executor):
                 'another Executor. Put that part of it under `if __name__ == "__main__":`.'
             )
         with read_executor_keywords(flags) as invocation:
-            self.run = submit_invocation(invocation)
+            self.run = Run(submit_invocation(invocation))
         self._exchange = Exchange(RunFolder(self.run.path))
         self._pid = os.getpid()
         atexit.register(self._at_exit)
