@@ -112,8 +112,12 @@ class CodeFolder:
             except (FileExistsError, NotADirectoryError):
                 return False
             partial = f"{target}.{os.urandom(4).hex()}"
-            (os.symlink if is_link else shutil.copy2)(source, partial)
-            os.replace(partial, target)
+            try:
+                (os.symlink if is_link else shutil.copy2)(source, partial)
+                os.replace(partial, target)
+            finally:
+                if os.path.lexists(partial):
+                    os.unlink(partial)
         self.manifest[name] = wanted or ""
         return True
 
