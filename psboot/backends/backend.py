@@ -170,6 +170,9 @@ class Backend(abc.ABC):
     def ask_to_stop(self, run: RunRecord) -> bool:
         """Ask the run to stop cleanly. Return False if nothing was reached. Raises SchedulerError."""
 
+    def kill_tasks(self, _run: RunRecord) -> None:  # noqa: B027 - an attached run has its launcher
+        """Cut short the grace of a detached run that is stopping. Raises SchedulerError."""
+
     def signal_launcher(self, run: RunRecord, *numbers: int) -> bool:
         """Signal the run's attached launcher if it is on this host, and tell whether it is.
 

@@ -12,7 +12,7 @@ from psboot.backends.backend import Target
 from psboot.backends.continuation_check import warning_for
 from psboot.backends.new_job import negotiate_job
 from psboot.backends.slurm_backend import SlurmBackend
-from psboot.backends.slurm_scheduler import obstacle_of
+from psboot.backends.slurm_scheduler import SlurmScheduler, obstacle_of
 from psboot.backends.srun_agents import SrunAgents, notice_of
 from psboot.base.errors import Refused, TooLargeError, Unreachable
 from psboot.lifecycle.scheduler import Notice
@@ -104,6 +104,10 @@ class SbatchBackend(SlurmBackend):
         return not view.job and (
             is_locked or (is_recent and super().is_watched(run, is_locked=False))
         )
+
+    def kill_tasks(self, run: RunRecord) -> None:
+        if run.view.job:
+            SlurmScheduler(run).job(run.view.job.job_id).signal_batch_script("INT")
 
     def final_output(self, run: KnownRun) -> list[Notice]:
         lines = last_lines(run.folder.batch_log, 10)

@@ -297,6 +297,10 @@ class Job(Struct, frozen=True):
         if self._is_safe_to_signal(step, timeout):
             self._call("scancel", f"--signal={name}", self._target(step), timeout=timeout)
 
+    def signal_batch_script(self, name: str) -> None:
+        if self._is_safe_to_signal(""):
+            self._call("scancel", "--batch", f"--signal={name}", self.id)
+
     def _is_safe_to_signal(self, step: str, timeout: float = TIMEOUT) -> bool:
         """Tell whether the job, or its step, is still live and belongs to this submission."""
         if self.fingerprint is None:

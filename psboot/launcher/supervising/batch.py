@@ -27,7 +27,7 @@ from psboot.runs.view import RunView
 from psboot.spec.settings import Settings
 
 # Slurm's TERM reaches the agents too, and they act on it. This script stays to write the last event.
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
 # A limit can be changed while the job runs.
 _LIMIT_CHECK_SECONDS = 300
 # A full queue may have room later.
@@ -83,6 +83,10 @@ def _supervise(
         taken = signals.take()
         if signal.SIGUSR2 in taken:
             supervision.agents.tell(PassOn(signal.SIGUSR2))
+        if signal.SIGINT in taken:  # A second Ctrl-C, from a laptop.
+            supervision.catch_up()
+            if view.cancel_requested:
+                supervision.supervisor.kill()
         was_warned = signal.SIGUSR1 in taken
         if (was_warned or time.monotonic() >= next_check) and not view.interrupted:
             job = supervision.job_state()
