@@ -49,11 +49,11 @@ class PlainConsole:
     def observe(self, view: RunView, record: events.Record) -> None:
         event = record.event
         if isinstance(event, events.Output):
-            was_skipping, self._is_skipping = self._is_skipping, self._is_behind
+            was_skipping, self._is_skipping = self._is_skipping, self.is_behind
             if self._is_skipping and not was_skipping:
                 self.say("nobody reads this output, so some is left out; the log has all of it")
             elif event.text and self._shows_output and not self._is_skipping:
-                self._show_output(event.text)
+                self.show_output(event.text)
         elif line := notice(self._settings, view, event) or self._narrate(view, event):
             self.say(line)
 
@@ -76,7 +76,7 @@ class PlainConsole:
         self._stdout.close()
 
     @property
-    def _is_behind(self) -> bool:
+    def is_behind(self) -> bool:
         return self._stdout.backlog > _MAX_BACKLOG_BYTES
 
     def _put(self, text: str) -> None:
@@ -85,6 +85,6 @@ class PlainConsole:
     def _narrate(self, view: RunView, event: events.Event) -> str | None:
         return narrate(self._settings, view, event)
 
-    def _show_output(self, text: str) -> None:
+    def show_output(self, text: str) -> None:
         self._put(text)
         self._is_mid_line = not text.endswith("\n")

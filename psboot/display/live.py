@@ -51,7 +51,7 @@ class LiveConsole(PlainConsole):
         self._live.start()
 
     def refresh(self, view: RunView) -> None:
-        if time.monotonic() < self._next_redraw or self._is_behind:
+        if time.monotonic() < self._next_redraw or self.is_behind:
             return
         lines, newline, unfinished = self._pending_output.rpartition("\n")
         self._pending_output = unfinished[-4096:]
@@ -73,12 +73,12 @@ class LiveConsole(PlainConsole):
     def end_view(self) -> None:
         if self._live.is_started:
             self._live.stop()
-            super()._show_output(self._pending_output or "\n")
+            super().show_output(self._pending_output or "\n")
 
     def _narrate(self, view: RunView, event: events.Event) -> None:
         """Print no progress lines, since the live view shows the progress."""
 
-    def _show_output(self, text: str) -> None:
+    def show_output(self, text: str) -> None:
         self._pending_output += text
 
 

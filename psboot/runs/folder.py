@@ -172,17 +172,17 @@ def runs_in(base_folder: str) -> list[RunFolder]:
     return [folder for folder in folders if folder.exists()]
 
 
+def time_of_submission(folder: RunFolder) -> float:
+    with contextlib.suppress(OSError):
+        return made_at(owner_of(folder.path) or "") or os.path.getmtime(folder.settings)
+    return 0
+
+
 def latest_run(base_folder: str) -> RunFolder:
     """Return the run that was submitted last."""
-
-    def submitted(folder: RunFolder) -> float:
-        with contextlib.suppress(OSError):
-            return made_at(owner_of(folder.path) or "") or os.path.getmtime(folder.settings)
-        return 0
-
     if not (runs := runs_in(base_folder)):
         raise Refused(f"there are no runs in {base_folder}. Name the run's --base_folder.")
-    return max(runs, key=submitted)
+    return max(runs, key=time_of_submission)
 
 
 def find_run(base_folder: str, name: str) -> RunFolder:

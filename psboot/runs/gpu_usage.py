@@ -3,6 +3,7 @@
 import bisect
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from psboot.protocol.events import IDLE_BELOW_PERCENT, GpuUse
 from psboot.runs.folder import RunFolder
 from psboot.runs.tail import last_lines
 from psboot.runs.view import RunView
+
+_REREAD_SECONDS = 2
 
 
 def sampled_nodes(folder: RunFolder) -> list[str]:
@@ -137,3 +140,17 @@ def _held_seconds(view: RunView) -> float:
         sum(launch.gpu_counts.values()) * (launch.last_seen - launch.started)
         for launch in view.launches
     )
+
+
+class GpuUseReader:
+    """Keeps a view's GPU use current from the sample files, since the event log does not."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._next_time = folder, 0.0
+
+    def update(self, view: RunView) -> None:
+        if view.launch and time.monotonic() > self._next_time:
+            self._next_time = time.monotonic() + _REREAD_SECONDS
+            for node, count in view.launch.gpu_counts.items():
+                for use in latest_use(self._folder, node, count):
+                    view.launch.gpus[node, use.gpu] = use

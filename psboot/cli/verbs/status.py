@@ -15,7 +15,7 @@ from psboot.launcher.control.run_status import status_of
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.plan.frameworks import framework_of
 from psboot.protocol.events import Output, Record
-from psboot.runs.gpu_usage import latest_use
+from psboot.runs.gpu_usage import GpuUseReader
 from psboot.runs.progress import phase
 from psboot.runs.ranking import ranking_of
 from psboot.runs.results import trial_results
@@ -26,7 +26,6 @@ from psboot.spec.options import Option, options_of
 from psboot.spec.value_types import SWITCH, TEXT
 
 _WATCH_SECONDS = 0.5
-_SAMPLE_SECONDS = 2
 _PROGRESS_SECONDS = 60
 _LATEST_LINES = 10
 
@@ -62,7 +61,7 @@ def _json(run: TrackedRun, sort: str | None) -> str:
 
 def _watch(run: TrackedRun) -> None:
     """Show the run until it ends. This polls the event log, since inotify fails over NFS."""
-    view, shown, next_samples, next_progress = run.view, "", 0.0, 0.0
+    view, shown, next_progress, gpus = run.view, "", 0.0, GpuUseReader(run.folder)
     alerts_shown = max(0, len(view.alerts) - 1)
     chief = LatestLines(run.folder.task_log(framework_of(run.settings).chief), _LATEST_LINES)
     with open_console(run.settings) as console:
@@ -82,11 +81,8 @@ def _watch(run: TrackedRun) -> None:
             for alert in view.alerts[alerts_shown:]:
                 console.say(alert_line(alert))
             alerts_shown = len(view.alerts)
-            if view.launch and is_terminal() and time.monotonic() > next_samples:
-                next_samples = time.monotonic() + _SAMPLE_SECONDS
-                for node, count in view.launch.gpu_counts.items():
-                    for use in latest_use(run.folder, node, count):
-                        view.launch.gpus[node, use.gpu] = use
+            if is_terminal():
+                gpus.update(view)
             console.refresh(view)
             time.sleep(_WATCH_SECONDS)
             run.refresh()
