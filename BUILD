@@ -6,6 +6,7 @@ py_library(
         "flags/*.py",
     ]),
     data = glob([
+        "psboot/**/*.sh",
         "psboot/**/*.toml",
         "train/digits/*",
     ]),
