@@ -73,6 +73,11 @@ class LocalBackend(Backend):
         slurm_flags = [
             f"--{n}" for n in names if n in own.assignments and own[n] not in ("none", None)
         ]
+        if settings.ssh_host:
+            raise Refused(
+                f"a run over --ssh is a Slurm job, and {settings.login} has no Slurm in a login "
+                "shell, or --backend=local was given. To run on the laptop, add --ssh=."
+            )
         if settings.unattended and settings.detach and not own.on_command_line("detach"):
             raise Refused("--unattended submits to Slurm. To run on this machine, add --nodetach.")
         slurm_flags += ["--detach"] if settings.detach else []

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from psboot.base import git
+from psboot.base import git, laptop
 from psboot.base.version import VERSION
 from psboot.protocol.events import Process, Submitted
 from psboot.runs.record import RunRecord
@@ -21,6 +21,8 @@ def describe_submission(
 ) -> Submitted:
     if code_from and (source := code_from.view.submitted):
         commit, has_changes, edits = source.commit, source.uncommitted_changes, source.edits
+    elif laptop.served:
+        commit, has_changes, edits = laptop.served.code_version
     else:
         commit, has_changes, edits = git.code_version(settings.command)
     return Submitted(

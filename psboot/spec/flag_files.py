@@ -1,14 +1,19 @@
 """Reads the default flag files and `--flagfile`, allowing for quotes and comments."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from psboot.base import laptop
 from psboot.base.errors import Refused
+from psboot.base.linked_paths import absolute
 from psboot.base.text import decoded
 
 COMMAND_LINE = "the command line"
+PROJECT_FILE = "psboot.flags"
+SSH_FLAGS = ("ssh", "ssh_python", "psboot_ssh", "psboot_ssh_python")
 _FLAG_LINE = re.compile(r"(--?[\w.\-]+)(?:\s*=\s*|\s+|$)(.*)")
 _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)(?:\s+#.*)?""")
 
@@ -30,16 +35,33 @@ class Word(NamedTuple):
         return Refused(problem if self.source == COMMAND_LINE else f"{self.source}: {problem}")
 
 
+def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Split the arguments at the first `--`, into the flags and the trainer's command."""
+    flags = list(itertools.takewhile(lambda word: word != "--", arguments))
+    return flags, tuple(arguments[len(flags) + 1 :])
+
+
 def with_defaults(arguments: Sequence[str]) -> list[Word]:
     """Return the words of the default files and then of `arguments`, flag files expanded."""
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    defaults = (os.path.join(config, "psboot", "flags"), "./psboot.flags")
+    project = absolute(PROJECT_FILE) if laptop.served else f"./{PROJECT_FILE}"
+    files = enumerate((os.path.join(config, "psboot", "flags"), project))
     words = [
-        Word(f"--flagfile={path}", layer=layer)
-        for layer, path in enumerate(defaults)
-        if os.path.exists(path)
+        word for layer, path in files if os.path.exists(path) for word in read_file(path, layer)
     ]
-    return list(_expand([*words, *map(Word, arguments)], ()))
+    if laptop.ON_CLUSTER_VARIABLE in os.environ:
+        words = [word for word in words if flag_name(word.text) not in SSH_FLAGS]
+    if laptop.served:
+        sent = [Word(*word) for word in laptop.served.default_flags]
+        # The cluster may have a clone of the laptop's file, whose --setup must not run twice.
+        texts = {word.text for word in sent}
+        words = [w._replace(layer=w.layer - 2) for w in words if w.text not in texts] + sent
+    return [*words, *_expand(list(map(Word, arguments)), ())]
+
+
+def read_file(path: str, layer: int = 2) -> list[Word]:
+    """Return the words of one flag file, and of those that it includes. Raises Refused."""
+    return list(_expand([Word(f"--flagfile={path}", layer=layer)], ()))
 
 
 def _expand(words: Sequence[Word], open_files: tuple[str, ...]) -> Iterator[Word]:
@@ -49,7 +71,11 @@ def _expand(words: Sequence[Word], open_files: tuple[str, ...]) -> Iterator[Word
         if flag not in ("--flagfile", "-flagfile"):
             yield word
             continue
-        path = os.path.expanduser(path if equals else next(remaining, Word("")).text)
+        path = path if equals else next(remaining, Word("")).text
+        if laptop.served and not word.is_default and path in laptop.served.flag_files:
+            yield from (Word(*sent) for sent in laptop.served.flag_files[path])
+            continue
+        path = os.path.expanduser(path)
         if os.path.realpath(path) in open_files:
             raise word.error(f"the flag file {path} includes itself. Remove this line.")
         try:

@@ -107,6 +107,10 @@ class Options(_Named, frozen=True, kw_only=True):
     snapshot: Annotated[
         bool, Option(SWITCH, "Run from a copy of the code taken at submission.")
     ] = False
+    ssh: Annotated[str, Option(TEXT, "HOST:FOLDER: do it on that cluster, in that folder.")] = ""
+    ssh_python: Annotated[
+        str, Option(TEXT, "The Python there that has psboot. Unset: that of FOLDER/.venv.")
+    ] = ""
     role: Annotated[str, Option(TEXT, "The launcher starts itself on each node as `node`.")] = (
         "launcher"
     )

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from psboot.base import laptop
 from psboot.spec.grid import grid_size
 from psboot.spec.run_options import Options
 
@@ -63,6 +64,11 @@ class Settings(Options, frozen=True):
     asked: tuple[str, ...] = ()
     # The host that the launcher ran on.
     login: str = ""
+    # If the code came from a laptop: its names for the cluster and for the submission, and whether
+    # it follows the run.
+    ssh_host: str = ""
+    laptop_token: str = ""
+    is_followed: bool = False
     python: str = "python"
     work_dir: str = "."
     # Under --snapshot: the tree that was copied, and the swept values that trials get in another form.
@@ -144,7 +150,8 @@ class Settings(Options, frozen=True):
         import shlex  # Agents have no use for it.
 
         base = ["--base_folder", self.base_folder] if "base_folder" in self.asked else []
-        return shlex.join(["psboot", verb, self.run_name, *base])
+        ssh = laptop.served.typed_flags if laptop.served else ()
+        return shlex.join(["psboot", verb, self.run_name, *base, *ssh])
 
     def role_command(self, role: str) -> list[str]:
         """Return the command that runs psboot in one of its internal roles for this submission."""

@@ -48,7 +48,7 @@ REFUSALS = {
     f"{NAMED} -- python -m nope": "no module 'nope'",
     f"{NAMED} --flag_modules=nope -- true": "No module named 'nope'",
     f"{NAMED} --flagfile=nope": "cannot read the flag file",
-    f"{NAMED} --base_folder=/proc/psboot": "Choose another --base_folder",
+    f"{NAMED} --base_folder=/proc/psboot": "or choose another --base_folder",
     f"{NAMED} --base_folder=/dev/null/runs": "is not a folder",
     f"{NAMED} --ps_port=70000": "--ps_port cannot be",
     f"{NAMED} --num_nodes=2 --worker_port_min=65535": "above 65535",

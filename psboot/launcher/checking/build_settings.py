@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from psboot import reference
 from psboot.backends.registry import BACKEND_CHOICES
+from psboot.base import laptop
 from psboot.base.errors import Refused, suggestion
-from psboot.base.linked_paths import absolute, current_folder, through_user_links
+from psboot.base.linked_paths import absolute, current_folder, nearest_existing, through_user_links
 from psboot.launcher.checking import checks
 from psboot.launcher.checking.combinations import check_combinations, title
 from psboot.launcher.checking.invocation import SHARED, Invocation
@@ -50,6 +51,7 @@ def settings_from(invocation: Invocation) -> Settings:
     given, is_reference = invocation.own, not invocation.command
     check_choices(given)
     imply_unattended(given, is_reference=is_reference)
+    _apply_ssh(given)
     if given["role"] == "node":
         raise Refused("--role node is what the launcher starts inside a job. Leave --role out.")
     paths = RunFolder(
@@ -72,7 +74,7 @@ def settings_from(invocation: Invocation) -> Settings:
         login=os.uname().nodename,
         python=python,
         work_dir=work_dir,
-        linked_folder="" if work_dir == os.getcwd() else work_dir,
+        linked_folder="" if work_dir == os.getcwd() else nearest_existing(work_dir),
         given=(
             *invocation.command,
             *(assignment.argument for assignment in trainer_assignments),
@@ -112,6 +114,20 @@ def settings_from(invocation: Invocation) -> Settings:
         container_mount=checks.container_mounts(settings),
         deadline_signal="" if "stop_signal" in given.assignments else framework.deadline_signal,
     )
+
+
+def _apply_ssh(given: Given) -> None:
+    """Set the options that a run from a laptop always has."""
+    if given["ssh"]:
+        raise given.error(
+            "ssh",
+            "--ssh=HOST:FOLDER is for the psboot command and psboot.submit. To run on this "
+            "machine, set it to nothing, as in --ssh=.",
+        )
+    if laptop.served:
+        given.values.setdefault("is_followed", not given["detach"])
+        given.values |= {"detach": True, "snapshot": True}
+        given.values |= {"ssh_host": laptop.served.host, "laptop_token": laptop.served.token}
 
 
 def _names_a_cluster(given: Given) -> bool:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import absolute
+from psboot.base.linked_paths import absolute, current_folder, nearest_existing
 from psboot.plan.command import staged_name
 from psboot.plan.container import RUNTIMES
 from psboot.plan.placeholders import names_in
@@ -41,9 +41,7 @@ def run_name(name: str | None) -> str:
 
 def writable_folder(path: str) -> str:
     """Check that the folder `path` can be created, and return its longest existing prefix."""
-    existing = path
-    while not os.path.lexists(existing):
-        existing = os.path.dirname(existing)
+    existing = nearest_existing(path)
     if not os.path.isdir(existing):
         raise Refused(f"{existing} is not a folder. Choose another --base_folder.")
     if not os.access(existing, os.W_OK | os.X_OK):
@@ -73,7 +71,7 @@ def command(words: Sequence[str], settings: Settings) -> None:
     if python is None or names_in([python.target]):
         return
     if python.kind == "script" and not os.path.exists(python.target):
-        raise Refused(f"the script {python.target!r} is not in {os.getcwd()}. Check its path.")
+        raise Refused(f"the script {python.target!r} is not in {current_folder()}. Check its path.")
     is_same_environment = os.path.dirname(os.path.abspath(executable)) == os.path.dirname(
         sys.executable
     )

@@ -1,6 +1,5 @@
 """Parses a run's arguments into psboot's flags, the trainer's flags and the command."""
 
-import itertools
 import os
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from psboot.base.errors import Refused, suggestion
 from psboot.plan.command import CLUSTER_FLAGS
 from psboot.plan.python_command import parse_python
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, spellings, winning
-from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
+from psboot.spec.flag_files import Word, flag_name, last_value, split_command, with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import Loader, NoFlags, TrainerFlags, own_names
@@ -35,12 +34,6 @@ class Invocation(Struct, frozen=True):
     is_executor: bool = False
     # The checkpoint that `resume --from` has named.
     goes_back_to: str = ""
-
-
-def split_command(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Split the arguments at the first `--`, into the flags and the trainer's command."""
-    flags = list(itertools.takewhile(lambda word: word != "--", arguments))
-    return flags, tuple(arguments[len(flags) + 1 :])
 
 
 def load_trainer_flags(words: Sequence[Word], command: Sequence[str], load: Loader) -> TrainerFlags:

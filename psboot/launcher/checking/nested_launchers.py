@@ -13,10 +13,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from psboot.base.errors import Refused
-from psboot.launcher.checking.invocation import split_command
 from psboot.launcher.checking.script_hints import script_warnings
 from psboot.plan.frameworks import framework_of
-from psboot.spec.flag_files import flag_name
+from psboot.spec.flag_files import flag_name, split_command
 from psboot.spec.settings import Settings
 
 _MASTER = "--master_addr={psboot.master_addr} --master_port={psboot.master_port}"

@@ -1,8 +1,10 @@
 """`psboot restart`: restarts a live run's tasks in the same job, with the current code."""
 
+import os
 import time
 from collections.abc import Callable
 
+from psboot.base import laptop
 from psboot.base.errors import Refused, Unreachable
 from psboot.launcher.control import node_commands
 from psboot.launcher.control.tracking import TrackedRun
@@ -24,7 +26,7 @@ def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
         )
     launch, name = node_commands.live_launch(run), run.folder.name
     update = PendingUpdate(run.folder)
-    for note in _hand_over_code(run, update) if run.settings.snapshot else ():
+    for note in _hand_over_code(run, update):
         say(note)
     run.refresh()
     _, problem = node_commands.ask(run, launch.event.nodes[:1], ControlRequest("restart"))
@@ -53,7 +55,12 @@ def restart(run: TrackedRun, say: Callable[[str], object]) -> None:
 
 def _hand_over_code(run: TrackedRun, update: PendingUpdate) -> list[str]:
     """Leave the current code for the agents to put in place, and return notes for the user."""
-    if not run.view.submitted:
+    settings, sent = run.settings, laptop.served
+    if sent and os.path.realpath(settings.snapshot_root or "/") != os.path.realpath(sent.folder):
+        return [f"{run.folder.name} runs the code in {settings.work_dir}, and not the laptop's"]
+    if settings.ssh_host and not sent:
+        return [f"{run.folder.name} keeps its code. For new code, restart it from the laptop"]
+    if not (settings.snapshot and run.view.submitted):
         return []
     snapshot = Snapshot(run.folder, run.view.submitted.work_dir, run.settings.snapshot_root)
     if not run.settings.snapshot_root:

@@ -8,16 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from psboot.agent.checkpoint_search import find_checkpoints
+from psboot.base import laptop
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import absolute
-from psboot.launcher.checking.invocation import SHARED, Invocation, read_invocation, split_command
+from psboot.base.linked_paths import absolute, current_folder, enter
+from psboot.launcher.checking.invocation import SHARED, Invocation, read_invocation
 from psboot.plan.checkpoints import checkpoint_pattern, needs_checkpoint
 from psboot.plan.tasks import Skips
 from psboot.protocol.events import Submitted
 from psboot.runs.folder import DamagedRunError, RunFolder, find_run
 from psboot.runs.record import RunRecord
 from psboot.runs.snapshots.snapshot import has_snapshot
-from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
+from psboot.spec.flag_files import Word, flag_name, last_value, split_command, with_defaults
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options
 from psboot.spec.settings import Settings
@@ -124,6 +125,8 @@ def _changed(
         ]
     elif old.settings.resume:
         words.append(Word("--noresume", layer=_RESET))
+    if verb == "rerun" and old.settings.ssh_host:  # It had a snapshot without the flag.
+        words.append(Word("--snapshot", layer=_RESET))
     words += new_words
     if absolute(_base_folder(words)) != base_folder:
         words.append(Word(f"--base_folder={base_folder}", layer=_FIXED))
@@ -152,18 +155,22 @@ def _open(verb: str, base_folder: str, name: str) -> tuple[RunRecord, Submitted]
             f"{folder.name} is the run of a psboot.Executor, whose calls are not recorded. "
             "Run its program again instead."
         )
+    if old.settings.ssh_host and not laptop.served:
+        raise Refused(
+            f"the code of {folder.name} came from a laptop, and {old.settings.snapshot_root} may "
+            f"not have it. Type `psboot {verb}` on the laptop."
+        )
     return old, old.view.submitted
 
 
 def _enter_folder(old: RunRecord, submitted: Submitted) -> list[str]:
     """Change to the folder in which the old run's relative paths hold, and return notes."""
     folder, name = submitted.work_dir, old.folder.name
-    if os.path.isdir(folder) and os.path.samefile(folder, "."):
+    if os.path.realpath(folder) == os.path.realpath(current_folder()):
         return []
     if old.moved_from or not os.path.isdir(folder):
         return [f"{name} was submitted in {folder}; psboot works in the current folder"]
-    os.chdir(folder)
-    os.environ["PWD"] = folder
+    enter(folder)
     return [f"working in {folder}, as {name} did"]
 
 

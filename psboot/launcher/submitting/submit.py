@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Callable
 from typing import BinaryIO
@@ -9,7 +10,7 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
-from psboot.base import locks
+from psboot.base import laptop, locks
 from psboot.base.errors import Refused
 from psboot.launcher.control import waiters
 from psboot.launcher.control.surroundings import fence
@@ -22,8 +23,6 @@ from psboot.lifecycle.conclusion import Ending
 from psboot.protocol import events
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
-from psboot.runs.snapshots.copy import CodeFolder, Contents
-from psboot.runs.snapshots.links import TreeLinks
 from psboot.runs.snapshots.neighbours import Neighbours, move_copy
 from psboot.runs.snapshots.snapshot import has_snapshot
 from psboot.runs.snapshots.update import PendingUpdate
@@ -79,10 +78,12 @@ def submit(
                 _remove_empty_folders(folder)
             if isinstance(error, OSError):
                 raise Refused(
-                    f"cannot write the run folder: {error}. Choose another --base_folder."
+                    f"cannot write the run folder: {error}. Mend that, or choose another --base_folder."
                 ) from None
             raise
         on_error.pop_all()
+    if laptop.served:
+        laptop.served.confirm(settings.run_name)
     return Submission(log.folder, lock, job_id)
 
 
@@ -148,8 +149,7 @@ def _remove_created_files(folder: RunFolder, snapshot_root: str) -> None:
     with contextlib.suppress(OSError):
         Neighbours(folder, snapshot_root).unlink()
         move_copy(folder, folder.code)
-        TreeLinks(folder, snapshot_root).remove()
-        CodeFolder(folder).update(Contents())
+        shutil.rmtree(folder.code)  # Nothing has run there. On a full disk it has no manifest.
     files = (folder.settings, folder.events, folder.credentials, folder.snapshot_list, folder.lock)
     for path in files:
         with contextlib.suppress(OSError):

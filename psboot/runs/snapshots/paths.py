@@ -69,7 +69,7 @@ def environment_for_copy(
 class _Paths:
     def __init__(self, snapshot: Snapshot, staged: Iterable[str], earlier: Settings | None) -> None:
         self._snapshot, self._staged, self._here = snapshot, set(staged), current_folder()
-        self._real_here = os.getcwd()
+        self._real_here = os.path.realpath(self._here)
         self._earlier_words = set(_words(earlier)) if earlier else set()
 
     def command(self, words: tuple[str, ...]) -> tuple[str, ...]:

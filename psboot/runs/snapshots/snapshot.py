@@ -5,11 +5,11 @@ The run works in `code/`, where those files are copies and all others are links 
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from psboot.base import git
+from psboot.base import git, laptop
 from psboot.base.errors import Refused
-from psboot.base.linked_paths import through_user_links
+from psboot.base.linked_paths import absolute, through_user_links
 from psboot.base.text import listed
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
@@ -29,7 +29,8 @@ class Snapshot:
     """The files to copy from the git work tree that contains `origin`, or else from `origin`.
 
     With `source`, they come from that run's copy. `earlier_root` is the tree that was copied last.
-    `words` are those of the command, which may lead out of the tree as the files may.
+    `words` are those of the command, which may lead out of the tree as the files may. For a laptop,
+    the files are those that it has sent.
     """
 
     def __init__(
@@ -40,16 +41,23 @@ class Snapshot:
         source: RunRecord | None = None,
         words: Sequence[str] = (),
     ) -> None:
-        if not os.path.isdir(origin):
-            raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
         self.folder, self.source, self.notes = folder, source, list[str]()
-        origin = os.path.realpath(origin)
-        self._root = git.top_of(origin) or origin
-        self.root = through_user_links(self._root)
-        work_name = os.path.relpath(origin, self._root)
+        # The files are read below `_root`, and the links lead to `root`.
+        if sent := laptop.served:
+            self._root, self.root = sent.mirror + sent.folder, sent.folder
+            work_name, is_tracked = os.path.relpath(absolute(origin), self.root), sent.is_tracked
+        elif os.path.isdir(origin):
+            origin = os.path.realpath(origin)
+            self._root = git.top_of(origin) or origin
+            self.root = through_user_links(self._root)
+            work_name = os.path.relpath(origin, self._root)
+            is_tracked = git.project_files(self._root, self._holds_runs)
+        else:
+            raise Refused(f"{origin}, which --snapshot copies, is gone. Put it back first.")
+        self._real_root = os.path.realpath(self.root)
         self._earlier_root = earlier_root or self.root
         self._links = TreeLinks(folder, self.root, work_name)
-        is_tracked = _without_placeholders(git.project_files(self._root, self._holds_runs))
+        is_tracked = _without_placeholders(is_tracked, self.root)
         self._listed = with_parents(is_tracked)
         self.contents = (
             self._contents_of_run(source)
@@ -60,13 +68,15 @@ class Snapshot:
         self._copied = with_parents(self.contents.names) | {work_name}
         self.levels = self._levels_reached(work_name, words)
         self.place = (
-            place_among_neighbours(folder, self._root) if self.levels else place_of_copy(folder)
+            place_among_neighbours(folder, self._real_root)
+            if self.levels
+            else place_of_copy(folder)
         )
         self.work_dir = self.in_copy(work_name)
 
     def name_of(self, path: str) -> str | None:
         """Return an absolute path relative to the tree's root, or None if it is outside."""
-        for root in (self.root, self._root):
+        for root in (self.root, self._root, self._real_root):
             if os.path.commonpath([os.path.normpath(path), root]) == root:
                 return os.path.relpath(path, root)
         return None
@@ -113,7 +123,7 @@ class Snapshot:
         }
         # A word that is only a path is made absolute instead.
         shell_lines = (word for word in words if " " in word)
-        return levels_reached(self._root, work_name, files | self.contents.files, shell_lines)
+        return levels_reached(self._real_root, work_name, files | self.contents.files, shell_lines)
 
     def _without_linked_folders(self, is_tracked: dict[str, bool]) -> list[str]:
         """Leave out the folders that the run reaches by a link, since it may be saving there."""
@@ -165,11 +175,14 @@ def _is_placeholder(name: str) -> bool:
     return os.path.basename(name).startswith((".gitkeep", ".keep", ".gitignore", "README"))
 
 
-def _without_placeholders(is_tracked: dict[str, bool]) -> dict[str, bool]:
+def _without_placeholders(is_tracked: Mapping[str, bool], root: str) -> dict[str, bool]:
     """Leave out files that only keep a folder for data or outputs in git, so that it gets a link."""
     folders = with_parents(name for name in is_tracked if not _is_placeholder(name))
     return {
-        n: tracked for n, tracked in is_tracked.items() if (os.path.dirname(n) or ".") in folders
+        name: tracked
+        for name, tracked in is_tracked.items()
+        if (folder := os.path.dirname(name) or ".") in folders
+        or not os.path.lexists(os.path.join(root, folder))
     }
 
 
