@@ -47,6 +47,10 @@ def main() -> None:
             from psboot.agent.control_client import visit
 
             sys.exit(visit(question, folders_by_node))
+        case ["--role", "ssh", version]:
+            from psboot.cli.for_laptop import serve_laptop
+
+            sys.exit(serve_laptop(version))
         case ["--role", "worker"]:
             from psboot.executor.worker import work
 

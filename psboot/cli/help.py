@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from psboot.cli.names import VERBS, load_absl_flags
 from psboot.launcher.checking.build_settings import CHOICES
-from psboot.launcher.checking.invocation import load_trainer_flags, split_command
+from psboot.launcher.checking.invocation import load_trainer_flags
 from psboot.plan.command import CLUSTER_FLAGS
-from psboot.spec.flag_files import with_defaults
+from psboot.spec.flag_files import split_command, with_defaults
 from psboot.spec.options import Option, options_of
 from psboot.spec.run_options import Options
 from psboot.spec.trainer_flags import own_names

@@ -1,7 +1,8 @@
 """`psboot [flags] [-- COMMAND]`: submits a run and follows it, unless it is detached."""
 
+import contextlib
 import functools
-import shlex
+import os
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
@@ -15,7 +16,7 @@ from psboot.launcher.submitting.submit import submit
 from psboot.launcher.supervising.streams import Signals
 from psboot.protocol.events import Process
 from psboot.runs.record import RunRecord
-from psboot.spec.arguments import Given
+from psboot.spec.settings import Settings
 
 
 def launch(arguments: Sequence[str]) -> int:
@@ -25,11 +26,8 @@ def launch(arguments: Sequence[str]) -> int:
 def launch_invocation(
     invocation: Invocation, code_from: RunRecord | None = None, notes: Sequence[str] = ()
 ) -> int:
-    options = invocation.own
-    # Scripts read the job id from stdout, so all other output goes to stderr.
-    is_quiet = options["detach"] and not options["dry_run"]
-    show_note = functools.partial(say, descriptor=2 if is_quiet else 1)
     prepared = prepare(invocation, code_from=code_from)
+    show_note = _note_printer(prepared.settings)
     for note in (*notes, *prepared.notes):
         show_note(note)
     if prepared.settings.dry_run:
@@ -37,12 +35,10 @@ def launch_invocation(
 
         write("\n".join(describe(invocation, prepared)) + "\n")
         return 0
-    return with_smaller_retry(
-        invocation, prepared, lambda run: _start(run, options, show_note), show_note
-    )
+    return with_smaller_retry(invocation, prepared, lambda run: _start(run, show_note), show_note)
 
 
-def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], object]) -> int:
+def _start(prepared: PreparedRun, show_note: Callable[[str], object]) -> int:
     settings, signals = prepared.settings, Signals()
 
     def become_supervisor(_lock: BinaryIO) -> Process:
@@ -50,6 +46,12 @@ def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], obj
         signals.catch(FOREGROUND_SIGNALS)
         return Process.current()
 
+    log_offset = 0
+    if settings.is_followed:
+        from psboot.cli.following import chief_log
+
+        with contextlib.suppress(OSError):
+            log_offset = os.path.getsize(chief_log(settings))
     submission = submit(prepared, show_note, become_supervisor)
     if not settings.detach:
         agents = prepared.backend.start(settings, prepared.request.argv, prepared.env)
@@ -58,11 +60,24 @@ def _start(prepared: PreparedRun, options: Given, show_note: Callable[[str], obj
         folder, lock = submission.folder, submission.lock
         return show_until_end(settings, folder, lock, agents, signals, check=raise_if_given_up)
     submission.lock.close()
-    run = [settings.run_name]
-    if options.on_command_line("base_folder"):
-        run += ["--base_folder", settings.base_folder]
-    show_note(
-        f"submitted job {submission.job_id}; follow it with: psboot status {shlex.join(run)} --watch"
-    )
-    write(f"{submission.job_id}\n")
+    return show_detached(settings, submission.job_id or "", signals, log_offset)
+
+
+def show_detached(settings: Settings, job: str, signals: Signals, log_offset: int = 0) -> int:
+    """Print the job of a run that is in the queue, or follow the run. Returns the exit status."""
+    if settings.is_followed:
+        from psboot.cli.following import follow
+
+        say(f"submitted job {job}")
+        signals.catch(FOREGROUND_SIGNALS)
+        return follow(settings, log_offset, signals)
+    hint = f"{settings.verb_command('status')} --watch"
+    say(f"submitted job {job}; follow it with: {hint}", descriptor=2)
+    write(f"{job}\n")
     return 0
+
+
+def _note_printer(settings: Settings) -> Callable[[str], None]:
+    # Scripts read the job id from stdout, so all other output goes to stderr.
+    is_quiet = settings.detach and not (settings.dry_run or settings.is_followed)
+    return functools.partial(say, descriptor=2 if is_quiet else 1)

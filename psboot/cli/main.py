@@ -4,16 +4,23 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from psboot.base.errors import Refused, Unreachable
 from psboot.base.version import VERSION
+from psboot.cli.names import HELP_FLAGS, VERBS
+from psboot.spec.flag_files import split_command
+from psboot.ssh.target import find_target
 from psboot.transport import credentials
 
 
 def run(arguments: Sequence[str]) -> int:
+    return exit_status_of(lambda: _dispatch(arguments))
+
+
+def exit_status_of(command: Callable[[], int]) -> int:
     try:
-        return _dispatch(arguments)
+        return command()
     except Refused as error:
         print(f"psboot: {error}", file=sys.stderr)
         return 2
@@ -34,20 +41,21 @@ def run(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     gc.set_threshold(50_000)  # Imports make many objects and no garbage.
-    if any(word.startswith(("--run_name", "--run-name")) for word in arguments):
-        credentials.generate_ahead()
-    from psboot.cli.names import HELP_FLAGS, VERBS
-    from psboot.launcher.checking.invocation import split_command
-
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     psboot_arguments, _ = split_command(arguments)
-    if psboot_arguments and psboot_arguments[0] in VERBS:
+    verb = psboot_arguments[0] if psboot_arguments and psboot_arguments[0] in VERBS else ""
+    is_about_psboot = verb == "completion" or {*HELP_FLAGS, "--version"} & {*psboot_arguments}
+    if not is_about_psboot and (target := find_target(psboot_arguments)):
+        from psboot.ssh.command_line import run_on_cluster
+
+        return run_on_cluster(target, verb, arguments)
+    if any(word.startswith(("--run_name", "--run-name")) for word in arguments):
+        credentials.generate_ahead()
+    if verb:
         from psboot.cli.verbs.verb import run_verb
 
-        return run_verb(
-            importlib.import_module(f"psboot.cli.verbs.{psboot_arguments[0]}").VERB, arguments[1:]
-        )
+        return run_verb(importlib.import_module(f"psboot.cli.verbs.{verb}").VERB, arguments[1:])
     if "--version" in psboot_arguments:
         print(f"psboot {VERSION}")
         return 0

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from psboot.api import target_of
 from psboot.base.errors import Refused, suggestion
 from psboot.base.linked_paths import through_user_links
-from psboot.launcher.checking.invocation import Invocation, split_command
+from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.checking.keywords import read_keywords
 from psboot.spec.arguments import Given
+from psboot.spec.flag_files import split_command
 from psboot.spec.options import options_of
 from psboot.spec.run_options import Options, Resources
 
 KEYWORDS = (
-    *("run_name", "base_folder", "backend", "snapshot", "flagfile"),
+    *("run_name", "base_folder", "backend", "snapshot", "flagfile", "ssh", "ssh_python"),
     *options_of(Resources),
     *("workers_per_node", "gpus_per_worker", "jobs_per_gpu", "sidecar"),
     *("service", "service_gpus", "service_ready"),
@@ -43,6 +45,12 @@ def read_executor_keywords(keywords: Mapping[str, object]) -> Iterator[Invocatio
     keywords = {name: value for name, value in keywords.items() if value is not None}
     for name in keywords:
         _check_name(name)
+    if target := target_of(keywords):
+        raise Refused(
+            f"an Executor cannot work on {target.host} over ssh: its calls need a program on the "
+            "cluster, and a closed lid would end them. Submit this program with `psboot -- python "
+            'SCRIPT`, or give ssh="" to run it on this machine.'
+        )
     worker = [through_user_links(sys.executable), "-m", "psboot", "--role", "worker"]
     with read_keywords(keywords, worker) as invocation:
         for use in invocation.assignments:

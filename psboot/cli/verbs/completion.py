@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from psboot.base.errors import Refused
 from psboot.cli.names import VERBS
 from psboot.cli.verbs.list import STATES
-from psboot.cli.verbs.verb import Verb
+from psboot.cli.verbs.verb import COMMON_FLAGS, Verb
 from psboot.launcher.checking.build_settings import CHOICES
 from psboot.spec.arguments import Given
 from psboot.spec.options import Option, options_of
@@ -73,7 +73,7 @@ def _flags(options: Mapping[str, Option]) -> str:
     names = (
         f"no{n}" if option.default is True else n for n, option in options.items() if n != "role"
     )
-    return " ".join(f"--{name}" for name in dict.fromkeys((*names, "base_folder", "help")))
+    return " ".join(f"--{name}" for name in dict.fromkeys((*names, *COMMON_FLAGS, "help")))
 
 
 def _completion(given: Given) -> int:

@@ -6,17 +6,30 @@ The report of another user's run goes to the current folder, since their folder 
 import os
 import sys
 
+from psboot.base import laptop
 from psboot.base.errors import Refused
 from psboot.base.linked_paths import absolute
 from psboot.cli.verbs.verb import Verb, open_run
 from psboot.display.html_report import NO_PLOTS, TITLE_END, report_page
 from psboot.launcher.checking.checks import has_module
+from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import write_atomically
 from psboot.spec.arguments import Given
 
 
 def _report(given: Given) -> int:
-    run, can_plot = open_run(given), has_module("matplotlib")
+    run = open_run(given)
+    path = write_report(run)
+    if laptop.served:
+        laptop.served.send_files(run.folder.name, {os.path.basename(run.folder.report): path})
+    else:
+        print(path)
+    return 0
+
+
+def write_report(run: TrackedRun) -> str:
+    """Write the page, and return its path. Raises Refused."""
+    can_plot = has_module("matplotlib")
     if not can_plot:
         print(f"psboot: {NO_PLOTS}", file=sys.stderr)
     page = report_page(run, can_plot=can_plot)
@@ -27,8 +40,7 @@ def _report(given: Given) -> int:
         write_atomically(path, page.encode(errors="replace"))
     except OSError as error:
         raise Refused(f"cannot write {path}: {error.strerror}.") from None
-    print(path)
-    return 0
+    return path
 
 
 def _is_psboot_report(path: str) -> bool:

@@ -3,8 +3,8 @@
 from psboot.base.errors import Refused
 from psboot.cli.names import load_absl_flags
 from psboot.cli.verbs.verb import Verb
-from psboot.launcher.checking.invocation import split_command
 from psboot.spec.arguments import Given
+from psboot.spec.flag_files import split_command
 from psboot.spec.options import Option
 from psboot.spec.value_types import TEXT
 

@@ -14,13 +14,21 @@ from psboot.base.text import printable
 from psboot.cli.help import option_lines
 from psboot.cli.names import HELP_FLAGS
 from psboot.launcher.checking.build_settings import check_choices
-from psboot.launcher.checking.invocation import split_command
 from psboot.launcher.control.tracking import TrackedRun
 from psboot.runs.folder import RunFolder, find_run, latest_run, runs_in
 from psboot.spec.arguments import Assignment, Given, Spelling, match_flags, winning
-from psboot.spec.flag_files import Word, flag_name, last_value, with_defaults
+from psboot.spec.flag_files import (
+    PROJECT_FILE,
+    Word,
+    flag_name,
+    last_value,
+    split_command,
+    with_defaults,
+)
 from psboot.spec.options import Option, options_of
 from psboot.spec.run_options import Options
+
+COMMON_FLAGS = ("base_folder", "ssh", "ssh_python")
 
 
 class Verb(Struct, frozen=True):
@@ -36,6 +44,8 @@ class Verb(Struct, frozen=True):
     only_reads: bool = True
     # For a positional argument that is not a run: the key under which `act` finds it.
     word: str = ""
+    # `act` finds the arguments after the run as "paths".
+    takes_paths: bool = False
     # `act` finds what follows `--` as "command".
     takes_command: bool = False
     # For a verb that takes several runs: how its usage spells them. `act` finds them as "runs".
@@ -46,12 +56,13 @@ class Verb(Struct, frozen=True):
     @property
     def usage(self) -> str:
         run = self.runs or ("[RUN]" if self.only_reads else "RUN")
-        parts = (self.takes_run and run, self.word.upper(), self.takes_command and "[-- COMMAND]")
+        words = "[PATH...]" if self.takes_paths else self.word.upper()
+        parts = (self.takes_run and run, words, self.takes_command and "[-- COMMAND]")
         return " ".join(["psboot", self.name, *(part for part in parts if part)])
 
 
 def run_verb(verb: Verb, arguments: Sequence[str]) -> int:
-    options = {**verb.options, "base_folder": options_of(Options)["base_folder"]}
+    options = {**verb.options, **{name: options_of(Options)[name] for name in COMMON_FLAGS}}
     flags, command = split_command(arguments) if verb.takes_command else (arguments, ())
     if any(flag in HELP_FLAGS for flag in flags):
         print("\n".join([f"{verb.usage}: {verb.purpose}", "", *option_lines(options.values())]))
@@ -82,12 +93,14 @@ def _parse(verb: Verb, options: Mapping[str, Option], flags: Sequence[str]) -> G
     names = {name: Spelling.of(option) for name, option in options.items()}
     names |= {option.short: Spelling.of(option) for option in options.values() if option.short}
     assignments: list[Assignment] = []
-    positional = None
+    positional, paths = None, []
     for match in match_flags(words, names, list(options)):
         if isinstance(match, Assignment):
             assignments.append(match)
         elif verb.takes_run and (verb.runs or all(a.name != "run_name" for a in assignments)):
             assignments.append(Assignment("run_name", match.text, match.text, match))
+        elif verb.takes_paths:
+            paths.append(match.text)
         elif verb.word and positional is None:
             positional = match.text
         else:
@@ -98,6 +111,7 @@ def _parse(verb: Verb, options: Mapping[str, Option], flags: Sequence[str]) -> G
     if verb.takes_run:
         given.values["runs"] = [a.value for a in assignments if a.name == "run_name"]
     given.values |= {verb.word: positional} if verb.word else {}
+    given.values |= {"paths": paths} if verb.takes_paths else {}
     return given
 
 
@@ -107,7 +121,7 @@ def _nearest_base_folder(default: str) -> str:
         return default
     for folder in Path(current_folder()).parents:
         with contextlib.suppress(Refused):
-            project_file = folder / "psboot.flags"
+            project_file = folder / PROJECT_FILE
             words = with_defaults([f"--flagfile={project_file}"] if project_file.is_file() else [])
             named = last_value(words, "base_folder", default)
             candidate = os.path.join(folder, os.path.expanduser(named))
