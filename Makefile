@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 QUICK_VENV ?= .venv/quick-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 SUITES ?= trixie forky
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
-  lmod zsh slurmdbd mariadb-server
+  lmod zsh tcsh openssh-server openssh-client slurmdbd mariadb-server
 
 .PHONY: demo test test-quick test-later-slurm lint bench bench-chains bench-faults bench-scale bench-sites lab
 
@@ -46,6 +46,7 @@ bench: .venv/development lab
 	"$(BIN)/python" -m benchmarks.agent_cost
 	"$(BIN)/python" -m benchmarks.scheduling
 	"$(BIN)/python" -m benchmarks.executor
+	"$(BIN)/python" -m benchmarks.laptop
 
 bench-chains: .venv/development lab
 	"$(BIN)/python" -m benchmarks.chains

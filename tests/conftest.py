@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import hosts
+from tests.lab.laptop import Laptop
 
 
 def pytest_itemcollected(item):
@@ -67,6 +68,13 @@ def user_slurm():
 def user(shared_cluster):
     """Like `slurm`, for a plain user."""
     with contextlib.closing(hosts.Host.of_plain_user(shared_cluster)) as host:
+        yield host
+
+
+@pytest.fixture
+def laptop(shared_cluster):
+    """A laptop from which a plain user reaches the shared lab over ssh."""
+    with contextlib.closing(Laptop(shared_cluster)) as host:
         yield host
 
 
