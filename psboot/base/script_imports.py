@@ -10,102 +10,165 @@ import importlib.util
 import os
 import re
 import sys
-import warnings
 
 # Libraries read these variables only after import, so a script may set them first.
-_READ_LATER = re.compile(r"MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)|WANDB_\w+")
-_CHANGES_ENVIRON = re.compile(
-    r"environ\.(update|setdefault|pop|clear)$|(putenv|unsetenv|load_dotenv)$"
-    r"|^sys\.path\.(insert|append|extend)$|patch_all$"
+_READ_LATER = re.compile(
+    r"MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)|WANDB_\w+|NCCL_\w+|TOKENIZERS_PARALLELISM"
+    r"|CUBLAS_WORKSPACE_CONFIG|PYTHONHASHSEED"
 )
+_CHANGES_ENVIRON = re.compile(
+    r"environ\.(update|setdefault|pop|clear)$|(putenv|unsetenv|load_dotenv|addsitedir)$"
+    r"|(^|sys\.)path\.(insert|append|extend|remove|pop)$|patch_all$|monkey_patch$"
+)
+# These calls change the process in a way that an import may read, or undo.
+_CHANGES_PROCESS = re.compile(
+    r"(^|\.)(\w*(?i:seed)\w*|\w*(?i:warnings)|simplefilter|(basic|dict|file)Config|addHandler"
+    r"|set(?!default$)\w+|(en|dis)able\w*|signal|register(_at_fork)?|chdir|umask|dup2|fork"
+    r"|sched_setaffinity|CDLL|LoadLibrary|redirect_std\w+|exec\w*|import_module|__import__|reload"
+    r"|run_path|run_module|patch\w*|install\w*|use|config\.update)$|^sys\.\w+\.(insert|append|pop)$"
+)
+_EXITS = re.compile(r"(^|\.)(_?exit|quit)$")
+_BRANCHES = (ast.If, ast.For, ast.While, ast.ExceptHandler, ast.Match, ast.Lambda, ast.IfExp)
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _MAX_BYTES = 1024 * 1024
-# Hide syntax warnings from the scan, since the trainer prints them when it runs.
-_SOURCE = "psboot-scan"
-warnings.filterwarnings("ignore", module=_SOURCE)
+# The scan's syntax warnings come from this module. Hide them, since the trainer prints them too.
+SCAN_MODULE = "psboot-scan"
 
 
 class ScriptImports:
     """Scans `python TARGET`, `-m TARGET` or `-c TARGET` in the order in which its code runs."""
 
     def __init__(self, kind: str, target: str, most_files: int = 200) -> None:
-        # Each library module, and whether it is imported before the environment is changed.
+        # Each library module, and whether the script is sure to import it before it has changed
+        # anything that an import may depend on.
         self.modules: dict[str, bool] = {}
-        # The names and attributes in the sources.
+        # The names and attributes in the sources, and those that are called.
         self.words: set[str] = set()
+        self.calls: set[str] = set()
+        # The libraries that functions mention, and the variables that the script sets harmlessly.
+        self.used_in_functions: set[str] = set()
+        self.variables: set[str] = set()
+        # The script changes neither its environment nor its import path, anywhere.
+        self.is_untouched = True
+        self.files: set[str] = set()
         self._folder = (
             os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd()
         )
-        self._files_left, self._seen = most_files, set[str]()
-        self.is_untouched = True
-        self._functions: list[tuple[ast.AST, str]] = []
-        self._environment_setters: set[str] = set()
+        self._files_left = most_files
+        self._is_as_started = self._is_sure = True
+        self._functions: dict[str, list[tuple[_Function, str]]] = {}
+        self._libraries_by_name: dict[str, str] = {}
+        self._depth = 0
         if kind == "-m":
             self._import(f"{target}.__main__")
         elif kind == "-c":
             self._read(target.encode(errors="replace"), "")
         else:
             self._read_file(target, "")
-        # Functions may be called in any order, so assume that those that change the environment
-        # have run.
+        # The remaining functions may be called at any time, or never.
+        self._is_sure = False
         while self._functions:
-            self.is_untouched &= not self._environment_setters
-            function, package = self._functions.pop(0)
             with contextlib.suppress(RecursionError):
-                for child in ast.iter_child_nodes(function):
-                    self._visit(child, package)
-        self.is_untouched &= not self._environment_setters
+                self._call(next(iter(self._functions)))
 
     def _read_file(self, path: str, package: str) -> None:
-        if path not in self._seen and self._files_left and os.path.isfile(path):
-            self._seen.add(path)
+        if path not in self.files and self._files_left and os.path.isfile(path):
+            self.files.add(path)
             self._files_left -= 1
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 self._read(file.read(_MAX_BYTES), package)
 
     def _read(self, source: bytes, package: str) -> None:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-            self._visit(ast.parse(source, _SOURCE), package)
+            self._visit(ast.parse(source, SCAN_MODULE), package)
 
     def _visit(self, node: ast.AST, package: str) -> None:
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            self._functions.append((node, package))
-            if any(map(self._affects_imports, ast.walk(node))):
-                self._environment_setters.add(node.name)
+        if isinstance(node, _Function):
+            self._functions.setdefault(node.name, []).append((node, package))
             return
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                self._import(alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            parent = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            for alias in node.names:
-                self.words.add(alias.name)
-                self._import(".".join(filter(None, (parent, node.module, alias.name))))
-        self.words.add(getattr(node, "attr", getattr(node, "id", "")))
-        self.is_untouched &= not self._affects_imports(node)
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            self._visit_import(node, package)
+        elif isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+            return
+        word = getattr(node, "attr", getattr(node, "id", ""))
+        self.words.add(word)
+        if self._depth and isinstance(node, ast.Name) and word in self._libraries_by_name:
+            self.used_in_functions.add(self._libraries_by_name[word])
+        if self._changes_environment(node):
+            self.is_untouched = self._is_as_started = False
+        self._is_as_started &= not self._changes_process(node)
+        was_sure = self._is_sure
+        self._is_sure &= not isinstance(node, _BRANCHES) or _is_main_check(node)
         for child in ast.iter_child_nodes(node):
             self._visit(child, package)
+        self._is_sure = was_sure
+        if isinstance(node, ast.ClassDef) and (
+            constructors := self._functions.pop("__init__", None)
+        ):
+            self._functions.setdefault(node.name, []).extend(constructors)
+        elif isinstance(node, ast.Call):
+            self._visit_call(_name_of(node))
 
-    def _affects_imports(self, node: ast.AST) -> bool:
-        """Tell whether a piece of code changes what an import would do."""
+    def _visit_import(self, node: ast.Import | ast.ImportFrom, package: str) -> None:
+        parents: list[str | None] = []
+        if isinstance(node, ast.ImportFrom):
+            parents = [package.rsplit(".", node.level - 1)[0] if node.level else "", node.module]
+        for alias in node.names:
+            name = ".".join(filter(None, (*parents, alias.name)))
+            self.words.add(alias.name)
+            top = name.partition(".")[0]
+            self._libraries_by_name[alias.asname or alias.name.partition(".")[0]] = top
+            self._import(name)
+
+    def _visit_call(self, name: str) -> None:
+        self.calls.add(name)
+        was_sure = self._is_sure
+        self._is_sure &= "." not in name  # It may be another object's method of that name.
+        self._call(name.rpartition(".")[2])
+        self._is_sure = was_sure
+
+    def _call(self, name: str) -> None:
+        """Scan the functions of this name, once."""
+        for function, package in self._functions.pop(name, ()):
+            self._is_as_started &= not function.decorator_list  # Hydra's sets up logging, for one.
+            self._depth += 1
+            for child in function.body if name != "__hash__" else ():
+                self._visit(child, package)
+            self._depth -= 1
+
+    def _changes_environment(self, node: ast.AST) -> bool:
+        """Tell whether a piece of code changes the variables or the import path."""
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            name, key = ast.unparse(node.value), node.slice
-            return name.endswith(("environ", "sys.path")) and not _is_read_later(key)
+            is_target = ast.unparse(node.value).endswith(("environ", "sys.path"))
+            return is_target and not self._is_read_later(node.slice)
         if isinstance(node, ast.Assign) and getattr(node.value, "attr", "") == "environ":
             return True  # The script could change os.environ through this alias.
-        if isinstance(node, ast.AugAssign):
-            return ast.unparse(node.target).endswith(("environ", "sys.path"))
-        if isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute)):
-            name = ast.unparse(node.func)
-            if _CHANGES_ENVIRON.search(name):
-                return not (node.args and _is_read_later(node.args[0]))
-            return name.rpartition(".")[2] in self._environment_setters
+        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            return ast.unparse(node).endswith(("environ", "sys.path"))
+        if isinstance(node, ast.Call) and _CHANGES_ENVIRON.search(_name_of(node)):
+            return not (node.args and self._is_read_later(node.args[0]))
         return False
+
+    def _changes_process(self, node: ast.AST) -> bool:
+        """Tell whether a piece of code may change what a later import does, or come in its way."""
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            name = ast.unparse(node.value)
+            return name.partition(".")[0] in self._libraries_by_name and "environ" not in name
+        if isinstance(node, ast.Call):
+            return bool(_CHANGES_PROCESS.search(_name_of(node)) or _EXITS.search(_name_of(node)))
+        return isinstance(node, ast.Raise) or (isinstance(node, ast.Return) and not self._is_sure)
+
+    def _is_read_later(self, key: ast.AST) -> bool:
+        name = str(key.value) if isinstance(key, ast.Constant) else ""
+        self.variables.add(name)
+        return bool(_READ_LATER.fullmatch(name))
 
     def _import(self, name: str) -> None:
         top, *rest = name.split(".")
         path = self._user_module_folder(top)
         if path is None:
-            self.modules.setdefault(name, self.is_untouched)
+            is_early = self._is_as_started and self._is_sure
+            self.modules[name] = self.modules.get(name) or is_early
             return
         package = ""
         for part in (top, *rest):
@@ -130,5 +193,9 @@ class ScriptImports:
         return os.path.dirname(location)
 
 
-def _is_read_later(key: ast.AST) -> bool:
-    return isinstance(key, ast.Constant) and bool(_READ_LATER.fullmatch(str(key.value)))
+def _name_of(call: ast.Call) -> str:
+    return ast.unparse(call.func) if isinstance(call.func, ast.Name | ast.Attribute) else ""
+
+
+def _is_main_check(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
