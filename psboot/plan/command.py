@@ -23,6 +23,8 @@ from psboot.spec.settings import Settings
 # Linux refuses one argument or variable of this many bytes (MAX_ARG_STRLEN).
 ARGUMENT_LIMIT = 128 * 1024
 CLUSTER_FLAGS = SPELLINGS["task"]
+# NVML and Slurm number cards in this order, so the card sampled is the card pinned.
+CARD_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 class Command(Struct, frozen=True):
@@ -56,8 +58,7 @@ def task_command(settings: Settings, context: Context, inherited: Mapping[str, s
         **default_variables(settings, inherited),
         **{f"PSBOOT_{name.upper()}": value for name, value in task_values.items()},
         "CUDA_VISIBLE_DEVICES": task_values["gpu"],
-        # NVML and Slurm number cards in this order, so the card sampled is the card pinned.
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        **CARD_ORDER,
         **_proxy_exceptions(context, inherited),
         **(slurm_world(settings, context) if needs_slurm_variables else {}),
         **(

@@ -5,9 +5,16 @@ import re
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 _INTERPRETER = re.compile(r"python[0-9.]*")
 _PLAIN_OPTIONS = re.compile(r"-[bBdEIOPqsSuv]+|-[XW].+")
+_WRAPPERS = ("uv", "pixi", "conda", "mamba", "micromamba")
+# The options of their `run` that take a value. The value of any other would pass for the program.
+_WRAPPER_OPTIONS = (
+    *("-n", "--name", "-p", "--prefix", "--python", "-e", "--environment", "--manifest-path"),
+    *("--project", "--package", "--extra", "--group", "--env-file"),
+)
 
 
 class PythonCommand(Struct, frozen=True):
@@ -17,6 +24,8 @@ class PythonCommand(Struct, frozen=True):
     kind: str
     target: str
     arguments: tuple[str, ...]
+    # The words that come first, such as `uv run --frozen`.
+    wrapper: tuple[str, ...] = ()
 
 
 def parse_python(argv: Sequence[str]) -> PythonCommand | None:
@@ -36,3 +45,20 @@ def parse_python(argv: Sequence[str]) -> PythonCommand | None:
             return None
         index += 1
     return None
+
+
+def parse_wrapped_python(argv: Sequence[str]) -> PythonCommand | None:
+    """Like `parse_python`, and also for a call behind `uv run`, `pixi run` or `conda run`."""
+    program = os.path.basename(argv[0]) if argv else ""
+    if program not in _WRAPPERS or tuple(argv[1:2]) != ("run",):
+        return parse_python(argv)
+    index = 2
+    while index < len(argv) and argv[index].startswith("-") and argv[index] != "-m":
+        index += 2 if argv[index] in _WRAPPER_OPTIONS else 1
+    wrapper, rest = tuple(argv[:index]), list(argv[index:])
+    if program == "uv" and rest and (rest[0] == "-m" or rest[0].endswith(".py")):
+        rest.insert(0, "python")
+    python = parse_python(rest)
+    # Such a Python may last only as long as the wrapper does.
+    is_temporary = any(word.startswith(("--with", "--isolated", "--script")) for word in wrapper)
+    return replace(python, wrapper=wrapper) if python and not is_temporary else None

@@ -53,6 +53,8 @@ class Settings(Options, frozen=True):
     has_cluster_trials: bool = False
     # The run is a `psboot.Executor`: each slot holds a worker that waits for calls.
     is_executor: bool = False
+    # For an Executor: the kind and the target of the calling program, as in `PythonCommand`.
+    callers_script: tuple[str, ...] = ()
     # At the time limit, trainers that handle this signal get it in place of the stop signal.
     deadline_signal: str = ""
     # The well-known libraries that the command's script imports, and the framework they point to.

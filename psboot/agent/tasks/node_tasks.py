@@ -66,12 +66,11 @@ class NodeTasks:
         self._contexts: dict[int, Context] = {}
         self._feeders: dict[str, CallFeeder] = {}
         self._is_first = config.identity.rank == 0
-        self._log = config.log("out")
         usage = config.folder.task_samples(inventory.report.name)
         self._task_sampler = TaskSampler(self.runs, usage, reporter.send)
 
     def begin(self) -> None:
-        self._factory.begin(self._log, self._reporter.note)
+        self._factory.begin(self._reporter.note)
         in_background(self._task_sampler.run(self._settings.gpu_log_interval))
         if self._settings.stage:
             self._sampler.start(self._settings.gpu_log_interval)
@@ -248,7 +247,7 @@ class NodeTasks:
                 self._factory.warm = updating
             await updating
         if order.reloads:
-            self._factory.begin(self._log, self._reporter.note)
+            self._factory.begin(self._reporter.note)
         faults, warnings = await self._factory.health.read_in_time()
         for warning in warnings:
             self._reporter.send(warning)

@@ -1,7 +1,6 @@
 """Starting a task's process: forked by the preloader where possible, and otherwise spawned."""
 
 import asyncio
-import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -12,26 +11,24 @@ from msgspec.structs import replace
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.inventory import Inventory
 from psboot.agent.processes.children import Child, Children
-from psboot.agent.processes.output import Output
 from psboot.agent.processes.spawn import spawn
 from psboot.agent.tasks.client_pipe import ClientPipe
 from psboot.agent.workspace import Workspace
 from psboot.base import procfs
 from psboot.base.signals import USER_SIGNALS
-from psboot.base.threads import in_background, in_thread
+from psboot.base.threads import in_thread
 from psboot.hardware.port_guard import SHARES_PORT
 from psboot.plan.binding import Binding, thread_variables
-from psboot.plan.command import Command, default_variables, task_command
+from psboot.plan.command import CARD_ORDER, Command, default_variables, task_command
 from psboot.plan.container import contained, forced_in, mount_option
 from psboot.plan.frameworks import framework_of
 from psboot.plan.hook import HOOK
 from psboot.plan.roles import Role, Stage
 from psboot.plan.tasks import Context
 from psboot.runs.folder import write_atomically
-from psboot.spec.settings import MIN_PATIENCE_SECONDS
 
 if TYPE_CHECKING:
-    from psboot.agent.preload.preloader import Preloader
+    from psboot.agent.preload.node_preloading import NodePreloading
 
 
 class ProcessFactory:
@@ -45,7 +42,7 @@ class ProcessFactory:
         children: Children,
         client_pipe: ClientPipe,
     ) -> None:
-        self.settings = config.settings
+        self._config, self.settings = config, config.settings
         self.folder = config.folder
         self.health, self.memory = inventory.health, inventory.memory
         self.memory_limit = inventory.report.memory
@@ -56,40 +53,42 @@ class ProcessFactory:
         self.warm.set_result(None)
         self._inventory = inventory
         self._workspace = workspace
-        self._preloader: Preloader | None = None
+        self._preloading: NodePreloading | None = None
         self._note: Callable[[str], object] = print
 
-    def begin(self, log: str, note: Callable[[str], object]) -> None:
+    def begin(self, note: Callable[[str], object]) -> None:
         """Start preloading, if it was asked for. A second call imports everything anew."""
         self._note = note
-        slots = zip(self._inventory.slots, self._inventory.bindings, strict=True)
-        shares = sorted(slots, key=lambda pair: pair[0].role.is_passive)
-        has_trainers = any(not slot.role.command for slot, _ in shares)
-        if not self.settings.preload or self.settings.container or not has_trainers:
+        if not self.settings.preload or self.settings.container:
             return
-        from psboot.agent.preload.preloader import Preloader
+        from psboot.agent.preload.node_preloading import NodePreloading
 
-        if self._preloader:
-            self._preloader.close()
+        if self._preloading:
+            self._preloading.close()
+        self._preloading = NodePreloading(
+            self._config,
+            self._inventory,
+            self.children,
+            environment=self._common_environment,
+            scratch=self._workspace.scratch,
+            note=note,
+        )
+        self.warm = self._preloading.warm
+
+    def _common_environment(self, binding: Binding) -> dict[str, str]:
+        """Return the variables that all tasks with this binding have, with all the node's GPUs."""
         inherited = self._inventory.environment
-        # Libraries size their thread pools at import, so give them a worker's share.
-        share = shares[0][1]
         env = {
             **inherited,
             **default_variables(self.settings, inherited),
-            **self._thread_variables(share),
+            **self._thread_variables(binding),
+            **_compile_caches(self._workspace.scratch, inherited | dict(self.settings.env)),
+            **CARD_ORDER,
             "CUDA_VISIBLE_DEVICES": ",".join(self._inventory.report.gpus),
             # The padding leaves room for a forked task to overwrite this with its marker.
             procfs.MARKER: self._workspace.marker.ljust(80, "."),
         }
-        env = _with_hook(self._inventory.visible.pinned(env))
-        hang_timeout = max(self.settings.hang_timeout or math.inf, MIN_PATIENCE_SECONDS)
-        seconds = min(self.settings.ready_timeout, hang_timeout)
-        self._preloader = Preloader(self.children, note, seconds)
-        command, modules = self.settings.command, self.settings.preload
-        self.warm = in_background(
-            self._preloader.start(command, modules, env, Output(log, "", note))
-        )
+        return _with_hook(self._inventory.visible.pinned(env))
 
     def marker(self, context: Context) -> str:
         return f"{self._workspace.marker}/{context.task.name}/{context.attempt}/"
@@ -166,9 +165,10 @@ class ProcessFactory:
                 self.folder.write_if_missing(path, os.fsencode(content))
         if role.stage is Stage.FIRST:
             self.ports.hand_over(context.task.slot)
-        is_trainer, shield = not role.command, _shield(role)
-        preloader = self._preloader if is_trainer else None
-        if preloader and (pid := preloader.fork(command.argv, env, out, binding, shield)):
+        shield, preloading = _shield(role), None if role.command else self._preloading
+        if preloading and (
+            pid := preloading.fork(context.task.slot, command.argv, env, out, binding, shield)
+        ):
             return pid
         return spawn(command.argv, env, {1: out, 2: out}, binding, shield)
 
