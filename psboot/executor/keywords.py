@@ -1,6 +1,7 @@
 """Checks an Executor's keywords, and turns them into the invocation of its run."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from psboot.api import target_of
 from psboot.base.errors import Refused, suggestion
 from psboot.base.linked_paths import through_user_links
+from psboot.executor.callers_script import find_script
 from psboot.launcher.checking.invocation import Invocation
 from psboot.launcher.checking.keywords import read_keywords
 from psboot.spec.arguments import Given
@@ -59,11 +61,8 @@ def read_executor_keywords(keywords: Mapping[str, object]) -> Iterator[Invocatio
         # A default for other kinds of run, such as --detach in ./psboot.flags, does not apply.
         uses = [use for use in invocation.assignments if use.is_ours and use.name in KEYWORDS]
         given = Given(options_of(Options), uses)
-        if given["preload"] == ("auto",):
-            if given.on_command_line("preload"):
-                raise Refused("an Executor has no script for preload='auto' to read. Name modules.")
-            given.values["preload"] = ()
         given.values["min_nodes"] = given["min_nodes"] or 1
+        script = find_script()
         flags, _ = split_command(invocation.arguments)
         yield replace(
             invocation,
@@ -73,6 +72,9 @@ def read_executor_keywords(keywords: Mapping[str, object]) -> Iterator[Invocatio
             trainer=[],
             assignments=uses,
             is_executor=True,
+            callers_script=("script" if os.path.isabs(script) else "-m", script)
+            if script
+            else ("-c", ""),
         )
 
 

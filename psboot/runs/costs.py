@@ -30,11 +30,11 @@ def time_line(settings: Settings, view: RunView) -> str:
 
 
 def suggestions(settings: Settings, view: RunView) -> list[str]:
-    """Return at most three suggestions, each with its evidence and the flag to use."""
+    """Return at most two suggestions, each with its evidence and the flag to use."""
     tasks = [t for t in view.history if t.vitals and (t.started or 0) >= view.submitted_at]
     if not tasks or not view.launch:
         return []
-    advisers = (_suggest_less_memory, _suggest_more_cpus, _suggest_preload)
+    advisers = (_suggest_less_memory, _suggest_more_cpus)
     return [line for advise in advisers for line in advise(settings, view, tasks)]
 
 
@@ -93,26 +93,3 @@ def _suggest_more_cpus(settings: Settings, view: RunView, tasks: list[TaskView])
                 f"{use:.0f}%"
             )
             return
-
-
-def _suggest_preload(settings: Settings, view: RunView, tasks: list[TaskView]) -> Iterator[str]:
-    if settings.preload or settings.container or not settings.libraries:
-        return
-    starts_by_slot: dict[tuple[str, int], list[float]] = {}
-    for task in tasks:
-        if task.vitals and task.vitals.quiet_seconds and not task.role.is_passive:
-            starts_by_slot.setdefault((task.task.node, task.task.slot), []).append(
-                task.vitals.quiet_seconds
-            )
-    # Even with --preload, the first task in each slot would wait for the imports.
-    repeats = max((starts[1:] for starts in starts_by_slot.values()), key=len, default=[])
-    delay = len(repeats) * min((min(starts) for starts in starts_by_slot.values()), default=0)
-    if (
-        repeats
-        and delay >= len(repeats)
-        and delay >= min(60, 0.1 * seconds_of(settings, view)["running"])
-    ):
-        yield (
-            f"--preload auto would import {settings.libraries[0]} only once: "
-            f"{counted(len(repeats), 'later start')} took {duration(delay)} to a first sign of life"
-        )

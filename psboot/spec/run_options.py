@@ -270,7 +270,7 @@ class Options(_Named, frozen=True, kw_only=True):
         tuple[str, ...],
         Option(
             MODULES,
-            "Modules that each node imports once, before forking its tasks; or auto.",
+            "Modules that each node imports once, before forking its tasks. Unset: auto.",
             is_derived=True,
         ),
     ] = ()

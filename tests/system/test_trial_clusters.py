@@ -38,7 +38,7 @@ def test_trials_from_a_file_train_with_two_workers_each(slurm):
     ]
     assert [(t["state"], t["result"]["workers"]) for t in trials] == [("succeeded", 2)] * 2
     assert trials[1]["folder"] == str(slurm.path("trials", "1"))
-    assert "--preload auto has imported torch, torch._dynamo" in result.text
+    assert "--preload auto has imported torch\n" in result.text
 
 
 def test_a_trial_spans_nodes_with_a_ps_of_its_own_and_fails_as_one(slurm):

@@ -70,6 +70,7 @@ def settings_from(invocation: Invocation) -> Settings:
         use_gpus=given["gres"] != "none",
         has_cluster_trials=_has_cluster_trials(given),
         is_executor=invocation.is_executor,
+        callers_script=invocation.callers_script,
         asked=tuple(given.assignments),
         login=os.uname().nodename,
         python=python,

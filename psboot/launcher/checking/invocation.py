@@ -32,6 +32,7 @@ class Invocation(Struct, frozen=True):
     # Every use of a flag that counts, in order.
     assignments: Sequence[Assignment] = ()
     is_executor: bool = False
+    callers_script: tuple[str, ...] = ()
     # The checkpoint that `resume --from` has named.
     goes_back_to: str = ""
 

@@ -2,14 +2,15 @@
 
 import ast
 import re
-from collections.abc import Sequence
+import warnings
 
-from psboot.agent.preload.automatic import heavy_libraries
-from psboot.base.script_imports import ScriptImports
+from psboot.agent.preload.automatic import AUTO, SAFE
+from psboot.base.script_imports import SCAN_MODULE, ScriptImports
 from psboot.plan.cluster_flags import FLAG_VALUES, SPELLINGS
 from psboot.plan.frameworks import is_tf_ps_by_default
-from psboot.plan.python_command import parse_python
+from psboot.plan.python_command import PythonCommand, parse_wrapped_python
 from psboot.runs.hints import fitting_cluster_flags
+from psboot.runs.snapshots.levels import text_of
 from psboot.spec.settings import Settings
 
 _MAX_FILES = 12
@@ -28,6 +29,7 @@ _LIBRARIES = {
     "tf_ps": {"tensorflow"},
 }
 _WRITTEN_FOR = {"ray": "Ray", "jax": "JAX", "slurm": "Lightning or srun", "torch": "PyTorch"}
+warnings.filterwarnings("ignore", module=SCAN_MODULE)
 
 
 class _Script(ScriptImports):
@@ -46,11 +48,15 @@ class _Script(ScriptImports):
         super()._visit(node, package)
 
 
-def read_script(command: Sequence[str]) -> dict[str, object]:
-    """Return the settings that describe the command's script, if there is one."""
-    if python := parse_python(command):
+def read_script(settings: Settings) -> dict[str, object]:
+    """Return the settings that follow from the command's script, or from an Executor's caller."""
+    if settings.is_executor:
+        script = _Script(*settings.callers_script)
+        is_used = bool(script.used_in_functions.intersection(SAFE))
+        return _default_preload(settings, script) if is_used else {}
+    if python := parse_wrapped_python(settings.command):
         script = _Script(python.kind, python.target)
-    elif path := next((word for word in command if word.endswith(".py")), None):
+    elif path := next((word for word in settings.command if word.endswith(".py")), None):
         script = _Script("script", path)
     else:
         return {}
@@ -59,10 +65,29 @@ def read_script(command: Sequence[str]) -> dict[str, object]:
     likely += ["tf_ps"] if "ps_hosts" in script.flags else []
     likely += [framework for framework, names in _LIBRARIES.items() if names & imported]
     return {
-        "libraries": tuple(heavy_libraries(script)) if python else (),
+        **(
+            _default_preload(settings, script)
+            if python and not _has_own_environment(python)
+            else {}
+        ),
+        "libraries": tuple(name for name in SAFE if name in imported),
         "likely_framework": next(iter(likely), "plain"),
         "defined_flags": tuple(name for name in FLAG_VALUES if name in script.flags),
     }
+
+
+def _default_preload(settings: Settings, script: _Script) -> dict[str, object]:
+    """Add `auto` where it may gain something, so that no other script waits for a fork server."""
+    early = {name.partition(".")[0] for name, is_early in script.modules.items() if is_early}
+    if "preload" in settings.asked or settings.container or early.isdisjoint(SAFE):
+        return {}
+    return {"preload": (*settings.preload, AUTO)}
+
+
+def _has_own_environment(python: PythonCommand) -> bool:
+    """Tell whether a script lists its dependencies, for which uv makes it an environment."""
+    is_script = python.wrapper and python.kind == "script"
+    return bool(is_script and "# /// script" in text_of(python.target))
 
 
 def script_warnings(settings: Settings) -> list[str]:

@@ -63,7 +63,7 @@ def prepare(
         submitted = pool.submit(
             describe_submission, settings, invocation.arguments, invocation.assignments, code_from
         )
-        script = pool.submit(read_script, invocation.command) if invocation.command else None
+        script = pool.submit(read_script, settings) if invocation.command else None
         earlier_run = check_can_continue(settings)
         if earlier_run and not earlier_run.original:  # A copy goes on as a run of its own.
             settings = replace(settings, first_id=earlier_run.settings.run_id)

@@ -7,7 +7,7 @@ from psboot.spec.settings import Settings
 
 
 def warnings(source, **flags):
-    described = read_script(("python", "-c", source))
+    described = read_script(Settings("x", "/runs/x", command=("python", "-c", source)))
     return " ".join(script_warnings(Settings("x", "/runs/x", **described, **flags)))
 
 

@@ -52,14 +52,13 @@ def test_the_time_from_a_failure_to_the_next_start_is_recovering():
 @pytest.mark.parametrize(
     ("flags", "figures", "expected"),
     [
-        ({"libraries": ("torch",)}, {"cpu": 95, "use": 30}, []),
+        ({}, {"cpu": 95, "use": 30}, []),
         ({"exclusive": False}, {"cpu": 95}, ["--mem=2G"]),
         ({"asked": ("cpus_per_node",)}, {"use": 30}, []),
-        ({"libraries": ("torch",), "preload": ("torch",)}, {"quiet": 12}, []),
         (
-            {"exclusive": False, "libraries": ("torch",)},
+            {"exclusive": False},
             {"cpu": 95, "use": 30, "quiet": 12},
-            ["--mem=2G", "--cpus_per_node=4", "--preload"],
+            ["--mem=2G", "--cpus_per_node=4"],
         ),
     ],
 )
