@@ -15,7 +15,14 @@ from tests.lab.hosts import Host, wait_for
 _PARTITIONS = {"torchrun": "gpu[01-03]", "ddp": "gpu[04-06]", "submitit": "gpu07", "steps": "gpu08"}
 _SLURM_DEFAULTS = ("AuthInfo=cred_expire=120", "SchedulerParameters=sched_interval=60")
 _JOB_SECONDS = 40
-_CHAIN = ("psboot", "--run_name=x", "--detach", "--max_jobs=9", "--time=1", "--gres=gpu:1")
+_CHAIN = (
+    "psboot",
+    "--run_name=x",
+    "--unattended",
+    "--checkpoint=model.pt",
+    "--time=1",
+    "--gres=gpu:1",
+)
 _WARN_BEFORE = f"--warn_before={60 - _JOB_SECONDS}"
 _DDP, _STEPPING = PROGRAMS / "resuming_ddp.py", PROGRAMS / "stepping.py"
 COMMANDS = {
@@ -26,7 +33,6 @@ COMMANDS = {
         "-pddp",
         "-N2",
         "--framework=torch",
-        "--max_restarts=3",
         "--",
         "python",
         _DDP,
@@ -72,8 +78,8 @@ def _handover_seconds(host: Host, tool: str) -> list[float]:
     return [later[0].began - earlier[-1].ended for earlier, later in itertools.pairwise(jobs)]
 
 
-def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
-    """Run through several faults, and return the seconds of kept training and the seconds lost.
+def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, dict[str, float]]:
+    """Run through several faults, and return the seconds of kept training and those lost, by cause.
 
     A rank is killed in jobs 1 and 2, and the first node goes down in job 3. Four jobs reach their
     time limit.
@@ -89,7 +95,13 @@ def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, float]:
     _stop(host, tool)
     last = {step.number: step for step in steps if step.number <= steps[-1].number}
     kept = sum(step.ended - step.began for step in last.values())
-    return kept, steps[-1].ended - began - kept
+    lost = {"before the first step": steps[0].began - began}
+    lost["repeated steps"] = sum(step.ended - step.began for step in steps) - kept
+    for earlier, later in itertools.pairwise(steps):
+        cause = "between steps" if later.number > earlier.number else "restarts"
+        cause = cause if later.job == earlier.job else f"start of job {later.job}"
+        lost[cause] = lost.get(cause, 0) + later.began - earlier.ended
+    return kept, lost
 
 
 def main() -> None:
@@ -110,7 +122,9 @@ def main() -> None:
         ["psboot", spread(psboot_gaps)],
         ["submitit", spread(submitit_gaps)],
     )
-    seconds = dict(zip(("psboot", "torchrun"), (future.result() for future in times), strict=True))
+    results = dict(zip(("psboot", "torchrun"), (future.result() for future in times), strict=True))
+    seconds = {tool: (kept, sum(lost.values())) for tool, (kept, lost) in results.items()}
+    show(["psboot lost in", "seconds"], *([c, f"{s:.1f}"] for c, s in results["psboot"][1].items()))
     show(
         ["", "kept steps (s)", "lost (s)", "share kept"],
         *(
@@ -120,7 +134,7 @@ def main() -> None:
     )
     show(
         target("handover, to submitit's", ratio(psboot_gaps, submitit_gaps), 0.1),
-        target("time lost, to torchrun's", seconds["psboot"][1] / seconds["torchrun"][1], 0.2),
+        target("time lost, to torchrun's", seconds["psboot"][1] / seconds["torchrun"][1], 0.05),
     )
 
 

@@ -1,4 +1,4 @@
-"""Times a DDP trainer's start and recovery under psboot, torchrun and NVIDIA's ft_launcher."""
+"""Times the start and recovery of DDP trainers under psboot, torchrun and NVIDIA's ft_launcher."""
 
 import argparse
 import importlib.util
@@ -8,7 +8,8 @@ from collections import defaultdict
 from benchmarks.common import PROGRAMS, fresh_host, lab, ratio, show, spread, target
 from tests.lab.hosts import Background, Host, wait_for
 
-_SCRIPT = str(PROGRAMS / "timed_ddp.py")
+# Each trainer, and its aims for the first step and the recovery, as shares of torchrun's time.
+_TRAINERS = {"timed_ddp.py": (0.35, 0.05), "timed_hf.py": (None, 0.2)}
 _SRUN = ("srun", "--nodes=2", "--ntasks-per-node=1", "--gres=gpu:2", "--nodelist=gpu01,gpu02")
 _ELASTIC = (
     "--nnodes=2",
@@ -19,10 +20,9 @@ _ELASTIC = (
 )
 _PSBOOT = ("psboot", "--run_name=x", "--num_nodes=2", "--framework=torch", "--max_restarts=3")
 COMMANDS = {
-    "torchrun": (*_SRUN, "torchrun", *_ELASTIC, _SCRIPT),
-    "ft_launcher": (*_SRUN, "ft_launcher", *_ELASTIC, "--ignore-missing-fault-tol-cfg", _SCRIPT),
-    "psboot": (*_PSBOOT, "--", "python", _SCRIPT),
-    "psboot --preload auto": (*_PSBOOT, "--preload=auto", "--", "python", _SCRIPT),
+    "torchrun": (*_SRUN, "torchrun", *_ELASTIC),
+    "ft_launcher": (*_SRUN, "ft_launcher", *_ELASTIC, "--ignore-missing-fault-tol-cfg"),
+    "psboot": (*_PSBOOT, "--", "python"),
 }
 
 
@@ -38,11 +38,11 @@ def _first_steps(host: Host, run: Background, count: int) -> list[list[str]]:
     return sorted(path.stem.split("-") for path in host.folder.glob("*.step"))
 
 
-def _one_round(host: Host, tool: str) -> tuple[float, float]:
+def _one_round(host: Host, tool: str, script: str) -> tuple[float, float]:
     began = time.time()
     # Without this, torchrun's ranks do not find each other again after a restart.
     shared = {} if tool.startswith("psboot") else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    run = host.start(*COMMANDS[tool], **shared)
+    run = host.start(*COMMANDS[tool], PROGRAMS / script, **shared)
     try:
         steps = _first_steps(host, run, 4)
         victim = host.process(next(int(pid) for _, rank, pid in steps if rank == "3"))
@@ -53,7 +53,7 @@ def _one_round(host: Host, tool: str) -> tuple[float, float]:
         raise RuntimeError(f"{tool} did not get there:\n{run.text[-3000:]}") from None
 
 
-def main(rounds: int) -> None:
+def compare(script: str, rounds: int) -> None:
     first: dict[str, list[float]] = defaultdict(list)
     recovery: dict[str, list[float]] = defaultdict(list)
     tools = list(COMMANDS)
@@ -62,27 +62,33 @@ def main(rounds: int) -> None:
         tools.remove("ft_launcher")
     with lab("2,2") as cluster:
         with fresh_host(cluster) as host:
-            host.run("python", "-c", "import torch._dynamo")  # Warms the file cache.
+            host.run("python", "-c", "from transformers import Trainer")  # Warms the file cache.
         for tool in tools * rounds:
             with fresh_host(cluster) as host:
-                for figures, seconds in zip((first, recovery), _one_round(host, tool), strict=True):
+                for figures, seconds in zip(
+                    (first, recovery), _one_round(host, tool, script), strict=True
+                ):
                     figures[tool].append(seconds)
     show(
-        [f"median of {rounds}", "first step (s)", "kill to next step (s)"],
+        [f"{script}, median of {rounds}", "first step (s)", "kill to next step (s)"],
         *([tool, spread(first[tool]), spread(recovery[tool])] for tool in tools),
     )
-    preloaded = "psboot --preload auto"
+    measures = zip(
+        ("first step", "kill to next step"), (first, recovery), _TRAINERS[script], strict=True
+    )
     show(
-        target(
-            "kill to next step, to torchrun's",
-            ratio(recovery[preloaded], recovery["torchrun"]),
-            0.05,
-        ),
-        target("first step, to torchrun's", ratio(first[preloaded], first["torchrun"]), 0.35),
+        *(
+            target(f"{name}, to torchrun's", ratio(times["psboot"], times["torchrun"]), aim)
+            for name, times, aim in measures
+            if aim
+        )
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    main(parser.parse_args().rounds)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--trainer", choices=_TRAINERS)
+    chosen = parser.parse_args()
+    for trainer in [chosen.trainer] if chosen.trainer else _TRAINERS:
+        compare(trainer, chosen.rounds)
