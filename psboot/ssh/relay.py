@@ -160,6 +160,9 @@ class _Relay:
             socket.socket(fileno=os.dup(self._streams[Frame.DATA])) as data,
         ):
             data.shutdown(socket.SHUT_RDWR)
+        # A command that waits to write must get an error, or it could not exit.
+        for kind in self._streams.keys() & {Frame.OUTPUT, Frame.ERRORS} - self._unread:
+            os.dup2(2, self._streams[kind])
         deadline = time.monotonic() + _FINISH_SECONDS
         while True:
             self._signal(signal.SIGHUP if time.monotonic() < deadline else signal.SIGKILL)
