@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.lab.hosts import wait_for
+from tests.lab.hosts import ON_CUE, wait_for
 
 WORDS = ["it's", "a  b", "$HOME", "!x", "two\nlines", "2>&1", "", "\u00e9"]
 SHOW = """
@@ -78,6 +78,7 @@ def test_verbs_answer_as_on_the_login_node(laptop):
     # A clone on the login node has the same psboot.flags.
     laptop.write({"psboot.flags": f"--ssh=hpc:{laptop.there}"}, on_cluster=True)
     assert laptop.login.status()["state"] == "cancelled"
+    assert laptop.login.launch("--dry_run", "--", "true", name="y").wait().code == 0
     assert laptop.run("sh", "-c", "echo y | psboot rm x").code == 0
     assert not laptop.login.path().exists()
 
@@ -99,6 +100,35 @@ def test_sweeps_after_rerun_and_resume(laptop):
     assert (resumed.code, "old y" in resumed.text) == (1, False)
     assert "root cause: worker-0" in resumed.text
     assert "new y" in resumed.text
+
+
+def test_an_unattended_run_goes_on_in_the_next_job(laptop):
+    laptop.write(
+        {
+            "t.sh": "mkdir -p out; echo 1 >out/step-$PSBOOT_ATTEMPT; [ $# = 1 ] || exec sleep 999; echo $1"
+        }
+    )
+    saving = ("--checkpoint=out/step-*", "--resume_arg={psboot.checkpoint_name}")
+    submitted = laptop.submit("--unattended", *ON_CUE, *saving, "--", "sh", "t.sh").wait()
+    assert "follow it with: psboot status x --watch" in submitted.text
+    wait_for(laptop.login.path("code", "out", "step-0").exists)
+
+    laptop.login.reach_time_limit(0)
+
+    assert laptop.psboot("wait", "x").code == 0
+    assert laptop.psboot("logs", "x", "--tail=1").text == "step-0\n"
+
+
+def test_a_silent_laptop_is_left_although_output_waits_for_it(laptop):
+    launcher = laptop.submit("--", "sh", "-c", "seq 3000000; exec sleep 999")
+    wait_for(lambda: "\n1\n" in launcher.text)
+    for process in laptop.processes():
+        if process.name() == "ssh":
+            process.suspend()
+
+    wait_for(lambda: not laptop.on_login_node(), every=1)
+
+    assert laptop.login.status()["state"] == "running"
 
 
 def on_terminal(laptop, *words):

@@ -119,12 +119,8 @@ def settings_from(invocation: Invocation) -> Settings:
 
 def _apply_ssh(given: Given) -> None:
     """Set the options that a run from a laptop always has."""
-    if given["ssh"]:
-        raise given.error(
-            "ssh",
-            "--ssh=HOST:FOLDER is for the psboot command and psboot.submit. To run on this "
-            "machine, set it to nothing, as in --ssh=.",
-        )
+    if given["ssh"] and given.on_command_line("ssh"):  # A right one would have led to the cluster.
+        raise given.assignments["ssh"].refusal("it takes HOST:FOLDER")
     if laptop.served:
         given.values.setdefault("is_followed", not given["detach"])
         given.values |= {"detach": True, "snapshot": True}
