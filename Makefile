@@ -5,7 +5,7 @@ SUITES ?= trixie forky
 LAB_PACKAGES := slurmctld slurmd slurm-client munge iproute2 gcc libc6-dev libjemalloc2 git procps \
   lmod zsh tcsh openssh-server openssh-client slurmdbd mariadb-server
 
-.PHONY: demo test test-quick test-later-slurm lint bench bench-chains bench-faults bench-scale bench-sites lab
+.PHONY: demo test test-quick test-later-slurm test-gpu gpu-bundle lint bench bench-chains bench-faults bench-scale bench-sites lab
 
 demo: .venv/runtime
 	"$(BIN)/python" -m psboot --run_name demo --num_nodes 2 --synchronous --backend local
@@ -31,6 +31,14 @@ test-quick: $(QUICK_VENV)/installed
 	"$(QUICK_VENV)/bin/python" -m compileall -q psboot
 	"$(QUICK_VENV)/bin/python" -m pytest -q -n 2 --dist worksteal -m 'quick and not slurm' \
 	  $$(grep -l pytest.mark.quick tests/system/*.py) tests/unit $(ARGS)
+
+# On a machine with an NVIDIA card, where $(PYTHON) has PyTorch. It needs no Slurm, root or network.
+test-gpu:
+	@$(PYTHON) tests/gpu/run.py
+
+# What test-gpu needs beside PyTorch. MACHINE=aarch64 packs it for another processor.
+gpu-bundle:
+	$(PYTHON) tests/gpu/bundle.py $(MACHINE)
 
 lint: .venv/development
 	"$(BIN)/ruff" check .
