@@ -47,18 +47,22 @@ class GpuSampler:
     def unassign(self, task: str) -> None:
         self._tasks.pop(task, None)
 
-    def start(self, interval: float) -> None:
+    def start(self, interval: float, report_interval: float = 0) -> None:
         if not self._cards:
             self.sampled_once.set()
         elif not self.has_started:
             self.has_started = True
-            threading.Thread(target=self._run, args=(interval,), daemon=True).start()
+            threading.Thread(
+                target=self._run, args=(interval, report_interval), daemon=True
+            ).start()
 
-    def _run(self, interval: float) -> None:
-        due = next_line = time.monotonic()
+    def _run(self, interval: float, report_interval: float) -> None:
+        due = next_line = next_report = time.monotonic()
         while True:
             samples = [self._sample(card) for card in self._cards]
-            self._send_report()
+            if due >= next_report:
+                next_report = due + report_interval
+                self._send_report()
             # A failed write of the GPU log must not end the run.
             with contextlib.suppress(OSError):
                 with open(self._path, "a", encoding="utf-8") as file:

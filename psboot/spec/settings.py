@@ -13,6 +13,8 @@ from psboot.spec.run_options import Options
 FORMAT = 2
 # However short --hang_timeout is, a person gets this long to attach, and a preload to finish.
 MIN_PATIENCE_SECONDS = 20
+# The coordinator has one core for the messages of all nodes.
+_MOST_HEARTBEATS_PER_SECOND, _REPORTS_PER_SECOND = 800, 200
 
 
 class Predecessor(Struct, frozen=True):
@@ -168,7 +170,18 @@ class Settings(Options, frozen=True):
         return self.ready_timeout if self.detach else float("inf")
 
     @property
+    def report_interval(self) -> float:
+        """Return the least time between a node's reports of use, which grows with the run."""
+        return self.all_nodes / _REPORTS_PER_SECOND
+
+    @property
+    def usual_node_timeout(self) -> float:
+        """Return the default, which in a large run allows for three of its rarer heartbeats."""
+        nodes = max(self.all_nodes, self.max_nodes or 0)
+        return max(self.node_timeout, round(3 * nodes / _MOST_HEARTBEATS_PER_SECOND))
+
+    @property
     def heartbeat_interval(self) -> float:
         usual = min(self.node_timeout / 7, (self.hang_timeout or 8) / 4)
         # A heartbeat costs the coordinator 0.4 ms, so thousands of nodes send them less often.
-        return max(usual, min(self.all_nodes / 800, self.node_timeout / 3))
+        return max(usual, min(self.all_nodes / _MOST_HEARTBEATS_PER_SECOND, self.node_timeout / 3))

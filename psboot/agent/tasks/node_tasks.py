@@ -54,6 +54,7 @@ class NodeTasks:
         self._factory = ProcessFactory(config, inventory, workspace, children, client_pipe)
         samples = config.folder.samples(inventory.report.name)
         self._sampler = GpuSampler(inventory.report.name, inventory.cards, samples, reporter.send)
+        self._intervals = settings.gpu_log_interval, settings.report_interval
         self._stager = Stager(settings.stage, workspace.stage)
         self._cluster = Cluster({})
         self.runs: set[TaskRun] = set()
@@ -71,9 +72,9 @@ class NodeTasks:
 
     def begin(self) -> None:
         self._factory.begin(self._reporter.note)
-        in_background(self._task_sampler.run(self._settings.gpu_log_interval))
+        in_background(self._task_sampler.run(*self._intervals))
         if self._settings.stage:
-            self._sampler.start(self._settings.gpu_log_interval)
+            self._sampler.start(*self._intervals)
             in_background(self._stage())
 
     def obey(self, order: messages.Order) -> None:  # noqa: C901, PLR0912 - a case for each order
@@ -203,7 +204,7 @@ class NodeTasks:
             self._contexts.pop(task.slot, None)
             self._contexts[task.slot] = context
             self._run(context)
-        self._sampler.start(self._settings.gpu_log_interval)
+        self._sampler.start(*self._intervals)
 
     def _run(self, context: Context) -> None:
         task = context.task

@@ -27,8 +27,9 @@ class TaskSampler:
         """Wake the sampler, because a task has started or has reported a step."""
         self._woken.set()
 
-    async def run(self, interval: float) -> None:
-        due, sent = 0.0, Vitals(())
+    async def run(self, interval: float, report_interval: float) -> None:
+        """Sample once in `interval`, and report no more often than once in `report_interval`."""
+        due, sent, next_report = 0.0, Vitals(()), 0.0
         while True:
             if not any(task.steps_per_second for task in sent.tasks):  # No task is making steps.
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -41,8 +42,11 @@ class TaskSampler:
             if started and (now >= due or is_young):
                 due = now + 0.9 * interval
                 await in_thread(self._sample, started)
-            if sent != (sent := Vitals(tuple(run.meter.vitals() for run in started))) and started:
-                self._send(sent)
+            if now >= next_report:
+                earlier, sent = sent, Vitals(tuple(run.meter.vitals() for run in started))
+                if started and sent != earlier:
+                    next_report = now + report_interval
+                    self._send(sent)
 
     def _sample(self, runs: Sequence[TaskRun]) -> None:
         lines = []

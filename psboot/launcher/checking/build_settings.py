@@ -100,6 +100,7 @@ def settings_from(invocation: Invocation) -> Settings:
     derived = {
         "max_requeues": _RESUMABLE_REQUEUES if is_reference or framework.driver.is_queued else 0,
         "preload": _default_preload(invocation),
+        "node_timeout": settings.usual_node_timeout,
     }
     if framework.divides_nodes:
         settings = replace(settings, gpus_per_worker=None, workers_per_node=None, bind=False)
