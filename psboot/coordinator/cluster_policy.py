@@ -17,6 +17,7 @@ from psboot.coordinator.shared.state import QUICK_SECONDS, SharedState, backoff_
 from psboot.plan.frameworks import framework_of
 from psboot.plan.layout import cluster_of
 from psboot.protocol import events, messages
+from psboot.protocol.packed_cluster import PackedCluster
 from psboot.runs.hints import blames_the_gpu, error_line
 from psboot.runs.view import RunView
 
@@ -59,7 +60,7 @@ class ClusterPolicy:
         state, gang = self._state, self._gang
         tasks = tuple(gang.tasks.values())
         state.record(events.AttemptStarted(gang.attempt, tasks, gang.held))
-        state.broadcast(messages.PackedCluster.of(cluster_of(tasks)))
+        state.broadcast(PackedCluster.of(cluster_of(tasks)))
         gang.start(state.checkpoints)
 
     def receive(self, node: str, message: messages.Message) -> None:

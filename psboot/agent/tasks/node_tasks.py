@@ -25,7 +25,7 @@ from psboot.hardware.port_guard import PortGuard
 from psboot.plan.frameworks import closes_ports, framework_of
 from psboot.plan.tasks import Checkpoints, Cluster, Context
 from psboot.protocol import calls, events, messages
-from psboot.protocol.messages import PackedCluster
+from psboot.protocol.packed_cluster import PackedCluster
 
 if TYPE_CHECKING:
     from psboot.agent.tasks.call_feeder import CallFeeder

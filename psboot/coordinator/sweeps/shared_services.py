@@ -6,7 +6,8 @@ from psboot.coordinator.shared.state import SharedState
 from psboot.plan.layout import cluster_of
 from psboot.plan.roles import SERVICE
 from psboot.plan.tasks import Checkpoints
-from psboot.protocol import events, messages
+from psboot.protocol import events
+from psboot.protocol.packed_cluster import PackedCluster
 from psboot.runs.hints import error_line
 
 
@@ -27,7 +28,7 @@ class SharedServices:
         state, tasks = self._state, self.tasks
         if not tasks:
             return
-        state.broadcast(messages.PackedCluster.of(cluster_of(tasks)))
+        state.broadcast(PackedCluster.of(cluster_of(tasks)))
         state.record(events.SidecarsStarted(tuple(tasks)))
         checkpoints = CheckpointChoice(state, SERVICE.name, None, writer_failed=False)
         attempt = self._attempt + self._restarts

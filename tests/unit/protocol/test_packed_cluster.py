@@ -4,7 +4,8 @@ import pytest
 
 from psboot.base import codec
 from psboot.plan.tasks import Cluster
-from psboot.protocol.messages import Order, PackedCluster
+from psboot.protocol.messages import Order
+from psboot.protocol.packed_cluster import PackedCluster
 
 
 @pytest.mark.parametrize(
