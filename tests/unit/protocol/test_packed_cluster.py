@@ -26,4 +26,4 @@ def test_the_spec_of_32768_workers_is_small():
     nodes = {f"gpu-node-{number:04}": 8 for number in range(4096)}
     workers = tuple(f"{node}:{2221 + gpu}" for node in nodes for gpu in range(8))
 
-    assert len(codec.encode(PackedCluster.of(Cluster({"worker": workers}, nodes)))) < 40_000
+    assert len(codec.encode(PackedCluster.of(Cluster({"worker": workers}, nodes)))) < 5_000
