@@ -1,4 +1,4 @@
-"""Measures psboot on 128 lab nodes, and the coordinator against 4,096 simulated agents."""
+"""Measures psboot on 128 lab nodes, and the coordinator against 16,384 simulated agents."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from tests.lab.hosts import Host, wait_for
 _TRIVIAL = ("sh", "-c", ": > $$.up; exec sleep 600")
 # The least that any agent in Python with gRPC could do.
 _BASELINE = "import grpc, os, sys; os.execvp('sh', sys.argv[1:])"
-_SIMULATED = (102, 4096)
+_SIMULATED = (102, 4096, 16384)
 
 
 def _on_real_nodes(host: Host, nodes: int, *launcher: str) -> list[str]:
@@ -45,16 +45,13 @@ def real_nodes() -> None:
 
 
 async def simulated_nodes() -> None:
-    small, full = [await simulated_agents.measure(size) for size in _SIMULATED]
+    small, *_, full = results = [await simulated_agents.measure(size) for size in _SIMULATED]
     show(
-        ["coordinator", *(f"{size:,} agents" for size in _SIMULATED), "ratio"],
-        *([n, f"{small[n]:.2f}", f"{full[n]:.2f}", f"{full[n] / small[n]:.1f}"] for n in full),
+        ["coordinator", *(f"{size:,} agents" for size in _SIMULATED)],
+        *([name, *(f"{result[name]:.2f}" for result in results)] for name in full),
     )
-    costs = [name for name in full if name.startswith("CPU per agent")]
-    show(
-        *(target(f"{name}, to that at 102", full[name] / small[name], 2) for name in costs),
-        target("peak memory, MB", full["peak memory (MB)"], 1000),
-    )
+    costs = [name for name in full if "per agent" in name]
+    show(*(target(f"{name}, to that at 102", full[name] / small[name], 2) for name in costs))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 
 import psutil
+from msgspec.structs import replace
 
 from psboot.agent.tasks.task_progress import sample_interval
 from psboot.base import codec, procfs
@@ -16,8 +17,8 @@ from psboot.coordinator.recorder import Recorder
 from psboot.coordinator.runtime import CoordinatorRuntime
 from psboot.plan.tasks import NodeReport
 from psboot.protocol import events, messages
-from psboot.protocol.messages import PackedCluster
 from psboot.protocol.node_facts import NodeFacts
+from psboot.protocol.packed_cluster import PackedCluster
 from psboot.runs.event_log import EventLog
 from psboot.runs.folder import RunFolder
 from psboot.runs.view import RunView
@@ -30,7 +31,8 @@ _IDLE_SECONDS = 20
 
 
 def _settings(run_dir: str, size: int) -> Settings:
-    return Settings("scale", run_dir, num_nodes=size, synchronous=True)
+    settings = Settings("scale", run_dir, num_nodes=size, synchronous=True)
+    return replace(settings, node_timeout=settings.usual_node_timeout)
 
 
 def _names(size: int) -> list[str]:
@@ -78,13 +80,22 @@ class _Agent:
         uses = tuple(events.GpuUse(name, gpu, "worker", 90, 2**33, 2**35) for gpu in _GPUS)
         self.link.send(messages.Joined(self._report, time.time()))
         talking = asyncio.create_task(self.link.run("127.0.0.1", [port]))
-        next_sample, next_step, step = 0.0, 0.0, 0
+        next_sample, next_vitals, next_step, step = 0.0, 0.0, 0.0, 0
         try:
             while True:
                 self.link.beat(messages.Heartbeat(time.time(), tuple(self.tasks)))
                 if self.tasks and time.monotonic() > next_sample:
-                    next_sample = time.monotonic() + settings.gpu_log_interval
+                    next_sample = time.monotonic() + max(
+                        settings.gpu_log_interval, settings.report_interval
+                    )
                     self.link.send(events.GpuReport(uses))
+                if self.tasks and time.monotonic() > next_vitals:
+                    next_vitals = time.monotonic() + settings.report_interval
+                    self.link.send(
+                        events.Vitals(
+                            tuple(events.TaskVitals(task, 0, step=step) for task in self.tasks)
+                        )
+                    )
                 if self.tasks and time.monotonic() > next_step:
                     next_step, step = time.monotonic() + sample_interval(settings), step + 1
                     for task in self.tasks:
@@ -127,7 +138,7 @@ async def measure(size: int) -> dict[str, float]:
         agents = [_Agent(name, run_dir, pem, fleet, size) for name in _names(size)]
         work = [asyncio.create_task(agent.run(port, _settings(run_dir, size))) for agent in agents]
         try:
-            return await asyncio.wait_for(_phases(psutil.Process(child.pid), agents, fleet), 300)
+            return await asyncio.wait_for(_phases(psutil.Process(child.pid), agents, fleet), 900)
         finally:
             child.kill()
             for task in work:
@@ -142,7 +153,8 @@ async def _phases(process: psutil.Process, agents: list[_Agent], fleet: _Fleet) 
     size, began, at_first, empty = len(agents), time.monotonic(), cpu(), process.memory_info().rss
     # The last start is that of the chief.
     released, at_release = await fleet.got(messages.Start, size + 1), cpu()
-    await asyncio.sleep(_IDLE_SECONDS)
+    idle_seconds = max(_IDLE_SECONDS, _settings("", size).report_interval)
+    await asyncio.sleep(idle_seconds)
     if fleet.orders[messages.Stop]:
         raise RuntimeError("the coordinator stopped a healthy run")
     failed, at_failure = time.monotonic(), cpu()
@@ -156,7 +168,7 @@ async def _phases(process: psutil.Process, agents: list[_Agent], fleet: _Fleet) 
         "failure to Stop on every node (s)": stopped - failed,
         "failure to the end (s)": finished - failed,
         "CPU per agent, start-up (ms)": 1e3 * (at_release - at_first) / size,
-        "CPU per agent, idle (ms per s)": 1e3 * (at_failure - at_release) / size / _IDLE_SECONDS,
+        "CPU per agent, idle (ms per s)": 1e3 * (at_failure - at_release) / size / idle_seconds,
         "CPU per agent, failure (ms)": 1e3 * (cpu() - at_failure) / size,
         "peak memory (MB)": peak / 1e6,
         "memory per agent (kB)": (peak - empty) / 1e3 / size,
