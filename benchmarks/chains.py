@@ -18,27 +18,19 @@ _JOB_SECONDS = 40
 _CHAIN = (
     "psboot",
     "--run_name=x",
-    "--unattended",
-    "--checkpoint=model.pt",
     "--time=1",
+    f"--warn_before={60 - _JOB_SECONDS}",
     "--gres=gpu:1",
 )
-_WARN_BEFORE = f"--warn_before={60 - _JOB_SECONDS}"
+_UNATTENDED = ("--unattended", "--checkpoint=model.pt")
+# --unattended would end this chain, since its program never saves.
+_PLAIN_CHAIN = ("--detach", "--max_jobs=9")
 _DDP, _STEPPING = PROGRAMS / "resuming_ddp.py", PROGRAMS / "stepping.py"
 COMMANDS = {
     "torchrun": ("sbatch", "-ptorchrun", PROGRAMS / "requeued_torchrun.sh", _DDP, _JOB_SECONDS),
-    "ddp": (
-        *_CHAIN,
-        _WARN_BEFORE,
-        "-pddp",
-        "-N2",
-        "--framework=torch",
-        "--",
-        "python",
-        _DDP,
-    ),
+    "ddp": (*_CHAIN, *_UNATTENDED, "-pddp", "-N2", "--framework=torch", "--", "python", _DDP),
     "submitit": ("python", _STEPPING, "submitit"),
-    "steps": (*_CHAIN, _WARN_BEFORE, "-psteps", "--framework=plain", "--", "python", _STEPPING),
+    "steps": (*_CHAIN, *_PLAIN_CHAIN, "-psteps", "--framework=plain", "--", "python", _STEPPING),
 }
 _HANDOVERS = 3
 

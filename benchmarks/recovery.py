@@ -71,7 +71,7 @@ def _lose_a_node(host: Host, flag: str) -> float:
 def main(rounds: int, pause: float) -> None:
     figures: dict[str, list[float]] = defaultdict(list)
     with lab("2,2,2,2") as cluster:
-        for way, flags in [("warm", (_WARM,)), ("cold", ())] * rounds:
+        for way, flags in [("warm", (_WARM,)), ("cold", ("--preload=",))] * rounds:
             with fresh_host(cluster) as host:
                 for name, value in _kill_one_of_eight(host, pause, *flags).items():
                     figures[f"{way} {name}"].append(value)
