@@ -30,11 +30,14 @@ if __name__ == "__main__":
         (loss := model(torch.nn.functional.dropout(batch)).square().mean()).backward()
         optimizer.step()
         losses.append(loss.item().hex())
-    del model
-    dist.destroy_process_group()
     observe.finish(
         was_preloaded=WAS_PRELOADED,
         losses=losses,
         pools=[torch.get_num_threads(), torch.get_num_interop_threads()],
         children=[observe.in_child("fork"), observe.in_child("spawn")],
     )
+    dist.barrier()  # A rank that left would close a socket that the other has yet to count.
+    # Only a forked task closes the group's sockets here. In a plain one, PyTorch's late imports keep
+    # the group as a default argument.
+    del model
+    dist.destroy_process_group()
