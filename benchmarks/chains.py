@@ -77,7 +77,8 @@ def _kept_and_lost_seconds(host: Host, tool: str) -> tuple[float, dict[str, floa
     time limit.
     """
     began = time.time()
-    host.run(*COMMANDS[tool])
+    # Otherwise every node's one card is next to CPU 0, and psboot binds all ranks to that core.
+    host.run(*COMMANDS[tool], FAKE_NVML_ONE_SOCKET="1")
     for job in (1, 2):
         _wait_for_jobs(host, job, steps=30)
         host.process(int((host.folder / "pid1").read_text())).kill()

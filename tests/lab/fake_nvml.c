@@ -5,6 +5,7 @@
  * $FAKE_NVML_IDLE=1 makes device 1 sit idle.
  * $FAKE_NVML_UNSUPPORTED=1 makes utilisation, power, temperature and the later memory call answer
  * NOT_SUPPORTED, as MIG devices and some consumer cards do.
+ * $FAKE_NVML_ONE_SOCKET=1 puts every device next to both CPUs.
  * While the file $FAKE_NVML_LOST exists, device 1 has fallen off the bus.
  * Beside $FAKE_NVML_COUNT_FILE, a file with one of these endings sets the state of device N:
  * .sick_N asks for a reset, .ecc_N has had ECC errors, .held_N has 4 GiB that no process
@@ -140,7 +141,7 @@ int nvmlDeviceGetFieldValues(Device d, int n, Field *f) {
 /* Even devices sit next to CPU 0, odd ones next to CPU 1; all on memory node 0. */
 int nvmlDeviceGetCpuAffinity(Device d, unsigned words, unsigned long *mask) {
   memset(mask, 0, words * sizeof *mask);
-  mask[0] = 1ul << (index_of(d) % 2);
+  mask[0] = getenv("FAKE_NVML_ONE_SOCKET") ? 3 : 1ul << (index_of(d) % 2);
   return OK;
 }
 int nvmlDeviceGetCpuAffinityWithinScope(Device d, unsigned words, unsigned long *mask, unsigned scope) {
