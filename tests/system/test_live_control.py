@@ -1,16 +1,14 @@
 """Controlling a live run with `restart`, `--hold`, `stacks`, `exec` and `attach`."""
 
 import os
-import pty
-import select
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.lab.hosts import wait_for
+from tests.lab.terminal import Terminal
 
 PLAIN = "--framework=plain"
 NOBODY = 65534
@@ -27,33 +25,6 @@ try:
 except PermissionError:
     print("PermissionError")
 """
-
-
-class Terminal:
-    """A command in a real terminal."""
-
-    def __init__(self, host, *argv):
-        self.text, (self._master, slave) = "", pty.openpty()
-        words, streams = (
-            [*host.enter, "setsid", "--ctty", "--wait", *argv],
-            dict.fromkeys(("stdin", "stdout", "stderr"), slave),
-        )
-        self.process = subprocess.Popen(words, env={**host.env, "TERM": "xterm"}, **streams)
-
-    def expect(self, words):
-        def has_appeared():
-            if select.select([self._master], [], [], 0.05)[0]:
-                self.text += os.read(self._master, 65536).decode(errors="replace")
-            return words in self.text
-
-        try:
-            wait_for(has_appeared, 60)
-        except TimeoutError:
-            pytest.fail(f"no {words!r} in {self.text!r}")
-        self.text = self.text.partition(words)[2]
-
-    def type(self, text):
-        os.write(self._master, text.encode())
 
 
 def test_restart_picks_up_edited_code_in_the_same_job_under_snapshot_and_preload(host):
