@@ -46,6 +46,7 @@ def test_detach_returns_before_the_jobs_run(slurm, overrides):
         ("--dry_run", 0, "Would run 2 trials"),
         ("--run_name=mine", 2, "--run_name cannot go with"),
         ("--sweep=b=1", 2, "--sweep cannot go with"),
+        ("--ssh=nowhere.invalid:project", 2, "cannot work on nowhere.invalid over ssh"),
     ],
 )
 def test_no_flag_is_dropped(local, flag, code, expected):

@@ -1,9 +1,7 @@
 """Launches and verbs from a laptop, over a real sshd."""
 
-import contextlib
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -11,6 +9,7 @@ import sys
 import pytest
 
 from tests.lab.hosts import ON_CUE, wait_for
+from tests.lab.terminal import Terminal
 
 WORDS = ["it's", "a  b", "$HOME", "!x", "two\nlines", "2>&1", "", "\u00e9"]
 SHOW = """
@@ -131,40 +130,38 @@ def test_a_silent_laptop_is_left_although_output_waits_for_it(laptop):
     assert laptop.login.status()["state"] == "running"
 
 
-def on_terminal(laptop, *words):
-    """Start psboot on a terminal, and return the process, the terminal and a reader of its text."""
-    ours, theirs = pty.openpty()
-    argv = [*laptop.enter, "setsid", "--ctty", "--wait", "psboot", *words]
-    env = laptop.env | {"TERM": "xterm"}
-    process = subprocess.Popen(argv, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
-    os.set_blocking(ours, False)
-    shown = bytearray()
-
-    def text():
-        with contextlib.suppress(BlockingIOError):
-            shown.extend(os.read(ours, 65536))
-        return shown.decode(errors="replace")
-
-    return process, ours, text
-
-
 def test_a_terminal_gets_a_shell_and_ctrl_c_cancels(laptop):
-    stubborn = "trap 'echo asked' TERM; echo up; while :; do sleep 1; done"
+    stubborn = "trap 'echo asked' TERM; echo ready; while :; do sleep 1; done"
     flags = ("--run_name=x", "--framework=plain", "--gres=gpu:1", "--grace=300")
-    launcher, keys, screen = on_terminal(laptop, *flags, "--", "sh", "-c", stubborn)
-    wait_for(lambda: "up" in screen() and "x (running" in screen())
+    launcher = Terminal(laptop, "psboot", *flags, "--", "sh", "-c", stubborn)
+    launcher.expect("x (running")
+    wait_for(lambda: "ready" in laptop.login.psboot("logs", "x").text)
 
-    shell, shell_keys, shell_screen = on_terminal(laptop, "exec", "x", "--", "sh")
-    os.write(shell_keys, b"test -t 0 && echo on-$(hostname); exit 5\n")
-    wait_for(lambda: "on-gpu0" in shell_screen())
-    assert shell.wait(60) == 5
+    shell = Terminal(laptop, "psboot", "exec", "x", "--", "sh")
+    shell.type("test -t 0 && echo on-$(hostname); exit 5\n")
+    shell.expect("on-gpu0")
+    assert shell.process.wait(60) == 5
 
-    os.write(keys, b"\x03")
-    wait_for(lambda: "asked" in screen())
-    os.write(keys, b"\x03")
-    wait_for(lambda: screen() and launcher.poll() is not None, 60)
-    assert launcher.returncode == 130
-    assert "x was cancelled" in screen()
+    launcher.type("\x03")
+    launcher.expect("asked")
+    launcher.type("\x03")
+    launcher.expect("x was cancelled")
+    assert launcher.process.wait(60) == 130
+
+
+def test_attach_reaches_a_breakpoint(laptop):
+    laptop.write({"t.py": "answer = 41\nbreakpoint()\nprint('answer', answer)"})
+    launcher = laptop.submit("--", "python", "t.py")
+    wait_for(lambda: "waits in breakpoint()" in launcher.text)
+
+    prompt = Terminal(laptop, "psboot", "attach", "x")
+    prompt.expect("(Pdb) ")
+    prompt.type("answer += 1\n")
+    prompt.expect("(Pdb) ")
+    prompt.type("c\n")
+
+    assert (prompt.process.wait(60), launcher.wait().code) == (0, 0)
+    assert "answer 42" in launcher.text
 
 
 @pytest.mark.parametrize("end", ["connection", "psboot"])
@@ -246,7 +243,7 @@ status = psboot.submit(**flags).wait()
 assert (status.state, status.trials[0].parameters) == ("succeeded", {"lr": 0.1}), status
 assert [run.name for run in psboot.list_runs()] == ["x"]
 assert psboot.open_run("x").logs("trial-0") == "--lr=0.1\\n"
-_REFUSED = ()  # The Executor is refused only once it has been imported.
+_REFUSED = ()  # This lets like_a_mac.py import the Executor, and with it the cluster's modules.
 for call in (lambda: psboot.open_run("y"), lambda: psboot.Executor(run_name="y")):
     try:
         call()
