@@ -110,6 +110,17 @@ def test_a_fork_that_could_be_noticed_is_not_made(
     assert not re.search("warning|--preload", result.text)
 
 
+def test_each_task_runs_the_users_sitecustomize(local, library):
+    hook = "import os; open('hook-' + os.environ.get('PSBOOT_RANK', ''), 'w').close()"
+    (library.parents[1] / "sitecustomize.py").write_text(hook)
+
+    result = local.launch(*PLAIN, *trainer(local)).wait()
+
+    assert (result.code, seen(local)) == (0, [(False, "first")] * 2)
+    assert {"hook-0", "hook-1"} <= {path.name for path in local.folder.iterdir()}
+    assert not re.search("warning|--preload", result.text)
+
+
 @pytest.mark.parametrize(("cards", "is_forked"), [("0,1", False), ("", True)])
 def test_a_release_that_keeps_the_count_of_cards_is_left_out(
     local, driver, library, cards, is_forked

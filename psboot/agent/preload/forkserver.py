@@ -102,6 +102,9 @@ def _guess(plan: ServerPlan, freshness: Freshness) -> tuple[list[str], set[str]]
     """Return the modules for `auto`, and the variables that the script sets before it uses them."""
     if _is_shadowed(sys.path[0]):
         return [], set()
+    if path := _users_startup_file():
+        print(f"psboot: no library is preloaded, since each task must run {path}", flush=True)
+        return [], set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The task prints its own syntax warnings.
         script = ScriptImports(plan.scanned[0], plan.scanned[1])
@@ -123,6 +126,18 @@ def _is_shadowed(folder: str) -> bool:
         name.removesuffix(".py") in loaded and name.endswith(".py")
         for name in os.listdir(folder or ".")
     )
+
+
+def _users_startup_file() -> str | None:
+    """Return the user's sitecustomize or usercustomize, which a forked task would not run again."""
+    for name in ("sitecustomize", "usercustomize"):
+        module = sys.modules.get(name)
+        path: str | None = getattr(module, "__file__", None)
+        # Debian has one in the standard library's folder, which only reports crashes.
+        is_pythons = os.path.dirname(path or os.__file__) == os.path.dirname(os.__file__)
+        if not (is_pythons or module is sys.modules.get("_psboot_hook")):
+            return path
+    return None
 
 
 def _import(module: str, how: Callable[[str], object]) -> str | None:
