@@ -130,3 +130,8 @@ def lean(public_folder):
     for name in ("jax", "matplotlib", "scipy"):
         (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     return {"PYTHONPATH": str(folder)}
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the tests that need a longer time limit, so that none runs alone at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
