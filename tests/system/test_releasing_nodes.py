@@ -172,8 +172,8 @@ def test_of_the_workers_that_outlast_the_chief_only_the_one_that_waits_is_stoppe
             time.sleep(1)
         NAME == "worker-0" or forever()
     """)
-    # Only the last worker has a busy GPU, since the stand-in driver's card 1 is idle.
-    env = {**driver, "CUDA_VISIBLE_DEVICES": "0,1,1,1,2", "FAKE_NVML_IDLE": "1"}
+    # The stand-in driver's card 1 is idle. The waiting worker shares a busy one with the last.
+    env = {**driver, "CUDA_VISIBLE_DEVICES": "0,2,1,1,2", "FAKE_NVML_IDLE": "1"}
     run = local.launch(*probe, **env)
     local.wait_for_state("running")
     wait_for(lambda: local.view().tasks["worker-1"].state == "stopped", every=0.5)

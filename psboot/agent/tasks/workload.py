@@ -16,6 +16,8 @@ _BUSY_RATES = (0.03, 100_000)
 # A time of day, with any date before it. It makes a repeated line look new.
 _TIME_STAMP = r"([0-9][-/0-9]+[ T_])?[0-9]{1,2}:[0-9]{2}(:[0-9]{2})?([.,:][0-9]+)?"
 _REMEMBERED_LINES = 1000
+# TensorFlow logs this while a worker waits for its chief, and logs more once the wait is over.
+_WAITS_FOR_CHIEF = "Waiting for model to be ready"
 
 
 class Workload:
@@ -55,8 +57,10 @@ async def report_busy(
             if run.processes:
                 workload = workloads[run.task.name]
                 computes = workload.is_busy(await in_thread(run.processes.work_done))
-                prints = workload.has_news(run.output.last_lines())
-                if computes or prints or busy_gpus.intersection(run.task.gpus):
+                prints = workload.has_news(lines := run.output.last_lines())
+                # The GPU of a worker that says it is waiting is busy with another's work.
+                is_waiting = any(_WAITS_FOR_CHIEF in line for line in lines[-1:])
+                if computes or prints or (busy_gpus.intersection(run.task.gpus) and not is_waiting):
                     is_busy(run.task.name)
         await asyncio.sleep(_WINDOW_SECONDS)
 
