@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -11,6 +12,9 @@ from psboot.base.errors import OUTAGE_SECONDS, RETRY_SECONDS, SchedulerError
 
 T = TypeVar("T")
 TIMEOUT = 20
+# This is set once the controller has missed a query, or answered so late that it may have restarted.
+controller_was_away = threading.Event()
+_SLOW_ANSWER_SECONDS = 3
 _USER_PREFERENCE_PREFIXES = (
     "SQUEUE_",
     "SINFO_",
@@ -83,7 +87,15 @@ def ask(argv: Sequence[str], timeout: float = TIMEOUT, cluster: str = "") -> str
         if not name.startswith(_USER_PREFERENCE_PREFIXES)
     }
     argv = [argv[0], *(("-M", cluster) if cluster else ()), *argv[1:]]
-    return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
+    asked_at, is_unanswered = time.monotonic(), False
+    try:
+        return call(argv, {**env, "SLURM_TIME_FORMAT": "%s"}, timeout=timeout)
+    except SlurmError as error:
+        is_unanswered = error.unanswered
+        raise
+    finally:
+        if is_unanswered or time.monotonic() > asked_at + _SLOW_ANSWER_SECONDS:
+            controller_was_away.set()
 
 
 def through_outage(query: Callable[[], T]) -> T:

@@ -1,6 +1,5 @@
 """Fits the agents' job step to the nodes and GPUs that the job was given."""
 
-import time
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -10,16 +9,13 @@ from psboot.base.errors import Refused
 from psboot.base.text import counted, listed
 from psboot.protocol.node_facts import EVERY_NODE, NodeFacts
 from psboot.slurm import hostlist, site
-from psboot.slurm.commands import SlurmError, through_outage
+from psboot.slurm.commands import SlurmError, controller_was_away, through_outage
 from psboot.slurm.gres import gpu_count
 from psboot.slurm.job_plan import JobPlan
 from psboot.slurm.job_request import Component, JobRequest
 from psboot.slurm.job_resources import JobResources, read_job_resources
 from psboot.slurm.jobs import Job
 from psboot.slurm.user_options import GPU_OPTIONS, value_of
-
-# A controller that takes this long to answer may have been restarted meanwhile.
-_SLOW_ANSWER_SECONDS = 3
 
 
 class StepSpec(Struct, frozen=True, omit_defaults=True):
@@ -132,9 +128,8 @@ def _plan_or_inherit(spec: StepSpec, held: JobResources, srun: JobRequest, job: 
 
 def _resources_of(job: Job) -> JobResources:
     """Return what the job holds. Wait if slurmctld is down, since no step can start without it."""
-    asked_at = time.monotonic()
     held = through_outage(lambda: read_job_resources(job))
-    if time.monotonic() > asked_at + _SLOW_ANSWER_SECONDS:
+    if controller_was_away.is_set():
         job.wait_until_it_takes_steps()
     return held
 

@@ -77,6 +77,19 @@ def test_a_job_keeps_its_nodes_if_the_controller_is_away_as_it_starts(own_slurm)
     assert slurm.view().launch.event.restarts == 0
 
 
+def test_a_job_tries_a_step_first_if_any_of_its_queries_was_slow(slurm):
+    slow, steps = slurm.folder / "slow", slurm.folder / "steps"
+    first_in_job = f'[ "$SLURM_JOB_ID" ] && mkdir {slow} 2>/dev/null && sleep 4'
+    slurm.stand_in(
+        scontrol=f'{first_in_job}; exec $real "$@"',
+        srun=f'echo "$*" >>{steps}; exec $real "$@"',
+    )
+    slurm.launch(PLAIN, "--detach", "--", "true").wait()
+
+    assert slurm.psboot("wait", "x").code == 0
+    assert "--immediate" in steps.read_text().splitlines()[0]
+
+
 def test_a_run_that_begins_inside_a_job_waits_for_the_controller(own_slurm):
     slurm = own_slurm("1,1", "--conf", "MessageTimeout=2")
     run = "psboot --run_name=x --framework=plain -N2 -- true"
