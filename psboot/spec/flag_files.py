@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ PROJECT_FILE = "psboot.flags"
 SSH_FLAGS = ("ssh", "ssh_python", "psboot_ssh", "psboot_ssh_python")
 _FLAG_LINE = re.compile(r"(--?[\w.\-]+)(?:\s*=\s*|\s+|$)(.*)")
 _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c([^\u201d]*)\u201d)(?:\s+#.*)?""")
+_read_pipes: dict[tuple[int, int], bytes] = {}
 
 
 class Word(NamedTuple):
@@ -79,11 +81,23 @@ def _expand(words: Sequence[Word], open_files: tuple[str, ...]) -> Iterator[Word
         if os.path.realpath(path) in open_files:
             raise word.error(f"the flag file {path} includes itself. Remove this line.")
         try:
-            with open(path, "rb") as file:
-                content = file.read()
+            content = _content_of(path)
         except OSError as error:
             raise word.error(f"cannot read the flag file {path!r}: {error.strerror}.") from None
         yield from _expand(_words(content, path, word.layer), (*open_files, os.path.realpath(path)))
+
+
+def _content_of(path: str) -> bytes:
+    """Read a file. A command reads its flag files more than once, which a pipe does not allow."""
+    facts = os.stat(path)
+    key, is_pipe = (facts.st_dev, facts.st_ino), not stat.S_ISREG(facts.st_mode)
+    if is_pipe and key in _read_pipes:
+        return _read_pipes[key]
+    with open(path, "rb") as file:
+        content = file.read()
+    if is_pipe:
+        _read_pipes[key] = content
+    return content
 
 
 def _words(content: bytes, path: str, layer: int) -> list[Word]:

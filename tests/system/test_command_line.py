@@ -50,3 +50,9 @@ def test_completion(local, shell):
         "a\\ \\$\\(b\\)" if shell == "bash" else "a $(b)",
         "first",
     ]
+
+
+def test_a_flag_file_may_be_a_pipe(local):
+    line = "psboot --run_name=x --backend=local --dry_run --flagfile=<(echo --num_nodes=3) -- true"
+
+    assert "Would start 3 agents" in local.run("bash", "-c", line).text
