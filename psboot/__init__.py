@@ -9,9 +9,9 @@ from psboot.base.version import VERSION
 
 TYPE_CHECKING = False  # Importing `typing` would slow every trainer that imports the client.
 if TYPE_CHECKING:
+    from psboot.api import Run, dry_run, list_runs, open_run, submit
     from psboot.base.errors import Refused, Unreachable
     from psboot.executor.executor import Executor
-    from psboot.launcher.api_calls import dry_run, list_runs
     from psboot.launcher.control.run_status import JobStatus, Status, TaskStatus, TrialStatus
     from psboot.launcher.submitting.dry_run import DryRun
     from psboot.protocol.events import Failure
