@@ -102,14 +102,14 @@ def list_runs(
     return [Run(path, target) for path in paths]
 
 
-def target_of(keywords: Mapping[str, Any]) -> Target | None:
-    """Return the cluster that the keywords or the default files name. Raises Refused."""
+def target_of(keywords: Mapping[str, Any], flags: Iterable[str] = ()) -> Target | None:
+    """Return the cluster that the keywords, flags or default files name. Raises Refused."""
     files = keywords.get("flagfile") or ()
-    flags = [
+    file_flags = [
         f"--flagfile={file}" for file in (files if isinstance(files, list | tuple) else [files])
     ]
     names = [name for name in (*SSH_FLAGS, "flag_modules") if keywords.get(name) is not None]
-    return find_target([*flags, *(f"--{name}={keywords[name]}" for name in names)])
+    return find_target([*file_flags, *flags, *(f"--{name}={keywords[name]}" for name in names)])
 
 
 def _call(target: Target | None, name: str, returns: type[T], *arguments: object) -> T:

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
+from psboot.api import target_of
 from psboot.base.errors import Refused, Unreachable
 from psboot.display.console import say, write
 from psboot.display.dry_run import describe
@@ -20,7 +21,6 @@ from psboot.launcher.submitting.prepare import PreparedRun, prepare
 from psboot.runs.folder import RunFolder
 from psboot.runs.record import RunRecord
 from psboot.spec.flag_files import flag_name, with_defaults
-from psboot.ssh.target import find_target
 
 _SET_BY_HYDRA = {
     "run_name": "each batch gets a new name, which begins with hydra.job.name",
@@ -50,8 +50,7 @@ def read_batch(
     """Yield the invocation of the batch's sweep. Raises Refused for a flag it cannot obey."""
     if "--" in flags:
         raise Refused("hydra.launcher.flags cannot hold `--`: the command is the Hydra app's.")
-    ssh = keywords.get("ssh")
-    if target := find_target([*flags, *(() if ssh is None else (f"--ssh={ssh}",))]):
+    if target := target_of(keywords, flags):
         raise Refused(
             f"the Hydra launcher cannot work on {target.host} over ssh. Run the app on the login "
             "node, or set hydra.launcher.ssh='' for this machine."
