@@ -5,12 +5,13 @@ import os
 import time
 from urllib.parse import quote
 
+from psboot.base.user_state import state_path
+
 DAYS = 3
 
 
 def folder_of(cluster: str) -> str:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(state, "psboot", "bad_nodes", quote(cluster, safe="") or "default")
+    return state_path("bad_nodes", quote(cluster, safe="") or "default")
 
 
 def remember(cluster: str, node: str, error: str) -> None:

@@ -5,14 +5,15 @@ import hashlib
 import json
 import os
 
+from psboot.base.user_state import state_path
+
 
 class Token:
     """The name of one submission. The same request gets the same name until it is answered."""
 
     def __init__(self, request: object) -> None:
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         name = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]
-        self._path = os.path.join(state, "psboot", "unanswered", name)
+        self._path = state_path("unanswered", name)
         self.is_sent = self.is_repeat = os.path.islink(self._path)
         self.text = os.readlink(self._path) if self.is_repeat else os.urandom(12).hex()
 
