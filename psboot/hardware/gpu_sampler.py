@@ -47,7 +47,7 @@ class GpuSampler:
     def unassign(self, task: str) -> None:
         self._tasks.pop(task, None)
 
-    def start(self, interval: float, report_interval: float = 0) -> None:
+    def start(self, interval: float, report_interval: float) -> None:
         if not self._cards:
             self.sampled_once.set()
         elif not self.has_started:

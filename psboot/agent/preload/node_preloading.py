@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from psboot.agent.agent_config import AgentConfig
 from psboot.agent.inventory import Inventory
 from psboot.agent.preload.automatic import AUTO
-from psboot.agent.preload.preloader import READ_AT_START, Preloader
+from psboot.agent.preload.preloader import PRELOAD_IS_OFF, READ_AT_START, Preloader
 from psboot.agent.preload.server_plan import ServerPlan
 from psboot.agent.preload.wrappers import PROJECT_FILES
 from psboot.agent.processes.children import Children
@@ -98,7 +98,7 @@ class NodePreloading:
 
     async def _start(self) -> None:
         if problem := self._why_not():
-            self._note(f"--preload is off, and tasks start the plain way: {problem}")
+            self._note(f"{PRELOAD_IS_OFF}: {problem}")
             return
         if limit := self._inventory.report.memory:
             in_background(self._watch_memory(limit))

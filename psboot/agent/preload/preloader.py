@@ -25,6 +25,7 @@ from psboot.plan.python_command import PythonCommand, parse_wrapped_python
 
 # Python and the C library read these variables only when a process starts.
 READ_AT_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ")
+PRELOAD_IS_OFF = "--preload is off, and tasks start the plain way"
 _MAX_OUTPUT_BYTES = 1024 * 1024
 
 
@@ -41,7 +42,7 @@ class Preloader:
     ) -> None:
         # A file that the server has read has changed, so it has ended.
         self.is_stale = False
-        self.server: Child | None = None
+        self._server: Child | None = None
         self._children, self._python, self._plan = children, python, plan
         self._output, self._note = output, note
         self._is_ready = False
@@ -79,7 +80,7 @@ class Preloader:
             descriptors = {1: output.writer, 2: output.writer, 3: self._server_end.fileno()}
             with self._server_end:
                 start = in_thread(spawn, argv, self._env, descriptors, Binding(0, cpus))
-                self.server = await self._children.adopt(start, is_helper=True)
+                self._server = await self._children.adopt(start, is_helper=True)
             reply = await in_thread(self._reply_after_imports)
         except OSError as error:
             self.give_up(str(error))
@@ -126,7 +127,7 @@ class Preloader:
         return None
 
     def give_up(self, why: str) -> None:
-        self._note(f"--preload is off, and tasks start the plain way: {why}")
+        self._note(f"{PRELOAD_IS_OFF}: {why}")
         self.close()
 
     def close(self) -> None:
@@ -134,8 +135,8 @@ class Preloader:
         self._is_ready, self._note = False, lambda _: None
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)  # A task that is being forked can still answer.
-        if self.server:
-            procfs.send(self.server.id, signal.SIGKILL)
+        if self._server:
+            procfs.send(self._server.id, signal.SIGKILL)
 
     def _can_serve(self, python: PythonCommand, env: Mapping[str, str]) -> bool:
         own = self._python
@@ -162,8 +163,8 @@ class Preloader:
                 for file in (self._server_end, self._replies, self._socket):
                     file.close()
 
-        if self.server:
-            await self.server.exit_code
+        if self._server:
+            await self._server.exit_code
         await self._output.close()
         await in_thread(close_sockets)
 
